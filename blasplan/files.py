@@ -1,0 +1,22 @@
+"""The folder where blasplan keeps compiled kernels and tuning results."""
+
+import os
+import uuid
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("BLASPLAN_CACHE_DIR")
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(chosen or f"{base}/blasplan"))
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Readers, and whoever comes after a crash, see the old file or the whole new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    aside = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        aside.write_bytes(content)
+        aside.replace(path)
+    finally:
+        aside.unlink(missing_ok=True)

@@ -1,0 +1,14 @@
+"""The sizes past which blasplan refuses, and the bounds on its own scratch."""
+
+MAX_RANK = 32
+MAX_EXTENT = 2**31 - 1  # cuBLASLt counts rows, columns and batches in int32
+MAX_BATCH = 2**31 - 1
+MAX_BYTES = 2**48  # that one array spans
+
+# Pointers are told apart up to this alignment, which is all that the fastest kernels ask for.
+ALIGNMENT = 16
+SCRATCH_ALIGNMENT = 256  # cuBLASLt enforces this for its workspace
+
+LIBRARY_WORKSPACE = 32 << 20  # what NVIDIA recommends for cuBLASLt on Hopper and later
+CHUNK_BYTES = 256 << 20  # copies and intermediates larger than this are made in chunks
+RETAINED_BYTES = 512 << 20  # idle scratch beyond this goes back to the driver

@@ -1,0 +1,1 @@
+"""What blasplan accepts as an operand: arrays, wrappers, specs and quantized containers."""

@@ -1,0 +1,41 @@
+"""CuPy's side of the array-library interface. It is imported when a CuPy array first appears."""
+
+from typing import Any
+
+import cupy
+
+from ..dtypes import BY_NAME
+from .libraries import ArrayView, element_strides, register_array_library
+
+
+class _Handle:
+    """A bare stream handle, in the form that CuPy takes it."""
+
+    def __init__(self, stream: int) -> None:
+        self.stream = stream
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.stream
+
+
+def _view(x: Any) -> ArrayView:
+    return ArrayView(x.data.ptr, x.shape, element_strides(x), x.dtype, x.data.device_id)
+
+
+def _empty(like: Any, shape: tuple[int, ...], dtype: str, stream: int | None) -> Any:
+    if like.data.device_id != cupy.cuda.runtime.getDevice():
+        with like.device:
+            return _empty(like, shape, dtype, stream)
+    if stream is not None:  # the pool hands out memory that is only free on the current stream
+        with cupy.cuda.Stream.from_external(_Handle(stream)):
+            return _empty(like, shape, dtype, None)
+    if dtype.startswith("float8"):  # CuPy can view these types, but not allocate them
+        return cupy.ndarray(shape, cupy.uint8).view(BY_NAME[dtype].numpy)
+    return cupy.ndarray(shape, BY_NAME[dtype].numpy)
+
+
+def _stream(device: int) -> Any:
+    return cupy.cuda.get_current_stream(device).ptr
+
+
+register_array_library(cupy.ndarray, view=_view, empty=_empty, stream=_stream)

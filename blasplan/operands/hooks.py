@@ -1,0 +1,135 @@
+"""The three hooks by which a type becomes an operand: orientation twice, and storage."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+
+from ..errors import OrientationError
+from .extensions import load_extensions_for
+from .schemes import QuantScheme
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# A flag's position holds its meaning: bit 0 transposes and bit 1 conjugates.
+FLAGS = ("N", "T", "R", "C")
+_HOW_TO_PASS = {
+    "N": "bare",
+    "T": "in batched_transpose()",
+    "C": "in batched_adjoint()",
+    "R": "in both batched_transpose() and batched_adjoint()",
+}
+_MAX_NESTING = 64
+
+# What the hot path has learnt about each type. Any registration empties it.
+learnt: dict[type, Any] = {}
+
+
+class Hook(Generic[P, R]):
+    """A `functools.singledispatch` function that the hot path can go around while it is unused."""
+
+    def __init__(self, default: Callable[P, R]) -> None:
+        functools.update_wrapper(self, default)
+        self.default = default
+        self._dispatcher = functools.singledispatch(default)
+        self.registry = self._dispatcher.registry
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.dispatch(type(args[0]))(*args, **kwargs)
+
+    def dispatch(self, cls: type) -> Callable[..., R]:
+        """The implementation that serves `cls`."""
+        load_extensions_for(cls)
+        return self._dispatcher.dispatch(cls)
+
+    def register(self, cls: Any, func: Callable[..., R] | None = None) -> Any:
+        """Add an implementation, in any of the ways that `singledispatch` allows."""
+        result = self._dispatcher.register(cls, func)
+        if func is None and result is not cls:
+            return functools.partial(self.register, cls)
+        learnt.clear()
+        return result
+
+
+@Hook
+def unwrap_op(x: Any, /) -> tuple[str, Any]:
+    """Peel one wrapper off `x` and return `(flag, parent)`; a bare array gives `("N", x)`.
+
+    The flag is "N" (as it is), "T" (transposed), "C" (transposed and conjugated) or "R"
+    (conjugated). Teach it a new wrapper with `@unwrap_op.register(MyWrapper)`.
+    """
+    return "N", x
+
+
+def compose(outer: str, inner: str) -> str:
+    return FLAGS[FLAGS.index(outer) ^ FLAGS.index(inner)]
+
+
+def peel(x: Any) -> tuple[str, Any]:
+    """Peel every wrapper off `x`."""
+    total = "N"
+    for _ in range(_MAX_NESTING):
+        flag, parent = unwrap_op(x)
+        if flag not in FLAGS:
+            raise ValueError(
+                f"unwrap_op gave the flag {flag!r} for a {type(x).__name__}; "
+                f"it must give one of {FLAGS}"
+            )
+        total = compose(total, flag)
+        if parent is x:
+            return total, x
+        x = parent
+    raise ValueError(f"unwrap_op keeps finding wrappers in a {type(x).__name__}, and no array")
+
+
+def checked_unwrap(x: Any, trans: str, name: str) -> Any:
+    """Strip the wrappers off `x`, which must add up to the flag `trans`, and return the parent."""
+    flag, parent = peel(x)
+    if flag != trans:
+        raise OrientationError(
+            f"{name} has orientation {flag!r}, but the plan was made for {trans!r}; "
+            f"pass it {_HOW_TO_PASS.get(trans, 'as planned')}, or make another plan"
+        )
+    return parent
+
+
+@Hook
+def apply_operand(x: Any, /, trans: str, name: str) -> Any:
+    """Return the parent of operand `name` for a plan made with the flag `trans`."""
+    return checked_unwrap(x, trans, name)
+
+
+class Plain(NamedTuple):
+    """Storage in which each element of `array` is the number it appears to be."""
+
+    array: Any
+
+
+class Packed(NamedTuple):
+    """Storage as quantized `values` and `scales`, laid out by `scheme`, standing for `dtype`."""
+
+    values: Any
+    scales: Any
+    scheme: QuantScheme
+    dtype: Any
+    global_scale: Any = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.scheme.logical_shape(tuple(self.values.shape), tuple(self.scales.shape))
+
+
+@Hook
+def stored(x: Any, /) -> Plain | Packed:
+    """Say how `x` is stored, or raise `UnsupportedError`. Register it for a new container."""
+    return Plain(x)
+
+
+def is_plain(x: Any) -> bool:
+    """Whether the memory behind `x`, wrapped or not, holds elements of `x.dtype`."""
+    return isinstance(stored(peel(x)[1]), Plain)
+
+
+def is_exotic(x: Any) -> bool:
+    """Whether `x`, wrapped or not, is stored as something other than its `dtype`."""
+    return not is_plain(x)

@@ -1,0 +1,122 @@
+"""The interface between blasplan and an array library, with NumPy's side of it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..dtypes import BY_NAME
+from ..errors import Refusal, UnsupportedError
+from .extensions import load_extensions_for
+from .hooks import learnt
+
+# Inside blasplan a device is a GPU's ordinal or one of these.
+HOST = -1
+ANY_DEVICE = -2  # of a Spec that names none
+
+
+class ArrayView(NamedTuple):
+    """Where an array's elements lie."""
+
+    pointer: int  # the address of the first element
+    shape: Sequence[int]
+    strides: Sequence[int]  # in elements
+    dtype: Any
+    device: Any  # "cpu", "cuda:1" or a GPU's ordinal
+    readonly: bool = False
+    conj: bool = False  # the array's values are the conjugates of what is in memory
+    neg: bool = False  # likewise, the negatives
+
+
+class Interceptor(NamedTuple):
+    """Lets a library take over a call, to record a gradient for instance."""
+
+    tracked: Callable[[Any], bool]  # asked of each array
+    wants: Callable[[bool], bool]  # asked once a call, and told whether any array is tracked
+    call: Callable[[Any, Any, dict[str, Any], Any], Any]  # (a, b, arguments, plan or None)
+
+
+class Library(NamedTuple):
+    array_type: type
+    view: Callable[[Any], ArrayView]
+    empty: Callable[[Any, tuple[int, ...], str, int | None], Any]
+    stream: Callable[[int], int] | None
+    is_lazy: Callable[[Any], bool] | None
+    written: Callable[[Any], object] | None
+    interceptor: Interceptor | None
+
+
+_libraries: dict[type, Library] = {}
+
+
+def register_array_library(
+    array_type: type,
+    *,
+    view: Callable[[Any], ArrayView],
+    empty: Callable[[Any, tuple[int, ...], str, int | None], Any],
+    stream: Callable[[int], int] | None = None,
+    is_lazy: Callable[[Any], bool] | None = None,
+    written: Callable[[Any], object] | None = None,
+    interceptor: Interceptor | None = None,
+) -> None:
+    """Make instances of `array_type`, and of its subclasses, usable as arrays.
+
+    - `view(x)` describes an array.
+    - `empty(like, shape, dtype, stream)` allocates a C-contiguous one on the device of `like`.
+      `dtype` is a name; `stream` is the handle that it will be used on, or None for the current.
+    - `stream(device)` is the handle of the current stream. Without it, the default one is used.
+    - `is_lazy(x)` opts in to the DLPack C exchange API, which then stands in for `view` and
+      `stream`. It says whether a real array's memory differs from its values, so needs `view`.
+    - `written(x)` is told of each array that a call has written.
+    """
+    if not isinstance(array_type, type):
+        raise TypeError(f"array_type must be a class, not {array_type!r}")
+    _libraries[array_type] = Library(array_type, view, empty, stream, is_lazy, written, interceptor)
+    learnt.clear()
+
+
+def library_of(cls: type) -> Library | None:
+    load_extensions_for(cls)
+    return next((_libraries[base] for base in cls.__mro__ if base in _libraries), None)
+
+
+def device_index(device: Any) -> int:
+    """The ordinal of a GPU, or HOST, from the ways in which people and libraries name them."""
+    if device is None:
+        return ANY_DEVICE
+    kind, _, index = str(getattr(device, "id", device)).partition(":")
+    if kind in ("cpu", "host"):
+        return HOST
+    ordinal = (index or "0") if kind == "cuda" else kind
+    if not ordinal.isdecimal():
+        raise ValueError(f"device is {device!r}; it must be 'cpu', 'cuda', 'cuda:N' or an ordinal")
+    return int(ordinal)
+
+
+def device_name(device: int) -> str:
+    return "cpu" if device == HOST else f"cuda:{device}"
+
+
+def element_strides(x: Any) -> list[int]:
+    """The strides of a NumPy or CuPy array, which counts them in bytes."""
+    size = x.itemsize or 1
+    if any(stride % size and extent > 1 for stride, extent in zip(x.strides, x.shape, strict=True)):
+        raise UnsupportedError(
+            Refusal.LAYOUT,
+            f"the strides {x.strides} are not whole elements of {size} bytes; pass a copy",
+        )
+    return [stride // size for stride in x.strides]
+
+
+def _view(x: np.ndarray[Any, Any]) -> ArrayView:
+    if hasattr(x, "mask"):
+        raise TypeError("a masked array would lose its mask; pass x.filled(0)")
+    readonly = not x.flags.writeable
+    return ArrayView(x.ctypes.data, x.shape, element_strides(x), x.dtype, "cpu", readonly)
+
+
+def _empty(like: Any, shape: tuple[int, ...], dtype: str, stream: int | None) -> Any:
+    return np.empty(shape, BY_NAME[dtype].numpy)
+
+
+register_array_library(np.ndarray, view=_view, empty=_empty)

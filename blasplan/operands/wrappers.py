@@ -1,0 +1,83 @@
+"""Lazy transposes and adjoints."""
+
+from typing import Any
+
+from .hooks import Packed, compose, peel, stored, unwrap_op
+
+
+class Oriented:
+    """`parent` with its last two axes transposed, conjugated or both. Nothing is copied."""
+
+    __slots__ = ("flag", "parent")
+
+    def __init__(self, flag: str, parent: Any) -> None:
+        self.flag = flag
+        self.parent = parent
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return _shape(self)
+
+    @property
+    def ndim(self) -> int:
+        return _rank(self.parent)
+
+    @property
+    def dtype(self) -> Any:
+        return _contents(peel(self)[1]).dtype
+
+    def __repr__(self) -> str:
+        return f"<{type(self.parent).__name__} as {self.flag!r}: {self.shape} {self.dtype}>"
+
+
+@unwrap_op.register
+def unwrap_oriented(x: Oriented) -> tuple[str, Any]:
+    return x.flag, x.parent
+
+
+def _contents(x: Any) -> Any:
+    storage = stored(x)
+    return storage if isinstance(storage, Packed) else storage.array
+
+
+def _shape(x: Any) -> tuple[int, ...]:
+    flag, parent = peel(x)
+    contents = _contents(parent)
+    if not hasattr(contents, "shape"):
+        raise TypeError(f"a {type(parent).__name__} is not an array, so it cannot be wrapped")
+    shape = tuple(contents.shape)
+    return (*shape[:-2], *shape[:-3:-1]) if flag in "TC" else shape
+
+
+def _rank(x: Any) -> int:
+    return x.ndim if hasattr(x, "ndim") else len(_shape(x))
+
+
+def _wrap(x: Any, flag: str, name: str, batched: bool) -> Oriented:
+    rank = _rank(x)
+    if rank < 2 or (rank > 2 and not batched):
+        fix = f"use batched_{name}" if rank > 2 else "a vector needs no wrapper"
+        raise ValueError(f"{name} needs a matrix, but the array has rank {rank}; {fix}")
+    if type(x) is Oriented:
+        return Oriented(compose(flag, x.flag), x.parent)
+    return Oriented(flag, x)
+
+
+def transpose(x: Any) -> Oriented:
+    """The transpose of a matrix, as an operand."""
+    return _wrap(x, "T", "transpose", False)
+
+
+def adjoint(x: Any) -> Oriented:
+    """The conjugate transpose of a matrix, as an operand."""
+    return _wrap(x, "C", "adjoint", False)
+
+
+def batched_transpose(x: Any) -> Oriented:
+    """`x` with its last two axes exchanged, as an operand."""
+    return _wrap(x, "T", "transpose", True)
+
+
+def batched_adjoint(x: Any) -> Oriented:
+    """`x` conjugated, with its last two axes exchanged, as an operand."""
+    return _wrap(x, "C", "adjoint", True)
