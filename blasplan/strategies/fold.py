@@ -1,0 +1,98 @@
+"""`fold`: batch axes that only one operand has become more rows, or more columns.
+
+The other operand is then read once instead of once for each, and thin matrices fill their tiles.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from .. import passes
+from ..errors import Refusal, UnsupportedError
+from ..limits import MAX_EXTENT
+from ..product import FREE_AXIS, K, M, N, Product
+from ..steps import Step
+from ..views import View, put, scratch_view
+from .proposal import Context, Proposal
+from .rewriting import Rewrite, rewriting
+from .staging import defer_epilogue
+from .translate import contiguous_axis, result_matrix
+
+_THIN = 64  # fewer rows than this leave tensor-core tiles partly empty
+
+
+def _merge(p: Product, axis: int, free: int) -> Product | None:
+    """Make batch `axis` part of `free`, if every view steps over the two as over one."""
+    count, extent = p.shape[axis], p.shape[free]
+    if count * extent > MAX_EXTENT:
+        return None
+    views = {}
+    for role, view in p.views.items():
+        strides = view.strides
+        if view.blocks and view.blocks[free] > 1:
+            return None
+        if extent > 1 and strides[axis] != strides[free] * extent:
+            return None
+        merged = strides if extent > 1 else put(strides, free, strides[axis])
+        views[role] = view.restride(put(merged, axis, 0), view.blocks)
+    return p.over(put(put(p.shape, axis, 1), free, count * extent), views)
+
+
+def _own_axes(p: Product, role: str) -> list[int]:
+    """The batch axes along which the other operand stays the same."""
+    other = p.views["b" if role == "a" else "a"].strides
+    return [axis for axis, n in enumerate(p.shape[:M]) if n > 1 and not other[axis]]
+
+
+def folded(p: Product) -> Product:
+    """`p` with every axis folded that can be without a copy."""
+    original = p
+    for role, free in FREE_AXIS.items():
+        for axis in reversed(_own_axes(p, role)):
+            p = _merge(p, axis, free) or p
+    return p if p is original else p.coalesced().row_major()
+
+
+def _in_place(p: Product) -> bool:
+    return bool(
+        contiguous_axis(p, "a") and contiguous_axis(p, "b") and result_matrix(p, p.views["out"])
+    )
+
+
+def _gathered(p: Product, role: str) -> Rewrite:
+    """Copy one operand, and the result, into an order in which its axes do fold."""
+    free, view, own = FREE_AXIS[role], p.views[role], _own_axes(p, role)
+    shared = [axis for axis in range(len(p.shape) - 3) if axis not in own]
+    before: list[Step] = []
+    alone = p.bare(View("", p.views["out"].dtype, (0,) * len(p.shape)))
+    if folded(alone).batch > math.prod([p.shape[axis] for axis in shared]):
+        order = [*(axis for axis in shared if view.strides[axis]), *own, free, K]
+        copy = scratch_view(f"copy of {view.slot}", p.inputs[role == "b"], p.shape, order)
+        before.append(passes.copy(p.shape, view, copy))
+        view = copy
+    staged = p.over(p.shape, {**p.views, role: view})
+    order = [*shared, *own, free, M + N - free]
+    _, (core,), after = defer_epilogue(p, before, staged, order=order)
+    return Rewrite(before, [folded(core)], after)
+
+
+def propose(p: Product, context: Context) -> Iterator[Proposal]:
+    own = {role: _own_axes(p, role) for role in "ab"}
+    if not (own["a"] or own["b"]):
+        raise UnsupportedError(Refusal.SHAPE, "no batch axis belongs to one operand alone")
+    q = folded(p)
+    if q is not p:
+        why = f"{p.batch // q.batch} products that share an operand become one"
+        decisive = _in_place(q) and not (_own_axes(q, "a") or _own_axes(q, "b"))
+        yield context.solve(q)._replace(why=why, variant="in place", decisive=decisive)
+        if decisive:
+            return
+    for role, free in FREE_AXIS.items():
+        if own[role] and not p.has_sums and (context.pinned or p.shape[free] < _THIN):
+            name = p.views[role].slot
+            yield rewriting(
+                p, partial(_gathered, role=role), context.solve, context.machine
+            )._replace(
+                why=f"reordering {name} and the result lets products that share an operand merge",
+                variant=f"gather {'rows' if role == 'a' else 'columns'}",
+            )

@@ -1,0 +1,31 @@
+"""What a strategy is given, and what it gives back."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from ..cost import Machine
+from ..product import Product
+from ..schedule import Builder
+
+
+class Proposal(NamedTuple):
+    """One way to do a product. Building it may still end in a refusal from the engine."""
+
+    cost: float  # microseconds
+    build: Callable[[Builder], None]
+    why: str = ""
+    variant: str = ""  # tells a strategy's proposals apart; tuning results store it
+    decisive: bool = False  # no later strategy is worth asking unless this one fails
+
+
+Solve = Callable[[Product], Proposal]
+
+
+class Context(NamedTuple):
+    machine: Machine
+    solve: Solve  # the best way to do a rewritten product, among the strategies that follow
+    pinned: bool  # propose whatever is possible, even if it looks unprofitable
+
+
+# A strategy yields proposals, or raises UnsupportedError to say why it has none.
+Strategy = Callable[[Product, Context], Iterator[Proposal]]
