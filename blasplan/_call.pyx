@@ -1,0 +1,602 @@
+# cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
+"""The hot path: read a call's arguments, find what runs it, and launch.
+
+Reading yields the addresses and a signature, which holds everything else that a plan depends on.
+A call whose signature is known builds no Python description of itself.
+"""
+
+cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.pycapsule cimport PyCapsule_GetPointer
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
+
+from ._launch cimport Frame
+from ._program cimport Program
+
+import numbers
+
+from . import dtypes, limits
+from .arguments import OPERANDS, SCALARS, SLOTS, WRITTEN, Options, options_of
+from .describe import Reading
+from .errors import Refusal, UnsupportedError
+from .operands import hooks, libraries, wrappers
+from .operands.spec import Spec
+from .views import Layout
+
+# The parts of dlpack.h that the exchange API needs.
+cdef struct DLTensor:
+    char *data
+    int32_t device_type
+    int32_t device_id
+    int32_t ndim
+    uint8_t code
+    uint8_t bits
+    uint16_t lanes
+    int64_t *shape
+    int64_t *strides
+    uint64_t byte_offset
+
+cdef struct Exchange:
+    uint32_t major
+    uint32_t minor
+    void *unused[4]
+    int (*describe)(void *, DLTensor *) except -1
+    int (*current_stream)(int32_t, int32_t, void **) except -1
+
+cdef enum:
+    RANK = 32
+    NAMED = 24  # room for SLOTS, and the workspace after them
+    MAX_WORDS = NAMED * (2 * RANK + 1) + 3 * NAMED * NAMED
+    DL_CPU = 1
+    DL_CUDA = 2
+    HOST = -1
+    ANY_DEVICE = -2
+    CONJ = 1
+    NEG = 2
+    READONLY = 4
+    STREAM = 100  # among the slots' numbers, as is OPTION
+    OPTION = 101
+
+assert (RANK, HOST, ANY_DEVICE) == (limits.MAX_RANK, libraries.HOST, libraries.ANY_DEVICE)
+assert len(SLOTS) < NAMED and SLOTS[:3] == OPERANDS
+
+cdef tuple NAMES = (*SLOTS, "workspace")
+cdef int OUT = 2, WORKSPACE = len(SLOTS), AUX = SLOTS.index("aux")
+cdef int SCALES = SLOTS.index("a_scales"), GLOBAL = SLOTS.index("a_global")
+cdef int ALPHA = SLOTS.index(SCALARS[0])
+cdef uint32_t WRITTEN_SLOTS = sum([1 << SLOTS.index(name) for name in WRITTEN])
+cdef int64_t MAX_EXTENT = limits.MAX_EXTENT, MAX_BYTES = limits.MAX_BYTES
+cdef uintptr_t ALIGNMENT = limits.ALIGNMENT, SCRATCH_ALIGNMENT = limits.SCRATCH_ALIGNMENT
+cdef tuple FLAGS = hooks.FLAGS, SCALAR_KINDS = (None, "one", "integer", "real", "complex")
+cdef object NO_OPTIONS = Options(), Oriented = wrappers.Oriented
+cdef dict learnt = hooks.learnt
+
+cdef dict KEYWORDS = {
+    **{name: slot for slot, name in enumerate(NAMES) if slot >= ALPHA or slot == OUT},
+    **dict.fromkeys(Options._fields, OPTION),
+    "stream": STREAM,
+}
+
+# A dtype travels as its position in dtypes.ALL.
+cdef tuple TYPES = dtypes.ALL
+cdef dict NUMBER_OF = {t.numpy: n for n, t in enumerate(TYPES) if t.dlpack is not None}
+cdef int ITEM_SIZES[32]
+cdef int ITEM_ALIGNMENTS[32]
+cdef int NUMBER_OF_DLPACK[16][17]  # by type code and size; 0 where there is none, else 1 more
+for number, dtype in enumerate(TYPES):
+    ITEM_SIZES[number] = dtype.nbytes(1)
+    ITEM_ALIGNMENTS[number] = dtype.nbytes(1) // (2 if dtype.kind == "complex" else 1)
+    if dtype.dlpack is not None and dtype.kind != "complex":  # those may be lazily conjugated
+        NUMBER_OF_DLPACK[dtype.dlpack][dtype.nbytes(1)] = number + 1
+
+
+cdef struct Array:
+    char *pointer
+    int dtype, device, rank, flags
+    int64_t *shape
+    int64_t strides[RANK]
+
+
+@cython.final
+cdef class Reader:
+    """What is known about a type: its library, and the quickest right way to read it."""
+
+    cdef object library, is_lazy, written, tracked
+    cdef Exchange *exchange
+    cdef bint has_attributes  # as a CuPy array has
+    cdef bint is_bare, is_wrapper, is_spec
+
+    def __init__(self, cls):
+        self.library = library = libraries.library_of(cls)
+        unwrap = hooks.unwrap_op.dispatch(cls)
+        if hooks.apply_operand.dispatch(cls) is hooks.apply_operand.default:
+            self.is_wrapper = cls is Oriented and unwrap is wrappers.unwrap_oriented
+            self.is_bare = (library is not None and unwrap is hooks.unwrap_op.default
+                            and hooks.stored.dispatch(cls) is hooks.stored.default)
+        if library is None:
+            return
+        self.is_spec = library.array_type is Spec
+        self.has_attributes = library.view.__module__ == "blasplan.operands.cupy_library"
+        self.is_lazy, self.written = library.is_lazy, library.written
+        self.tracked = library.interceptor and library.interceptor.tracked
+        capsule = getattr(cls, "__dlpack_c_exchange_api__", None)
+        if capsule is not None and library.is_lazy is not None:
+            self.exchange = <Exchange *>PyCapsule_GetPointer(capsule, b"dlpack_exchange_api")
+            if self.exchange.major != 1 or self.exchange.describe == NULL:
+                self.exchange = NULL
+
+    cdef int read(self, x, Array *array, str name) except -1:
+        array.flags = 0
+        if self.exchange != NULL and self._exchanged(x, array):
+            return 0
+        if self.has_attributes and self._by_attributes(x, array):
+            return 0
+        view = self.library.view(x)
+        rank = len(view.shape)
+        if rank > RANK:
+            raise past_limit(name, f"{rank} axes", RANK)
+        array.pointer = <char *><uintptr_t>view.pointer
+        array.dtype = NUMBER_OF[dtypes.as_dtype(view.dtype, name).numpy]
+        array.device = libraries.device_index(view.device)
+        array.rank = rank
+        array.flags = CONJ * bool(view.conj) + NEG * bool(view.neg) + READONLY * bool(view.readonly)
+        for axis, (extent, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
+            if extent > MAX_EXTENT:
+                raise past_limit(name, f"an axis of {extent}", MAX_EXTENT)
+            array.shape[axis] = extent
+            array.strides[axis] = max(-MAX_BYTES, min(stride, MAX_BYTES))
+        return 0
+
+    cdef bint _exchanged(self, x, Array *array) except -1:
+        cdef DLTensor tensor
+        cdef int axis
+        if self.is_lazy(x):
+            return False
+        try:
+            self.exchange.describe(<void *>x, &tensor)
+        except Exception:  # the library's own `view` says better what is wrong
+            return False
+        if (tensor.data == NULL or tensor.ndim > RANK or tensor.lanes != 1 or tensor.code >= 16
+                or tensor.bits % 8 or tensor.bits > 128 or (tensor.ndim and tensor.strides == NULL)
+                or tensor.device_type not in (DL_CPU, DL_CUDA)):
+            return False
+        array.dtype = NUMBER_OF_DLPACK[tensor.code][tensor.bits // 8] - 1
+        array.pointer = tensor.data + tensor.byte_offset
+        array.device = tensor.device_id if tensor.device_type == DL_CUDA else HOST
+        array.rank = tensor.ndim
+        for axis in range(tensor.ndim):
+            array.shape[axis], array.strides[axis] = tensor.shape[axis], tensor.strides[axis]
+        return array.dtype >= 0
+
+    cdef bint _by_attributes(self, x, Array *array) except -1:
+        cdef tuple shape = x.shape, strides = x.strides
+        cdef int axis
+        cdef int64_t stride
+        number = NUMBER_OF.get(x.dtype)
+        if number is None or len(shape) > RANK:
+            return False
+        data = x.data
+        array.pointer, array.device = <char *><uintptr_t>data.ptr, data.device_id
+        array.dtype, array.rank = number, len(shape)
+        for axis in range(array.rank):
+            array.shape[axis], stride = shape[axis], strides[axis]
+            if stride % ITEM_SIZES[array.dtype]:
+                return False
+            array.strides[axis] = stride // ITEM_SIZES[array.dtype]
+        return True
+
+
+cdef object past_limit(str name, str found, int64_t limit):
+    return UnsupportedError(
+        Refusal.LIMIT, f"{name} has {found}, and the limit is {limit}; split or reshape it")
+
+
+cdef inline Reader reader_of(x):
+    reader = learnt.get(type(x))
+    if reader is None:
+        reader = learnt[type(x)] = Reader(type(x))
+    return <Reader>reader
+
+
+cdef uintptr_t stream_handle(stream) except? 0:
+    if hasattr(stream, "__cuda_stream__"):
+        return stream.__cuda_stream__()[1]
+    handle = getattr(stream, "cuda_stream", stream)
+    if isinstance(handle, bool) or not isinstance(handle, int) or handle < 0:
+        raise TypeError(f"stream is {stream!r}; it must be a torch or CuPy stream, or a handle")
+    return handle
+
+
+cdef class Routine:
+    """What a signature leads to: a program, and the result to allocate for it."""
+
+    cdef readonly Program program
+    cdef readonly tuple shape
+    cdef readonly str dtype
+    cdef readonly int64_t workspace_size
+
+    def __init__(self, Program program, tuple shape, str dtype, int64_t workspace_size):
+        self.program, self.shape, self.dtype = program, shape, dtype
+        self.workspace_size = workspace_size
+
+
+@cython.final
+@cython.freelist(8)
+@cython.no_gc
+cdef class Call:
+    """One call, read."""
+
+    cdef Frame frame
+    cdef int64_t *words
+    cdef int length, arrays_end
+    cdef char *low[NAMED]
+    cdef char *high[NAMED]
+    cdef uint32_t present
+    cdef int device, device_slot
+    cdef int trans[2]
+    cdef int scalar_kinds[3]
+    cdef Reader reader  # of the first real array
+    cdef object like, out, stream, options, storage
+    cdef list notify
+    cdef readonly bint has_spec, is_tracked
+
+    def __cinit__(self):
+        self.words = <int64_t *>PyMem_Malloc(MAX_WORDS * 8)
+        if self.words == NULL:
+            raise MemoryError
+        self.device = ANY_DEVICE
+        self.frame.scalars[0] = self.frame.scalars[2] = self.frame.scalars[4] = 1
+
+    def __dealloc__(self):
+        PyMem_Free(self.words)
+
+    cdef int read(self, a, b, dict arguments, tuple planned) except -1:
+        """`planned` holds a plan's flags for a and b, or is None."""
+        self._operand(0, a, planned and planned[0])
+        self._operand(1, b, planned and planned[1])
+        return self._keywords(arguments, planned is not None)
+
+    cdef int _keywords(self, dict arguments, bint is_planned) except -1:
+        cdef int slot
+        cdef dict options = None
+        for name, value in arguments.items():
+            slot = KEYWORDS.get(name, -1)
+            if slot < 0:
+                raise TypeError(f"there is no argument {name!r}; there are {', '.join(KEYWORDS)}")
+            if value is None:
+                continue
+            if slot == OUT:
+                self.out = value
+                self._contents(OUT, value)
+            elif slot == OPTION:
+                if is_planned:
+                    raise TypeError(f"{name} is fixed in a plan; give it to plan_matmul instead")
+                if options is None:
+                    options = {}
+                options[name] = value
+            elif slot == STREAM:
+                self.stream = stream_handle(value)
+            elif not (ALPHA <= slot < ALPHA + 3 and self._number(slot, value)):
+                self._array(slot, value, reader_of(value))
+        self.options = NO_OPTIONS if options is None else parse_options(options)
+        self.arrays_end = self.length
+        self._find_neighbours()
+        self.words[self.length] = (
+            <int64_t>(self.device - ANY_DEVICE) << 32 | self.present >> WORKSPACE << 20
+            | self.trans[0] << 16 | self.trans[1] << 12
+            | self.scalar_kinds[0] << 8 | self.scalar_kinds[1] << 4 | self.scalar_kinds[2])
+        self.length += 1
+        return 0
+
+    cdef int _operand(self, int slot, x, planned) except -1:
+        cdef Reader reader = reader_of(x)
+        parent, flag = x, "N"
+        if reader.is_wrapper:
+            parent, flag = x.parent, x.flag
+            reader = reader_of(parent)
+        if reader.is_bare and (planned is None or planned == flag):
+            self._array(slot, parent, reader)
+        else:
+            flag = planned or hooks.peel(x)[0]
+            self._contents(slot, hooks.apply_operand(x, flag, NAMES[slot]))
+        self.trans[slot] = 0 if flag == "N" else FLAGS.index(flag)
+        return 0
+
+    cdef int _contents(self, int slot, x) except -1:
+        cdef Reader reader = reader_of(x)
+        if reader.is_bare:
+            return self._array(slot, x, reader)
+        if slot == OUT and hooks.unwrap_op(x)[1] is not x:
+            raise TypeError("out cannot be a wrapper; pass a view such as out.mT")
+        found = hooks.stored(x)
+        if isinstance(found, hooks.Plain):
+            return self._array(slot, found.array, reader_of(found.array))
+        if not isinstance(found, hooks.Packed):
+            raise TypeError(f"stored gave {found!r} for {NAMES[slot]}, not a Plain or a Packed")
+        self._array(slot, found.values, reader_of(found.values))
+        self._array(SCALES + slot, found.scales, reader_of(found.scales))
+        if found.global_scale is not None:
+            self._array(GLOBAL + slot, found.global_scale, reader_of(found.global_scale))
+        entry = NAMES[slot], (found.scheme, dtypes.as_dtype(found.dtype, NAMES[slot]))
+        self.storage = (*(self.storage or ()), entry)
+        return 0
+
+    cdef bint _number(self, int slot, value) except -1:
+        cdef double real, imaginary = 0
+        if type(value) is float or type(value) is int:
+            real = value
+        elif isinstance(value, numbers.Complex) or hasattr(type(value), "is_integer"):
+            value = complex(value)
+            real, imaginary = value.real, value.imag
+        else:
+            return False
+        if real != real or imaginary != imaginary:
+            raise ValueError(f"{NAMES[slot]} is NaN; it must be a number")
+        slot -= ALPHA
+        self.frame.scalars[2 * slot], self.frame.scalars[2 * slot + 1] = real, imaginary
+        self.scalar_kinds[slot] = (
+            4 if imaginary else 1 if real == 1
+            else 2 if -2.0 ** 31 <= real < 2.0 ** 31 and real == <int32_t>real else 3)
+        return True
+
+    cdef int _array(self, int slot, x, Reader reader) except -1:
+        cdef str name = NAMES[slot]
+        cdef Array array
+        if reader.library is None:
+            raise TypeError(
+                f"{name} is a {type(x).__name__}, which is not an array that blasplan knows; pass "
+                "a NumPy, CuPy or torch array, or see blasplan.register_array_library")
+        array.shape = self.words + self.length + 1
+        reader.read(x, &array, name)
+        if array.device != self.device and array.device != ANY_DEVICE:
+            if self.device != ANY_DEVICE:
+                raise ValueError(
+                    f"{name} is on {libraries.device_name(array.device)}, but "
+                    f"{NAMES[self.device_slot]} is on {libraries.device_name(self.device)}; "
+                    "move one of them, as blasplan never does")
+            self.device, self.device_slot = array.device, slot
+        if reader.is_spec:
+            self.has_spec = True
+        elif self.reader is None:
+            self.reader, self.like = reader, x
+        elif reader.library is not self.reader.library:
+            raise TypeError(
+                f"{name} is a {qualified(x)}, but another array is a {qualified(self.like)}; "
+                "convert them all to one library")
+        if reader.tracked is not None and not self.is_tracked:
+            self.is_tracked = reader.tracked(x)
+        if reader.written is not None and (WRITTEN_SLOTS >> slot & 1 or slot == AUX):
+            if self.notify is None:
+                self.notify = []
+            self.notify.append((slot, x))
+        return self._sign(slot, &array, not reader.is_spec)
+
+    cdef int _sign(self, int slot, Array *array, bint is_real) except -1:
+        """Add an array to the signature: a header, the shape, and the normalised strides."""
+        cdef int64_t *strides = array.shape + array.rank
+        cdef int axis, size = ITEM_SIZES[array.dtype]
+        cdef double count = 1, below = 0, above = 1, reach
+        for axis in range(array.rank):
+            if array.shape[axis] > MAX_EXTENT:
+                raise past_limit(NAMES[slot], f"an axis of {array.shape[axis]}", MAX_EXTENT)
+            count *= array.shape[axis]
+        for axis in range(array.rank):
+            strides[axis] = array.strides[axis] if count and array.shape[axis] > 1 else 0
+            reach = <double>strides[axis] * (array.shape[axis] - 1)
+            below, above = below + min(reach, 0), above + max(reach, 0)
+        if (above - below) * size > MAX_BYTES:
+            raise past_limit(NAMES[slot], f"{(above - below) * size:.3g} bytes", MAX_BYTES)
+        cdef uintptr_t align = (<uintptr_t>array.pointer if count else 0) | ALIGNMENT
+        align &= ~align + 1
+        if count and array.pointer == NULL:
+            raise UnsupportedError(
+                Refusal.NO_STORAGE, f"{NAMES[slot]} has no memory behind it; pass a real array")
+        if align < <uintptr_t>ITEM_ALIGNMENTS[array.dtype]:
+            raise UnsupportedError(
+                Refusal.LAYOUT, f"{NAMES[slot]} is not aligned to its own elements; pass a copy")
+        self.present |= 1 << slot
+        if count and is_real:
+            self.low[slot] = array.pointer + <int64_t>below * size
+            self.high[slot] = array.pointer + <int64_t>above * size
+        if slot == WORKSPACE:
+            if array.flags & READONLY or (count and (count != above or below)):
+                raise ValueError("workspace must be contiguous and writable")
+            return 0
+        self.frame.slots[slot] = array.pointer
+        self.words[self.length] = (
+            slot | array.dtype << 8 | array.rank << 16 | align << 24 | <int64_t>array.flags << 32)
+        self.length += 1 + 2 * array.rank
+        return 0
+
+    cdef int _find_neighbours(self) except -1:
+        """Add each output and other array whose spans meet; planning decides if they overlap."""
+        cdef uint32_t written = self.present & (WRITTEN_SLOTS | 1 << WORKSPACE | 1 << AUX)
+        cdef int slot, other
+        for slot in range(WORKSPACE + 1):
+            if not written >> slot & 1:
+                continue
+            for other in range(WORKSPACE):
+                if other == slot or self.low[slot] >= self.high[other] or self.low[other] >= self.high[slot]:
+                    continue
+                if slot == WORKSPACE:
+                    raise ValueError(f"workspace shares memory with {NAMES[other]}; part them")
+                self.words[self.length] = slot | other << 8
+                self.words[self.length + 1] = self.frame.slots[other] - self.frame.slots[slot]
+                self.length += 2
+        return 0
+
+    cpdef object key(self):
+        signature = (<char *>self.words)[:8 * self.length]
+        if self.options is NO_OPTIONS and self.storage is None:
+            return signature
+        return signature, self.options, self.storage
+
+    @property
+    def has_out(self):
+        return self.out is not None
+
+    @property
+    def has_workspace(self):
+        return self.present >> WORKSPACE != 0
+
+    @property
+    def scalars(self):
+        """The Python numbers that were given, by name."""
+        return {SCALARS[i]: complex(self.frame.scalars[2 * i], self.frame.scalars[2 * i + 1])
+                for i in range(3) if self.scalar_kinds[i]}
+
+    def reading(self):
+        """The signature, as Python objects."""
+        cdef int64_t *word = self.words
+        cdef int rank, flags, i
+        arrays, readonly, neighbours = {}, [], []
+        while word < self.words + self.arrays_end:
+            name, rank, flags = NAMES[word[0] & 255], word[0] >> 16 & 255, word[0] >> 32
+            arrays[name] = Layout(
+                TYPES[word[0] >> 8 & 255],
+                tuple([word[1 + i] for i in range(rank)]),
+                tuple([word[1 + rank + i] for i in range(rank)]),
+                word[0] >> 24 & 255, flags & CONJ != 0, flags & NEG != 0)
+            if flags & READONLY:
+                readonly.append(name)
+            word += 1 + 2 * rank
+        while word < self.words + self.length - 1:
+            neighbours.append((NAMES[word[0] & 255], NAMES[word[0] >> 8], word[1]))
+            word += 2
+        return Reading(
+            self.device, arrays, tuple(readonly), (FLAGS[self.trans[0]], FLAGS[self.trans[1]]),
+            dict(self.storage or ()),
+            {SCALARS[i]: SCALAR_KINDS[self.scalar_kinds[i]] for i in range(3) if self.scalar_kinds[i]},
+            tuple(neighbours), self.options)
+
+    cpdef object interceptor(self):
+        """The library's way to take this call over, if it wants to."""
+        if self.reader is None or self.reader.tracked is None:
+            return None
+        interceptor = self.reader.library.interceptor
+        return interceptor.call if interceptor.wants(self.is_tracked) else None
+
+    cpdef uintptr_t stream_in_use(self) except? 0:
+        cdef void *handle = NULL
+        if self.stream is not None:
+            if self.device == HOST:
+                raise ValueError("a stream was given, but the arrays are on the host")
+            return self.stream
+        if self.device == HOST or self.reader is None:
+            return 0
+        if self.reader.exchange != NULL:
+            self.reader.exchange.current_stream(DL_CUDA, self.device, &handle)
+            return <uintptr_t>handle
+        current = self.reader.library.stream
+        return 0 if current is None else current(self.device)
+
+    cpdef object allocate(self, tuple shape, str dtype):
+        """A new array of the call's library, on its device."""
+        cdef Array array
+        cdef int64_t extents[RANK]
+        if self.has_spec:
+            raise TypeError("a Spec has no elements, so it can only be used for planning")
+        result = self.reader.library.empty(self.like, shape, dtype, self.stream)
+        array.shape = extents
+        reader_of(result).read(result, &array, "the result")
+        if <uintptr_t>array.pointer % ALIGNMENT or array.device != self.device:
+            raise UnsupportedError(
+                Refusal.LAYOUT,
+                f"a new {qualified(result)} must be on its operands' device, and aligned to "
+                f"{ALIGNMENT} bytes; pass out")
+        self.frame.slots[OUT] = array.pointer
+        return result
+
+    cpdef object run(self, Routine routine):
+        cdef uintptr_t start = <uintptr_t>self.low[WORKSPACE]
+        cdef int64_t size = self.high[WORKSPACE] - self.low[WORKSPACE]
+        if self.has_spec:
+            raise TypeError("a Spec has no elements, so it can only be used for planning")
+        if self.present >> WORKSPACE:
+            if size < routine.workspace_size:
+                raise ValueError(
+                    f"workspace has {size} bytes, but this call needs {routine.workspace_size}; "
+                    "pass a larger one, or plan with a smaller max_workspace")
+            self.frame.workspace = <char *>(start + (0 - start) % SCRATCH_ALIGNMENT)
+        self.frame.stream = <void *>self.stream_in_use()
+        result = self.out
+        if result is None:
+            result = self.allocate(routine.shape, routine.dtype)
+        routine.program.execute(&self.frame)
+        if self.notify is not None:
+            for slot, x in self.notify:
+                if slot != AUX or self.options.activation_grad is None:
+                    self.reader.written(x)
+        if not routine.shape and self.out is None and hasattr(result, "__array_interface__"):
+            return result[()]  # as NumPy gives for two vectors
+        return result
+
+
+cdef str qualified(x):
+    return f"{type(x).__module__}.{type(x).__name__}"
+
+
+cdef object parse_options(dict given):
+    for name, value in given.items():
+        if type(value).__hash__ is None:
+            raise TypeError(f"{name} is a {type(value).__name__}, which it cannot be")
+    return options_of(**given)
+
+
+def read(a, b, dict arguments):
+    """Read a call without running it."""
+    cdef Call call = Call.__new__(Call)
+    call.read(a, b, arguments, None)
+    return call
+
+
+def read_one(a, dict arguments):
+    """Read a call that has only one operand."""
+    cdef Call call = Call.__new__(Call)
+    call._operand(0, a, None)
+    call._keywords(arguments, False)
+    return call
+
+
+cdef class Router:
+    """Leads calls to routines. `miss(call)` finds those whose signature is not yet in `routes`."""
+
+    cdef readonly dict routes
+    cdef public uint64_t hits
+    cdef object _miss, _touch, _options
+    cdef tuple _planned
+    cdef double _defaults[6]
+
+    def __init__(self, miss, touch=None, tuple planned=None, options=None, dict defaults={}):
+        """`touch(routine)` hears of each hit. The rest are a plan's flags, options and scalars."""
+        self.routes, self._miss, self._touch = {}, miss, touch
+        self._planned, self._options = planned, options
+        for i, name in enumerate(SCALARS):
+            value = defaults.get(name, 1)
+            self._defaults[2 * i], self._defaults[2 * i + 1] = value.real, value.imag
+
+    def call(self, a, b, dict arguments, plan=None):
+        cdef Call call = Call.__new__(Call)
+        cdef int i
+        call.read(a, b, arguments, self._planned)
+        intercept = call.interceptor()
+        if intercept is not None and plan is None:
+            return intercept(a, b, arguments, None)
+        routine = self.routes.get(call.key())
+        if routine is None:
+            routine = self._miss(call) if plan is None else self._miss(plan, call)
+        else:
+            self.hits += 1
+            if self._touch is not None:
+                try:
+                    self._touch(routine)
+                except KeyError:  # another thread is evicting it
+                    pass
+        if intercept is not None:  # only now, as a plan must first check its arguments
+            return intercept(a, b, arguments, plan)
+        if plan is not None:
+            call.options = self._options
+            for i in range(6):
+                if not call.scalar_kinds[i // 2]:
+                    call.frame.scalars[i] = self._defaults[i]
+        return call.run(routine)

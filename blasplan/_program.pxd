@@ -1,0 +1,5 @@
+from ._launch cimport Frame
+
+
+cdef class Program:
+    cdef int execute(self, Frame *frame) except -1

@@ -1,0 +1,161 @@
+"""Asking cuBLASLt for algorithms, and keeping only those that are known to be right."""
+
+import ctypes
+import math
+from collections.abc import Hashable, Iterator
+
+from ...errors import CudaError, Refusal, UnsupportedError
+from ...steps import Algorithm, Gemm, Kernel
+from . import defects
+from .descriptors import Descriptors, assign
+from .driver import INSTALL, lt
+
+_CANDIDATES = 8
+_REMEMBERED = 4096
+_OLDEST, _RECENT = 120800, 120900
+_RECENT_MODES = ("OUTER_VEC_32F", "VEC128_32F", "BLK128x128_32F")
+_COMPUTE_TYPE_REDUCTION, _NO_REDUCTION = 2, 0
+_UPGRADE = "pip install --upgrade nvidia-cublas, or nvidia-cublas-cu12 for CUDA 12"
+
+
+class _Result(ctypes.Structure):
+    _fields_ = (
+        ("algorithm", ctypes.c_uint64 * 8),
+        ("workspace", ctypes.c_size_t),
+        ("state", ctypes.c_int),
+        ("waves", ctypes.c_float),
+        ("reserved", ctypes.c_int * 4),
+    )
+
+
+def dotted(version: int) -> str:
+    return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+
+
+def _fields(algorithm: ctypes.Array[ctypes.c_uint64]) -> Algorithm:
+    values, written = (ctypes.c_int32 * 9)(), ctypes.c_size_t()
+    source, target, count = (ctypes.addressof(x) for x in (algorithm, values, written))
+    for attribute in range(9):  # the fields are in the attributes' order; the last two are short
+        size = 4 if attribute < 7 else 2
+        lt.matmul_algo_config_get_attribute(source, attribute, target + 4 * attribute, size, count)
+    return Algorithm(*values)
+
+
+def _family(g: Gemm, room: int) -> Hashable:
+    """All that the heuristic's answer depends on. Of strides, only the alignment counts."""
+    matrices = [
+        (role, m.dtype, m.align, math.gcd(m.ld * m.dtype.bits, 128), m.stride == 0)
+        for role, m in g.matrices.items()
+    ]
+    return (*g[:6], *g[7:14], room, *matrices)
+
+
+class Heuristics:
+    """Belongs to one device, which must be current."""
+
+    def __init__(self, major: int) -> None:
+        try:
+            self.version: int = lt.get_version()
+        except RuntimeError as error:
+            raise CudaError(f"cuBLASLt cannot be loaded ({error}); {INSTALL}") from error
+        if self.version < _OLDEST:
+            raise CudaError(
+                f"cuBLASLt is {dotted(self.version)}, but must be {dotted(_OLDEST)}; {_UPGRADE}"
+            )
+        try:
+            self.handle: int = lt.create()
+        except lt.cuBLASLtError as error:
+            raise CudaError(
+                f"cuBLASLt did not start ({error}); is the GPU out of memory?"
+            ) from error
+        self._defects = defects.affecting(self.version, major)
+        # A query takes 200 us, and a decoder's shapes soon differ only in their strides.
+        self._answers: dict[Hashable, list[bytes]] = {}
+
+    def kernels(self, g: Gemm, room: int) -> Iterator[Kernel]:
+        recent = g.tabled or g.compute == "bf16x9" or (g.scale_modes or "-")[0] in _RECENT_MODES
+        if recent and self.version < _RECENT:
+            raise UnsupportedError(
+                Refusal.DEVICE,
+                f"this needs cuBLASLt {dotted(_RECENT)}, not {dotted(self.version)}; {_UPGRADE}",
+            )
+        try:
+            descriptors = Descriptors(g)
+        except lt.cuBLASLtError as error:
+            raise UnsupportedError(Refusal.DEVICE, f"cuBLASLt lacks this: {error}") from None
+        struck = None
+        for reduction in (_COMPUTE_TYPE_REDUCTION, _NO_REDUCTION):
+            found = False
+            for raw in self._candidates(g, descriptors, room, reduction):
+                result = _Result.from_buffer_copy(raw.ljust(ctypes.sizeof(_Result), b"\0"))
+                algorithm = _fields(result.algorithm)
+                defect = next((d for d in self._defects if d.strikes(g, algorithm)), None)
+                struck = struck or defect
+                if (
+                    defect is None
+                    and self._fits(g, descriptors, result)
+                    and result.workspace <= room
+                ):
+                    found = True
+                    yield Kernel(algorithm, result.workspace, (descriptors, raw))
+            if found:
+                return
+            if struck is None:
+                break
+        why = f": {struck.effect} in this version ({struck.id}); {_UPGRADE}" if struck else ""
+        raise UnsupportedError(
+            Refusal.NO_ALGORITHM, f"cuBLASLt {dotted(self.version)} has no algorithm for it{why}"
+        )
+
+    def _candidates(
+        self, g: Gemm, descriptors: Descriptors, room: int, reduction: int
+    ) -> list[bytes]:
+        family = _family(g, room), reduction
+        answer = self._answers.get(family)
+        if answer is None:
+            if len(self._answers) >= _REMEMBERED:
+                self._answers.clear()
+            answer = self._answers[family] = self._query(g, descriptors, room, reduction)
+        return answer
+
+    def _query(self, g: Gemm, descriptors: Descriptors, room: int, reduction: int) -> list[bytes]:
+        names, setter = lt.MatmulPreferenceAttribute, lt.matmul_preference_set_attribute
+        results, count = (_Result * _CANDIDATES)(), ctypes.c_int()
+        preference = lt.matmul_preference_create()
+        try:
+            assign(setter, preference, names.MAX_WORKSPACE_BYTES, ctypes.c_uint64(room))
+            assign(setter, preference, names.REDUCTION_SCHEME_MASK, ctypes.c_uint32(reduction))
+            for i, role in enumerate("ABCD"):  # it sees no addresses, so it would assume 256
+                align = ctypes.c_uint32(g.matrices.get(role, g.matrices["D"]).align)
+                assign(setter, preference, names.MIN_ALIGNMENT_A_BYTES + i, align)
+            lt.matmul_algo_get_heuristic(
+                *(self.handle, descriptors.operation, *descriptors.layouts, preference),
+                *(_CANDIDATES, ctypes.addressof(results), ctypes.addressof(count)),
+            )
+        except lt.cuBLASLtError as error:
+            if error.status not in (7, 15):  # INVALID_VALUE and NOT_SUPPORTED are refusals
+                raise CudaError(f"cuBLASLt's heuristic failed: {error}") from error
+        finally:
+            lt.matmul_preference_destroy(preference)
+        return [bytes(result.algorithm) for result in results[: count.value] if result.state == 0]
+
+    def _fits(self, g: Gemm, descriptors: Descriptors, result: _Result) -> bool:
+        """Check an algorithm against this very call, which also fills in its workspace."""
+        algorithm = (ctypes.c_uint64 * 8)(*result.algorithm)
+        address, able, written = ctypes.addressof(algorithm), ctypes.c_int32(1), ctypes.c_size_t()
+        try:
+            lt.matmul_algo_check(
+                self.handle,
+                descriptors.operation,
+                *descriptors.layouts,
+                address,
+                ctypes.addressof(result),
+            )
+            if "C" in g.matrices:
+                lt.matmul_algo_cap_get_attribute(
+                    *(address, lt.MatmulAlgoCapAttribute.OUT_OF_PLACE_RESULT_SUPPORT),
+                    *(ctypes.addressof(able), 4, ctypes.addressof(written)),
+                )
+        except lt.cuBLASLtError:
+            return False
+        return bool(able.value)

@@ -1,0 +1,148 @@
+// Finding a thread's elements in strided memory, and moving them to and from registers.
+
+template <bool> struct IndexType { using Type = uint32; };
+template <> struct IndexType<true> { using Type = uint64; };
+using Index = IndexType<WIDE>::Type;
+
+struct Axis {
+    int64 extent, valid;
+    uint32 magic, shift;
+};
+
+// The one parameter of every kernel. source.py packs it, and the launcher adds what varies.
+struct Args {
+    double scalars[3][2];  // alpha, beta and out_scale
+    char *data[OPERANDS];
+    int64 strides[OPERANDS][RANK + 1];  // in elements
+    Axis axes[RANK];                    // fastest first
+    int64 count, columns, terms;
+};
+
+// Where a thread works. Along axis LANE it has index[LANE], then one more every `gap`, below `end`.
+struct Place {
+    Index index[RANK], gap, end;
+    bool has(int j) const { return index[LANE] + j * gap < end; }
+};
+
+inline Index quotient(Index n, const Axis &axis) {
+    if constexpr (WIDE) return n / axis.extent;
+    else return (__umulhi(n, axis.magic) + n) >> axis.shift;
+}
+
+// Spread the number `n` over the axes from FIRST on.
+template <int FIRST> void unravel(const Args &args, Index n, Place &at) {
+#pragma unroll
+    for (int d = FIRST; d < RANK; ++d) {
+        Index rest = d == RANK - 1 ? 0 : quotient(n, args.axes[d]);
+        at.index[d] = n - rest * Index(args.axes[d].extent);
+        n = rest;
+    }
+}
+
+template <class Op, int FIRST = 0> int64 offset_of(const Args &args, const Place &at) {
+    int64 offset = 0;
+#pragma unroll
+    for (int d = FIRST; d < RANK; ++d)
+        offset += at.index[d] * (d == LANE && Op::mode == RUN ? 1 : args.strides[Op::slot][d]);
+    return offset;
+}
+
+// Conjugating and negating are their own inverses, so this serves for loads and for stores.
+template <class Op, class W> W flip(W x) {
+    if constexpr (Op::conj && is_complex<W>) x.im = -x.im;
+    if constexpr (Op::neg) x = -x;
+    return x;
+}
+
+template <class Op, int COUNT> struct alignas(Op::align) Bytes {
+    uint8 bytes[(COUNT * Op::bits + 7) / 8];
+};
+template <class Op, int COUNT> struct alignas(Op::align > alignof(typename Op::Type)
+                                                  ? Op::align : alignof(typename Op::Type)) Run {
+    typename Op::Type elements[COUNT];
+};
+
+template <class Op, class W> W value_of(typename Op::Type element) {
+    return flip<Op>(convert<W>(widen(element)));
+}
+
+template <class Op, class W> W unpack(uint8 byte, int position) {
+    return value_of<Op, W>({uint8(byte >> position * Op::bits % 8 & ((1 << Op::bits) - 1))});
+}
+
+template <class Op, class W> W read(const Args &args, int64 offset) {
+    const char *data = args.data[Op::slot];
+    if constexpr (Op::bits < 8) return unpack<Op, W>(data[offset * Op::bits >> 3], offset & 7);
+    else return value_of<Op, W>(reinterpret_cast<const typename Op::Type *>(data)[offset]);
+}
+
+// Read the elements at offset, offset + stride and so on. Those that `has` denies become zero.
+template <class Op, class W, int COUNT, class Has>
+void gather(W (&values)[COUNT], const Args &args, int64 offset, int64 stride, Has has) {
+    if constexpr (Op::mode == RUN) {
+        stride = 1;
+        if (has(COUNT - 1)) {
+            const char *first = args.data[Op::slot] + (Op::bits < 8 ? offset * Op::bits >> 3 : offset * (Op::bits / 8));
+            if constexpr (Op::bits < 8) {
+                auto run = *reinterpret_cast<const Bytes<Op, COUNT> *>(first);
+#pragma unroll
+                for (int j = 0; j < COUNT; ++j) values[j] = unpack<Op, W>(run.bytes[j * Op::bits / 8], j);
+            } else {
+                auto run = *reinterpret_cast<const Run<Op, COUNT> *>(first);
+#pragma unroll
+                for (int j = 0; j < COUNT; ++j) values[j] = value_of<Op, W>(run.elements[j]);
+            }
+            return;
+        }
+    }
+#pragma unroll
+    for (int j = 0; j < COUNT; ++j) {
+        if (!has(j)) values[j] = W(0);
+        else values[j] = Op::mode == SAME && j ? values[0] : read<Op, W>(args, offset + j * stride);
+    }
+}
+
+template <class Op, class W> void load(W (&values)[V], const Args &args, const Place &at, int64 extra = 0) {
+    int64 stride = at.gap * args.strides[Op::slot][LANE];
+    gather<Op>(values, args, offset_of<Op>(args, at) + extra, stride, [&](int j) { return at.has(j); });
+}
+
+template <class Op, class W> void store(const W (&values)[V], const Args &args, const Place &at) {
+    using T = typename Op::Type;
+    int64 offset = offset_of<Op>(args, at);
+    int64 stride = Op::mode == RUN ? 1 : at.gap * args.strides[Op::slot][LANE];
+    Run<Op, V> run;
+#pragma unroll
+    for (int j = 0; j < V; ++j) run.elements[j] = convert<T>(flip<Op>(values[j]));
+
+    if constexpr (Op::bits >= 8) {
+        T *first = reinterpret_cast<T *>(args.data[Op::slot]) + offset;
+        if (Op::mode == RUN && at.has(V - 1)) {
+            *reinterpret_cast<Run<Op, V> *>(first) = run;
+        } else {
+#pragma unroll
+            for (int j = 0; j < V; ++j)
+                if (at.has(j)) first[j * stride] = run.elements[j];
+        }
+    } else if constexpr (Op::mode == RUN) {  // the thread owns whole bytes
+        Bytes<Op, V> packed = {};
+#pragma unroll
+        for (int j = 0; j < V; ++j)
+            if (at.has(j)) packed.bytes[j * Op::bits / 8] |= run.elements[j].code << j * Op::bits % 8;
+        char *first = args.data[Op::slot] + (offset * Op::bits >> 3);
+        if (at.has(V - 1)) {
+            *reinterpret_cast<Bytes<Op, V> *>(first) = packed;
+        } else {
+#pragma unroll
+            for (int j = 0; j < V; j += 8 / Op::bits)
+                if (at.has(j)) first[j * Op::bits / 8] = packed.bytes[j * Op::bits / 8];
+        }
+    } else {  // the rows of a mask that is one column wide: each has a byte to itself
+#pragma unroll
+        for (int j = 0; j < V; ++j)
+            if (at.has(j)) args.data[Op::slot][(offset + j * stride) * Op::bits >> 3] = run.elements[j].code;
+    }
+}
+
+// Saturate, but keep NaN.
+template <class W> W clamp(W x, W low, W high) { return x < low ? low : x > high ? high : x; }

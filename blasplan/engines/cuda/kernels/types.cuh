@@ -1,0 +1,138 @@
+// Element types under their NumPy names, and conversions between them. No header is included:
+// that keeps compiling quick, and needs no toolkit.
+
+using int8 = signed char;
+using uint8 = unsigned char;
+using uint16 = unsigned short;
+using int32 = int;
+using uint32 = unsigned;
+using int64 = long long;
+using uint64 = unsigned long long;
+using float32 = float;
+using float64 = double;
+
+template <class R> struct Complex {
+    R re, im;
+    Complex() = default;
+    Complex(R re, R im = 0) : re(re), im(im) {}
+    friend Complex operator+(Complex x, Complex y) { return {x.re + y.re, x.im + y.im}; }
+    friend Complex operator*(Complex x, Complex y) {
+        return {x.re * y.re - x.im * y.im, x.re * y.im + x.im * y.re};
+    }
+    Complex operator-() const { return {-re, -im}; }
+    bool operator==(Complex y) const { return re == y.re && im == y.im; }
+};
+using complex64 = Complex<float>;
+using complex128 = Complex<double>;
+
+struct float16 { uint16 code; };
+struct bfloat16 { uint16 code; };
+struct float8_e4m3fn { uint8 code; };
+struct float8_e5m2 { uint8 code; };
+struct float8_e8m0fnu { uint8 code; };
+struct float4_e2m1fn { uint8 code; };
+struct offset_int4 { uint8 code; };  // the value plus 8
+struct bit { uint8 code; };
+#define int4 offset_int4  // CUDA has a vector of that name
+
+template <class T, class U> constexpr bool same = false;
+template <class T> constexpr bool same<T, T> = true;
+template <class T> constexpr bool is_complex = same<T, complex64> || same<T, complex128>;
+template <class T> constexpr int bits_of =
+    same<T, bit> ? 1 : same<T, float4_e2m1fn> || same<T, int4> ? 4 : 8 * sizeof(T);
+
+inline float not_a_number() { return __uint_as_float(0x7fc00000); }
+constexpr float power_of_two(int n) { return n == 0 ? 1.f : 2 * power_of_two(n - 1); }
+
+// A small float with E exponent and M mantissa bits is a float32 with its exponent rebiased.
+template <int E, int M> float decode(uint32 code) {
+    constexpr float rebias = power_of_two(128 - (1 << (E - 1)));
+    uint32 magnitude = (code & ((1 << (E + M)) - 1)) << (23 - M);
+    return __uint_as_float(code >> (E + M) << 31 | magnitude) * rebias;
+}
+
+// Adding and taking away a large power of two rounds to nearest even. `x` must be in range.
+template <int E, int M> uint8 encode(float x) {
+    constexpr int bias = (1 << (E - 1)) - 1;
+    constexpr float rebias = 1 / power_of_two(127 - bias);
+    uint32 exponent = max(__float_as_uint(x) & 0x7f800000u, uint32(128 - bias) << 23);
+    float large = __uint_as_float(exponent + ((23 - M) << 23));
+    float rounded = __fadd_rn(__fadd_rn(fabsf(x), large), -large);
+    return __float_as_uint(x) >> 31 << (E + M) | __float_as_uint(rounded * rebias) >> (23 - M);
+}
+
+template <class T> T widen(T x) { return x; }
+inline float widen(float16 x) {
+    float y;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.code));
+    return y;
+}
+inline float widen(bfloat16 x) { return __uint_as_float(uint32(x.code) << 16); }
+inline float widen(float8_e5m2 x) { return widen(float16{uint16(x.code << 8)}); }
+inline float widen(float8_e4m3fn x) {
+    return (x.code & 0x7f) == 0x7f ? not_a_number() : decode<4, 3>(x.code);
+}
+inline float widen(float8_e8m0fnu x) {
+    return x.code == 255 ? not_a_number() : __uint_as_float(x.code ? x.code << 23 : 1 << 22);
+}
+inline float widen(float4_e2m1fn x) { return decode<2, 1>(x.code); }
+inline int widen(int4 x) { return x.code - 8; }
+inline int widen(bit x) { return x.code; }
+
+template <class To, class From> To convert(From x) {
+    if constexpr (same<To, From>) {
+        return x;
+    } else if constexpr (is_complex<To> && is_complex<From>) {
+        return To(x.re, x.im);
+    } else if constexpr (is_complex<From>) {
+        return convert<To>(x.re);
+    } else if constexpr (same<To, float16>) {
+        float16 y;
+        asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.code) : "f"(float(x)));
+        return y;
+    } else if constexpr (same<To, bfloat16>) {
+        bfloat16 y;
+#if __CUDA_ARCH__ >= 800
+        asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.code) : "f"(float(x)));
+#else
+        uint32 word = __float_as_uint(x);
+        y.code = x != x ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+#endif
+        return y;
+    } else if constexpr (same<To, float8_e4m3fn> || same<To, float8_e5m2>) {
+#if __CUDA_ARCH__ >= 890
+        uint16 pair;
+        if constexpr (same<To, float8_e4m3fn>)
+            asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(float(x)));
+        else
+            asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(float(x)));
+        return To{uint8(pair)};
+#else
+        return To{x != x ? uint8(0x7f) : same<To, float8_e5m2> ? encode<5, 2>(x) : encode<4, 3>(x)};
+#endif
+    } else if constexpr (same<To, float8_e8m0fnu>) {
+        return To{uint8(__float_as_uint(x) >> 23)};
+    } else if constexpr (same<To, float4_e2m1fn>) {
+        return To{encode<2, 1>(x)};
+    } else if constexpr (same<To, int4>) {
+        return To{uint8(int(x) + 8)};
+    } else if constexpr (same<To, bit>) {
+        return To{uint8(x > 0)};
+    } else {
+        return To(x);
+    }
+}
+
+// How a thread's several elements of an operand lie: all at one address, a stride apart, or side
+// by side and aligned to ALIGN bytes.
+enum Mode { SAME, STRIDED, RUN };
+
+template <class T, int SLOT, Mode MODE, int ALIGN, bool CONJ, bool NEG> struct Operand {
+    using Type = T;
+    static constexpr int slot = SLOT, align = ALIGN ? ALIGN : 1, bits = bits_of<T>;
+    static constexpr Mode mode = MODE;
+    static constexpr bool present = true, conj = CONJ, neg = NEG;
+};
+struct Absent : Operand<float, 0, SAME, 0, false, false> {
+    static constexpr bool present = false;
+};

@@ -1,0 +1,91 @@
+"""The host engine: NumPy interprets the steps over the same raw memory that a GPU would see."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from ..._program import HostProgram, Program
+from ...arguments import SCALARS
+from ...cost import Machine
+from ...limits import SCRATCH_ALIGNMENT
+from ...schedule import Schedule
+from ...steps import Gemm, Kernel, Loop, Pass, Quantize, Small, Step
+from ...views import Slot, round_up
+from ..interface import Bench, Bytes
+from . import gemm, kernels, rules
+from .memory import Memory, raw_bytes
+
+
+def _run(steps: Sequence[Step], memory: Memory) -> None:
+    for step in steps:
+        if isinstance(step, Gemm):
+            gemm.run(step, memory)
+        elif isinstance(step, Loop):
+            for turn in range(step.repeats):
+                moved = {s: memory.pointers[s] + turn * n for s, n in step.advances.items()}
+                _run(step.body, Memory(memory.pointers | moved, memory.scalars))
+        elif isinstance(step, Pass):
+            kernels.run_pass(step, memory)
+        elif isinstance(step, Small):
+            kernels.run_small(step, memory)
+        elif isinstance(step, Quantize):
+            kernels.run_quantize(step, memory)
+        else:
+            kernels.run_table(step, memory)
+
+
+def _interpret(
+    schedule: Schedule, pointers: dict[Slot, int], scalars: list[complex], workspace: int
+) -> None:
+    own = np.empty(0 if workspace else schedule.workspace_size, np.uint8)
+    base = workspace or round_up(own.ctypes.data, SCRATCH_ALIGNMENT)
+    pointers.update({buffer: base + offset for buffer, offset in schedule.offsets.items()})
+    with np.errstate(all="ignore"):  # as on a GPU, overflow gives infinity and says nothing
+        _run(schedule.steps, Memory(pointers, dict(zip(SCALARS, scalars, strict=True))))
+
+
+class _HostBench:
+    stream = 0
+
+    def __init__(self) -> None:
+        self._buffers: list[Bytes] = []
+
+    def allocate(self, size: int) -> int:
+        self._buffers.append(np.empty(size + SCRATCH_ALIGNMENT, np.uint8))
+        return round_up(self._buffers[-1].ctypes.data, SCRATCH_ALIGNMENT)
+
+    def fill(self, address: int, size: int, pattern: Bytes) -> None:
+        raw_bytes(address, size)[:] = np.resize(pattern, size)
+
+    def read(self, address: int, size: int) -> Bytes:
+        return raw_bytes(address, size).copy()
+
+    def time(self, work: Callable[[], None]) -> float:
+        start = time.perf_counter()
+        work()
+        return (time.perf_counter() - start) * 1e6
+
+
+class HostEngine:
+    machine = Machine(is_gpu=False)
+    name = "host"
+    library_version = 0
+
+    def planning(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def vet(self, gemm: Gemm, room: int) -> Iterator[Kernel]:
+        rules.check(gemm)
+        return iter([Kernel(None, 0, None)])
+
+    def load(self, schedule: Schedule) -> Program:
+        return HostProgram(partial(_interpret, schedule))
+
+    def bench(self, stream: int) -> contextlib.AbstractContextManager[Bench]:
+        return contextlib.nullcontext(_HostBench())
+
+    def release(self) -> None:
+        """The host keeps no scratch between calls."""

@@ -1,0 +1,52 @@
+"""What the planner and the tuner need from an engine."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import numpy as np
+
+from .._program import Program
+from ..cost import Machine
+from ..schedule import Schedule
+from ..steps import Gemm, Kernel
+
+Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+
+
+class Bench(Protocol):
+    """Memory and a clock of its own, for trying programs away from any caller's arrays."""
+
+    stream: int
+
+    def allocate(self, size: int) -> int:
+        """An address, aligned to 256 bytes and valid while the bench is."""
+
+    def fill(self, address: int, size: int, pattern: Bytes) -> None:
+        """Repeat `pattern` over `size` bytes."""
+
+    def read(self, address: int, size: int) -> Bytes: ...
+
+    def time(self, work: Callable[[], None]) -> float:
+        """The microseconds that `work` takes, starting from cold caches."""
+
+
+class Engine(Protocol):
+    machine: Machine
+    name: str  # the processor's model
+    library_version: int
+
+    def planning(self) -> AbstractContextManager[None]:
+        """Surrounds any use of `vet`, `load` and `bench`."""
+
+    def vet(self, gemm: Gemm, room: int) -> Iterator[Kernel]:
+        """The safe ways to run a call in `room` bytes of workspace, best first; or a refusal."""
+
+    def load(self, schedule: Schedule) -> Program:
+        """Compile whatever the steps need."""
+
+    def bench(self, stream: int) -> AbstractContextManager[Bench]:
+        """A bench must wait for its work, so it refuses while the caller's `stream` captures."""
+
+    def release(self) -> None:
+        """Give idle scratch back."""
