@@ -1,0 +1,53 @@
+"""A planner for batched matrix products on NVIDIA GPUs.
+
+import blasplan as bp
+
+y = bp.matmul(x, bp.batched_transpose(w), bias=v, activation="gelu")
+print(bp.plan_matmul(x, bp.batched_transpose(w), bias=v, activation="gelu").explain())
+"""
+
+import pkgutil
+
+# In a clone this folder shadows an installed copy, which is the one with the compiled modules.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from . import schemes
+from .api import (
+    cache_clear,
+    cache_info,
+    matmul,
+    plan_candidates,
+    plan_matmul,
+    set_cache_size,
+    set_replay,
+    supported,
+    tune,
+)
+from .arguments import register_activation
+from .arrays import Quantized, dequantize, empty_aux, quantize
+from .errors import CudaError, OrientationError, PlanMismatchError, Refusal, UnsupportedError
+from .operands.hooks import (
+    Packed,
+    Plain,
+    apply_operand,
+    checked_unwrap,
+    is_exotic,
+    is_plain,
+    stored,
+    unwrap_op,
+)
+from .operands.libraries import ArrayView, Interceptor, register_array_library
+from .operands.schemes import QuantScheme
+from .operands.spec import Spec
+from .operands.wrappers import adjoint, batched_adjoint, batched_transpose, transpose
+from .plan import Plan
+
+__all__ = [
+    "ArrayView", "CudaError", "Interceptor", "OrientationError", "Packed", "Plain", "Plan",
+    "PlanMismatchError", "QuantScheme", "Quantized", "Refusal", "Spec", "UnsupportedError",
+    "adjoint", "apply_operand", "batched_adjoint", "batched_transpose", "cache_clear", "cache_info",
+    "checked_unwrap", "dequantize", "empty_aux", "is_exotic", "is_plain", "matmul",
+    "plan_candidates", "plan_matmul", "quantize", "register_activation", "register_array_library",
+    "schemes", "set_cache_size", "set_replay", "stored", "supported", "transpose", "tune",
+    "unwrap_op",
+]  # fmt: skip

@@ -1,0 +1,112 @@
+"""The functions that users call. They take one argument list, and share one path to a plan."""
+
+import itertools
+import operator
+from typing import Any, Unpack
+
+from . import _call, engines
+from ._program import enable_replay
+from .arguments import Arguments
+from .cache import CacheInfo, PlanCache, problem_of
+from .candidates import candidates
+from .errors import UnsupportedError
+from .plan import Plan
+from .tracing import tracer
+from .tuning import store, trial
+
+_cache = PlanCache()
+_route = _cache.router.call
+
+
+def matmul(a: Any, b: Any, /, **arguments: Unpack[Arguments]) -> Any:
+    """Compute `out = activation(alpha * a @ b + beta * c + bias)`, by NumPy's rules for `@`.
+
+    `a` and `b` are NumPy, CuPy or torch arrays, bare or in wrappers such as `batched_transpose`,
+    or `Quantized`. The product is planned on first sight, and the plan is cached.
+
+    Args:
+        out: Receives the result, and is returned. It may overlap an input.
+        c, bias: Added to the product. They broadcast to the result.
+        alpha, beta: Python numbers, or 0-d arrays that are read when the kernel runs.
+        activation: "relu", "gelu" (the tanh form), "gelu_erf" or "silu".
+        activation_grad: Instead, multiply by that function's derivative at `aux`.
+        aux: The pre-activation, from `empty_aux`: written forward, and read backward.
+        bias_grad: With `activation_grad`, receives the result summed over M.
+        a_sum, b_sum: Receive `a` or `b` summed over K.
+        out_scale, amax: For an FP8 result: a last factor, and the largest magnitude before it.
+        out_dtype: The result's type. By default that of `out`, or else of the operands.
+        compute: "f32", "tf32", "fast_f16", "fast_bf16", "bf16x9", "f16", "f64" or "i32".
+        fast_accum: Trade accuracy for speed in FP8 sums.
+        strategy: The name of a strategy to pin.
+        max_workspace: A bound on the plan's scratch, in bytes.
+        stream, workspace: In place of the current stream, and of blasplan's own scratch.
+    """
+    if traced := tracer():
+        return traced(a, b, arguments, None)
+    return _route(a, b, arguments)
+
+
+def plan_matmul(a: Any, b: Any, /, **arguments: Unpack[Arguments]) -> Plan:
+    """Plan what `matmul` would do with these arguments. A `Spec` may stand in for any array."""
+    call = _call.read(a, b, arguments)
+    return Plan(_cache.find(call), call.has_out, call.scalars)
+
+
+def supported(a: Any, b: Any, /, **arguments: Unpack[Arguments]) -> bool:
+    """Whether `matmul` can serve these arguments. Malformed ones raise, as they would there."""
+    try:
+        plan_matmul(a, b, **arguments)
+    except UnsupportedError:
+        return False
+    return True
+
+
+def plan_candidates(
+    a: Any, b: Any, /, *, count: int = 8, **arguments: Unpack[Arguments]
+) -> list[Plan]:
+    """Up to `count` different plans for one product, the best guess first."""
+    if operator.index(count) < 1:
+        raise ValueError(f"count is {count}; it must be 1 or more")
+    call = _call.read(a, b, arguments)
+    found = itertools.islice(candidates(problem_of(call)), count)
+    return [Plan(compiled, call.has_out, call.scalars) for compiled in found]
+
+
+def tune(a: Any, b: Any, /, *, budget: float = 2.0, **arguments: Unpack[Arguments]) -> Plan:
+    """Time the candidates for about `budget` seconds, and return the fastest.
+
+    From then on `matmul` uses it, in later processes too. The trials run on random data in memory
+    of their own, so no argument is read or written.
+    """
+    if not budget > 0:
+        raise ValueError(f"budget is {budget}; it must be a positive number of seconds")
+    call = _call.read(a, b, arguments)
+    problem = problem_of(call)
+    result = trial.run(problem, call.stream_in_use(), budget)
+    store.save(result)
+    _cache.forget(problem)
+    return Plan(result.winner, call.has_out, call.scalars)
+
+
+def cache_info() -> CacheInfo:
+    """The plan cache's `hits`, `misses`, `currsize` and `maxsize`."""
+    return _cache.info()
+
+
+def cache_clear() -> None:
+    """Empty the plan cache, and give idle scratch back. Plans and captured graphs stay valid."""
+    _cache.clear()
+    for engine in list(engines.started.values()):
+        engine.release()
+
+
+def set_cache_size(n: int) -> None:
+    """Keep at most `n` plans in the cache."""
+    if operator.index(n) < 0:
+        raise ValueError(f"the cache size is {n}; it must be 0 or more")
+    _cache.resize(n)
+
+
+def set_replay(enabled: bool) -> None:
+    """Switch the replay of calls whose buffers and scalars recur. It starts switched on."""
+    enable_replay(enabled)

@@ -1,0 +1,179 @@
+"""Making the arrays that go with a product: aux, and quantized operands."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from . import _call, passes, quantization
+from ._call import Call, Routine
+from .arguments import activation_name
+from .describe import mask_shape
+from .dtypes import BF16, DType, as_dtype
+from .engines import engine_for
+from .errors import Refusal, UnsupportedError
+from .lowering import view_of
+from .operands.hooks import Packed, Plain, stored
+from .operands.schemes import QuantScheme
+from .problem import Operand
+from .schedule import Builder
+from .steps import Step
+from .storage import check_packed, packed_views
+from .views import Layout, Slot, View, contiguous_strides, round_up
+
+
+class Quantized:
+    """Quantized `values` and their `scales`, standing for an array of `shape` and `dtype`.
+
+    Nothing is copied. `scheme` says which shapes and types the arrays must have.
+    """
+
+    __slots__ = ("_packed", "shape")
+
+    def __init__(
+        self, values: Any, scales: Any, scheme: QuantScheme, *, dtype: Any, global_scale: Any = None
+    ) -> None:
+        if not isinstance(scheme, QuantScheme):
+            raise TypeError(f"scheme is {scheme!r}; it must be one of blasplan.schemes")
+        name = as_dtype(dtype, "the quantized array").name
+        self._packed = Packed(values, scales, scheme, name, global_scale)
+        self.shape: tuple[int, ...] = _operand("a", _read_one(self)).shape
+
+    @property
+    def values(self) -> Any:
+        return self._packed.values
+
+    @property
+    def scales(self) -> Any:
+        return self._packed.scales
+
+    @property
+    def global_scale(self) -> Any:
+        return self._packed.global_scale
+
+    @property
+    def scheme(self) -> QuantScheme:
+        return self._packed.scheme
+
+    @property
+    def dtype(self) -> str:
+        """The name of the type that the elements stand for. The arrays' own types differ."""
+        return str(self._packed.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<Quantized {self.scheme} {self.shape} {self.dtype}>"
+
+
+@stored.register
+def _stored(x: Quantized) -> Plain | Packed:
+    return x._packed
+
+
+def _read_one(x: Any, **arguments: Any) -> Call:
+    call = _call.read_one(x, arguments)
+    if call.reading().trans[0] != "N":
+        raise TypeError("a wrapper is only for the operands of a product; pass its parent")
+    return call
+
+
+def _operand(name: str, call: Call) -> Operand:
+    reading = call.reading()
+    if name in reading.storage:
+        return check_packed(name, *reading.storage[name], reading.arrays)
+    return Operand(reading.arrays[name].shape, reading.arrays[name].dtype)
+
+
+def empty_aux(out: Any, activation: str | Callable[..., Any]) -> Any:
+    """An array for `aux`, padded as fusion needs, for a result like `out`."""
+    call = _read_one(out)
+    shape, dtype, *_ = _operand("a", call)
+    if activation_name(activation) == "relu":
+        return call.allocate(mask_shape(shape), "uint8")
+    name = BF16.name if dtype.is_fp8 else dtype.name
+    if not shape:
+        return call.allocate((), name)
+    strides = call.reading().arrays["a"].strides
+    if len(shape) > 1 and strides[-2] == 1 and strides[-1] > 1:  # column-major
+        padded = call.allocate((*shape[:-2], shape[-1], round_up(shape[-2], 8)), name)
+        return padded[..., : shape[-2]].swapaxes(-1, -2)
+    return call.allocate((*shape[:-1], round_up(shape[-1], 8)), name)[..., : shape[-1]]
+
+
+def _refuse_gradient(call: Call, what: str) -> None:
+    if call.is_tracked and call.interceptor():
+        raise UnsupportedError(Refusal.GRADIENT, f"{what} has no gradient; detach its argument")
+
+
+def quantize(x: Any, scheme: QuantScheme) -> Quantized:
+    """Quantize a real floating array, on its own device.
+
+    Values saturate. A block of zeros gets the scale 0, and a block with a NaN the scale NaN.
+    """
+    if not isinstance(scheme, QuantScheme):
+        raise TypeError(f"scheme is {scheme!r}; it must be one of blasplan.schemes")
+    scheme.require_support()
+    call = _read_one(x)
+    _refuse_gradient(call, "quantize")
+    shape, dtype, _, already = _operand("a", call)
+    if already or dtype.kind != "float" or dtype.bits < 16:
+        raise TypeError(f"x is {already or dtype}, but must be plain floats of 16 bits or more")
+    result = Quantized(
+        call.allocate(scheme.values_shape(shape), scheme.values_dtype),
+        call.allocate(scheme.scales_shape(shape), scheme.scales_dtype),
+        scheme,
+        dtype=dtype.name,
+        global_scale=call.allocate((), scheme.global_scale) if scheme.global_scale else None,
+    )
+    _convert(_read_one(x, out=result), "out", dtype)
+    return result
+
+
+def dequantize(q: Any) -> Any:
+    """The plain, C-contiguous array that a quantized one stands for."""
+    call = _read_one(q)
+    _refuse_gradient(call, "dequantize")
+    operand = _operand("a", call)
+    if operand.is_plain:
+        raise TypeError(f"a {type(q).__name__} is plain already; dequantize takes a Quantized")
+    return _convert(call, "a", operand.dtype)
+
+
+def _convert(call: Call, name: str, dtype: DType) -> Any:
+    reading = call.reading()
+    arrays = tuple(reading.arrays.items())
+    return call.run(_conversion(reading.device, name, reading.storage[name][0], dtype, arrays))
+
+
+@functools.lru_cache(maxsize=256)
+def _conversion(
+    device: int,
+    name: str,
+    scheme: QuantScheme,
+    dtype: DType,
+    arrays: tuple[tuple[str, Layout], ...],
+) -> Routine:
+    """What turns "a" into "out", of which the one called `name` is quantized."""
+    operand = check_packed(name, scheme, dtype, dict(arrays))
+    shape = operand.shape
+    slots: dict[str, tuple[Slot, Layout]] = {slot: (slot, layout) for slot, layout in arrays}
+    views = packed_views(name, operand, slots)
+    steps: list[Step] = []
+    if 0 in shape:
+        scales = [
+            slot for slot in slots if slot.startswith("out_") and 0 not in slots[slot][1].shape
+        ]
+        steps += [passes.clear(slots[slot][1].shape, view_of(*slots[slot])) for slot in scales]
+    elif name == "out":
+        steps += quantization.quantize(shape, scheme, view_of(*slots["a"]), views)
+    else:
+        target = View("out", dtype, contiguous_strides(shape))
+        steps += quantization.dequantize(shape, scheme, views, name, target)
+    engine = engine_for(device)
+    with engine.planning():
+        builder = Builder(engine.vet, None)
+        builder.add(*steps)
+        schedule = builder.finish()
+        return Routine(engine.load(schedule), shape, dtype.name, schedule.workspace_size)

@@ -1,0 +1,31 @@
+"""The distinct ways to do a problem, for `plan_candidates` and the tuner."""
+
+from collections.abc import Hashable, Iterator
+
+from . import planner
+from .compiled import Compiled
+from .engines import engine_for
+from .errors import UnsupportedError
+from .explain import fingerprint
+from .problem import Problem
+
+
+def candidates(problem: Problem) -> Iterator[Compiled]:
+    """The default first, then the rest by their estimated time."""
+    engine = engine_for(problem.device)
+    seen: set[Hashable] = set()
+    with engine.planning():
+        choices = list(planner.choices(problem, engine))
+    for choice in choices:
+        with engine.planning():
+            try:
+                schedule = planner.schedule(problem, engine, choice)
+            except UnsupportedError:
+                if not seen:
+                    raise
+                continue
+            if (key := fingerprint(schedule)) in seen:
+                continue
+            seen.add(key)
+            compiled = Compiled(problem, choice, schedule)
+        yield compiled

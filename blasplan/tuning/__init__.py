@@ -1,0 +1,1 @@
+"""Timing the candidates for a problem, and remembering the winner."""

@@ -1,0 +1,152 @@
+"""Tuning results, in memory and as JSON files. docs/tuning.md describes the format.
+
+Each result has a file of its own, replaced atomically, so processes never undo each other's work.
+"""
+
+import hashlib
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .. import strategies
+from ..compiled import Compiled, compile_problem
+from ..engines import engine_for
+from ..errors import UnsupportedError
+from ..files import cache_folder, write_atomically
+from ..operands.schemes import QuantScheme
+from ..planner import Choice
+from ..problem import Problem
+from ..steps import Algorithm
+
+FORMAT = 1
+_MAX_RECORD_BYTES = 1 << 20
+
+_winners: dict[Problem, Choice] = {}  # of this process, whether or not they could be saved
+
+
+class Result(NamedTuple):
+    winner: Compiled
+    microseconds: float
+    default_microseconds: float
+
+
+def _scheme(scheme: QuantScheme | None) -> dict[str, Any] | None:
+    if scheme is None:
+        return None
+    fields = {"value": scheme.value, "block": scheme.block and list(scheme.block)}
+    return fields | {
+        "scale": scheme.scale,
+        "global_scale": scheme.global_scale,
+        "store": scheme.store,
+    }
+
+
+def _key(problem: Problem) -> dict[str, Any]:
+    """Spelled out field by field, because stored files depend on every name and value here."""
+    engine, options = engine_for(problem.device), problem.options
+    operands = {"a": problem.a, "b": problem.b, "out": problem.out}
+    return {
+        "gpu": engine.name,
+        "multiprocessors": engine.machine.multiprocessors if engine.machine.is_gpu else 0,
+        "cublaslt": engine.library_version,
+        "operands": {
+            name: {"dtype": x.dtype.name, "trans": x.trans, "scheme": _scheme(x.scheme)}
+            for name, x in operands.items()
+        },
+        "arrays": {
+            name: {
+                "dtype": x.dtype.name,
+                "shape": list(x.shape),
+                "strides": list(x.strides),
+                "align": x.align,
+                "conj": x.conj,
+                "neg": x.neg,
+            }
+            for name, x in problem.arrays
+        },
+        "host_scalars": list(problem.host_scalars),
+        "overlapped": list(problem.overlapped),
+        "activation": options.activation,
+        "activation_grad": options.activation_grad,
+        "compute": options.compute,
+        "fast_accum": options.fast_accum,
+        "strategy": options.strategy,
+        "max_workspace": options.max_workspace,
+    }
+
+
+def _path(folder: Path, key: dict[str, Any]) -> Path:
+    text = json.dumps(key, sort_keys=True, separators=(",", ":"))
+    return folder / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.json"
+
+
+def _folder() -> Path:
+    return cache_folder() / "tuning"
+
+
+def save(result: Result) -> None:
+    problem, choice = result.winner.problem, result.winner.choice
+    _winners[problem] = choice
+    key = _key(problem)
+    record = {
+        "format": FORMAT,
+        "key": key,
+        "strategy": choice.strategy,
+        "variant": choice.variant,
+        "algorithms": [a and a._asdict() for a in result.winner.schedule.algorithms],
+        "microseconds": round(result.microseconds, 2),
+        "default_microseconds": round(result.default_microseconds, 2),
+    }
+    path = _path(_folder(), key)
+    try:
+        write_atomically(path, json.dumps(record, indent=1).encode())
+    except OSError as error:
+        warnings.warn(
+            f"the tuning result holds for this process only, as {path} cannot be written "
+            f"({error}); set BLASPLAN_CACHE_DIR to a folder that can",
+            stacklevel=3,
+        )
+
+
+def _parse(path: Path, key: dict[str, Any]) -> Choice:
+    with path.open("rb") as file:
+        content = file.read(_MAX_RECORD_BYTES + 1)
+    if len(content) > _MAX_RECORD_BYTES:
+        raise ValueError(f"it has more than {_MAX_RECORD_BYTES} bytes")
+    record = json.loads(content)
+    if record["format"] != FORMAT:
+        raise ValueError(f"it has format {record['format']!r}, and this blasplan reads {FORMAT}")
+    if record["key"] != key:
+        raise ValueError("it is for another problem, GPU or cuBLASLt")
+    strategy, pinned = record["strategy"], key["strategy"]
+    if strategy is not None and (strategy not in strategies.ALL or pinned not in (None, strategy)):
+        raise ValueError(f"it names the strategy {strategy!r}")
+    algorithms = tuple(None if a is None else Algorithm(**a) for a in record["algorithms"])
+    return Choice(strategy, record["variant"], algorithms)
+
+
+def compile_best(problem: Problem) -> Compiled:
+    """The tuned plan for a problem if there is a sound one, and else the default."""
+    choice, folder = _winners.get(problem), _folder()
+    if choice is not None:
+        return compile_problem(problem, choice)
+    if os.path.isdir(folder) and os.path.exists(path := _path(folder, key := _key(problem))):
+        try:
+            # An algorithm is only ever taken from those that the engine has just vetted.
+            compiled = compile_problem(problem, choice := _parse(path, key))
+            if compiled.choice == choice:
+                return compiled
+            cause = "cuBLASLt no longer offers its algorithm, or that is known to be wrong"
+        except (
+            OSError,
+            ValueError,
+            LookupError,
+            TypeError,
+            RecursionError,
+            UnsupportedError,
+        ) as error:
+            cause = f"{type(error).__name__}: {error}"
+        warnings.warn(f"ignoring the tuning result {path} ({cause}); tune again", stacklevel=4)
+    return compile_problem(problem, Choice())
