@@ -1,0 +1,76 @@
+"""torch tensors as blasplan operands. It loads by itself when blasplan first meets a tensor."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+import blasplan as bp
+
+from .activations import ACTIVATIONS
+from .bypass import bypass
+
+__all__ = ["intercept"]
+
+_DTYPES = {
+    str(d).removeprefix("torch."): d for d in vars(torch).values() if isinstance(d, torch.dtype)
+}
+_is_grad_enabled = torch.is_grad_enabled
+_is_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+def _view(x: torch.Tensor) -> bp.ArrayView:
+    try:
+        if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or x.is_meta:
+            raise RuntimeError("it is a meta, fake or wrapper tensor")
+        pointer, shape, strides = x.data_ptr(), x.shape, x.stride()
+    except RuntimeError as error:
+        raise bp.UnsupportedError(
+            bp.Refusal.NO_STORAGE,
+            f"a tensor has no dense storage ({error}); pass an ordinary strided tensor",
+        ) from None
+    return bp.ArrayView(pointer, shape, strides, x.dtype, x.device, False, x.is_conj(), x.is_neg())
+
+
+def _empty(like: torch.Tensor, shape: tuple[int, ...], dtype: str, stream: int | None) -> Any:
+    if stream is not None:  # the allocator hands out memory that is only free on the current stream
+        device = like.device
+        chosen = (
+            torch.cuda.ExternalStream(stream, device)
+            if stream
+            else torch.cuda.default_stream(device)
+        )
+        with torch.cuda.stream(chosen):
+            return _empty(like, shape, dtype, None)
+    return like.new_empty(shape, dtype=_DTYPES[dtype])
+
+
+def _stream(device: int) -> int:
+    return torch.cuda.current_stream(device).cuda_stream
+
+
+def _wants(tracked: bool) -> bool:
+    return (
+        (tracked and _is_grad_enabled()) or _is_autocast_enabled() or forward_ad._current_level >= 0
+    ) and not bypass.active
+
+
+def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -> Any:
+    """Do a call that autograd, autocast or the compiler must know about."""
+    from .dispatch import dispatch  # imports torch's compiler, which plain inference does not need
+
+    return dispatch(a, b, arguments, plan)
+
+
+bp.register_array_library(
+    torch.Tensor,
+    view=_view,
+    empty=_empty,
+    stream=_stream,
+    is_lazy=torch.Tensor.is_neg,
+    written=torch.autograd.graph.increment_version,
+    interceptor=bp.Interceptor(operator.attrgetter("requires_grad"), _wants, intercept),
+)
+for _function, _name in ACTIVATIONS:
+    bp.register_activation(_function, _name)

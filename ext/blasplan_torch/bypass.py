@@ -1,0 +1,19 @@
+"""Calling blasplan from inside an interception, without being intercepted again."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+
+class _Bypass(threading.local):
+    active = False
+
+    def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        before, self.active = self.active, True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.active = before
+
+
+bypass = _Bypass()
