@@ -1,0 +1,82 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import blasplan as bp
+
+from .backends import BACKENDS, MissingBackendError, backend
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail GPU tests, not skip them")
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # workers share it, and so their compiled kernels
+        folder = tempfile.TemporaryDirectory(prefix="blasplan-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["BLASPLAN_CACHE_DIR"] = folder.name
+
+
+def _load(request, name):
+    try:
+        return backend(name)
+    except MissingBackendError as error:
+        if request.config.getoption("--require-gpu"):
+            pytest.fail(str(error), pytrace=False)
+        pytest.skip(str(error))
+
+
+def _params(*names):
+    return [pytest.param(n, marks=[pytest.mark.gpu] * BACKENDS[n].on_gpu) for n in names]
+
+
+@pytest.fixture(scope="session", params=_params(*BACKENDS))
+def lib(request):
+    """Each array library, on each device that it has."""
+    return _load(request, request.param)
+
+
+@pytest.fixture(scope="session", params=_params("numpy", "cupy"))
+def engine(request):
+    """One array library for each engine."""
+    return _load(request, request.param)
+
+
+@pytest.fixture(scope="session", params=_params("cupy", "torch-cuda"))
+def gpu(request):
+    return _load(request, request.param)
+
+
+@pytest.fixture(scope="session", params=_params("torch-cpu", "torch-cuda"))
+def torch_lib(request):
+    return _load(request, request.param)
+
+
+@pytest.fixture(scope="session", params=_params("torch-cuda"))
+def torch_gpu(request):
+    return _load(request, request.param)
+
+
+@pytest.fixture(scope="session", params=_params("cupy"))
+def cupy_gpu(request):
+    return _load(request, request.param)
+
+
+@pytest.fixture
+def fresh_cache():
+    size = bp.cache_info().maxsize
+    bp.cache_clear()
+    yield
+    bp.set_cache_size(size)
