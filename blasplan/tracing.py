@@ -10,6 +10,6 @@ def tracer() -> Callable[..., Any] | None:
     torch = sys.modules.get("torch")
     if torch is None or not torch.compiler.is_dynamo_compiling():
         return None
-    from blasplan_torch import intercept
+    from blasplan_torch.compiling import intercept
 
     return intercept

@@ -10,8 +10,9 @@ import blasplan as bp
 
 from .activations import ACTIVATIONS
 from .bypass import bypass
+from .eager import intercept
 
-__all__ = ["intercept"]
+__all__: list[str] = []
 
 _DTYPES = {
     str(d).removeprefix("torch."): d for d in vars(torch).values() if isinstance(d, torch.dtype)
@@ -43,7 +44,8 @@ def _empty(like: torch.Tensor, shape: tuple[int, ...], dtype: str, stream: int |
         )
         with torch.cuda.stream(chosen):
             return _empty(like, shape, dtype, None)
-    return like.new_empty(shape, dtype=_DTYPES[dtype])
+    wanted = _DTYPES[dtype]  # naming a dtype slows the call down
+    return like.new_empty(shape) if like.dtype is wanted else like.new_empty(shape, dtype=wanted)
 
 
 def _stream(device: int) -> int:
@@ -54,13 +56,6 @@ def _wants(tracked: bool) -> bool:
     return (
         (tracked and _is_grad_enabled()) or _is_autocast_enabled() or forward_ad._current_level >= 0
     ) and not bypass.active
-
-
-def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -> Any:
-    """Do a call that autograd, autocast or the compiler must know about."""
-    from .dispatch import dispatch  # imports torch's compiler, which plain inference does not need
-
-    return dispatch(a, b, arguments, plan)
 
 
 bp.register_array_library(

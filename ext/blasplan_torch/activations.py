@@ -1,7 +1,11 @@
 """torch's functions for the activations that blasplan has."""
 
+from typing import Any
+
 import torch
 from torch.nn import functional
+
+import blasplan as bp
 
 ACTIVATIONS = (
     (torch.relu, "relu"),
@@ -9,3 +13,14 @@ ACTIVATIONS = (
     (functional.gelu, "gelu_erf"),
     (functional.silu, "silu"),
 )
+
+
+def name_of(activation: Any) -> Any:
+    """The name of an activation that may be given as a function."""
+    if not callable(activation):
+        return activation
+    for known, name in ACTIVATIONS:
+        if activation is known:
+            return name
+    nothing = bp.Spec((0, 0), "float32", device="cpu")
+    return bp.plan_matmul(nothing, nothing, activation=activation).options["activation"]

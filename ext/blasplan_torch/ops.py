@@ -1,4 +1,4 @@
-"""blasplan's products as torch operators, which autograd and the compiler can see."""
+"""The calls of `products` as torch operators, which the compiler can see."""
 
 from typing import Any
 
@@ -7,47 +7,37 @@ from torch import Tensor
 
 import blasplan as bp
 
+from . import products
+from .activations import name_of
+from .arguments import OPTIONS, result_dtype
 from .bypass import bypass
 
-OPTIONS = ("activation", "out_dtype", "compute", "fast_accum", "strategy", "max_workspace")
 
-
-def _result(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return a.new_empty(
-        (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ())), dtype=dtype
-    )
-
-
-def _aux(out: Tensor, activation: str | None, wanted: bool) -> Tensor:
-    if not (activation and wanted):
-        return out.new_empty(0)
-    if activation != "relu":
-        return torch.empty_like(out)
-    columns = out.shape[-1] if out.ndim else 1
-    return out.new_zeros((*out.shape[:-1], (columns + 127) // 128 * 16), dtype=torch.uint8)
+def _aux(a: Tensor, b: Tensor, keep: bool, activation: str | None, dtype: torch.dtype) -> Tensor:
+    if not (keep and activation):
+        return a.new_empty(0)
+    aux = products.new_aux(a, b, dtype, activation)
+    return aux.zero_() if activation == "relu" else aux  # the mask's padding is never written
 
 
 @torch.library.custom_op(
     "blasplan::matmul",
     mutates_args=(),
     schema="(Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? alpha_array, Tensor? beta_array, "
-    "Scalar alpha, Scalar beta, bool keep_aux, str? activation, ScalarType out_dtype, "
+    "Scalar? alpha, Scalar? beta, bool keep_aux, str? activation, ScalarType out_dtype, "
     "str? compute, bool fast_accum, str? strategy, int? max_workspace) -> (Tensor, Tensor)",
 )
 def matmul(*inputs: Any) -> tuple[Tensor, Tensor]:
     """`bp.matmul`, giving the result and, if it is to be kept, aux."""
     a, b, c, bias, alpha_array, beta_array, alpha, beta, keep_aux, *rest = inputs
     options = dict(zip(OPTIONS, rest, strict=True))
-    out = _result(a, b, options["out_dtype"])
-    aux = _aux(out, options["activation"], keep_aux)
-    bypass(
+    aux = _aux(a, b, keep_aux, options["activation"], options["out_dtype"])
+    out = bypass(
         *(bp.matmul, a, b),
-        out=out,
         c=c,
         bias=bias,
         alpha=alpha if alpha_array is None else alpha_array,
-        beta=None if c is None else beta if beta_array is None else beta_array,
+        beta=beta if beta_array is None else beta_array,
         aux=aux if keep_aux and options["activation"] else None,
         **options,
     )
@@ -56,18 +46,32 @@ def matmul(*inputs: Any) -> tuple[Tensor, Tensor]:
 
 @matmul.register_fake
 def _(*inputs: Any) -> tuple[Tensor, Tensor]:
-    out = _result(inputs[0], inputs[1], inputs[10])
-    return out, _aux(out, inputs[9], inputs[8])
+    a, b, keep_aux, activation, dtype = *inputs[:2], *inputs[8:11]
+    out = a.new_empty(products.result_shape(a, b), dtype=dtype)
+    return out, _aux(a, b, keep_aux, activation, dtype)
 
 
-@torch.library.custom_op("blasplan::activation_backward", mutates_args=())
-def activation_backward(grad: Tensor, aux: Tensor, activation: str) -> Tensor:
-    """`grad` times the derivative at `aux`: a gradient epilogue on a product with no terms."""
-    out = grad.new_empty(grad.shape)
-    rows = grad.new_empty((*grad.shape[:-1], 0))
-    columns = grad.new_empty((0, *grad.shape[-1:]))
-    bypass(bp.matmul, rows, columns, c=grad, activation_grad=activation, aux=aux, out=out)
+def call_matmul(a: Tensor, b: Tensor, given: dict[str, Any], keep_aux: bool) -> Tensor:
+    """The operator, with the keyword arguments of `bp.matmul`."""
+    scalars = given.get("alpha"), given.get("beta")
+    out: Tensor = matmul(
+        *(a, b, given.get("c"), given.get("bias")),
+        *[x if isinstance(x, Tensor) else None for x in scalars],
+        *[None if isinstance(x, Tensor) else x for x in scalars],
+        *(keep_aux, name_of(given.get("activation")), result_dtype(a, b, given.get("out_dtype"))),
+        *(given.get("compute"), bool(given.get("fast_accum")), given.get("strategy")),
+        given.get("max_workspace"),
+    )[0]
     return out
+
+
+def product(a: Tensor, b: Tensor, dtype: torch.dtype, options: dict[str, Any]) -> Tensor:
+    return call_matmul(a, b, {**options, "out_dtype": dtype}, False)
+
+
+activation_backward = torch.library.custom_op(
+    "blasplan::activation_backward", products.activation_backward, mutates_args=()
+)
 
 
 @activation_backward.register_fake
@@ -75,19 +79,18 @@ def _(grad: Tensor, aux: Tensor, activation: str) -> Tensor:
     return grad.new_empty(grad.shape)
 
 
-def _product_and_sum(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    out = _result(a, b, b.dtype)
-    return out, b.new_empty((*out.shape[:-2], out.shape[-1]))
-
-
 @torch.library.custom_op("blasplan::matmul_and_sum", mutates_args=())
-def matmul_and_sum(a: Tensor, b: Tensor, compute: str | None) -> tuple[Tensor, Tensor]:
-    """`a @ b`, and `b` summed over K by the same call: a weight's gradient and its bias's."""
-    out, total = _product_and_sum(a, b)
-    bypass(bp.matmul, a, b, out=out, b_sum=total, compute=compute)
-    return out, total
+def matmul_and_sum(
+    a: Tensor, b: Tensor, summed: str, compute: str | None, max_workspace: int | None
+) -> tuple[Tensor, Tensor]:
+    options = {"compute": compute, "max_workspace": max_workspace}
+    return products.product_and_sum(a, b, summed, options)
 
 
 @matmul_and_sum.register_fake
-def _(a: Tensor, b: Tensor, compute: str | None) -> tuple[Tensor, Tensor]:
-    return _product_and_sum(a, b)
+def _(a: Tensor, b: Tensor, summed: str, *options: Any) -> tuple[Tensor, Tensor]:
+    return a.new_empty(products.result_shape(a, b)), products.new_sum(a, b, summed)
+
+
+def product_and_sum(a: Tensor, b: Tensor, summed: str, options: dict[str, Any]) -> Any:
+    return matmul_and_sum(a, b, summed, options.get("compute"), options.get("max_workspace"))

@@ -1,0 +1,85 @@
+"""A call's arguments in torch's terms. The compiler traces this file, so it stays simple."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import blasplan as bp
+
+OPTIONS = ("activation", "out_dtype", "compute", "fast_accum", "strategy", "max_workspace")
+_DIFFERENTIABLE = ("c", "bias", "alpha", "beta", *OPTIONS)
+_AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_BARE = (Tensor, torch.nn.Parameter)
+_Wrapper = type(bp.transpose(bp.Spec((1, 1), "float32")))
+
+
+def peel(x: Any, unwrap: Callable[[Any], tuple[str, Any]]) -> tuple[str, Any]:
+    """The flag that the wrappers around `x` add up to, and what is inside them."""
+    transposed = conjugated = False
+    while type(x) not in _BARE:
+        flag, parent = (x.flag, x.parent) if type(x) is _Wrapper else unwrap(x)
+        transposed, conjugated = transposed != (flag in "TC"), conjugated != (flag in "RC")
+        if parent is x:
+            break
+        x = parent
+    return "NTRC"[transposed + 2 * conjugated], x
+
+
+def oriented(flag: str, parent: Tensor) -> Tensor:
+    """torch's own view for a flag, which autograd follows."""
+    parent = parent.mT if flag in "TC" else parent
+    return parent.conj() if flag in "RC" else parent
+
+
+def completed(arguments: dict[str, Any], plan: bp.Plan | None) -> dict[str, Any]:
+    """The arguments with which `matmul` means the same as this call, less those that are None."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    if plan is None:
+        return given
+    return {**{name: value for name, value in plan.options.items() if value is not None}, **given}
+
+
+def obstacles(given: dict[str, Any]) -> list[str]:
+    """The names of the arguments that stand in the way of a gradient."""
+    return [
+        name
+        for name, value in given.items()
+        if name not in _DIFFERENTIABLE
+        or (name in ("alpha", "beta") and isinstance(value, Tensor) and value.requires_grad)
+    ]
+
+
+def _autocast(x: Any) -> Any:
+    if isinstance(x, Tensor) and x.dtype in _AUTOCAST_TYPES:
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x
+
+
+def autocasts(a: Tensor, given: dict[str, Any], plan: bp.Plan | None) -> bool:
+    """Whether autocast applies. The types of a plan are fixed, and so are those of `out`."""
+    return plan is None and "out" not in given and torch.is_autocast_enabled(a.device.type)
+
+
+def autocast(a: Tensor, b: Tensor, given: dict[str, Any]) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    cast = {name: _autocast(x) if name in ("c", "bias") else x for name, x in given.items()}
+    return _autocast(a), _autocast(b), cast
+
+
+def needs_gradient(*values: Any) -> bool:
+    for x in values:
+        if isinstance(x, Tensor) and x.requires_grad:
+            return torch.is_grad_enabled()
+    return False
+
+
+def result_dtype(a: Tensor, b: Tensor, given: Any) -> torch.dtype:
+    if given is None:
+        dtype = a.dtype if a.dtype == b.dtype else torch.promote_types(a.dtype, b.dtype)
+        return torch.int32 if dtype == torch.int8 else dtype
+    if isinstance(given, torch.dtype):
+        return given
+    name = given if isinstance(given, str) and hasattr(torch, given) else bp.Spec((), given).dtype
+    named: torch.dtype = getattr(torch, name)
+    return named

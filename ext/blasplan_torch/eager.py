@@ -1,0 +1,99 @@
+"""Calls that autograd or autocast must know about, outside the compiler.
+
+They go around the operators, which would cost several times as much host time as the launch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+import blasplan as bp
+
+from . import gradients, ops, products
+from .activations import name_of
+from .arguments import (
+    autocast,
+    autocasts,
+    completed,
+    needs_gradient,
+    obstacles,
+    oriented,
+    peel,
+    result_dtype,
+)
+from .bypass import bypass
+
+_is_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+class BlasplanMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, c: Any, bias: Any, call: Any) -> Any:
+        """`c` and `bias` are here for autograd to see; the call's arguments hold them too."""
+        function, operands, arguments, given = call
+        aux = None
+        if "activation" in given:  # which needs aux, and so another plan than the caller's
+            given["activation"] = activation = name_of(given["activation"])
+            aux = products.new_aux(a, b, result_dtype(a, b, given.get("out_dtype")), activation)
+            out = bypass(bp.matmul, *operands, aux=aux, **given)
+        else:
+            out = bypass(function, *operands, **arguments)
+        gradients.save(ctx, a, b, aux, given)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        is_watched = torch.is_grad_enabled() or torch.compiler.is_compiling()
+        return (*gradients.backward(ctx, grad, ops if is_watched else products), None)
+
+
+_apply: Callable[..., Any] = BlasplanMatmul.apply
+
+
+def _resolved(x: Any, name: str) -> Any:
+    """An operand as a tensor, or as a `Packed` if it is quantized."""
+    flag, parent = peel(x, bp.unwrap_op)
+    if parent is not x and bp.apply_operand.dispatch(type(x)) is not bp.apply_operand.default:
+        parent = bp.apply_operand(x, flag, name)
+    if not isinstance(parent, Tensor):
+        storage = bp.stored(parent)
+        if isinstance(storage, bp.Packed):
+            return storage
+        parent = storage.array
+    return parent if flag == "N" else oriented(flag, parent)
+
+
+def _tensors(*values: Any) -> list[Tensor]:
+    """The tensors among these values, and inside those that are containers."""
+    parts = [part for x in values for part in (x if isinstance(x, bp.Packed) else bp.stored(x))]
+    return [part for part in parts if isinstance(part, Tensor)]
+
+
+def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -> Any:
+    function: Callable[..., Any] = bp.matmul if plan is None else plan
+    given = completed(arguments, plan)
+    left, right = _resolved(a, "a"), _resolved(b, "b")
+    is_plain = isinstance(left, Tensor) and isinstance(right, Tensor)
+    if is_plain and _is_autocast_enabled() and autocasts(left, given, plan):
+        a, b, arguments = left, right, given = autocast(left, right, given)
+    hindrances = obstacles(given) if is_plain else ["a quantized operand"]
+    if hindrances and needs_gradient(*_tensors(left, right, *given.values())):
+        raise bp.UnsupportedError(
+            bp.Refusal.GRADIENT,
+            f"a tensor requires a gradient, but a product with {' and '.join(hindrances)} has "
+            "none; leave that out, detach the tensor, or use torch.no_grad()",
+        )
+    if forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(x).tangent is not None
+        for x in _tensors(left, right, *given.values())
+    ):
+        raise bp.UnsupportedError(
+            bp.Refusal.GRADIENT, "blasplan has no forward-mode gradients; use torch.matmul here"
+        )
+    c, bias = given.get("c"), given.get("bias")
+    if needs_gradient(left, right, c, bias):
+        return _apply(left, right, c, bias, (function, (a, b), arguments, given))
+    return bypass(function, a, b, **arguments)

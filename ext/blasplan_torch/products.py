@@ -1,0 +1,66 @@
+"""The blasplan calls of a forward and a backward pass, which eager mode and the operators share."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import blasplan as bp
+
+from .bypass import bypass
+
+
+def result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+    """The shape of `a @ b`. If they do not fit, the product itself says so."""
+    left, right = tuple(a.shape), tuple(b.shape)
+    batch, other = left[:-2], right[:-2]
+    if len(batch) != len(other) or batch != other:
+        rank = max(len(batch), len(other))
+        padded = [(1,) * (rank - len(axes)) + axes for axes in (batch, other)]
+        batch = tuple(x if y == 1 else y for x, y in zip(*padded, strict=True))
+    return batch + left[-2:-1] + (right[-1:] if len(right) > 1 else ())
+
+
+def new_aux(a: Tensor, b: Tensor, dtype: torch.dtype, activation: str) -> Tensor:
+    """As `bp.empty_aux`, but before the result exists, and for fake tensors too."""
+    shape = result_shape(a, b)
+    if activation == "relu":
+        columns = shape[-1] if shape else 1
+        return a.new_empty((*shape[:-1], (columns + 127) // 128 * 16), dtype=torch.uint8)
+    return a.new_empty(shape, dtype=dtype if dtype.itemsize > 1 else torch.bfloat16)
+
+
+@functools.lru_cache(maxsize=256)
+def _no_terms(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Operands with K = 0 for a result of this shape. They hold no memory."""
+    empty = functools.partial(torch.empty, dtype=dtype, device=device)
+    return empty((*shape[:-1], 0)), empty((0, *shape[-1:]))
+
+
+def activation_backward(grad: Tensor, aux: Tensor, activation: str) -> Tensor:
+    """`grad` times the derivative at `aux`: a gradient epilogue on a product with no terms."""
+    rows, columns = _no_terms(grad.shape, grad.dtype, grad.device)
+    out: Tensor = bypass(bp.matmul, rows, columns, c=grad, activation_grad=activation, aux=aux)
+    return out
+
+
+def product(a: Tensor, b: Tensor, dtype: torch.dtype, options: dict[str, Any]) -> Tensor:
+    """`options` may hold alpha, compute and max_workspace."""
+    if not dtype == a.dtype == b.dtype or dtype.itemsize == 1:
+        options = {**options, "out_dtype": dtype}
+    out: Tensor = bypass(bp.matmul, a, b, **options)
+    return out
+
+
+def new_sum(a: Tensor, b: Tensor, summed: str) -> Tensor:
+    *batch, rows, columns = result_shape(a, b)
+    return a.new_empty((*batch, rows if summed == "a_sum" else columns))
+
+
+def product_and_sum(
+    a: Tensor, b: Tensor, summed: str, options: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """`a @ b`, and its "a_sum" or "b_sum": a weight's gradient and its bias's, in one call."""
+    total = new_sum(a, b, summed)
+    return bypass(bp.matmul, a, b, **options, **{summed: total}), total

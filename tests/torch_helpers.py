@@ -1,0 +1,49 @@
+"""What the torch tests share. Importing this skips a test file where torch is not installed."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import pytest
+
+import blasplan as bp
+
+from .reference import random
+
+torch = pytest.importorskip("torch", reason="torch is not installed")
+
+FUNCTIONS = {
+    "relu": torch.relu,
+    "gelu": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
+    "gelu_erf": torch.nn.functional.gelu,
+    "silu": torch.nn.functional.silu,
+}
+
+
+@dataclasses.dataclass
+class Flipped:
+    inner: object
+
+
+@bp.unwrap_op.register(Flipped)
+def _unwrap_flipped(x):
+    return "T", x.inner
+
+
+def tensors(lib, dtype, *shapes, requires_grad=True):
+    rng = np.random.default_rng(len(shapes))
+    made = [lib.array(random(rng, shape, dtype)) for shape in shapes]
+    return tuple(x.new_empty(x.shape).copy_(x).requires_grad_(requires_grad) for x in made)
+
+
+def assert_same_gradients(function, reference, inputs):
+    """The result and every gradient must be torch's own. The inputs are in double precision."""
+    found, expected = function(*inputs), reference(*inputs)
+    values = random(np.random.default_rng(0), found.shape, str(found.dtype).removeprefix("torch."))
+    grad = torch.tensor(values, device=found.device)
+    torch.testing.assert_close(
+        (found, *torch.autograd.grad(found, inputs, grad)),
+        (expected, *torch.autograd.grad(expected, inputs, grad)),
+        rtol=1e-12,
+        atol=1e-12,
+    )
