@@ -28,5 +28,6 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     compute = "i32" if integers else "f32"
     inputs = input_types(a, b, compute, context.machine.has_fp8)
     plain = p._replace(views=views, compute=compute, inputs=inputs, schemes={})
-    why = "the scales do not vary along K, so they multiply the result"
+    cores = "FP8" if inputs[0].is_fp8 else inputs[0]
+    why = f"the values suit the {cores} tensor cores, and the scales can multiply the result"
     yield context.solve(plain.coalesced())._replace(why=why, variant="", decisive=True)
