@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import blasplan as bp
+from blasplan.tuning import store
 
 from .backends import BACKENDS, MissingBackendError, backend
 
@@ -80,3 +81,12 @@ def fresh_cache():
     bp.cache_clear()
     yield
     bp.set_cache_size(size)
+
+
+@pytest.fixture
+def tuning_folder(tmp_path, monkeypatch, fresh_cache):
+    """An empty place for tuning results, none of which outlive the test."""
+    monkeypatch.setenv("BLASPLAN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(store, "_winners", {})
+    yield tmp_path / "tuning"
+    bp.cache_clear()

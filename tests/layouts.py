@@ -3,6 +3,7 @@
 import numpy as np
 
 from .backends import NumPy
+from .reference import random
 
 GUARD = 256  # bytes
 POISON = 0xFF  # a NaN in every floating type
@@ -67,3 +68,20 @@ def place(draw, lib, values, *, written=False, tidy=0.5):
         elif lib.negative_strides and draw.random() < 0.08:
             strides[axis] *= -1
     return Placed(lib, values, strides, draw.choice([0, 0, 1, 2, 4]))
+
+
+class Maker:
+    """Makes `Placed` arrays, C-contiguous by default: seeded inputs, and poisoned outputs."""
+
+    def __init__(self, lib, seed=0):
+        self.lib, self.rng = lib, np.random.default_rng(seed)
+
+    def of(self, values, strides=None, shift=0):
+        strides = dense_strides(values.shape) if strides is None else strides
+        return Placed(self.lib, values, strides, shift)
+
+    def random(self, shape, dtype="float32", strides=None, shift=0):
+        return self.of(random(self.rng, shape, dtype), strides, shift)
+
+    def poisoned(self, shape, dtype="float32", strides=None, shift=0):
+        return self.of(NumPy().poisoned(shape, dtype), strides, shift)
