@@ -79,7 +79,7 @@ class Search:
                     found.append(proposal)
                     proposed = True
             except UnsupportedError as error:
-                refusal = refusal if refusal and pin else error
+                refusal = refusal if refusal and pin else error.with_traceback(None)
             if found and (found[-1].decisive or pin):
                 yield from sorted(found, key=lambda proposal: proposal.cost)
                 found = []

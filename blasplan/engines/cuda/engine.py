@@ -13,6 +13,7 @@ from ...errors import CudaError, Refusal, UnsupportedError
 from ...schedule import Schedule
 from ...steps import Gemm, Kernel, Loop, Step
 from ...views import Slot
+from ..host import rules
 from ..interface import Bench
 from . import replay
 from .bench import open_bench
@@ -54,7 +55,7 @@ class CudaEngine:
         self.library_version = self._heuristics.version
 
     def _attribute(self, name: str) -> int:
-        attribute = cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(call(cu.cuDeviceGetAttribute, attribute, self._device))
 
     def _measure(self) -> Machine:
@@ -73,6 +74,8 @@ class CudaEngine:
         return inside(self._context)
 
     def vet(self, gemm: Gemm, room: int) -> Iterator[Kernel]:
+        if gemm.matrices["A"].dtype.bits <= 8:  # some of these are only refused at the launch
+            rules.check(gemm)
         return self._heuristics.kernels(gemm, room)
 
     def load(self, schedule: Schedule) -> Program:

@@ -1,6 +1,7 @@
 """Asking cuBLASLt for algorithms, and keeping only those that are known to be right."""
 
 import ctypes
+import functools
 import math
 from collections.abc import Hashable, Iterator
 
@@ -16,11 +17,12 @@ _OLDEST, _RECENT = 120800, 120900
 _RECENT_MODES = ("OUTER_VEC_32F", "VEC128_32F", "BLK128x128_32F")
 _COMPUTE_TYPE_REDUCTION, _NO_REDUCTION = 2, 0
 _UPGRADE = "pip install --upgrade nvidia-cublas, or nvidia-cublas-cu12 for CUDA 12"
+_Opaque = ctypes.c_uint64 * 8  # cublasLtMatmulAlgo_t
 
 
 class _Result(ctypes.Structure):
     _fields_ = (
-        ("algorithm", ctypes.c_uint64 * 8),
+        ("algorithm", _Opaque),
         ("workspace", ctypes.c_size_t),
         ("state", ctypes.c_int),
         ("waves", ctypes.c_float),
@@ -32,7 +34,9 @@ def dotted(version: int) -> str:
     return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
 
 
-def _fields(algorithm: ctypes.Array[ctypes.c_uint64]) -> Algorithm:
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _fields(raw: bytes) -> Algorithm:
+    algorithm = _Opaque.from_buffer_copy(raw)
     values, written = (ctypes.c_int32 * 9)(), ctypes.c_size_t()
     source, target, count = (ctypes.addressof(x) for x in (algorithm, values, written))
     for attribute in range(9):  # the fields are in the attributes' order; the last two are short
@@ -87,17 +91,13 @@ class Heuristics:
         for reduction in (_COMPUTE_TYPE_REDUCTION, _NO_REDUCTION):
             found = False
             for raw in self._candidates(g, descriptors, room, reduction):
-                result = _Result.from_buffer_copy(raw.ljust(ctypes.sizeof(_Result), b"\0"))
-                algorithm = _fields(result.algorithm)
+                algorithm = _fields(raw)
                 defect = next((d for d in self._defects if d.strikes(g, algorithm)), None)
                 struck = struck or defect
-                if (
-                    defect is None
-                    and self._fits(g, descriptors, result)
-                    and result.workspace <= room
-                ):
+                workspace = None if defect else self._workspace(g, descriptors, raw)
+                if workspace is not None and workspace <= room:
                     found = True
-                    yield Kernel(algorithm, result.workspace, (descriptors, raw))
+                    yield Kernel(algorithm, workspace, (descriptors, raw))
             if found:
                 return
             if struck is None:
@@ -139,9 +139,9 @@ class Heuristics:
             lt.matmul_preference_destroy(preference)
         return [bytes(result.algorithm) for result in results[: count.value] if result.state == 0]
 
-    def _fits(self, g: Gemm, descriptors: Descriptors, result: _Result) -> bool:
-        """Check an algorithm against this very call, which also fills in its workspace."""
-        algorithm = (ctypes.c_uint64 * 8)(*result.algorithm)
+    def _workspace(self, g: Gemm, descriptors: Descriptors, raw: bytes) -> int | None:
+        """The bytes that an algorithm needs for this very call, or None if it cannot do it."""
+        algorithm, result = _Opaque.from_buffer_copy(raw), _Result()
         address, able, written = ctypes.addressof(algorithm), ctypes.c_int32(1), ctypes.c_size_t()
         try:
             lt.matmul_algo_check(
@@ -157,5 +157,5 @@ class Heuristics:
                     *(ctypes.addressof(able), 4, ctypes.addressof(written)),
                 )
         except lt.cuBLASLtError:
-            return False
-        return bool(able.value)
+            return None
+        return int(result.workspace) if able.value else None

@@ -1,0 +1,130 @@
+"""The cost of a call: wall time for a product whose kernel takes 2 microseconds."""
+
+import itertools
+import statistics
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import cupy
+import torch
+from nvmath.linalg.advanced import Matmul
+
+import blasplan as bp
+
+from .peers import as_cupy
+from .report import table, verdict
+from .timing import Clock, medians, wall_clock
+from .workloads import Operands, checked_plan, is_right
+
+_CALLS, _ROUNDS, _POOL = 300, 31, 256
+Triple = tuple[Any, Any, Any]
+
+
+def _unseen(arrays: Sequence[Any], start: int) -> Iterator[Triple]:
+    """Buffers for a, b and out, in combinations that never come again."""
+    third = len(arrays) // 3
+    for n in itertools.count(start * _CALLS * (_ROUNDS + 1)):
+        low, middle, high = n % third, n // third % third, n // third**2
+        yield (
+            arrays[low],
+            arrays[third + (low + middle) % third],
+            arrays[2 * third + (low + high) % third],
+        )
+
+
+def _clock(function: Callable[..., Any], triples: Iterator[Triple], allocates: bool) -> Clock:
+    def clock() -> float:
+        batch = list(itertools.islice(triples, _CALLS))
+
+        def into() -> None:
+            for a, b, out in batch:
+                function(a, b, out=out)
+
+        def fresh() -> None:
+            for a, b, _ in batch:
+                function(a, b)
+
+        return wall_clock(fresh if allocates else into, _CALLS)()
+
+    return clock
+
+
+def _per_call() -> str:
+    tensors = [torch.rand(8, 64, 64, device="cuda").half() for _ in range(3 * _POOL)]
+    libraries = {"torch": tensors, "CuPy": [as_cupy(x) for x in tensors]}
+    plan = checked_plan(Operands(tensors[0], tensors[1], None))
+    product = Matmul(*tensors[:2])
+    product.plan()
+
+    def nvmath(a: Any, b: Any) -> Any:
+        product.reset_operands(a=a, b=b)
+        return product.execute()
+
+    starts = itertools.count()
+
+    def route(function: Callable[..., Any], library: str, recur: bool, allocates: bool) -> Clock:
+        triples = _unseen(libraries[library], next(starts))
+        return _clock(function, itertools.repeat(next(triples)) if recur else triples, allocates)
+
+    cases = {
+        "`plan(a, b, out=d)`, unseen buffers": (plan, False, False, 1.3),
+        "`matmul(a, b, out=d)`, unseen buffers": (bp.matmul, False, False, 1.15),
+        "`matmul(a, b)`, unseen buffers": (bp.matmul, False, True, 1.0),
+        "`plan(a, b, out=d)`, recurring buffers": (plan, True, False, 2.5),
+        "`matmul(a, b, out=d)`, recurring buffers": (bp.matmul, True, False, 2.0),
+    }
+    lines = []
+    for name, (function, recur, allocates, target) in cases.items():
+        clocks = {library: route(function, library, recur, allocates) for library in libraries}
+        times = medians(clocks | {"bmm": route(torch.bmm, "torch", recur, allocates)}, _ROUNDS)
+        ours = [(times[x], verdict(times["bmm"] / times[x], target)) for x in libraries]
+        lines.append((name, times["bmm"], *ours[0], *ours[1]))
+    others = {
+        "`cupy.matmul(out=)`": route(cupy.matmul, "CuPy", False, False),
+        "nvmath's `reset_operands` and `execute`": route(nvmath, "torch", False, True),
+    }
+    header = "Call", "`torch.bmm`", "On tensors", "Speed-up", "On CuPy arrays", "Speed-up"
+    rest = ", and ".join(f"{name} takes {us:.0f} us" for name, us in medians(others, 3).items())
+    return f"{table(header, lines)}\n\nIn the same run {rest}."
+
+
+def _decode() -> str:
+    """Grouped-query attention scores, over a key cache that grows by one on every call."""
+    first, steps, rounds = 4096, 100, 3
+    q = torch.rand(128, 4, 1, 128, device="cuda").bfloat16()
+    keys = torch.rand(128, 1, first + steps * (rounds + 1), 128, device="cuda").bfloat16()
+
+    def clock(function: Callable[..., Any]) -> Clock:
+        lengths = itertools.count(first)
+
+        def loop() -> None:
+            for length in itertools.islice(lengths, steps):
+                function(q, keys[:, :, :length].mT)
+
+        return wall_clock(loop, steps)
+
+    times = medians({"torch": clock(torch.matmul), "ours": clock(bp.matmul)}, rounds)
+    x = Operands(q, keys[:, :, : first + 1].mT, None)
+    assert is_right(bp.matmul(x.a, x.b), x)
+    ours, theirs = times["ours"], times["torch"]
+    return (
+        f"A decoder whose key length grows on every call takes {ours:.0f} us a call, and "
+        f"{theirs:.0f} us with `torch.matmul`: {verdict(theirs / ours, 4)}."
+    )
+
+
+def _planning() -> str:
+    times = []
+    for m in range(72, 72 + 8 * 200, 8):
+        a, b = bp.Spec((6, m, 320), "bfloat16"), bp.Spec((6, 320, 448), "bfloat16")
+        start = time.perf_counter()
+        bp.plan_matmul(a, b)
+        times.append((time.perf_counter() - start) * 1e6)
+    us = statistics.median(times)
+    return f"Planning a new shape, in microseconds: {verdict(us, 300, at_most=True)}."
+
+
+def run(options: Namespace) -> str:
+    return "\n\n".join([_per_call(), _decode(), _planning()])

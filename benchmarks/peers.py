@@ -1,0 +1,84 @@
+"""The same product, as each of the other libraries would be asked for it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import cupy
+import ml_dtypes
+import torch
+from nvmath.linalg.advanced import Matmul, MatmulEpilog
+from torch import Tensor
+
+from .timing import Clock, Work, graph_clock, queue_clock
+from .workloads import Operands, is_right
+
+
+def _finish(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else torch.nn.functional.gelu(y + bias, approximate="tanh")
+
+
+def _matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    return _finish(a @ b, bias)
+
+
+def _einsum(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    return _finish(torch.einsum("...mk,...kn->...mn", a, b), bias)
+
+
+def as_cupy(x: Tensor) -> Any:
+    if x.dtype == torch.bfloat16:
+        return cupy.asarray(x.view(torch.int16)).view(ml_dtypes.bfloat16)
+    return cupy.asarray(x)
+
+
+def _cupy(x: Operands) -> Work:
+    a, b, stream = (
+        as_cupy(x.a),
+        as_cupy(x.b),
+        cupy.cuda.Stream.from_external(torch.cuda.current_stream()),
+    )
+
+    def call() -> Tensor:
+        with stream:
+            y = a @ b
+        return _finish(torch.as_tensor(y.view("uint8")).view(x.a.dtype), x.bias)
+
+    return call
+
+
+def _nvmath(x: Operands) -> Work:
+    """Its bias runs along M, so a fused product is asked for transposed."""
+    stream = torch.cuda.current_stream()
+    if x.bias is None:
+        product = Matmul(x.a, x.b, stream=stream)
+        product.plan(stream=stream)
+        return partial(product.execute, stream=stream)
+    product = Matmul(x.b.mT, x.a.mT, stream=stream)
+    product.plan(epilog=MatmulEpilog.GELU_BIAS, epilog_inputs={"bias": x.bias.mT}, stream=stream)
+    return lambda: product.execute(stream=stream).mT
+
+
+def _compiled() -> Callable[[Operands], Work]:
+    torch.compiler.reset()
+    function = torch.compile(_matmul, mode="max-autotune-no-cudagraphs", dynamic=False)
+    return lambda x: partial(function, *x)
+
+
+# For each peer, what makes its calls, and whether those can be captured.
+PEERS: dict[str, tuple[Callable[[], Callable[[Operands], Work]], bool]] = {
+    "torch": (lambda: lambda x: partial(_matmul, *x), True),
+    "einsum": (lambda: lambda x: partial(_einsum, *x), True),
+    "compile": (_compiled, True),
+    "cupy": (lambda: _cupy, False),
+    "nvmath": (lambda: _nvmath, False),
+}
+
+
+def peer_clock(name: str, rotation: list[Operands]) -> Clock:
+    """Raises if the peer refuses the product, or gets it wrong."""
+    start, capturable = PEERS[name]
+    calls = list(map(start(), rotation))
+    if not is_right(calls[0](), rotation[0], roughly=True):
+        raise ArithmeticError("its result is wrong")
+    return (graph_clock if capturable else queue_clock)(calls)
