@@ -27,7 +27,8 @@ def expert_inputs(lib, tokens):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_forward_and_backward(torch_lib, backend):
+def test_forward_and_backward(torch_lib, backend, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # it would keep an old backward
     assert_same_gradients(compiled(experts, backend), torch_experts, expert_inputs(torch_lib, 3))
 
 
@@ -117,7 +118,7 @@ def test_opcheck_backward_operators(torch_lib):
     a, b = tensors(torch_lib, "float32", (2, 3, 4), (2, 4, 5), requires_grad=False)
     for operator, inputs in (
         (ops.activation_backward, (a, a + 1, "silu")),
-        (ops.matmul_and_sum, (a, b, "a_sum", None, None)),
-        (ops.matmul_and_sum, (a, b, "b_sum", None, None)),
+        (ops.product_and_sum, (a, b, "a_sum", (2, 3))),
+        (ops.product_and_sum, (a, b, "b_sum", (2, 5))),
     ):
         assert set(torch.library.opcheck(operator, inputs).values()) == {"SUCCESS"}

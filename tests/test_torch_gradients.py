@@ -164,3 +164,24 @@ def test_checkpointing_recomputes_aux(torch_lib):
         lambda a, b: FUNCTIONS["silu"](a @ b),
         tensors(torch_lib, "float64", (2, 3, 4), (4, 5)),
     )
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((2, 3, 4, 5), (3, 5, 6), (3, 1, 6)),
+        ((2, 3, 4, 5), (2, 1, 5, 6), (2, 1, 1, 6)),
+        ((4, 5), (1, 3, 5, 6), (3, 1, 6)),
+        ((2, 4, 5), (5, 1), ()),
+        ((2, 0, 5), (2, 5, 6), (2, 1, 6)),
+    ],
+)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_bias_gradient_from_the_weights_product(torch_lib, shapes, transposed):
+    a, b, bias = tensors(torch_lib, "float64", *shapes)
+    b = b.mT.contiguous().mT if transposed else b
+    assert_same_gradients(
+        lambda a, b, bias: bp.matmul(a, b, bias=bias, c=None, activation=None),
+        lambda a, b, bias: a @ b + bias,
+        (a, b, bias),
+    )

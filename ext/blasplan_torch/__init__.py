@@ -14,9 +14,10 @@ from .eager import intercept
 
 __all__: list[str] = []
 
-_DTYPES = {
-    str(d).removeprefix("torch."): d for d in vars(torch).values() if isinstance(d, torch.dtype)
+_NAMES = {
+    d: str(d).removeprefix("torch.") for d in vars(torch).values() if isinstance(d, torch.dtype)
 }
+_DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 _is_grad_enabled = torch.is_grad_enabled
 _is_autocast_enabled = torch._C._is_any_autocast_enabled
 
@@ -31,7 +32,11 @@ def _view(x: torch.Tensor) -> bp.ArrayView:
             bp.Refusal.NO_STORAGE,
             f"a tensor has no dense storage ({error}); pass an ordinary strided tensor",
         ) from None
-    return bp.ArrayView(pointer, shape, strides, x.dtype, x.device, False, x.is_conj(), x.is_neg())
+    dtype, device = (
+        _NAMES[x.dtype],
+        "cpu" if x.is_cpu else x.get_device() if x.is_cuda else x.device,
+    )
+    return bp.ArrayView(pointer, shape, strides, dtype, device, False, x.is_conj(), x.is_neg())
 
 
 def _empty(like: torch.Tensor, shape: tuple[int, ...], dtype: str, stream: int | None) -> Any:
@@ -44,8 +49,10 @@ def _empty(like: torch.Tensor, shape: tuple[int, ...], dtype: str, stream: int |
         )
         with torch.cuda.stream(chosen):
             return _empty(like, shape, dtype, None)
-    wanted = _DTYPES[dtype]  # naming a dtype slows the call down
-    return like.new_empty(shape) if like.dtype is wanted else like.new_empty(shape, dtype=wanted)
+    wanted = _DTYPES[dtype]
+    if shape and like.dtype is wanted:  # torch parses this form fastest
+        return like.new_empty(*shape)
+    return like.new_empty(shape, dtype=wanted)
 
 
 def _stream(device: int) -> int:

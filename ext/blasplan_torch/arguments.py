@@ -11,14 +11,14 @@ import blasplan as bp
 OPTIONS = ("activation", "out_dtype", "compute", "fast_accum", "strategy", "max_workspace")
 _DIFFERENTIABLE = ("c", "bias", "alpha", "beta", *OPTIONS)
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-_BARE = (Tensor, torch.nn.Parameter)
+BARE = (Tensor, torch.nn.Parameter)
 _Wrapper = type(bp.transpose(bp.Spec((1, 1), "float32")))
 
 
 def peel(x: Any, unwrap: Callable[[Any], tuple[str, Any]]) -> tuple[str, Any]:
     """The flag that the wrappers around `x` add up to, and what is inside them."""
     transposed = conjugated = False
-    while type(x) not in _BARE:
+    while type(x) not in BARE:
         flag, parent = (x.flag, x.parent) if type(x) is _Wrapper else unwrap(x)
         transposed, conjugated = transposed != (flag in "TC"), conjugated != (flag in "RC")
         if parent is x:

@@ -2,13 +2,15 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+R = TypeVar("R")
 
 
 class _Bypass(threading.local):
     active = False
 
-    def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
         before, self.active = self.active, True
         try:
             return function(*args, **kwargs)

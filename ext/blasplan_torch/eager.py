@@ -15,6 +15,8 @@ import blasplan as bp
 from . import gradients, ops, products
 from .activations import name_of
 from .arguments import (
+    BARE,
+    OPTIONS,
     autocast,
     autocasts,
     completed,
@@ -27,6 +29,7 @@ from .arguments import (
 from .bypass import bypass
 
 _is_autocast_enabled = torch._C._is_any_autocast_enabled
+_USUAL = frozenset({"c", "bias", *OPTIONS})
 
 
 class BlasplanMatmul(torch.autograd.Function):
@@ -35,8 +38,8 @@ class BlasplanMatmul(torch.autograd.Function):
         """`c` and `bias` are here for autograd to see; the call's arguments hold them too."""
         function, operands, arguments, given = call
         aux = None
-        if "activation" in given:  # which needs aux, and so another plan than the caller's
-            given["activation"] = activation = name_of(given["activation"])
+        if activation := given.get("activation"):  # needs aux, so another plan than the caller's
+            given["activation"] = activation = name_of(activation)
             aux = products.new_aux(a, b, result_dtype(a, b, given.get("out_dtype")), activation)
             out = bypass(bp.matmul, *operands, aux=aux, **given)
         else:
@@ -46,8 +49,10 @@ class BlasplanMatmul(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        is_watched = torch.is_grad_enabled() or torch.compiler.is_compiling()
-        return (*gradients.backward(ctx, grad, ops if is_watched else products), None)
+        saved = ctx.saved_tensors  # outside the bypass, as a checkpoint runs the model again here
+        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return (*gradients.backward(ctx, saved, grad, ops), None)
+        return (*bypass(gradients.backward, ctx, saved, grad, products), None)
 
 
 _apply: Callable[..., Any] = BlasplanMatmul.apply
@@ -73,6 +78,11 @@ def _tensors(*values: Any) -> list[Tensor]:
 
 
 def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -> Any:
+    is_bare = plan is None and type(a) in BARE and type(b) in BARE and _USUAL.issuperset(arguments)
+    if is_bare and not _is_autocast_enabled() and forward_ad._current_level < 0:
+        # Only a gradient can be the reason for this call, and nothing below would change it.
+        call = bp.matmul, (a, b), arguments, arguments
+        return _apply(a, b, arguments.get("c"), arguments.get("bias"), call)
     function: Callable[..., Any] = bp.matmul if plan is None else plan
     given = completed(arguments, plan)
     left, right = _resolved(a, "a"), _resolved(b, "b")

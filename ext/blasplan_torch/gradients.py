@@ -1,4 +1,7 @@
-"""The backward pass, for eager mode and for the operator `blasplan::matmul`."""
+"""The backward pass, for eager mode and for the operator `blasplan::matmul`.
+
+A small layer's step is bound by the host, so the usual product takes as few steps here as it can.
+"""
 
 import math
 from types import ModuleType
@@ -12,28 +15,27 @@ import blasplan as bp
 from . import ops
 from .arguments import OPTIONS
 
-_INHERITED = ("compute", "max_workspace")  # by the products of the backward pass
-
 
 def save(ctx: Any, a: Tensor, b: Tensor, aux: Tensor | None, given: dict[str, Any]) -> None:
-    """Keep what `backward` needs of a call. `given` holds the arguments that are not None."""
-    alpha, beta, c, bias = given.get("alpha"), given.get("beta"), given.get("c"), given.get("bias")
-    arrays = [x if isinstance(x, Tensor) else None for x in (alpha, beta)]
-    ctx.save_for_backward(a, b, aux, *arrays)
-    ctx.kept = (
-        alpha if arrays[0] is None else None,
-        beta if arrays[1] is None else None,
-        None if c is None else (c.shape, c.dtype),
-        None if bias is None else (bias.shape, bias.dtype),
-        given.get("activation"),
-        {name: given[name] for name in _INHERITED if name in given},
-    )
+    """Keep what `backward` needs of a call with the arguments `given`."""
+    kept: dict[str, Any] = {}
+    scalars = []
+    for name, value in given.items():
+        if value is None:
+            continue
+        if name in ("bias", "c"):
+            kept[name] = value.shape, value.dtype
+        elif isinstance(value, Tensor):
+            kept[name] = ...  # among the saved tensors, so that torch notices a change
+            scalars.append(value)
+        else:
+            kept[name] = value
+    ctx.kept = kept
+    ctx.save_for_backward(a, b, aux, *scalars)
 
 
-def _conjugate(number: Any, array: Tensor | None) -> Any:
-    if array is not None:
-        return array.conj().reshape(())
-    return number.conjugate() if hasattr(number, "conjugate") else number
+def _conjugate(scalar: Any) -> Any:
+    return scalar.conj().reshape(()) if isinstance(scalar, Tensor) else scalar.conjugate()
 
 
 def _cast(grad: Tensor, dtype: torch.dtype) -> Tensor:
@@ -64,83 +66,83 @@ def _gradient(
     like: Tensor,
     is_broadcast: bool,
     options: dict[str, Any],
-    with_sum: bool = False,
+    sum_shape: tuple[int, ...] | None = None,
 ) -> tuple[Tensor, Any]:
-    """`x @ y` as the gradient of `like`, and if it is asked for, `y` summed over K."""
+    """`x @ y` as the gradient of `like`; and given a shape for it, `y` summed over K."""
     if is_broadcast:
         x, y = _batch_into_k(x, y, like.shape[:-2])
     # Autograd copies a gradient that is not laid out as its tensor is.
-    *_, row_stride, column_stride = like.stride()
-    if flipped := row_stride == 1 and column_stride != 1:
+    strides = like.stride()
+    if flipped := strides[-1] != 1 and strides[-2] == 1:
         x, y = y.mT, x.mT
     dtype, total = like.dtype, None
-    if with_sum:
-        out, total = calls.product_and_sum(x, y, "a_sum" if flipped else "b_sum", options)
-    elif x.dtype == y.dtype == dtype:
-        out = calls.product(x, y, dtype, options)
+    if sum_shape is not None:
+        out, total = calls.product_and_sum(
+            x, y, "a_sum" if flipped else "b_sum", sum_shape, **options
+        )
+    elif x.dtype is y.dtype is dtype and dtype.itemsize > 1:
+        out = calls.product(x, y, **options)
     else:  # the forward product's compute mode may not suit these types
-        options = {name: value for name, value in options.items() if name != "compute"}
         stored = (y if y.is_complex() else x).dtype if x.is_complex() or y.is_complex() else dtype
-        out = _cast(calls.product(x, y, stored, options), dtype)
-    out = out.mT if flipped else out
+        out = _cast(calls.product(x, y, **options | {"compute": None}, out_dtype=stored), dtype)
+    if flipped:
+        out = out.mT
     return out.reshape(like.shape) if is_broadcast else out, total
 
 
-def _is_one_row_each(bias: tuple[torch.Size, torch.dtype], a: Tensor, b: Tensor) -> bool:
-    """Whether the bias has one row for each matrix of `b`, so that their gradients sum alike."""
-    (shape, dtype), (*batch, _, columns) = bias, b.shape
-    padded = (1,) * (len(batch) + 2 - len(shape)) + tuple(shape)
-    same = len(padded) == len(batch) + 2 and padded == (*batch, 1, columns)
-    return same and dtype == a.dtype == b.dtype and dtype.itemsize > 1
-
-
-def _differs(x: torch.Size, y: torch.Size) -> bool:
-    return len(x) != len(y) or tuple(x)[:-2] != tuple(y)[:-2]
-
-
-def backward(ctx: Any, grad: Tensor, calls: ModuleType) -> tuple[Tensor | None, ...]:
+def backward(
+    ctx: Any, saved: tuple[Any, ...], grad: Tensor, calls: ModuleType
+) -> tuple[Tensor | None, ...]:
     """The gradients of a, b, c and bias. `calls` is `products`, or `ops` if torch must see them."""
-    a, b, aux, alpha_array, beta_array = ctx.saved_tensors
-    alpha, beta, c, bias, activation, options = ctx.kept
-    needs_a, needs_b, needs_c, needs_bias = ctx.needs_input_grad[:4]
+    a, b, aux, *scalars = saved
+    kept, twice = ctx.kept, torch.is_grad_enabled()
+    if scalars:
+        kept = {name: scalars.pop(0) if x is ... else x for name, x in kept.items()}
+    needs_a, needs_b, needs_c, needs_bias, *_ = ctx.needs_input_grad
     grad_a = grad_b = grad_c = grad_bias = None
-    twice = torch.is_grad_enabled()
-    if activation:
+    if "activation" in kept:
         if twice or aux is None:
             raise bp.UnsupportedError(
                 bp.Refusal.GRADIENT,
-                f"a fused {activation} can be differentiated only once; apply it with torch",
+                f"a fused {kept['activation']} is differentiable only once; apply it with torch",
             )
-        grad = calls.activation_backward(grad, aux, activation)
-    if alpha is not None or alpha_array is not None:
-        options = {**options, "alpha": _conjugate(alpha, alpha_array)}
+        grad = calls.activation_backward(grad, aux, kept["activation"])
+    options = {}
+    for name in ("alpha", "compute", "max_workspace"):
+        if name in kept:
+            options[name] = _conjugate(kept[name]) if name == "alpha" else kept[name]
 
     left, right, full = a, b, grad
     if has_vector := a.ndim == 1 or b.ndim == 1:
         right, full = (b[:, None], full[..., None]) if b.ndim == 1 else (b, full)
         left, full = (a[None], full[..., None, :]) if a.ndim == 1 else (a, full)
-    shape = full.shape
+    *batch, _, columns = full.shape
     if needs_a:
-        grad_a, _ = _gradient(calls, full, right.mH, left, _differs(left.shape, shape), options)
+        *own, _, _ = left.shape
+        grad_a, _ = _gradient(calls, full, right.mH, left, own != batch, options)
     if needs_b:
-        with_sum = (
-            needs_bias
-            and not (twice or has_vector or "alpha" in options)
-            and grad.dtype == b.dtype
-            and _is_one_row_each(bias, a, b)
-        )
-        is_broadcast = _differs(right.shape, shape)
-        grad_b, total = _gradient(calls, left.mH, full, right, is_broadcast, options, with_sum)
-        if with_sum:
-            grad_bias, needs_bias = total.view(bias[0]), False
+        *own, _, _ = right.shape
+        sum_shape = None
+        if needs_bias and not (twice or has_vector or "alpha" in options):
+            # A bias with one row for each matrix of b is summed by the product for b's gradient.
+            shape, dtype = kept["bias"]
+            is_rows = [1] * (len(own) + 2 - len(shape)) + [*shape] == [*own, 1, columns]
+            if is_rows and a.dtype is b.dtype is grad.dtype is dtype and dtype.itemsize > 1:
+                summed = own if own == batch else [extent for extent in own if extent != 1]
+                sum_shape = (*summed, columns)
+        grad_b, total = _gradient(calls, left.mH, full, right, own != batch, options, sum_shape)
+        if total is not None:
+            grad_bias, needs_bias = total.view(*shape) if shape else total.view(()), False
     if has_vector:
         grad_a = None if grad_a is None else grad_a.reshape(a.shape)
         grad_b = None if grad_b is None else grad_b.reshape(b.shape)
     if needs_c:
-        grad_c, factor = grad.sum_to_size(c[0]), _conjugate(beta, beta_array)
-        grad_c = _cast(grad_c if factor is None else grad_c * factor, c[1])
+        grad_c = grad.sum_to_size(kept["c"][0])
+        grad_c = _cast(
+            grad_c * _conjugate(kept["beta"]) if "beta" in kept else grad_c, kept["c"][1]
+        )
     if needs_bias:
-        grad_bias = _cast(grad.sum_to_size(bias[0]), bias[1])
+        grad_bias = _cast(grad.sum_to_size(kept["bias"][0]), kept["bias"][1])
     return grad_a, grad_b, grad_c, grad_bias
 
 
@@ -151,14 +153,13 @@ def _save_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
     given["beta"] = beta if beta_array is None else beta_array
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    given = {name: value for name, value in given.items() if value is not None}
     save(ctx, a, b, output[1] if keep_aux else None, given)
 
 
 def _operator_backward(ctx: Any, grad: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
     if any(ctx.needs_input_grad[4:]):
         raise bp.UnsupportedError(bp.Refusal.GRADIENT, "alpha and beta have no gradient")
-    grads = () if grad is None else backward(ctx, grad, ops)
+    grads = () if grad is None else backward(ctx, ctx.saved_tensors, grad, ops)
     return grads + (None,) * (len(ctx.needs_input_grad) - len(grads))
 
 

@@ -1,5 +1,6 @@
 """The calls of `products` as torch operators, which the compiler can see."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -65,13 +66,13 @@ def call_matmul(a: Tensor, b: Tensor, given: dict[str, Any], keep_aux: bool) -> 
     return out
 
 
-def product(a: Tensor, b: Tensor, dtype: torch.dtype, options: dict[str, Any]) -> Tensor:
-    return call_matmul(a, b, {**options, "out_dtype": dtype}, False)
+def product(a: Tensor, b: Tensor, **options: Any) -> Tensor:
+    return call_matmul(a, b, options, False)
 
 
-activation_backward = torch.library.custom_op(
-    "blasplan::activation_backward", products.activation_backward, mutates_args=()
-)
+@torch.library.custom_op("blasplan::activation_backward", mutates_args=())
+def activation_backward(grad: Tensor, aux: Tensor, activation: str) -> Tensor:
+    return bypass(products.activation_backward, grad, aux, activation)
 
 
 @activation_backward.register_fake
@@ -79,18 +80,19 @@ def _(grad: Tensor, aux: Tensor, activation: str) -> Tensor:
     return grad.new_empty(grad.shape)
 
 
-@torch.library.custom_op("blasplan::matmul_and_sum", mutates_args=())
-def matmul_and_sum(
-    a: Tensor, b: Tensor, summed: str, compute: str | None, max_workspace: int | None
+@torch.library.custom_op("blasplan::product_and_sum", mutates_args=())
+def product_and_sum(
+    a: Tensor,
+    b: Tensor,
+    summed: str,
+    sum_shape: Sequence[int],
+    compute: str | None = None,
+    max_workspace: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     options = {"compute": compute, "max_workspace": max_workspace}
-    return products.product_and_sum(a, b, summed, options)
+    return bypass(products.product_and_sum, a, b, summed, sum_shape, **options)
 
 
-@matmul_and_sum.register_fake
-def _(a: Tensor, b: Tensor, summed: str, *options: Any) -> tuple[Tensor, Tensor]:
-    return a.new_empty(products.result_shape(a, b)), products.new_sum(a, b, summed)
-
-
-def product_and_sum(a: Tensor, b: Tensor, summed: str, options: dict[str, Any]) -> Any:
-    return matmul_and_sum(a, b, summed, options.get("compute"), options.get("max_workspace"))
+@product_and_sum.register_fake
+def _(a: Tensor, b: Tensor, summed: str, sum_shape: Sequence[int], *_: Any) -> Any:
+    return a.new_empty(products.result_shape(a, b)), a.new_empty(sum_shape)

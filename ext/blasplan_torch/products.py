@@ -1,6 +1,10 @@
-"""The blasplan calls of a forward and a backward pass, which eager mode and the operators share."""
+"""The blasplan calls of a forward and a backward pass, which eager mode and the operators share.
+
+Whoever makes them has switched interception off.
+"""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,18 +12,18 @@ from torch import Tensor
 
 import blasplan as bp
 
-from .bypass import bypass
+product = bp.matmul
 
 
 def result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
     """The shape of `a @ b`. If they do not fit, the product itself says so."""
-    left, right = tuple(a.shape), tuple(b.shape)
+    left, right = [*a.shape], [*b.shape]
     batch, other = left[:-2], right[:-2]
-    if len(batch) != len(other) or batch != other:
+    if batch != other:
         rank = max(len(batch), len(other))
-        padded = [(1,) * (rank - len(axes)) + axes for axes in (batch, other)]
-        batch = tuple(x if y == 1 else y for x, y in zip(*padded, strict=True))
-    return batch + left[-2:-1] + (right[-1:] if len(right) > 1 else ())
+        padded = [[1] * (rank - len(axes)) + axes for axes in (batch, other)]
+        batch = [x if y == 1 else y for x, y in zip(*padded, strict=True)]
+    return (*batch, *left[-2:-1], *right[1:][-1:])
 
 
 def new_aux(a: Tensor, b: Tensor, dtype: torch.dtype, activation: str) -> Tensor:
@@ -41,26 +45,13 @@ def _no_terms(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> tu
 def activation_backward(grad: Tensor, aux: Tensor, activation: str) -> Tensor:
     """`grad` times the derivative at `aux`: a gradient epilogue on a product with no terms."""
     rows, columns = _no_terms(grad.shape, grad.dtype, grad.device)
-    out: Tensor = bypass(bp.matmul, rows, columns, c=grad, activation_grad=activation, aux=aux)
+    out: Tensor = bp.matmul(rows, columns, c=grad, activation_grad=activation, aux=aux)
     return out
-
-
-def product(a: Tensor, b: Tensor, dtype: torch.dtype, options: dict[str, Any]) -> Tensor:
-    """`options` may hold alpha, compute and max_workspace."""
-    if not dtype == a.dtype == b.dtype or dtype.itemsize == 1:
-        options = {**options, "out_dtype": dtype}
-    out: Tensor = bypass(bp.matmul, a, b, **options)
-    return out
-
-
-def new_sum(a: Tensor, b: Tensor, summed: str) -> Tensor:
-    *batch, rows, columns = result_shape(a, b)
-    return a.new_empty((*batch, rows if summed == "a_sum" else columns))
 
 
 def product_and_sum(
-    a: Tensor, b: Tensor, summed: str, options: dict[str, Any]
+    a: Tensor, b: Tensor, summed: str, sum_shape: Sequence[int], **options: Any
 ) -> tuple[Tensor, Tensor]:
     """`a @ b`, and its "a_sum" or "b_sum": a weight's gradient and its bias's, in one call."""
-    total = new_sum(a, b, summed)
-    return bypass(bp.matmul, a, b, **options, **{summed: total}), total
+    options[summed] = total = a.new_empty(*sum_shape)
+    return bp.matmul(a, b, **options), total
