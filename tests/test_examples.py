@@ -1,0 +1,78 @@
+"""The examples, and an extension that is installed as a package of its own."""
+
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def run_example(lib, name, *arguments):
+    """Run an example on the device of `lib`, where it must find its own result right."""
+    hidden = {} if lib.on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
+    output = python(EXAMPLES / name, *arguments, **hidden)
+    assert f"float64 on {'cuda' if lib.on_gpu else 'cpu'}" in output
+    return output
+
+
+@pytest.mark.parametrize("name", ["new_wrapper.py", "new_container.py", "new_array_library.py"])
+def test_extending(engine, name):
+    assert "matches" in run_example(engine, name)
+
+
+def test_dask(engine):
+    pytest.importorskip("dask.distributed", reason="dask is not installed")
+    assert "2 worker processes" in run_example(engine, "dask_batch.py")
+
+
+def test_distilgpt2_with_random_weights(torch_lib):
+    assert "logits match" in run_example(torch_lib, "distilgpt2.py", "--random-weights")
+
+
+@pytest.mark.network
+def test_distilgpt2_with_real_weights(torch_lib):
+    assert "logits match" in run_example(torch_lib, "distilgpt2.py")
+
+
+WHEEL = {
+    "flipped.py": "class Flipped:\n    def __init__(self, array):\n        self.array = array\n",
+    "blasplan_flipped.py": "import blasplan, flipped\n"
+    "blasplan.unwrap_op.register(flipped.Flipped, lambda x: ('T', x.array))\n",
+    "flipped-1.dist-info/METADATA": "Metadata-Version: 2.1\nName: flipped\nVersion: 1\n",
+    "flipped-1.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    "flipped-1.dist-info/entry_points.txt": "[blasplan.extensions]\nflipped = blasplan_flipped\n",
+    "flipped-1.dist-info/RECORD": "",
+}
+USER = """
+import sys
+import numpy as np
+import blasplan as bp
+from flipped import Flipped
+
+a, b = np.random.default_rng(0).normal(size=(2, 3, 4))
+bp.matmul(a, b.T)
+print("blasplan_flipped" in sys.modules)
+np.testing.assert_allclose(bp.matmul(a, Flipped(b)), a @ b.T, rtol=0, atol=1e-14)
+print("blasplan_flipped" in sys.modules)
+"""
+
+
+def test_an_installed_extension_loads_when_its_type_first_appears(tmp_path):
+    wheel, target = tmp_path / "flipped-1-py3-none-any.whl", tmp_path / "target"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for name, text in WHEEL.items():
+            archive.writestr(name, text)
+    python("-m", "pip", "install", "--no-index", "--target", target, wheel)
+    path = os.pathsep.join(filter(None, [str(target), os.environ.get("PYTHONPATH")]))
+    assert python("-c", USER, PYTHONPATH=path).split() == ["False", "True"]
