@@ -17,8 +17,8 @@ from .operands.schemes import QuantScheme
 from .problem import Operand
 from .schedule import Builder
 from .steps import Step
-from .storage import check_packed, packed_views
-from .views import Layout, Slot, View, contiguous_strides, round_up
+from .storage import check_packed, packed_views, scales_needed
+from .views import Layout, Shape, Slot, View, contiguous_strides, round_up
 
 
 class Quantized:
@@ -36,7 +36,16 @@ class Quantized:
             raise TypeError(f"scheme is {scheme!r}; it must be one of blasplan.schemes")
         name = as_dtype(dtype, "the quantized array").name
         self._packed = Packed(values, scales, scheme, name, global_scale)
-        self.shape: tuple[int, ...] = _operand("a", _read_one(self)).shape
+        try:
+            call = _read_one(self)
+        except (TypeError, ValueError, UnsupportedError) as error:
+            held = _operand(_read_one(values)).shape  # raises if the values are at fault
+            shape = scheme.logical_shape(held, tuple(getattr(scales, "shape", ())))
+            raise (ValueError if isinstance(error, ValueError) else TypeError)(
+                f"{scales_needed(scheme, shape)}, in the library and on the device of the "
+                f"values: {error}"
+            ) from None
+        self.shape: Shape = _operand(call).shape
 
     @property
     def values(self) -> Any:
@@ -79,17 +88,17 @@ def _read_one(x: Any, **arguments: Any) -> Call:
     return call
 
 
-def _operand(name: str, call: Call) -> Operand:
+def _operand(call: Call) -> Operand:
     reading = call.reading()
-    if name in reading.storage:
-        return check_packed(name, *reading.storage[name], reading.arrays)
-    return Operand(reading.arrays[name].shape, reading.arrays[name].dtype)
+    if "a" in reading.storage:
+        return check_packed("a", *reading.storage["a"], reading.arrays, "the quantized array")
+    return Operand(reading.arrays["a"].shape, reading.arrays["a"].dtype)
 
 
 def empty_aux(out: Any, activation: str | Callable[..., Any]) -> Any:
     """An array for `aux`, padded as fusion needs, for a result like `out`."""
     call = _read_one(out)
-    shape, dtype, *_ = _operand("a", call)
+    shape, dtype, *_ = _operand(call)
     if activation_name(activation) == "relu":
         return call.allocate(mask_shape(shape), "uint8")
     name = BF16.name if dtype.is_fp8 else dtype.name
@@ -107,6 +116,15 @@ def _refuse_gradient(call: Call, what: str) -> None:
         raise UnsupportedError(Refusal.GRADIENT, f"{what} has no gradient; detach its argument")
 
 
+@functools.lru_cache(maxsize=256)
+def _arrays_of(scheme: QuantScheme, shape: Shape) -> tuple[tuple[Shape, str], ...]:
+    """The shape and dtype of the values, of the scales, and of the global scale if there is one."""
+    scheme.require_support()
+    values = scheme.values_shape(shape), scheme.values_dtype
+    scales = scheme.scales_shape(shape), scheme.scales_dtype
+    return (values, scales, ((), scheme.global_scale)) if scheme.global_scale else (values, scales)
+
+
 def quantize(x: Any, scheme: QuantScheme) -> Quantized:
     """Quantize a real floating array, on its own device.
 
@@ -114,28 +132,23 @@ def quantize(x: Any, scheme: QuantScheme) -> Quantized:
     """
     if not isinstance(scheme, QuantScheme):
         raise TypeError(f"scheme is {scheme!r}; it must be one of blasplan.schemes")
-    scheme.require_support()
     call = _read_one(x)
     _refuse_gradient(call, "quantize")
-    shape, dtype, _, already = _operand("a", call)
+    shape, dtype, _, already = _operand(call)
     if already or dtype.kind != "float" or dtype.bits < 16:
         raise TypeError(f"x is {already or dtype}, but must be plain floats of 16 bits or more")
-    result = Quantized(
-        call.allocate(scheme.values_shape(shape), scheme.values_dtype),
-        call.allocate(scheme.scales_shape(shape), scheme.scales_dtype),
-        scheme,
-        dtype=dtype.name,
-        global_scale=call.allocate((), scheme.global_scale) if scheme.global_scale else None,
-    )
+    values, scales, *overall = [call.allocate(*array) for array in _arrays_of(scheme, shape)]
+    result = Quantized.__new__(Quantized)  # its arrays need no checking
+    result._packed, result.shape = Packed(values, scales, scheme, dtype.name, *overall), shape
     _convert(_read_one(x, out=result), "out", dtype)
     return result
 
 
 def dequantize(q: Any) -> Any:
-    """The plain, C-contiguous array that a quantized one stands for."""
+    """The plain, C-contiguous array that a quantized one stands for. Values saturate."""
     call = _read_one(q)
     _refuse_gradient(call, "dequantize")
-    operand = _operand("a", call)
+    operand = _operand(call)
     if operand.is_plain:
         raise TypeError(f"a {type(q).__name__} is plain already; dequantize takes a Quantized")
     return _convert(call, "a", operand.dtype)

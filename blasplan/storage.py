@@ -1,5 +1,6 @@
 """Checking a quantized operand's arrays against its scheme, and viewing them."""
 
+import functools
 from collections.abc import Mapping
 
 from .dtypes import BY_NAME, E8M0, F32, I32, U8, U32, DType
@@ -22,12 +23,32 @@ def _fits_grid(shape: Shape, grid: Shape) -> bool:
     return (shape == grid[: len(shape)] and set(rest) <= {1}) or {*shape, *grid} <= {1}
 
 
+def scales_needed(scheme: QuantScheme, shape: Shape) -> str:
+    overall = f" and a {scheme.global_scale} global_scale of shape ()" * bool(scheme.global_scale)
+    return (
+        f"{scheme} needs {scheme.scales_dtype} scales of shape {scheme.scales_shape(shape)}"
+        f"{overall} for an array of {shape}"
+    )
+
+
 def check_packed(
-    name: str, scheme: QuantScheme, dtype: DType, arrays: Mapping[str, Layout]
+    name: str, scheme: QuantScheme, dtype: DType, arrays: Mapping[str, Layout], label: str = ""
 ) -> Operand:
-    """The operand that the arrays in the slots of `name` stand for."""
+    """The operand that the arrays in the slots of `name` stand for. Errors call it `label`."""
+    parts = arrays[name], arrays[f"{name}_scales"], arrays.get(f"{name}_global")
+    return _checked(label or name, scheme, dtype, *parts)
+
+
+@functools.lru_cache(maxsize=256)
+def _checked(
+    name: str,
+    scheme: QuantScheme,
+    dtype: DType,
+    values: Layout,
+    scales: Layout,
+    overall: Layout | None,
+) -> Operand:
     scheme.require_support()
-    values, scales, overall = arrays[name], arrays[f"{name}_scales"], arrays.get(f"{name}_global")
     if dtype.kind != "float" or dtype.bits < 16:
         raise TypeError(f"{name} stands for {dtype}; its dtype must be a float of 16 bits or more")
     if not _has_type(values, scheme.values_dtype):
@@ -38,7 +59,7 @@ def check_packed(
     shape = scheme.logical_shape(values.shape, scales.shape)
     scheme.values_shape(shape)
     grid = scheme.scales_shape(shape)
-    needed = f"{scheme} needs {scheme.scales_dtype} scales of shape {grid} for an array of {shape}"
+    needed = scales_needed(scheme, shape)
     if not _has_type(scales, scheme.scales_dtype):
         raise TypeError(f"the scales of {name} are {scales.dtype}, but {needed}")
     if not _fits_grid(scales.shape, grid):
@@ -46,7 +67,7 @@ def check_packed(
     if scheme.global_scale is None and overall is not None:
         raise ValueError(f"{name} has a global_scale, but {scheme} has only one level of scales")
     if scheme.global_scale and not (overall and overall.dtype is F32 and set(overall.shape) <= {1}):
-        raise ValueError(f"{scheme} needs a global_scale for {name}: a float32 array of shape ()")
+        raise ValueError(f"the global_scale of {name} is missing or malformed; {needed}")
     packed = scheme.packing > 1 or len(values.shape) > len(shape)
     if packed and values.strides[-1] != 1 and values.shape[-1] > 1 and 0 not in shape:
         raise UnsupportedError(

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import blasplan as bp
 from blasplan import schemes as s
@@ -50,6 +51,10 @@ _FAMILIES = {
     "dequantize": [[*SCHEMES.values(), *["float16", "bfloat16", "float32", "int8", E4M3] * 2]],
 }
 _STAND_INS = {E8M0: "uint8", "uint32": "int32"}
+
+
+def each(table):
+    return [pytest.param(value, id=name) for name, value in table.items()]
 
 
 def whole(scheme, shape):

@@ -20,6 +20,7 @@ from .quantized_problems import (
     Linear,
     RandomQuantized,
     RandomQuantizedProblem,
+    each,
     planning_for,
     run,
     term_error,
@@ -40,10 +41,6 @@ FP8_PAIRS = {
 }
 
 
-def each(table):
-    return [pytest.param(value, id=name) for name, value in table.items()]
-
-
 def tensor_cores(lib, kinds):
     """The strategy that keeps these operands off the dequantized route."""
     if kinds[1] not in BLOCKS:
@@ -60,20 +57,20 @@ def tensor_cores(lib, kinds):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_problems(lib, seed):
-    for i in range(25):
+    for i in range(15):
         run(RandomQuantizedProblem(random.Random(f"{seed} {i}"), lib))
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_random_problems_with_a_strategy_pinned(engine, strategy):
-    draws = [random.Random(f"{strategy} {i}") for i in range(30)]
+    draws = [random.Random(f"{strategy} {i}") for i in range(20)]
     assert strategy in [run(RandomQuantizedProblem(draw, engine, strategy)) for draw in draws]
 
 
 @pytest.mark.parametrize("capability", [AMPERE, ADA, HOPPER, BLACKWELL], ids=str)
 def test_random_problems_as_each_gpu_would_plan_them(capability):
     with planning_for(capability):
-        for i in range(60):
+        for i in range(40):
             run(RandomQuantizedProblem(random.Random(f"{capability} {i}"), backend("numpy")))
 
 

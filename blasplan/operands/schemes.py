@@ -1,5 +1,7 @@
 """The geometry of quantized storage: where each value and each scale sits."""
 
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -44,12 +46,20 @@ class QuantScheme:
         if self.store not in _STORES:
             raise ValueError(f"store is {self.store!r}; it must be one of {list(_STORES)}")
         if self.block is not None:
-            object.__setattr__(self, "block", tuple(self.block))
-            if len(self.block) != 2 or any(size is not None and size < 1 for size in self.block):
+            given = self.block if isinstance(self.block, Sequence) else ()
+            block = tuple(None if size is None else operator.index(size) for size in given)
+            if len(block) != 2 or any(size is not None and size < 1 for size in block):
                 raise ValueError(f"block is {self.block}; it must be two extents, or None for all")
+            object.__setattr__(self, "block", block)
 
     def __str__(self) -> str:
-        return next((name for name, known in NAMED.items() if known == self), repr(self))
+        """The name of the most similar built-in scheme, and whatever differs from it."""
+        differences = {
+            name: [f"{k}={v}" for k, v in vars(self).items() if v != getattr(known, k)]
+            for name, known in NAMED.items()
+        }
+        name = min(NAMED, key=lambda n: (len(differences[n]), NAMED[n].block != self.block))
+        return f"{name}({', '.join(differences[name])})" if differences[name] else name
 
     @property
     def value_type(self) -> DType:
@@ -91,7 +101,9 @@ class QuantScheme:
     def values_shape(self, shape: Shape) -> Shape:
         """The shape of the array of values."""
         self.block_dims(shape)
-        if not shape or shape[-1] % self.packing:
+        if not shape:
+            raise ValueError("a quantized array needs at least one axis")
+        if shape[-1] % self.packing:
             raise ValueError(
                 f"{self} needs a last axis that is a multiple of {self.packing}, "
                 f"but the shape is {tuple(shape)}"
@@ -105,7 +117,7 @@ class QuantScheme:
         each scale beside its block needs no copy.
         """
         if not values:
-            raise ValueError("quantized values need at least one axis")
+            raise ValueError("a quantized array needs at least one axis")
         width = values[-1] * self.packing
         if scales and values[:-1] == scales and self.block == (1, width) and not self.partial:
             return (*values[:-2], values[-2] * width)
