@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from . import passes
 from .constants import Constant
-from .dtypes import F32, I4
+from .dtypes import E5M2, F32, I4
 from .operands.schemes import QuantScheme
 from .steps import Formula, Pass, Quantize, Step
 from .views import Shape, View, Views, coalesce, put, scratch_view, split
@@ -38,7 +38,10 @@ def dequantize(
     views = {"x": packed[name], "a_scale": packed[f"{name}_blocks"], "out": target}
     if scheme.global_scale:
         views["a_global"] = packed[f"{name}_global"]
-    formula = Formula(passes.math_type(target.dtype))
+    # A scale that was rounded up can take a value past the range. Only e5m2 holds infinities.
+    wide = passes.math_type(target.dtype)
+    saturates = wide is F32 and scheme.value_type is not E5M2
+    formula = Formula(wide, limit=Constant.highest(target.dtype) if saturates else None)
     return [
         passes.sweep("dequantize", piece, parts, formula)
         for piece, parts in unblock(target.extents(shape), views, scheme.store)
