@@ -20,7 +20,12 @@ SCHEMES = {
     GGMLQuantizationType.Q8_0: bp.schemes.Q8_0,
     GGMLQuantizationType.MXFP4: dataclasses.replace(bp.schemes.MXFP4, store="halves"),
 }
-_PLAIN = (GGMLQuantizationType.F16, GGMLQuantizationType.F32, GGMLQuantizationType.F64)
+_PLAIN = {
+    GGMLQuantizationType.F16: "float16",
+    GGMLQuantizationType.BF16: "bfloat16",
+    GGMLQuantizationType.F32: "float32",
+    GGMLQuantizationType.F64: "float64",
+}
 
 
 def _as(data: Any, dtype: str) -> Any:
@@ -34,7 +39,7 @@ def _as(data: Any, dtype: str) -> Any:
 def _stored(tensor: ReaderTensor) -> bp.Plain | bp.Packed:
     data: Any = tensor.data
     if tensor.tensor_type in _PLAIN:
-        return bp.Plain(data)
+        return bp.Plain(_as(data, _PLAIN[tensor.tensor_type]))
     scheme = SCHEMES.get(tensor.tensor_type)
     if scheme is None:
         known = ", ".join(kind.name for kind in (*_PLAIN, *SCHEMES))
