@@ -191,6 +191,21 @@ cdef object past_limit(str name, str found, int64_t limit):
         Refusal.LIMIT, f"{name} has {found}, and the limit is {limit}; split or reshape it")
 
 
+cdef object not_an_array(str name, x):
+    if name in SCALARS:
+        fix = "a number or a 0-d array"
+    else:
+        fix = "a NumPy, CuPy or torch array, or see blasplan.register_array_library"
+    return TypeError(
+        f"{name} is a {type(x).__name__}, which is not an array that blasplan knows; pass {fix}")
+
+
+cdef int refuse_wrapper(str name, x) except -1:
+    if hooks.unwrap_op(x)[1] is not x:
+        raise TypeError(f"{name} cannot be a wrapper; pass a view such as {name}.mT")
+    return 0
+
+
 cdef inline Reader reader_of(x):
     reader = learnt.get(type(x))
     if reader is None:
@@ -277,7 +292,9 @@ cdef class Call:
             elif slot == STREAM:
                 self.stream = stream_handle(value)
             elif not (ALPHA <= slot < ALPHA + 3 and self._number(slot, value)):
-                self._array(slot, value, reader_of(value))
+                self._plain(slot, value)
+        if self.stream is not None and self.device == HOST:
+            raise ValueError("a stream was given, but the arrays are on the host; leave it out")
         self.options = NO_OPTIONS if options is None else parse_options(options)
         self.arrays_end = self.length
         self._find_neighbours()
@@ -306,8 +323,8 @@ cdef class Call:
         cdef Reader reader = reader_of(x)
         if reader.is_bare:
             return self._array(slot, x, reader)
-        if slot == OUT and hooks.unwrap_op(x)[1] is not x:
-            raise TypeError("out cannot be a wrapper; pass a view such as out.mT")
+        if slot == OUT:
+            refuse_wrapper("out", x)
         found = hooks.stored(x)
         if isinstance(found, hooks.Plain):
             return self._array(slot, found.array, reader_of(found.array))
@@ -320,6 +337,15 @@ cdef class Call:
         entry = NAMES[slot], (found.scheme, dtypes.as_dtype(found.dtype, NAMES[slot]))
         self.storage = (*(self.storage or ()), entry)
         return 0
+
+    cdef int _plain(self, int slot, x) except -1:
+        cdef Reader reader = reader_of(x)
+        if not reader.is_bare:  # it may be an array whose hooks give its memory another meaning
+            refuse_wrapper(NAMES[slot], x)
+            if hooks.is_exotic(x):
+                raise TypeError(
+                    f"{NAMES[slot]} is quantized, but only a, b and out can be; dequantize it")
+        return self._array(slot, x, reader)
 
     cdef bint _number(self, int slot, value) except -1:
         cdef double real, imaginary = 0
@@ -343,9 +369,7 @@ cdef class Call:
         cdef str name = NAMES[slot]
         cdef Array array
         if reader.library is None:
-            raise TypeError(
-                f"{name} is a {type(x).__name__}, which is not an array that blasplan knows; pass "
-                "a NumPy, CuPy or torch array, or see blasplan.register_array_library")
+            raise not_an_array(name, x)
         array.shape = self.words + self.length + 1
         reader.read(x, &array, name)
         if array.device != self.device and array.device != ANY_DEVICE:
@@ -479,8 +503,6 @@ cdef class Call:
     cpdef uintptr_t stream_in_use(self) except? 0:
         cdef void *handle = NULL
         if self.stream is not None:
-            if self.device == HOST:
-                raise ValueError("a stream was given, but the arrays are on the host")
             return self.stream
         if self.device == HOST or self.reader is None:
             return 0
@@ -539,7 +561,7 @@ cdef str qualified(x):
 cdef object parse_options(dict given):
     for name, value in given.items():
         if type(value).__hash__ is None:
-            raise TypeError(f"{name} is a {type(value).__name__}, which it cannot be")
+            raise TypeError(f"{name} is a {type(value).__name__}; it must be a single value")
     return options_of(**given)
 
 

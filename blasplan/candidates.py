@@ -14,10 +14,11 @@ def candidates(problem: Problem) -> Iterator[Compiled]:
     """The default first, then the rest by their estimated time."""
     engine = engine_for(problem.device)
     seen: set[Hashable] = set()
-    with engine.planning():
-        choices = list(planner.choices(problem, engine))
-    for choice in choices:
-        with engine.planning():
+    choices = planner.choices(problem, engine)
+    while True:
+        with engine.planning():  # never held across a yield, where the caller's code runs
+            if (choice := next(choices, None)) is None:
+                return
             try:
                 schedule = planner.schedule(problem, engine, choice)
             except UnsupportedError:

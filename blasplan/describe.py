@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .arguments import COMPUTE_MODES, SCALARS, WRITTEN, Options
 from .dtypes import F16, F32, F64, I8, I32, U8, DType, promote
 from .errors import Refusal, UnsupportedError
-from .limits import MAX_BATCH
+from .limits import MAX_BATCH, MAX_BYTES
 from .operands.schemes import QuantScheme
 from .overlap import overlap, overlaps_itself
 from .problem import Operand, Problem
@@ -38,6 +38,11 @@ def describe(reading: Reading) -> Problem:
     shape = _result_shape(a, b)
     out = _result(a, b, shape, reading)
     if "out" not in arrays:
+        if (size := out.dtype.nbytes(math.prod(shape))) > MAX_BYTES:
+            raise UnsupportedError(
+                Refusal.LIMIT,
+                f"the result has {size:.3g} bytes, and the limit is {MAX_BYTES}; split the product",
+            )
         strides = (0,) * len(shape) if 0 in shape else contiguous_strides(shape)
         arrays = {"out": Layout(out.dtype, shape, strides), **arrays}
     if len(arrays) > 3 or reading.scalars or options.activation or options.activation_grad:

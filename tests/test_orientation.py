@@ -193,6 +193,8 @@ def test_a_registration_after_first_use_takes_effect():
     assert_product(bp.matmul(x.view(Stored), x), x.T, x)
     with pytest.raises(bp.OrientationError):
         plan(x.view(Stored), x)
+    with pytest.raises(TypeError, match="c cannot be a wrapper"):
+        bp.matmul(x, x, c=x.view(Stored))
 
 
 def test_a_refused_type_works_once_it_is_registered(engine):
