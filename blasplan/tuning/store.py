@@ -115,15 +115,22 @@ def _parse(path: Path, key: dict[str, Any]) -> Choice:
         content = file.read(_MAX_RECORD_BYTES + 1)
     if len(content) > _MAX_RECORD_BYTES:
         raise ValueError(f"it has more than {_MAX_RECORD_BYTES} bytes")
-    record = json.loads(content)
+    record = json.loads(content)  # from bytes, it takes a BOM and UTF-16 as editors write them
+    if not isinstance(record, dict) or "format" not in record:
+        raise ValueError("it is not a tuning record")
     if record["format"] != FORMAT:
         raise ValueError(f"it has format {record['format']!r}, and this blasplan reads {FORMAT}")
+    if missing := {"key", "strategy", "variant", "algorithms"} - record.keys():
+        raise ValueError(f"it lacks the field {min(missing)!r}")
     if record["key"] != key:
         raise ValueError("it is for another problem, GPU or cuBLASLt")
     strategy, pinned = record["strategy"], key["strategy"]
     if strategy is not None and (strategy not in strategies.ALL or pinned not in (None, strategy)):
         raise ValueError(f"it names the strategy {strategy!r}")
-    algorithms = tuple(None if a is None else Algorithm(**a) for a in record["algorithms"])
+    try:
+        algorithms = tuple(None if a is None else Algorithm(**a) for a in record["algorithms"])
+    except TypeError:
+        raise ValueError("its algorithms are malformed") from None
     return Choice(strategy, record["variant"], algorithms)
 
 
@@ -139,14 +146,10 @@ def compile_best(problem: Problem) -> Compiled:
             if compiled.choice == choice:
                 return compiled
             cause = "cuBLASLt no longer offers its algorithm, or that is known to be wrong"
-        except (
-            OSError,
-            ValueError,
-            LookupError,
-            TypeError,
-            RecursionError,
-            UnsupportedError,
-        ) as error:
-            cause = f"{type(error).__name__}: {error}"
-        warnings.warn(f"ignoring the tuning result {path} ({cause}); tune again", stacklevel=4)
+        except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+            cause = f"it is not valid JSON: {error}"
+        except (OSError, ValueError, TypeError, UnsupportedError) as error:
+            cause = str(error)
+        message = f"ignoring the tuning result {path} ({cause}); tune again, or delete it"
+        warnings.warn(message, stacklevel=4)
     return compile_problem(problem, Choice())
