@@ -1,21 +1,13 @@
 """The examples, and an extension that is installed as a package of its own."""
 
-import os
-import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
 import pytest
 
+from .processes import python
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
-
-
-def python(*arguments, **environment):
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def run_example(lib, name, *arguments):
@@ -74,5 +66,4 @@ def test_an_installed_extension_loads_when_its_type_first_appears(tmp_path):
         for name, text in WHEEL.items():
             archive.writestr(name, text)
     python("-m", "pip", "install", "--no-index", "--target", target, wheel)
-    path = os.pathsep.join(filter(None, [str(target), os.environ.get("PYTHONPATH")]))
-    assert python("-c", USER, PYTHONPATH=path).split() == ["False", "True"]
+    assert python("-c", USER, path=[target]).split() == ["False", "True"]

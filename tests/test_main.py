@@ -2,7 +2,7 @@
 
 from blasplan import __main__ as demo
 
-from .test_examples import python
+from .processes import python
 
 WITHOUT = """
 import sys
