@@ -48,6 +48,24 @@ def test_torch_functions_as_activations(torch_lib, name):
     )
 
 
+def test_a_registered_function_as_activation(torch_lib):
+    def swish(x):
+        return x * x.sigmoid()
+
+    bp.register_activation(swish, "silu")
+    assert_same_gradients(
+        compiled(lambda a, b: bp.matmul(a, b, activation=swish)),
+        lambda a, b: swish(a @ b),
+        tensors(torch_lib, "float64", (2, 3, 4), (4, 5)),
+    )
+
+
+def test_shapes_that_do_not_fit(torch_lib):
+    a, b = tensors(torch_lib, "float32", (3, 4), (5, 4))
+    with pytest.raises(RuntimeError, match="inner sizes differ"):
+        compiled(lambda: bp.matmul(a, b))()
+
+
 def test_complex_adjoint(torch_lib):
     assert_same_gradients(
         compiled(lambda a, b: bp.matmul(bp.batched_adjoint(a), b, alpha=2j)),

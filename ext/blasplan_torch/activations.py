@@ -22,5 +22,9 @@ def name_of(activation: Any) -> Any:
     for known, name in ACTIVATIONS:
         if activation is known:
             return name
+    return registered_name(activation)
+
+
+def registered_name(activation: Any) -> Any:
     nothing = bp.Spec((0, 0), "float32", device="cpu")
     return bp.plan_matmul(nothing, nothing, activation=activation).options["activation"]

@@ -7,8 +7,11 @@ from torch import Tensor
 
 import blasplan as bp
 
+from .activations import registered_name
 from .arguments import autocast, autocasts, completed, needs_gradient, obstacles, oriented, peel
 from .ops import call_matmul
+
+torch.compiler.assume_constant_result(registered_name)  # it plans, which cannot be traced
 
 
 class _Unwrappers:

@@ -48,6 +48,10 @@ def matmul(*inputs: Any) -> tuple[Tensor, Tensor]:
 @matmul.register_fake
 def _(*inputs: Any) -> tuple[Tensor, Tensor]:
     a, b, keep_aux, activation, dtype = *inputs[:2], *inputs[8:11]
+    torch._check(
+        a.shape[-1] == b.shape[-2:][0],
+        lambda: f"the inner sizes differ: a has shape {a.shape}, and b has shape {b.shape}",
+    )
     out = a.new_empty(products.result_shape(a, b), dtype=dtype)
     return out, _aux(a, b, keep_aux, activation, dtype)
 
