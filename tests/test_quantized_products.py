@@ -340,6 +340,20 @@ def test_a_quantized_out(lib, scheme):
     out.assert_holds(linear.product, linear.error(plan))
 
 
+@pytest.mark.parametrize("scheme", each(NAMED))
+def test_a_quantized_out_is_made_in_chunks_of_whole_blocks(engine, scheme):
+    shape = (2, 100, 224) if scheme is s.FP8_MATRIX else (2, 257, 288)
+    linear = Linear(engine, ("float32", "float32"), (*shape[:2], 8), (shape[2], 8))
+    out = RandomQuantized(random.Random(0), engine, scheme, shape, written=True)
+    arguments = {"out": out.array, "max_workspace": 100_000}
+    if scheme in (s.FP8_TENSOR, s.NVFP4):  # one of their scales depends on every element
+        assert not bp.supported(linear.a, linear.b, **arguments)
+    else:
+        bp.matmul(linear.a, linear.b, **arguments)
+        error = ref.TERM_ERROR["f32"] * (np.abs(linear.left) @ np.abs(linear.right))
+        out.assert_holds(linear.product, error)
+
+
 @pytest.mark.parametrize("scheme", [s.FP8_TENSOR, s.NVFP4], ids=str)
 @pytest.mark.parametrize("m, k", [(0, 32), (4, 0)], ids=["no rows", "no terms"])
 def test_the_scales_of_a_quantized_out_are_always_written(engine, scheme, m, k):

@@ -28,6 +28,11 @@ def _through_scratch(p: Product) -> Rewrite:
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
     if "out" not in p.schemes:
         raise UnsupportedError(Refusal.QUANTIZED, "it needs a quantized out")
-    # A scale may depend on the whole result, so that is kept whole.
-    proposal = rewriting(p, _through_scratch, context.solve, context.machine, chunks=False)
-    yield proposal._replace(why=f"the result is quantized to {p.schemes['out']} afterwards")
+    scheme, scales = p.schemes["out"], p.views["out_blocks"]
+    # A chunk must hold whole blocks, and a scale for the whole array needs the whole result.
+    chunks = scheme.block is not None and not scheme.global_scale
+    if chunks:
+        scales = scales._replace(blocks=(*scheme.block_dims(p.shape[:-1]), 1))
+        p = p.over(p.shape, {**p.views, "out_blocks": scales})
+    proposal = rewriting(p, _through_scratch, context.solve, context.machine, chunks=chunks)
+    yield proposal._replace(why=f"the result is quantized to {scheme} afterwards")
