@@ -5,7 +5,7 @@ from argparse import Namespace
 from statistics import geometric_mean
 
 from .chart import draw
-from .peers import peer_clock
+from .peers import FUSED, peer_clock
 from .report import table, verdict
 from .timing import graph_clock, medians, progress, side_stream
 from .workloads import Workload, checked_plan, with_blasplan
@@ -48,6 +48,8 @@ def _measure(workload: Workload, peers: list[str]) -> tuple[str, dict[str, float
     strategy = checked_plan(rotation[0]).strategy
     clocks = {"blasplan": graph_clock([with_blasplan(x) for x in rotation])}
     for name in peers:
+        if name == FUSED and workload.family != "epilogue":
+            continue
         try:
             clocks[name] = peer_clock(name, rotation)
         except Exception as error:  # each library has its own ways to refuse
@@ -56,11 +58,13 @@ def _measure(workload: Workload, peers: list[str]) -> tuple[str, dict[str, float
 
 
 def run(options: Namespace) -> str:
-    lines, bars = [], []
+    lines, bars, by_hand = [], [], []
     for workload, target, against in progress("device", ROWS):
         with side_stream():
             strategy, times = _measure(workload, options.peers)
         ours, limit = times.pop("blasplan"), workload.limit()
+        if FUSED in times:
+            by_hand.append(f"{times.pop(FUSED):.1f}")
         best = min(times, key=times.__getitem__)
         ratios = {"torch": times["torch"] / ours, "best": times[best] / ours, "limit": ours / limit}
         outcome = f"{against} {verdict(ratios[against], target, at_most=against == 'limit')}"
@@ -85,4 +89,5 @@ def run(options: Namespace) -> str:
     return (
         f"{table(header, lines)}\n\nGeometric means: against `torch.matmul` {verdict(torch, 3.5)}, "
         f"against the best peer {verdict(peer, 1.7)}, and {limit:.2f} times the limit."
+        f"\n\nWith nvmath's own fused epilogue, the last rows take {', '.join(by_hand)} us."
     )

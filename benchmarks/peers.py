@@ -48,12 +48,16 @@ def _cupy(x: Operands) -> Work:
 
 
 def _nvmath(x: Operands) -> Work:
-    """Its bias runs along M, so a fused product is asked for transposed."""
     stream = torch.cuda.current_stream()
-    if x.bias is None:
-        product = Matmul(x.a, x.b, stream=stream)
-        product.plan(stream=stream)
-        return partial(product.execute, stream=stream)
+    product = Matmul(x.a, x.b, stream=stream)
+    product.plan(stream=stream)
+    return lambda: _finish(product.execute(stream=stream), x.bias)
+
+
+def _nvmath_fused(x: Operands) -> Work:
+    """Its bias runs along M, so the product is transposed by hand."""
+    assert x.bias is not None
+    stream = torch.cuda.current_stream()
     product = Matmul(x.b.mT, x.a.mT, stream=stream)
     product.plan(epilog=MatmulEpilog.GELU_BIAS, epilog_inputs={"bias": x.bias.mT}, stream=stream)
     return lambda: product.execute(stream=stream).mT
@@ -65,6 +69,7 @@ def _compiled() -> Callable[[Operands], Work]:
     return lambda x: partial(function, *x)
 
 
+FUSED = "nvmath-fused"  # the very kernel that blasplan launches, so it is reported apart
 # For each peer, what makes its calls, and whether those can be captured.
 PEERS: dict[str, tuple[Callable[[], Callable[[Operands], Work]], bool]] = {
     "torch": (lambda: lambda x: partial(_matmul, *x), True),
@@ -72,6 +77,7 @@ PEERS: dict[str, tuple[Callable[[], Callable[[Operands], Work]], bool]] = {
     "compile": (_compiled, True),
     "cupy": (lambda: _cupy, False),
     "nvmath": (lambda: _nvmath, False),
+    FUSED: (lambda: _nvmath_fused, False),
 }
 
 

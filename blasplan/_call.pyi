@@ -1,9 +1,11 @@
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from ._program import Program
 from .arguments import Options
 from .describe import Reading
+
+T = TypeVar("T")
 
 class Routine:
     @property
@@ -34,6 +36,7 @@ class Call:
 
 def read(a: Any, b: Any, arguments: Mapping[str, Any]) -> Call: ...
 def read_one(a: Any, arguments: Mapping[str, Any]) -> Call: ...
+def call_directly(cls: type[T]) -> type[T]: ...
 
 class Router:
     hits: int

@@ -7,8 +7,11 @@ A call whose signature is known builds no Python description of itself.
 
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from cpython.pycapsule cimport PyCapsule_GetPointer
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
+from cpython.object cimport PyObject, PyTypeObject, ternaryfunc
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
+from libc.stdint cimport (
+    int32_t, int64_t, intptr_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t,
+)
 
 from ._launch cimport Frame
 from ._program cimport Program
@@ -42,6 +45,8 @@ cdef struct Exchange:
     void *unused[4]
     int (*describe)(void *, DLTensor *) except -1
     int (*current_stream)(int32_t, int32_t, void **) except -1
+
+ctypedef intptr_t (*StreamOf)(int) except? -1
 
 cdef enum:
     RANK = 32
@@ -101,8 +106,9 @@ cdef struct Array:
 cdef class Reader:
     """What is known about a type: its library, and the quickest right way to read it."""
 
-    cdef object library, is_lazy, written, tracked
+    cdef object library, is_lazy, written, tracked, wants, empty
     cdef Exchange *exchange
+    cdef StreamOf current_stream
     cdef bint has_attributes  # as a CuPy array has
     cdef bint is_bare, is_wrapper, is_spec
 
@@ -117,8 +123,12 @@ cdef class Reader:
             return
         self.is_spec = library.array_type is Spec
         self.has_attributes = library.view.__module__ == "blasplan.operands.cupy_library"
-        self.is_lazy, self.written = library.is_lazy, library.written
-        self.tracked = library.interceptor and library.interceptor.tracked
+        self.is_lazy, self.written, self.empty = library.is_lazy, library.written, library.empty
+        if library.interceptor is not None:
+            self.tracked, self.wants, _ = library.interceptor
+        capsule = getattr(library.stream, "capsule", None)
+        if PyCapsule_IsValid(capsule, b"intptr_t (int)"):
+            self.current_stream = <StreamOf>PyCapsule_GetPointer(capsule, b"intptr_t (int)")
         capsule = getattr(cls, "__dlpack_c_exchange_api__", None)
         if capsule is not None and library.is_lazy is not None:
             self.exchange = <Exchange *>PyCapsule_GetPointer(capsule, b"dlpack_exchange_api")
@@ -252,7 +262,8 @@ cdef class Call:
     cdef int scalar_kinds[3]
     cdef Reader reader  # of the first real array
     cdef object like, out, stream, options, storage
-    cdef list notify
+    cdef tuple outputs
+    cdef object aux
     cdef readonly bint has_spec, is_tracked
 
     def __cinit__(self):
@@ -389,10 +400,10 @@ cdef class Call:
                 "convert them all to one library")
         if reader.tracked is not None and not self.is_tracked:
             self.is_tracked = reader.tracked(x)
-        if reader.written is not None and (WRITTEN_SLOTS >> slot & 1 or slot == AUX):
-            if self.notify is None:
-                self.notify = []
-            self.notify.append((slot, x))
+        if slot == AUX:
+            self.aux = x
+        elif reader.written is not None and WRITTEN_SLOTS >> slot & 1:
+            self.outputs = (x,) if self.outputs is None else self.outputs + (x,)
         return self._sign(slot, &array, not reader.is_spec)
 
     cdef int _sign(self, int slot, Array *array, bint is_real) except -1:
@@ -495,10 +506,9 @@ cdef class Call:
 
     cpdef object interceptor(self):
         """The library's way to take this call over, if it wants to."""
-        if self.reader is None or self.reader.tracked is None:
+        if self.reader is None or self.reader.wants is None or not self.reader.wants(self.is_tracked):
             return None
-        interceptor = self.reader.library.interceptor
-        return interceptor.call if interceptor.wants(self.is_tracked) else None
+        return self.reader.library.interceptor.call
 
     cpdef uintptr_t stream_in_use(self) except? 0:
         cdef void *handle = NULL
@@ -509,6 +519,8 @@ cdef class Call:
         if self.reader.exchange != NULL:
             self.reader.exchange.current_stream(DL_CUDA, self.device, &handle)
             return <uintptr_t>handle
+        if self.reader.current_stream != NULL:
+            return self.reader.current_stream(self.device)
         current = self.reader.library.stream
         return 0 if current is None else current(self.device)
 
@@ -518,7 +530,7 @@ cdef class Call:
         cdef int64_t extents[RANK]
         if self.has_spec:
             raise TypeError("a Spec has no elements, so it can only be used for planning")
-        result = self.reader.library.empty(self.like, shape, dtype, self.stream)
+        result = self.reader.empty(self.like, shape, dtype, self.stream)
         array.shape = extents
         reader_of(result).read(result, &array, "the result")
         if <uintptr_t>array.pointer % ALIGNMENT or array.device != self.device:
@@ -545,10 +557,11 @@ cdef class Call:
         if result is None:
             result = self.allocate(routine.shape, routine.dtype)
         routine.program.execute(&self.frame)
-        if self.notify is not None:
-            for slot, x in self.notify:
-                if slot != AUX or self.options.activation_grad is None:
-                    self.reader.written(x)
+        if self.reader.written is not None:
+            if self.aux is not None and self.options.activation_grad is None:
+                self.outputs = (*(self.outputs or ()), self.aux)
+            if self.outputs is not None:
+                self.reader.written(self.outputs)
         if not routine.shape and self.out is None and hasattr(result, "__array_interface__"):
             return result[()]  # as NumPy gives for two vectors
         return result
@@ -580,6 +593,7 @@ def read_one(a, dict arguments):
     return call
 
 
+@cython.final
 cdef class Router:
     """Leads calls to routines. `miss(call)` finds those whose signature is not yet in `routes`."""
 
@@ -597,7 +611,7 @@ cdef class Router:
             value = defaults.get(name, 1)
             self._defaults[2 * i], self._defaults[2 * i + 1] = value.real, value.imag
 
-    def call(self, a, b, dict arguments, plan=None):
+    cpdef object call(self, a, b, dict arguments, plan=None):
         cdef Call call = Call.__new__(Call)
         cdef int i
         call.read(a, b, arguments, self._planned)
@@ -622,3 +636,19 @@ cdef class Router:
                 if not call.scalar_kinds[i // 2]:
                     call.frame.scalars[i] = self._defaults[i]
         return call.run(routine)
+
+
+cdef object call_plan(plan, tuple operands, PyObject *keywords):
+    arguments = {} if keywords == NULL else <dict>keywords
+    if len(operands) != 2:
+        return plan.__call__(*operands, **arguments)
+    return (<Router?>plan._router).call(operands[0], operands[1], arguments, plan)
+
+
+def call_directly(cls):
+    """Send calls of instances straight to their `_router`, which saves a tenth of a replayed call.
+
+    The class's `__call__` must do the same. It stays, for compilers and editors to read.
+    """
+    (<PyTypeObject *>cls).tp_call = <ternaryfunc>call_plan
+    return cls

@@ -18,6 +18,7 @@ cdef struct Functions:
                   void *, void *, void *, void *, size_t, void *) noexcept nogil
     int (*set_attribute)(void *, int, void *, size_t) noexcept nogil
     int (*launch)(LaunchConfig *, void *, void **, void **) noexcept nogil
+    int (*launch_graph)(void *, void *) noexcept nogil
     int (*get_context)(void **) noexcept nogil
     int (*push_context)(void *) noexcept nogil
     int (*pop_context)(void **) noexcept nogil

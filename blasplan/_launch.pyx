@@ -14,6 +14,10 @@ cdef enum:
 
 SLOT_LIMIT = MAX_SLOTS
 
+# A CUlaunchAttribute that turns on programmatic stream serialization.
+cdef uint64_t EARLY_START[9]
+EARLY_START[0], EARLY_START[1] = 6, 1
+
 
 cdef void *allocate(size_t size) except NULL:
     cdef void *memory = PyMem_Malloc(size or 1)
@@ -146,8 +150,9 @@ cdef class Kernel(Step):
     cdef size_t _size
 
     def __init__(self, uintptr_t function, unsigned blocks, unsigned threads, addresses,
-                 bytes constants):
+                 bytes constants, bint starts_early):
         self._function = <void *>function
+        self._config.attributes, self._config.attribute_count = &EARLY_START, starts_early
         self._config.grid = [blocks, 1, 1]
         self._config.block = [threads, 1, 1]
         self._set_addresses(addresses)
@@ -186,6 +191,19 @@ cdef class Relaunch(Step):
 
     cdef int issue(self, Run *run) noexcept nogil:
         return launch(run, self._config, self._function, self._parameters, self._extra)
+
+
+cdef class Graph(Step):
+    """An instantiated graph, which `owner` keeps alive."""
+
+    cdef void *_graph
+
+    def __init__(self, uintptr_t graph, owner):
+        self._graph, self._owner = <void *>graph, owner
+
+    cdef int issue(self, Run *run) noexcept nogil:
+        run.failed = b"cuGraphLaunch"
+        return run.functions.launch_graph(self._graph, run.frame.stream)
 
 
 cdef class Repeat(Step):

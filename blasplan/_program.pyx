@@ -25,8 +25,8 @@ cdef enum:
 
 # In the order of `Functions`.
 FUNCTION_NAMES = (
-    "cublasLtMatmul", "cublasLtMatmulDescSetAttribute", "cuLaunchKernelEx", "cuCtxGetCurrent",
-    "cuCtxPushCurrent", "cuCtxPopCurrent", "cuStreamIsCapturing",
+    "cublasLtMatmul", "cublasLtMatmulDescSetAttribute", "cuLaunchKernelEx", "cuGraphLaunch",
+    "cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent", "cuStreamIsCapturing",
     "cuThreadExchangeStreamCaptureMode", "cuStreamBeginCapture", "cuStreamEndCapture",
     "cuMemAllocFromPoolAsync", "cuMemFreeAsync",
 )

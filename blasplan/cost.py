@@ -39,8 +39,9 @@ class _Unit(NamedTuple):
 _EIGHT_BIT = _Unit(650e6, (64, 16, 128), 0.0008)
 _SIXTEEN_BIT = _Unit(360e6, (64, 16, 64), 0.0015)
 _TF32 = _Unit(170e6, (64, 32, 32), 0.004)
-_SINGLE = _Unit(24e6, (32, 32, 8), 0.034)
+_SINGLE = _Unit(21e6, (64, 32, 8), 0.034)
 _DOUBLE = _Unit(28e6, (32, 32, 16), 0.0066)
+_L2_SPEEDUP = 2  # at which an operand that a batch shares is read again
 _PER_MATRIX = 0.0019  # the least that a matrix of a batch costs
 
 # Operands that are not 16-byte aligned throughout get older kernels. By their alignment, this
@@ -69,12 +70,13 @@ def serial_time(k: int, dtype: DType, compute: str) -> float:
 def _gemm(g: Gemm, machine: Machine) -> float:
     dtype = g.matrices["A"].dtype
     unit = _unit(dtype, g.compute)
-    traffic, align = 0, 16
+    traffic, cached, align = 0, 0, 16
     for role in "ABCD":
         if matrix := g.matrices.get(role):
             rows, columns = g.extents(role)
             bits = matrix.dtype.bits
             traffic += rows * columns * bits // 8 * (g.batch if matrix.stride else 1)
+            cached += rows * columns * bits // 8 * g.batch
             align = math.gcd(align, matrix.align, math.gcd(matrix.ld, rows) * bits // 8)
     wide, narrow = max(g.m, g.n), min(g.m, g.n)
     tile_m, tile_n, tile_k = unit.tile
@@ -82,15 +84,16 @@ def _gemm(g: Gemm, machine: Machine) -> float:
     work *= round_up(narrow, tile_n) if narrow > 1 else 2  # vectors have kernels of their own
     speed = machine.double_speed if unit is _DOUBLE else machine.speed
     arithmetic = work * (4 if dtype.kind == "complex" else 1) / (unit.rate * speed)
-    memory = traffic / machine.bandwidth
+    memory = max(traffic, cached / _L2_SPEEDUP) / machine.bandwidth
     serial = g.k * unit.latency
     if g.batch == 1:  # cuBLASLt splits K itself, but only for a single matrix
-        serial /= max(1, machine.multiprocessors // (ceil_div(g.m, 64) * ceil_div(g.n, 64)))
+        idle = machine.multiprocessors // (ceil_div(g.m, 64) * ceil_div(g.n, 64))
+        serial /= max(1, min(idle, g.k // 256))
     if align < 16 and unit not in (_SINGLE, _DOUBLE) and narrow > 1:
         slower, thirstier = _MISALIGNED[align]
         arithmetic, memory, serial = arithmetic * slower, memory * thirstier, serial * slower
     floor = g.batch * _PER_MATRIX / machine.speed
-    return LAUNCH + max(arithmetic, memory, serial, floor) + 0.1 * min(arithmetic, memory)
+    return 2 * LAUNCH + max(arithmetic, memory, serial, floor) + 0.1 * min(arithmetic, memory)
 
 
 def _bytes(shape: Shape, view: View) -> int:

@@ -1,14 +1,18 @@
 """The folder where blasplan keeps compiled kernels and tuning results."""
 
+import functools
 import os
 import uuid
 from pathlib import Path
 
 
-def cache_folder() -> Path:
+def cache_folder(part: str) -> Path:
     chosen = os.environ.get("BLASPLAN_CACHE_DIR")
-    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(chosen or f"{base}/blasplan"))
+    base = chosen or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/blasplan"
+    return _joined(os.path.expanduser(base), part)
+
+
+_joined = functools.lru_cache(maxsize=8)(Path)  # every new plan asks, and a Path is slow to make
 
 
 def write_atomically(path: Path, content: bytes) -> None:

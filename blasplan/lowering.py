@@ -68,7 +68,7 @@ def _operand_views(
     return {role: _spread(view, last, rank) for role, view in views.items()}
 
 
-def _formula(problem: Problem) -> Formula:
+def _formula(problem: Problem, machine: Machine) -> Formula:
     options, out = problem.options, problem.out.dtype
     assert options.compute is not None
     wide = accumulator(options.compute, passes.math_type(problem.a.dtype, problem.b.dtype))
@@ -79,6 +79,7 @@ def _formula(problem: Problem) -> Formula:
         options.activation_grad is not None,
         "out_scale" in problem.host_scalars,
         Constant.highest(out) if out.is_fp8 else None,
+        precise=machine.is_gpu and options.strategy != "direct",
     )
 
 
@@ -125,6 +126,10 @@ def lower(problem: Problem, machine: Machine) -> Lowered:
                 after += steps
                 del views[name]
     if empty:
+        if out.scheme and out.scheme.block is None:  # these scales exist without any values
+            after.append(passes.clear(shape, views["out_blocks"]))
+        if "out_global" in views:
+            after.append(passes.clear(shape, views["out_global"]))
         return Lowered(before, None, sums, after)
 
     assert options.compute is not None
@@ -133,7 +138,7 @@ def lower(problem: Problem, machine: Machine) -> Lowered:
         schemes = {name: scheme for name, scheme in schemes.items() if name == "out"}
         views = {r: v for r, v in views.items() if r[:2] not in ("a_", "b_") or r in SUMS}
     inputs = input_types(a.dtype, b.dtype, options.compute, machine.has_fp8)
-    formula = _formula(problem)
+    formula = _formula(problem, machine)
     p = Product(shape, views, formula, options.compute, inputs, options.fast_accum, schemes)
     return Lowered(before, (p if "out" in schemes else p.coalesced()).row_major(), sums, after)
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Unpack
 
-from ._call import Call, Router
+from ._call import Call, Router, call_directly
 from .arguments import CallArguments
 from .compiled import Compiled, compile_problem
 from .describe import describe
@@ -16,6 +16,7 @@ from .tracing import tracer
 _MAX_ROUTES = 32
 
 
+@call_directly
 class Plan:
     """A product that is ready to launch. Make one with `plan_matmul`.
 

@@ -15,6 +15,7 @@ from .problem import Problem
 from .schedule import Builder, Note, Schedule
 from .search import Search, first_of
 from .steps import Algorithm
+from .strategies.blockwise import UNTRIED
 from .strategies.proposal import Proposal
 
 _MAX_ALGORITHMS = 8
@@ -86,7 +87,11 @@ def choices(problem: Problem, engine: Engine) -> Iterator[Choice]:
         search = Search(engine.machine, name)
         with contextlib.suppress(UnsupportedError):
             _schedule(problem, engine, Choice(name), search)
-            found += [(cost, Choice(name, variant)) for variant, cost in search.variants.items()]
+            found += [
+                (cost, Choice(name, variant))
+                for variant, cost in search.variants.items()
+                if pinned or not variant.startswith(UNTRIED)
+            ]
     found.sort(key=lambda entry: entry[0])
     bound = math.inf if pinned or not found else _HOPELESS * found[0][0] + 10
     yield from (choice for cost, choice in found if cost <= bound)

@@ -12,6 +12,7 @@ from .schedule import Builder, Note
 from .strategies.proposal import Context, Proposal
 
 _PLAIN = tuple(strategies.FOR_PLAIN)
+_FOLLOWING = {name: _PLAIN[i + 1 :] for i, name in enumerate(_PLAIN)}
 # Through these a quantized product reaches a pinned strategy that needs it plainer.
 _ON_THE_WAY = {"direct": ("scaled",), "quantize": ()}
 
@@ -89,8 +90,9 @@ class Search:
 
     def _ask(self, name: str, p: Product, pin: str | None) -> Iterator[Proposal]:
         pinned = name == pin
-        following = _PLAIN[_PLAIN.index(name) + 1 :] if name in _PLAIN else _PLAIN
-        solve = partial(self._solve, plain=following, pin=None if pinned else pin)
+        solve = partial(
+            self._solve, plain=_FOLLOWING.get(name, _PLAIN), pin=None if pinned else pin
+        )
         for proposal in strategies.ALL[name](p, Context(self._machine, solve, pinned)):
             if pinned:
                 self.variants.setdefault(proposal.variant, proposal.cost)

@@ -28,6 +28,7 @@ class Formula(NamedTuple):
     host_out_scale: bool = False
     limit: Constant | None = None  # the magnitude at which `out` saturates
     finite_amax: bool = False  # leave infinities out of amax
+    precise: bool = False  # rules out cuBLASLt's float64 GELU, which has only ten digits
 
 
 class Pass(NamedTuple):

@@ -55,14 +55,13 @@ class View(NamedTuple):
 
     def restride(self, strides: Shape, blocks: Shape | None = None) -> "View":
         slot, dtype, _, offset, align, conj, neg, _ = self
-        return View(slot, dtype, strides, offset, align, conj, neg, blocks)
+        return tuple.__new__(View, (slot, dtype, strides, offset, align, conj, neg, blocks))
 
     def pick(self, axes: "tuple[int, ...] | list[int]") -> "View":
         """The view over just these axes, in this order."""
         strides, blocks = self.strides, self.blocks
         return self.restride(
-            tuple([strides[axis] for axis in axes]),
-            blocks and tuple([blocks[axis] for axis in axes]),
+            tuple(map(strides.__getitem__, axes)), blocks and tuple(map(blocks.__getitem__, axes))
         )
 
     def distance(self, axis: int, count: int) -> int:

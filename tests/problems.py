@@ -225,9 +225,8 @@ class RandomProblem:
         # Roundings add up, and a zero stride makes them all lean one way.
         return ref.TERM_ERROR[mode] * max(1, self.left.shape[-1] ** 0.5 / 3)
 
-    def check(self, result, fused=False):
-        """`fused` rules out the one more rounding that a pass after the product may cause."""
-        dtype, unit = self.types[2], self._term_error()
+    def check(self, result, plan):
+        dtype, unit, leeway = self.types[2], self._term_error(), ref.leeway(plan)
         found = {name: placed.read() for name, placed in self.outputs.items()}
         for placed in self.inputs.values():
             placed.assert_untouched()
@@ -242,17 +241,21 @@ class RandomProblem:
             map(np.abs, self.addends)
         )
         error = unit * size
-        if dtype in ("bfloat16", "float16") and not fused:
-            error = error + ref.rounding(dtype, self.alpha * self.product)
+        if dtype in ("bfloat16", "float16") and leeway.rounds_twice:
+            terms = self.alpha * self.product, *self.addends
+            error = error + ref.rounding(dtype, sum(map(np.abs, terms)))
+        elif dtype in ("bfloat16", "float16") and plan.strategy not in ("direct", "small"):
+            error = error + ref.rounding(dtype, self.alpha * self.product)  # ahead of a pass
         if self.activation == "relu" and "aux" in found:
             certain = np.abs(y) > error
             assert np.array_equal(ref.unpack_mask(found["aux"], y.shape)[certain], (y > 0)[certain])
         elif "aux" in found:
             ref.assert_within(found["aux"], y, error, "aux")
         if self.activation:
-            y, error = ref.ACTIVATIONS[self.activation](y), 1.2 * error
+            y, error = ref.ACTIVATIONS[self.activation](y), 1.2 * error + leeway.gelu * np.abs(y)
         if self.slope is not None:
-            y, error = y * self.slope, 1.2 * error + 1e-10 * size * (dtype != "int32")
+            error = 1.2 * error + 1e-10 * size * (dtype != "int32") + leeway.slope * np.abs(y)
+            y = y * self.slope
         if "amax" in found:
             ref.assert_within(
                 found["amax"], np.abs(y).max(initial=0), np.max(error, initial=0), "amax"
@@ -299,7 +302,7 @@ def run(problem, plan=None):
             result = planned(problem.a, problem.b, **problem.call_arguments())
         else:
             result = bp.matmul(problem.a, problem.b, **arguments)
-        problem.check(result, fused=planned.strategy in ("direct", "small"))
+        problem.check(result, planned)
     except Exception as error:
         error.add_note(f"{problem}\n{planned.explain()}")
         raise

@@ -330,9 +330,9 @@ class RandomQuantizedProblem(RandomProblem):
     def _term_error(self):
         return term_error(self.lib, self.plan, self.types[:2])
 
-    def check(self, result, fused=False):
+    def check(self, result, plan):
         if self.out is None:
-            return super().check(result, fused)
+            return super().check(result, plan)
         assert result is self.out.array
         for placed in self.inputs.values():
             placed.assert_untouched()

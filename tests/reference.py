@@ -1,6 +1,8 @@
 """What a product should be, in float64, and how far from that each element may lie."""
 
 import math
+import re
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -29,6 +31,27 @@ TERM_ERROR = {
     "fp8": 2.0**-9,  # Hopper's FP8 tensor cores keep 13 bits of each running sum
     "i32": 0.0,
 }
+
+
+class Leeway(NamedTuple):
+    """What the epilogues of cuBLASLt itself add to the error, as docs/limits.md states it."""
+
+    rounds_twice: bool = False  # the epilogue is a second kernel, over a 16-bit result
+    gelu: float = 0.0  # times the magnitude of the pre-activation
+    slope: float = 0.0  # in the derivative of GELU
+
+
+def leeway(plan):
+    """None of it applies on the host, or to blasplan's own kernels."""
+    text = plan.explain()
+    fused = re.findall(r"compute (\w+), fused: ([A-Z_]+).*\[algorithm (\d+)", text)
+    twice = any(name.startswith("D") or algorithm != "66" for _, name, algorithm in fused)
+    for compute, name, _ in fused:
+        if "GELU" in name and compute != "f64":
+            return Leeway(twice, 2.0**-17, 2.0**-15)
+        if "GELU" in name and plan.options["strategy"] == "direct":
+            return Leeway(twice, 2.0**-31, 2.0**-31)
+    return Leeway(twice)
 
 
 def derivative(name, x):
@@ -75,7 +98,7 @@ def assert_within(found, expected, error, what="out"):
         )
 
 
-def assert_product(found, a, b, *, plus=0, activation=None, mode=None, twice=False):
+def assert_product(found, a, b, *, plus=0, activation=None, mode=None, twice=False, plan=None):
     """`twice` allows the one more rounding of a pass after the product."""
     mode = mode or ("f64" if np.asarray(a).dtype.name in ("float64", "complex128") else "f32")
     a, b, plus = wide(a), wide(b), wide(plus)
@@ -84,7 +107,8 @@ def assert_product(found, a, b, *, plus=0, activation=None, mode=None, twice=Fal
     error = error + twice * rounding(found.dtype, product)
     expected = product + plus
     if activation:
-        expected, error = ACTIVATIONS[activation](expected), 1.2 * error
+        error = 1.2 * error + (leeway(plan).gelu if plan else 0) * np.abs(expected)
+        expected = ACTIVATIONS[activation](expected)
     assert_within(found, expected, error)
 
 

@@ -240,15 +240,19 @@ def test_gradient_epilogues_of_thin_products(lib, new, name, a, b):
     product = ref.wide(a.values) @ b.values
     out, bias_grad = new.poisoned(product.shape), new.poisoned((40,))
     aux = bp.empty_aux(out.array, name)
-    bp.matmul(a.array, b.array, bias=bias.array, activation=name, aux=aux, out=out.array)
-    assert_product(out.read(), a.values, b.values, plus=bias.values, activation=name)
+    arguments = {"bias": bias.array, "aux": aux, "out": out.array}
+    plan = bp.plan_matmul(a.array, b.array, activation=name, **arguments)
+    plan(a.array, b.array, **arguments)
+    assert_product(out.read(), a.values, b.values, plus=bias.values, activation=name, plan=plan)
 
     before = product + bias.values
     expected = product * (before > 0 if name == "relu" else ref.derivative(name, before))
     out = new.poisoned(product.shape)
     arguments = {"aux": aux, "bias_grad": bias_grad.array, "out": out.array}
-    bp.matmul(a.array, b.array, activation_grad=name, **arguments)
+    plan = bp.plan_matmul(a.array, b.array, activation_grad=name, **arguments)
+    plan(a.array, b.array, **arguments)
     error = 4 * ref.TERM_ERROR["f32"] * (np.abs(a.values) @ np.abs(b.values))
+    error = error + ref.leeway(plan).slope * np.abs(product)
     ref.assert_within(out.read(), expected, error)
     total, bound = (x.reshape(-1, 40).sum(0) for x in (expected, error))
     ref.assert_within(bias_grad.read(), total, bound, "bias_grad")
@@ -342,3 +346,10 @@ class TestRefusals:
         b = Maker(lib).random((2, 2)).array
         error = refused(lib, bp.UnsupportedError, "a has an axis of 2147483648.*limit", a, b)
         assert error.reason is bp.Refusal.LIMIT
+
+
+def test_a_host_array_may_start_at_any_byte():
+    values = ref.random(np.random.default_rng(0), (3, 20, 20), "float32")
+    a = np.frombuffer(b"\0" + values.tobytes(), np.float32, offset=1).reshape(values.shape)
+    assert not a.flags.aligned
+    assert_product(bp.matmul(a, a), values, values)

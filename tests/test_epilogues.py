@@ -73,8 +73,10 @@ def check_epilogue(lib, options, names, batch, dtype, strategy, shared_b=False):
     bias = wide(x["bias"].values) if "bias" in x else 0
     unit = ref.TERM_ERROR["f64" if dtype == "float64" else "f32"]
     y, size = left @ right + bias, np.abs(left) @ np.abs(right) + np.abs(bias)
-    error = unit * size
-    if dtype == "bfloat16" and strategy != "direct":
+    error, leeway = unit * size, ref.leeway(plan)
+    if "16" in dtype and leeway.rounds_twice:
+        error = error + ref.rounding(dtype, np.abs(left @ right) + np.abs(bias))
+    elif dtype == "bfloat16" and strategy != "direct":
         error = error + ref.rounding(dtype, left @ right)
     if forward == "relu" and "aux" in x:
         certain = np.abs(y) > error
@@ -82,11 +84,12 @@ def check_epilogue(lib, options, names, batch, dtype, strategy, shared_b=False):
     elif forward and "aux" in x:
         assert_within(x["aux"].read(), y, error, "aux")
     if forward:
-        y, error = ref.ACTIVATIONS[forward](y), 1.2 * error
+        y, error = ref.ACTIVATIONS[forward](y), 1.2 * error + leeway.gelu * np.abs(y)
     elif backward == "relu":
         y = y * ref.unpack_mask(x["aux"].values, shape)
     elif backward:
-        y, error = y * ref.derivative(backward, wide(x["aux"].values)), 1.2 * error + 1e-10 * size
+        error = 1.2 * error + 1e-10 * size + leeway.slope * np.abs(y)
+        y = y * ref.derivative(backward, wide(x["aux"].values))
     assert_within(x["out"].read(), y, error)
     sums = {
         "bias_grad": (y, error + ref.rounding(dtype, y), -2),
@@ -107,6 +110,12 @@ def test_cublaslt_fuses_its_epilogues(engine, name, batch, dtype):
     plan = check_epilogue(engine, *EPILOGUES[name], batch, dtype, "direct")
     assert fused_epilogue(plan) == name
     assert "pass" not in plan.explain()
+
+
+@pytest.mark.parametrize("name", ["GELU_AUX_BIAS", "DGELU_BGRAD"])
+def test_float64_gelu_keeps_all_its_digits_by_default(engine, name):
+    plan = check_epilogue(engine, *EPILOGUES[name], (3,), "float64", None)
+    assert ref.leeway(plan) == ref.Leeway()
 
 
 @pytest.mark.parametrize("name", EPILOGUES | UNFUSABLE)
@@ -198,11 +207,11 @@ class TestRelu:
         bp.matmul(a, b, activation="relu", strategy=strategy, out=out, **arguments)
         return wide(lib.host(out))
 
-    def test_the_mask_has_the_low_bit_first_and_is_clear_at_zero(self, engine, dtype, strategy):
+    def test_the_mask_has_the_low_bit_first_and_is_set_at_zero(self, engine, dtype, strategy):
         signs = np.random.default_rng(0).integers(-1, 2, (2, 8, 24))
         aux = engine.poisoned((2, 8, 16), "uint8")
         assert np.array_equal(self.relu(engine, signs, dtype, strategy, aux=aux), signs > 0)
-        expected = np.packbits(signs > 0, axis=-1, bitorder="little")
+        expected = np.packbits(signs >= 0, axis=-1, bitorder="little")
         assert np.array_equal(engine.host(aux)[..., :3], expected)
 
     def test_nan_comes_through(self, engine, dtype, strategy):

@@ -185,3 +185,10 @@ def test_bias_gradient_from_the_weights_product(torch_lib, shapes, transposed):
         lambda a, b, bias: a @ b + bias,
         (a, b, bias),
     )
+
+
+def test_relu_has_the_slope_that_torch_gives_it_at_zero(torch_lib):
+    signs = torch.randint(-1, 2, (2, 16, 24), generator=torch.Generator().manual_seed(0))
+    x = signs.float().to(torch_lib.device).requires_grad_()
+    y = bp.matmul(x, torch.eye(24, device=x.device), activation="relu")
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], (x > 0).float())

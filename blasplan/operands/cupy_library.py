@@ -3,6 +3,7 @@
 from typing import Any
 
 import cupy
+import cupy_backends.cuda.stream
 
 from ..dtypes import BY_NAME
 from .libraries import ArrayView, element_strides, register_array_library
@@ -29,13 +30,16 @@ def _empty(like: Any, shape: tuple[int, ...], dtype: str, stream: int | None) ->
     if stream is not None:  # the pool hands out memory that is only free on the current stream
         with cupy.cuda.Stream.from_external(_Handle(stream)):
             return _empty(like, shape, dtype, None)
-    if dtype.startswith("float8"):  # CuPy can view these types, but not allocate them
-        return cupy.ndarray(shape, cupy.uint8).view(BY_NAME[dtype].numpy)
-    return cupy.ndarray(shape, BY_NAME[dtype].numpy)
+    wanted = BY_NAME[dtype]
+    if wanted.bits == 8:  # CuPy can view the FP8 types, but not allocate them
+        return cupy.ndarray(shape, cupy.uint8).view(wanted.numpy)
+    return cupy.ndarray(shape, wanted.numpy)
 
 
 def _stream(device: int) -> Any:
     return cupy.cuda.get_current_stream(device).ptr
 
 
+# The same as a C function, which the hot path calls instead if this CuPy has it.
+vars(_stream)["capsule"] = cupy_backends.cuda.stream.__pyx_capi__.get("get_stream_ptr")
 register_array_library(cupy.ndarray, view=_view, empty=_empty, stream=_stream)

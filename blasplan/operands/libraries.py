@@ -67,7 +67,7 @@ def register_array_library(
     - `stream(device)` is the handle of the current stream. Without it, the default one is used.
     - `is_lazy(x)` opts in to the DLPack C exchange API, which then stands in for `view` and
       `stream`. It says whether a real array's memory differs from its values, so needs `view`.
-    - `written(x)` is told of each array that a call has written.
+    - `written(arrays)` is given a tuple of the caller's arrays that a call has written.
     """
     if not isinstance(array_type, type):
         raise TypeError(f"array_type must be a class, not {array_type!r}")

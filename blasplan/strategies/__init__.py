@@ -26,8 +26,8 @@ FOR_QUANTIZED: dict[str, Strategy] = {
     "dequantize": dequantize.propose,
 }
 FOR_PLAIN: dict[str, Strategy] = {
-    "small": small.propose,
     "fold": fold.propose,
+    "small": small.propose,
     "split_k": split_k.propose,
     "pad": pad.propose,
     "direct": direct.propose,

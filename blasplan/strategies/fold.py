@@ -18,7 +18,8 @@ from .rewriting import Rewrite, rewriting
 from .staging import defer_epilogue
 from .translate import contiguous_axis, result_matrix
 
-_THIN = 64  # fewer rows than this leave tensor-core tiles partly empty
+_THIN = 128  # fewer rows than this leave cuBLASLt's best tiles partly empty
+_OTHER = {"a": ("b", "b_scale", "b_blocks"), "b": ("a", "a_scale", "a_blocks")}
 
 
 def _merge(p: Product, axis: int, free: int) -> Product | None:
@@ -39,9 +40,12 @@ def _merge(p: Product, axis: int, free: int) -> Product | None:
 
 
 def _own_axes(p: Product, role: str) -> list[int]:
-    """The batch axes along which the other operand stays the same."""
-    other = p.views["b" if role == "a" else "a"].strides
-    return [axis for axis, n in enumerate(p.shape[:M]) if n > 1 and not other[axis]]
+    """The batch axes along which the other operand, scales and all, stays the same."""
+    axes = [axis for axis, extent in enumerate(p.shape[:M]) if extent > 1]
+    for name in _OTHER[role]:
+        if view := p.views.get(name):
+            axes = [axis for axis in axes if not view.strides[axis]]
+    return axes
 
 
 def folded(p: Product) -> Product:

@@ -16,7 +16,7 @@ from ..views import ceil_div, put, scratch_view
 from .proposal import Context, Proposal
 from .rewriting import Rewrite, rewriting
 
-_MIN_PART = 128  # shorter parts spend more on their partial sums than they save
+_MIN_PART = 256  # shorter parts spend more on their partial sums than they save
 
 
 def _split(p: Product, parts: int) -> Rewrite:
@@ -68,7 +68,7 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     counts = [ideal] if ideal > 1 else []
     if context.pinned:
         counts = [n for n in dict.fromkeys((max(ideal, 2), ideal // 2, ideal * 2, 4)) if 1 < n <= k]
-    elif not counts and k > 8 * _MIN_PART and k % 8 and uses_tensor_cores(p.inputs[0], p.compute):
+    elif not counts and k > 4 * _MIN_PART and k % 8 and uses_tensor_cores(p.inputs[0], p.compute):
         counts = [1]  # only cuts off the odd end, so that an aligned operand needs no padding
     if not counts:
         raise UnsupportedError(Refusal.SHAPE, "K is short, or there are tiles enough without it")

@@ -5,7 +5,7 @@ D = out.T, A = b.T and B = a.T. Its m is our N, and its n is our M.
 """
 
 from .. import passes
-from ..dtypes import BF16, BIT, F16, F32, DType
+from ..dtypes import BF16, BIT, F16, F32, F64, DType
 from ..errors import Refusal, UnsupportedError
 from ..limits import ALIGNMENT, MAX_BATCH, MAX_EXTENT
 from ..product import FREE_AXIS, K, M, N, Product
@@ -105,6 +105,8 @@ def _epilogue(p: Product, matrices: dict[str, Matrix], bias_type: DType) -> str:
         raise _unfused(f"cuBLASLt has no epilogues for {p.inputs[0]}")
     if formula.activation not in (None, "relu", "gelu"):
         raise _unfused(f"cuBLASLt cannot fuse {formula.activation}")
+    if formula.activation == "gelu" and formula.precise and p.accumulator is F64:
+        raise _unfused("cuBLASLt's float64 GELU has only ten digits")
     vector = vectors[0] if vectors else None
     allowed = ("bias_grad",) if formula.gradient else ("bias",) if formula.activation else vectors
     if len(vectors) > 1 or vector not in (None, *allowed):
@@ -239,7 +241,7 @@ def _translate(p: Product, tabled: bool) -> list[Step]:
 
     *_, m, n, k = p.shape
     host_alpha = formula.factor is not None
-    fast_accum = p.fast_accum and inputs.is_fp8
+    fast_accum = p.fast_accum and inputs.is_fp8 and not p.block_modes  # those have no fast form
     gemm = Gemm(
         *(n, m, k, p.batch, trans_a, trans_b, matrices, p.compute, p.accumulator),
         *(host_alpha, epilogue, scale_modes, fast_accum, tabled),

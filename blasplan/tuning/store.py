@@ -82,10 +82,6 @@ def _path(folder: Path, key: dict[str, Any]) -> Path:
     return folder / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.json"
 
 
-def _folder() -> Path:
-    return cache_folder() / "tuning"
-
-
 def save(result: Result) -> None:
     problem, choice = result.winner.problem, result.winner.choice
     _winners[problem] = choice
@@ -99,7 +95,7 @@ def save(result: Result) -> None:
         "microseconds": round(result.microseconds, 2),
         "default_microseconds": round(result.default_microseconds, 2),
     }
-    path = _path(_folder(), key)
+    path = _path(cache_folder("tuning"), key)
     try:
         write_atomically(path, json.dumps(record, indent=1).encode())
     except OSError as error:
@@ -136,7 +132,7 @@ def _parse(path: Path, key: dict[str, Any]) -> Choice:
 
 def compile_best(problem: Problem) -> Compiled:
     """The tuned plan for a problem if there is a sound one, and else the default."""
-    choice, folder = _winners.get(problem), _folder()
+    choice, folder = _winners.get(problem), cache_folder("tuning")
     if choice is not None:
         return compile_problem(problem, choice)
     if os.path.isdir(folder) and os.path.exists(path := _path(folder, key := _key(problem))):

@@ -71,7 +71,7 @@ bp.register_array_library(
     empty=_empty,
     stream=_stream,
     is_lazy=torch.Tensor.is_neg,
-    written=torch.autograd.graph.increment_version,
+    written=torch._C._increment_version,
     interceptor=bp.Interceptor(operator.attrgetter("requires_grad"), _wants, intercept),
 )
 for _function, _name in ACTIVATIONS:

@@ -37,14 +37,14 @@ class BlasplanMatmul(torch.autograd.Function):
     def forward(ctx: Any, a: Tensor, b: Tensor, c: Any, bias: Any, call: Any) -> Any:
         """`c` and `bias` are here for autograd to see; the call's arguments hold them too."""
         function, operands, arguments, given = call
-        aux = None
-        if activation := given.get("activation"):  # needs aux, so another plan than the caller's
+        if activation := given.get("activation"):
             given["activation"] = activation = name_of(activation)
-            aux = products.new_aux(a, b, result_dtype(a, b, given.get("out_dtype")), activation)
+        if products.needs_aux(activation):  # and so another plan than the caller's
+            aux = products.new_aux(a, b, result_dtype(a, b, given.get("out_dtype")))
             out = bypass(bp.matmul, *operands, aux=aux, **given)
         else:
-            out = bypass(function, *operands, **arguments)
-        gradients.save(ctx, a, b, aux, given)
+            aux = out = bypass(function, *operands, **arguments)
+        gradients.save(ctx, a, b, aux if activation else None, given)
         return out
 
     @staticmethod

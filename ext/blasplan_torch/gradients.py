@@ -12,7 +12,7 @@ from torch import Tensor
 
 import blasplan as bp
 
-from . import ops
+from . import ops, products
 from .arguments import OPTIONS
 
 
@@ -106,7 +106,10 @@ def backward(
                 bp.Refusal.GRADIENT,
                 f"a fused {kept['activation']} is differentiable only once; apply it with torch",
             )
-        grad = calls.activation_backward(grad, aux, kept["activation"])
+        if products.needs_aux(kept["activation"]):
+            grad = calls.activation_backward(grad, aux, kept["activation"])
+        else:
+            grad = torch.ops.aten.threshold_backward(grad, aux, 0)
     options = {}
     for name in ("alpha", "compute", "max_workspace"):
         if name in kept:
@@ -153,7 +156,8 @@ def _save_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
     given["beta"] = beta if beta_array is None else beta_array
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    save(ctx, a, b, output[1] if keep_aux else None, given)
+    aux = output[0] if given["activation"] == "relu" else output[1]
+    save(ctx, a, b, aux if keep_aux else None, given)
 
 
 def _operator_backward(ctx: Any, grad: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:

@@ -15,10 +15,8 @@ from .bypass import bypass
 
 
 def _aux(a: Tensor, b: Tensor, keep: bool, activation: str | None, dtype: torch.dtype) -> Tensor:
-    if not (keep and activation):
-        return a.new_empty(0)
-    aux = products.new_aux(a, b, dtype, activation)
-    return aux.zero_() if activation == "relu" else aux  # the mask's padding is never written
+    needed = keep and products.needs_aux(activation)
+    return products.new_aux(a, b, dtype) if needed else a.new_empty(0)
 
 
 @torch.library.custom_op(
@@ -39,7 +37,7 @@ def matmul(*inputs: Any) -> tuple[Tensor, Tensor]:
         bias=bias,
         alpha=alpha if alpha_array is None else alpha_array,
         beta=beta if beta_array is None else beta_array,
-        aux=aux if keep_aux and options["activation"] else None,
+        aux=aux if keep_aux and products.needs_aux(options["activation"]) else None,
         **options,
     )
     return out, aux

@@ -26,13 +26,14 @@ def result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
     return (*batch, *left[-2:-1], *right[1:][-1:])
 
 
-def new_aux(a: Tensor, b: Tensor, dtype: torch.dtype, activation: str) -> Tensor:
+def needs_aux(activation: str | None) -> bool:
+    """ReLU is differentiated from its result: torch's slope at 0 is 0, and the mask's is 1."""
+    return activation not in (None, "relu")
+
+
+def new_aux(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     """As `bp.empty_aux`, but before the result exists, and for fake tensors too."""
-    shape = result_shape(a, b)
-    if activation == "relu":
-        columns = shape[-1] if shape else 1
-        return a.new_empty((*shape[:-1], (columns + 127) // 128 * 16), dtype=torch.uint8)
-    return a.new_empty(shape, dtype=dtype if dtype.itemsize > 1 else torch.bfloat16)
+    return a.new_empty(result_shape(a, b), dtype=dtype if dtype.itemsize > 1 else torch.bfloat16)
 
 
 @functools.lru_cache(maxsize=256)

@@ -52,7 +52,7 @@ def binary_of(source: Source, capability: tuple[int, int]) -> bytes:
     """The kernel's cubin. A cached one starts with its own digest, so damage is only a miss."""
     text, architecture = text_of(source), "sm_{}{}".format(*capability)
     name = hashlib.sha256(f"{_version()} {architecture} {text}".encode()).hexdigest()[:32]
-    path = cache_folder() / "kernels" / f"{name}.bin"
+    path = cache_folder("kernels") / f"{name}.bin"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:

@@ -8,10 +8,11 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...dtypes import C128, I8
+from ...dtypes import C128, F16, I8
 from ...steps import Algorithm, Gemm
 
 _NVJET = 66  # the algorithm that serves nearly everything on Hopper and later
+_OLDER = (23, 24)  # those for operands that are not aligned
 _UNFIXED = 10**9
 _PATCHED_LATER = ((120603, 120805), (120900, 120902), (130000, 130101), (130200, 130202))
 _SMALL_CLUSTERS = (2, 3, 5)  # the shapes 1x1x1, 2x1x1 and 1x2x1
@@ -125,6 +126,18 @@ DEFECTS = (
         ((0, 120804),),
         None,
         lambda g, _: 1 in (g.m, g.n) and ("bias" in g.matrices or g.m * g.n * g.k >= 2**31),
+    ),
+    Defect(
+        "seen on an H100",
+        "the older split-K kernels round to float16, and overflow, before they add a bias",
+        ((0, _UNFIXED),),
+        None,
+        lambda g, algorithm: (
+            algorithm.id in _OLDER
+            and algorithm.split_k > 1
+            and "bias" in g.matrices
+            and g.matrices["D"].dtype is F16
+        ),
     ),
     # Not a bug, but the schemes other than "none" and "compute type" round each partial sum.
     Defect(

@@ -38,7 +38,7 @@ def assign(setter: Callable[..., None], target: int, attribute: int, value: Any)
 
 
 def _scale_mode(name: str) -> ctypes.c_int32:
-    return ctypes.c_int32(lt.MatmulMatrixScale[name.upper()])
+    return ctypes.c_int32(lt.MatmulMatrixScale[name])
 
 
 class Descriptors:

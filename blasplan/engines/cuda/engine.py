@@ -13,7 +13,7 @@ from ...errors import CudaError, Refusal, UnsupportedError
 from ...schedule import Schedule
 from ...steps import Gemm, Kernel, Loop, Step
 from ...views import Slot
-from ..host import rules
+from .. import rules
 from ..interface import Bench
 from . import replay
 from .bench import open_bench
@@ -42,6 +42,7 @@ class CudaEngine:
         self._context = call(cu.cuDevicePrimaryCtxRetain, self._device)
         self.name: str = call(cu.cuDeviceGetName, 128, self._device).partition(b"\0")[0].decode()
         self.machine = self._measure()
+        self.is_hopper = self.machine.capability >= (9, 0)
         self._functions: dict[Source, int] = {}
         self._compiling = threading.Lock()
         with self.planning():
@@ -95,7 +96,9 @@ class CudaEngine:
             return _launch.Repeat([self._load(s, slots) for s in step.body], step.repeats, advances)
         source, blocks, addresses, constants = geometry(step)
         at = [(slots[slot], offset) for slot, offset in addresses]
-        return _launch.Kernel(self._function(source), blocks, THREADS, at, constants)
+        return _launch.Kernel(
+            self._function(source), blocks, THREADS, at, constants, self.is_hopper
+        )
 
     def _function(self, source: Source) -> int:
         """A kernel is never unloaded, because a caller's graph may hold it."""

@@ -11,6 +11,7 @@ from .source import THREADS, Access, Launch, access, launch
 
 _TINY = 4096  # a pass over fewer elements takes the plainest kernel, so that few get compiled
 _PLENTY = 1 << 20  # elements; with fewer, a sum gives each its own thread
+_BYTES_PER_THREAD = 128
 _RUNTIME = 1 << 30  # in place of a stride that is not compiled in
 
 
@@ -112,9 +113,20 @@ def _even(extent: int, most: int) -> int:
 def small_tile(m: int, n: int, k: int, bits: int) -> tuple[int, int]:
     """The rows and columns of the result that one thread computes."""
     run = 128 // bits
-    columns = run if n % run == 0 else _even(n, 4 if bits <= 64 else 2)
-    rows = 1 if m * n <= 16 else _even(m, 4 if columns * bits <= 256 else 2)
-    return rows, min(columns, 8)
+    if m == 1 and k > 32:  # a long row is read only once
+        return 1, n
+    if m * n <= 16:
+        rows, columns = 1, run if n % run == 0 else _even(n, 4 if bits <= 64 else 2)
+    else:  # columns that cannot be moved at once are better spread over threads
+        columns = run if n % run == 0 else _even(n, 2)
+        rows = _even(m, 4)
+    # The operands of all the threads of a multiprocessor must fit its L1 cache together.
+    while rows * columns > 1 and n > 1 and m > 1:
+        threads = ceil_div(m, rows) * ceil_div(n, columns)
+        if (m + n) * k * bits // 8 <= _BYTES_PER_THREAD * threads:
+            break
+        rows, columns = (ceil_div(rows, 2), columns) if rows > 1 else (1, ceil_div(columns, 2))
+    return rows, columns
 
 
 def for_small(step: Small) -> Launch:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...constants import Constant
 from ...dtypes import DType
-from ...views import Slot, View, Views
+from ...views import Slot, View, Views, put
 
 THREADS = 256
 _NARROW_INDEX = 2**30  # below this many threads, indices take 32 bits and divide by multiplying
@@ -23,7 +23,7 @@ class Access(NamedTuple):
 
     role: str
     dtype: DType
-    mode: str  # SAME, STRIDED or RUN
+    mode: str  # SAME, STRIDED, RUN or NIBBLES
     align: int
     conj: bool
     neg: bool
@@ -68,6 +68,10 @@ def access(role: str, view: View, axis: int, width: int, blocked: bool = True) -
         others[axis] = width
         align = view.alignment(*others)
         mode = "RUN" if align else mode
+    elif strides[axis] == 2 and dtype.bits == 4 and blocked:
+        even = [s for s in put(strides, axis, 2 * width) if s != 1]  # a step of 1 picks the nibble
+        align = view.alignment(*even)
+        mode = "NIBBLES" if align else mode
     return Access(role, dtype, mode, align, view.conj, view.neg)
 
 

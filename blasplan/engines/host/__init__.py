@@ -14,8 +14,9 @@ from ...limits import SCRATCH_ALIGNMENT
 from ...schedule import Schedule
 from ...steps import Gemm, Kernel, Loop, Pass, Quantize, Small, Step
 from ...views import Slot, round_up
+from .. import rules
 from ..interface import Bench, Bytes
-from . import gemm, kernels, rules
+from . import gemm, kernels
 from .memory import Memory, raw_bytes
 
 

@@ -45,7 +45,7 @@ def _activate(y: Array, shape: Shape, views: Views, formula: Formula, memory: Me
         gate = _GATES[name][0](x)
         return np.asarray(y * (gate + x * _GATES[name][1](x, gate)))
     if aux:
-        memory.store(aux, shape, y > 0 if name == "relu" else y)
+        memory.store(aux, shape, y >= 0 if name == "relu" else y)
     return np.asarray(np.maximum(y, 0) if name == "relu" else y * _GATES[name][0](y))
 
 

@@ -66,7 +66,7 @@ template <class Op, class W> W value_of(typename Op::Type element) {
     return flip<Op>(convert<W>(widen(element)));
 }
 
-template <class Op, class W> W unpack(uint8 byte, int position) {
+template <class Op, class W> W unpack(uint8 byte, uint32 position) {
     return value_of<Op, W>({uint8(byte >> position * Op::bits % 8 & ((1 << Op::bits) - 1))});
 }
 
@@ -79,7 +79,14 @@ template <class Op, class W> W read(const Args &args, int64 offset) {
 // Read the elements at offset, offset + stride and so on. Those that `has` denies become zero.
 template <class Op, class W, int COUNT, class Has>
 void gather(W (&values)[COUNT], const Args &args, int64 offset, int64 stride, Has has) {
-    if constexpr (Op::mode == RUN) {
+    if constexpr (Op::mode == NIBBLES) {
+        if (has(COUNT - 1)) {
+            auto run = *reinterpret_cast<const Bytes<Op, 2 * COUNT> *>(args.data[Op::slot] + (offset >> 1));
+#pragma unroll
+            for (int j = 0; j < COUNT; ++j) values[j] = unpack<Op, W>(run.bytes[j], offset & 1);
+            return;
+        }
+    } else if constexpr (Op::mode == RUN) {
         stride = 1;
         if (has(COUNT - 1)) {
             const char *first = args.data[Op::slot] + (Op::bits < 8 ? offset * Op::bits >> 3 : offset * (Op::bits / 8));
@@ -107,42 +114,66 @@ template <class Op, class W> void load(W (&values)[V], const Args &args, const P
     gather<Op>(values, args, offset_of<Op>(args, at) + extra, stride, [&](int j) { return at.has(j); });
 }
 
-template <class Op, class W> void store(const W (&values)[V], const Args &args, const Place &at) {
-    using T = typename Op::Type;
-    int64 offset = offset_of<Op>(args, at);
-    int64 stride = Op::mode == RUN ? 1 : at.gap * args.strides[Op::slot][LANE];
-    Run<Op, V> run;
+// The codes of a thread's elements of a type narrower than a byte, lowest bits first.
+template <class Op, class W> uint32 pack(const W (&values)[V]) {
+    uint32 codes = 0;
 #pragma unroll
-    for (int j = 0; j < V; ++j) run.elements[j] = convert<T>(flip<Op>(values[j]));
+    for (int j = 0; j < V; ++j) codes |= uint32(convert<typename Op::Type>(values[j]).code) << j * Op::bits;
+    return codes;
+}
 
-    if constexpr (Op::bits >= 8) {
-        T *first = reinterpret_cast<T *>(args.data[Op::slot]) + offset;
+// The thread owns whole bytes. Those of a mask that is one column wide are its rows.
+template <class Op> void store_codes(uint32 codes, const Args &args, const Place &at) {
+    char *first = args.data[Op::slot] + (offset_of<Op>(args, at) * Op::bits >> 3);
+    if (Op::mode == RUN && at.has(V - 1)) {
+        Bytes<Op, V> run;
+        memcpy(run.bytes, &codes, sizeof(run.bytes));
+        *reinterpret_cast<Bytes<Op, V> *>(first) = run;
+    } else if constexpr (Op::mode == RUN) {
+        codes &= at.has(0) ? (1u << (at.end - at.index[LANE]) * Op::bits) - 1 : 0;
+#pragma unroll
+        for (int j = 0; j < V; j += 8 / Op::bits)
+            if (at.has(j)) first[j * Op::bits / 8] = codes >> j * Op::bits;
+    } else {
+#pragma unroll
+        for (int j = 0; j < V; ++j)
+            if (at.has(j)) first[j * at.gap * args.strides[Op::slot][LANE] / 8] = codes >> j & 1;
+    }
+}
+
+template <class Op, class W> void store(const W (&values)[V], const Args &args, const Place &at) {
+    if constexpr (Op::bits < 8) {
+        store_codes<Op>(pack<Op>(values), args, at);
+    } else {
+        Run<Op, V> run;
+#pragma unroll
+        for (int j = 0; j < V; ++j) run.elements[j] = convert<typename Op::Type>(flip<Op>(values[j]));
+        auto first = reinterpret_cast<typename Op::Type *>(args.data[Op::slot]) + offset_of<Op>(args, at);
         if (Op::mode == RUN && at.has(V - 1)) {
             *reinterpret_cast<Run<Op, V> *>(first) = run;
         } else {
+            int64 stride = Op::mode == RUN ? 1 : at.gap * args.strides[Op::slot][LANE];
 #pragma unroll
             for (int j = 0; j < V; ++j)
                 if (at.has(j)) first[j * stride] = run.elements[j];
         }
-    } else if constexpr (Op::mode == RUN) {  // the thread owns whole bytes
-        Bytes<Op, V> packed = {};
-#pragma unroll
-        for (int j = 0; j < V; ++j)
-            if (at.has(j)) packed.bytes[j * Op::bits / 8] |= run.elements[j].code << j * Op::bits % 8;
-        char *first = args.data[Op::slot] + (offset * Op::bits >> 3);
-        if (at.has(V - 1)) {
-            *reinterpret_cast<Bytes<Op, V> *>(first) = packed;
-        } else {
-#pragma unroll
-            for (int j = 0; j < V; j += 8 / Op::bits)
-                if (at.has(j)) first[j * Op::bits / 8] = packed.bytes[j * Op::bits / 8];
-        }
-    } else {  // the rows of a mask that is one column wide: each has a byte to itself
-#pragma unroll
-        for (int j = 0; j < V; ++j)
-            if (at.has(j)) args.data[Op::slot][(offset + j * stride) * Op::bits >> 3] = run.elements[j].code;
     }
 }
 
 // Saturate, but keep NaN.
-template <class W> W clamp(W x, W low, W high) { return x < low ? low : x > high ? high : x; }
+template <class W> W clamp(W x, W low, W high) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (same<W, float>) {
+        asm("max.NaN.f32 %0, %0, %1; min.NaN.f32 %0, %0, %2;" : "+f"(x) : "f"(low), "f"(high));
+        return x;
+    }
+#endif
+    return x < low ? low : x > high ? high : x;
+}
+
+// Hopper may start a kernel before the one ahead of it ends. Each calls this before any access.
+inline void wait_for_turn() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}

@@ -5,12 +5,24 @@ using Scale = SCALE::Type;
 using Value = OUT::Type;
 constexpr bool SIGNED_PEAK = same<Value, int4>;
 constexpr bool FP8 = same<Value, float8_e4m3fn> || same<Value, float8_e5m2>;
+constexpr bool SATURATES = same<Value, float4_e2m1fn> || (FP8 && __CUDA_ARCH__ >= 890);  // by itself
 
-// An integer that orders values by magnitude, then positive above negative. NaN is the highest,
-// and infinity counts as zero.
+// An integer that orders values by magnitude, then positive above negative. NaN is the highest.
 inline uint32 rank_of(float x) {
-    uint32 word = __float_as_uint(x), doubled = word << 1;
-    return doubled == 0xff000000u ? 0 : SIGNED_PEAK ? doubled | ~word >> 31 : doubled;
+    uint32 word = __float_as_uint(x);
+    return SIGNED_PEAK ? __funnelshift_l(word, word, 1) ^ 1 : word << 1;
+}
+
+// The highest rank, with infinity left out.
+inline uint32 rank_of(const float (&x)[V]) {
+    uint32 rank = 0;
+#pragma unroll
+    for (int j = 0; j < V; ++j) rank = max(rank, rank_of(x[j]));
+    if (rank >> 1 != 0x7f800000) return rank;
+    rank = 0;
+#pragma unroll
+    for (int j = 0; j < V; ++j) rank = max(rank, isinf(x[j]) ? 0 : rank_of(x[j]));
+    return rank;
 }
 
 inline float with_rank(uint32 rank) {
@@ -43,15 +55,15 @@ inline Scale scale_for(float peak, float overall) {
 
 // In GGUF's order, byte i of a block has element i low and element i + 16 high. So a thread's four
 // bytes take four values from each of two threads.
-template <class T> void interleave(float (&values)[V]) {
-    uint32 codes = 0;
+inline uint32 interleave(uint32 codes) {
+    uint32 quarter = threadIdx.x % 4, mixed = 0;
 #pragma unroll
-    for (int j = 0; j < V; ++j) codes |= uint32(convert<T>(values[j]).code) << 4 * j;
-    int quarter = threadIdx.x % 4;
-    uint32 low = __shfl_sync(~0u, codes, quarter / 2, 4) >> 16 * (quarter % 2);
-    uint32 high = __shfl_sync(~0u, codes, quarter / 2 + 2, 4) >> 16 * (quarter % 2);
-#pragma unroll
-    for (int j = 0; j < V; ++j) values[j] = widen(T{uint8((j % 2 ? high : low) >> j / 2 * 4 & 15)});
+    for (int half = 0; half < 2; ++half) {
+        uint32 four = __shfl_sync(~0u, codes, quarter / 2 + 2 * half, 4) >> 16 * (quarter % 2);
+        uint32 pairs = __byte_perm(four, 0, 0x4140);
+        mixed |= ((pairs | pairs << 4) & 0x0f0f0f0f) << 4 * half;
+    }
+    return mixed;
 }
 
 template <class Op> bool is_first(const Args &args, const Place &at) {
@@ -67,6 +79,7 @@ template <class Op> void put(const Args &args, const Place &at, typename Op::Typ
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) blasplan_quantize(const __grid_constant__ Args args) {
+    wait_for_turn();
     const Index pieces = args.axes[0].extent * args.axes[1].extent, lane = threadIdx.x % GROUP;
     const Index block = (Index(blockIdx.x) * THREADS + threadIdx.x) / GROUP;
     const bool live = uint64(block) * pieces < args.count;  // the others still join the shuffles
@@ -93,8 +106,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) blasplan_quantize(const __
 #pragma unroll 4
         for (Index piece = lane; piece < end; piece += GROUP) {
             fetch(piece);
-#pragma unroll
-            for (int j = 0; j < V; ++j) rank = max(rank, rank_of(x[j]));
+            rank = max(rank, rank_of(x));
             if (ONCE) break;
         }
         peak = with_rank(group_max(rank));
@@ -102,23 +114,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) blasplan_quantize(const __
     const Scale scale = scale_for(peak, overall);
     if (live) put<SCALE>(args, at, scale);
 
+    // The reciprocal of a tinier unit is infinite. Only FP8 values repeat the NaN of their scale.
     const float unit = widen(scale) * overall, inverse = 1 / unit;
-    const bool vanishes = fabsf(unit) < 0x1p-127f;  // its reciprocal would be infinite
+    const bool blank = fabsf(unit) < 0x1p-127f || (!FP8 && unit != unit);
 #pragma unroll 4
     for (Index piece = lane; piece < end; piece += GROUP) {
         if (!(ONCE && MEASURES)) fetch(piece);
 #pragma unroll
         for (int j = 0; j < V; ++j) {
-            x[j] = vanishes ? 0 : x[j] * inverse;
-#if __CUDA_ARCH__ >= 890
-            if constexpr (FP8) continue;  // the conversion saturates
-#endif
-            x[j] = clamp<float>(x[j], -fabsf(LIMIT), TOP);
-            if (!FP8 && x[j] != x[j]) x[j] = 0;  // the scale keeps the NaN
-            if (same<Value, int8> || same<Value, int4>) x[j] = rintf(x[j]);
+            x[j] = blank ? 0 : x[j] * inverse;
+            if (!SATURATES) x[j] = clamp<float>(x[j], -fabsf(LIMIT), TOP);
         }
-        if constexpr (HALVES) interleave<Value>(x);
-        store<OUT>(x, args, at);
+        if constexpr (HALVES) store_codes<OUT>(interleave(pack<OUT>(x)), args, at);
+        else store<OUT>(x, args, at);
         if (ONCE) break;
     }
 }

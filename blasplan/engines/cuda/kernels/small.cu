@@ -16,6 +16,7 @@ template <class R> void multiply_add(Complex<R> &sum, Complex<R> x, Complex<R> y
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) blasplan_small(const __grid_constant__ Args args) {
+    wait_for_turn();
     Peak peak;
     Index thread = Index(blockIdx.x) * THREADS + threadIdx.x;
     if (thread < Index(args.count)) {

@@ -2,6 +2,7 @@
 // of the others, `columns` apart.
 
 extern "C" __global__ void __launch_bounds__(THREADS) blasplan_table(const __grid_constant__ Args args) {
+    wait_for_turn();
     Index matrix = Index(blockIdx.x) * THREADS + threadIdx.x;
     if (matrix >= Index(args.count)) return;
     Place at;

@@ -61,6 +61,9 @@ template <int E, int M> uint8 encode(float x) {
     return __float_as_uint(x) >> 31 << (E + M) | __float_as_uint(rounded * rebias) >> (23 - M);
 }
 
+// Adding this to a small float rounds it to a whole number, which the sum's low bits then hold.
+constexpr float WHOLE = 0x1.8p23f;
+
 template <class T> T widen(T x) { return x; }
 inline float widen(float16 x) {
     float y;
@@ -76,7 +79,7 @@ inline float widen(float8_e8m0fnu x) {
     return x.code == 255 ? not_a_number() : __uint_as_float(x.code ? x.code << 23 : 1 << 22);
 }
 inline float widen(float4_e2m1fn x) { return decode<2, 1>(x.code); }
-inline int widen(int4 x) { return x.code - 8; }
+inline float widen(int4 x) { return __uint_as_float(__float_as_uint(WHOLE) | x.code) - (WHOLE + 8); }
 inline int widen(bit x) { return x.code; }
 
 template <class To, class From> To convert(From x) {
@@ -113,19 +116,24 @@ template <class To, class From> To convert(From x) {
     } else if constexpr (same<To, float8_e8m0fnu>) {
         return To{uint8(__float_as_uint(x) >> 23)};
     } else if constexpr (same<To, float4_e2m1fn>) {
-        return To{encode<2, 1>(x)};
+        // The codes of 0, 0.5, 1, 1.5, 2, 3, 4 and 6 lie on the lowest of four lines.
+        float size = fabsf(x), low = fminf(fmaf(size, 2, WHOLE), size + (WHOLE + 2));
+        float code = fminf(low, fminf(fmaf(size, 0.5f, WHOLE + 4), WHOLE + 7));
+        return To{uint8(__float_as_uint(code) & 7 | __float_as_uint(x) >> 28 & 8)};
     } else if constexpr (same<To, int4>) {
-        return To{uint8(int(x) + 8)};
+        return To{uint8(__float_as_uint(x + (WHOLE + 8)) & 15)};
+    } else if constexpr (same<To, int8> && same<From, float>) {
+        return To(__float_as_uint(x + WHOLE));
     } else if constexpr (same<To, bit>) {
-        return To{uint8(x > 0)};
+        return To{uint8(x >= 0)};
     } else {
         return To(x);
     }
 }
 
-// How a thread's several elements of an operand lie: all at one address, a stride apart, or side
-// by side and aligned to ALIGN bytes.
-enum Mode { SAME, STRIDED, RUN };
+// How a thread's several elements of an operand lie: all at one address, a stride apart, side by
+// side and aligned to ALIGN bytes, or as the same nibble of such a run of bytes.
+enum Mode { SAME, STRIDED, RUN, NIBBLES };
 
 template <class T, int SLOT, Mode MODE, int ALIGN, bool CONJ, bool NEG> struct Operand {
     using Type = T;

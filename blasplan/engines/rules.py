@@ -1,11 +1,11 @@
-"""What cuBLASLt refuses, so that a call which the host engine accepts is one that a GPU would."""
+"""What cuBLASLt refuses. The host engine refuses the same, so that it accepts what a GPU would."""
 
 from collections.abc import Iterator
 
-from ...dtypes import BIT, E5M2
-from ...errors import Refusal, UnsupportedError
-from ...limits import MAX_BATCH, MAX_EXTENT
-from ...steps import Gemm
+from ..dtypes import BIT, E5M2
+from ..errors import Refusal, UnsupportedError
+from ..limits import MAX_BATCH, MAX_EXTENT
+from ..steps import Gemm
 
 
 def _rules(g: Gemm) -> Iterator[tuple[bool, str]]:

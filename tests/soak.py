@@ -1,0 +1,169 @@
+"""Long runs on a GPU, with CuPy and torch: `python -m tests.soak random sanitizer threads leaks`."""
+
+import argparse
+import collections
+import gc
+import itertools
+import multiprocessing
+import os
+import random
+import subprocess
+import sys
+import threading
+import traceback
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import blasplan as bp
+
+from . import layouts, problems, quantized_problems
+from .backends import backend
+from .crowd import crowd
+
+MIB = 1 << 20
+
+
+def _problems(library, seeds):
+    """Every fourth is quantized. Counts the strategies that ran, and prints what goes wrong."""
+    counts = collections.Counter()
+    for seed in seeds:
+        draw = random.Random(seed)
+        module, kind = problems, problems.RandomProblem
+        if seed % 4 == 3:
+            module, kind = quantized_problems, quantized_problems.RandomQuantizedProblem
+        problem = kind(draw, backend(library), draw.choice([None] * 4 + [*module.STRATEGIES]))
+        try:
+            if module.run(problem) is None:  # the pin or the limit was refused
+                problem.arguments |= {"strategy": None}
+                problem.arguments.pop("max_workspace", None)
+                counts[module.run(problem)] += 1
+            else:
+                counts[problem.arguments["strategy"] or "default"] += 1
+        except Exception:
+            counts["WRONG"] += 1
+            print(f"seed {seed} on {library}\n{traceback.format_exc(-1)}", flush=True)
+    return counts
+
+
+def random_problems(options):
+    starts, counts = range(options.seed, options.seed + options.count, 100), collections.Counter()
+    libraries = itertools.cycle(options.libraries)
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        for done in pool.map(_problems, libraries, [range(start, start + 100) for start in starts]):
+            counts += done
+            if counts.total() % 2000 == 0:
+                print(f"{counts.total()} problems", file=sys.stderr)
+    print(f"random: {counts.total()} problems, {counts['WRONG']} wrong; {dict(counts)}")
+    return not counts["WRONG"]
+
+
+def under_sanitizer(start, count):
+    """With no pool and no guard bytes, any access past an array is past an allocation."""
+    lib = backend("cupy")
+    lib.xp.cuda.set_allocator(None)
+    layouts.GUARD = 0
+    counts = _problems("cupy", range(start, start + count))
+    x = lib.array(np.random.default_rng(start).normal(size=(2, 136, 1056)), "bfloat16")
+    for name in bp.schemes.__all__:
+        bp.dequantize(bp.quantize(x, getattr(bp.schemes, name)))
+    lib.synchronize()
+    print(dict(counts))
+    sys.exit(counts["WRONG"])
+
+
+def sanitizer(options):
+    def run(job):
+        # racecheck looks only at shared memory, and does not know the barriers of cuBLASLt.
+        tool = ["memcheck"] if job % 4 else ["racecheck", "--kernel-name", "kns=blasplan"]
+        code = f"from tests import soak; soak.under_sanitizer({options.seed + 100 * job}, 100)"
+        command = [
+            "compute-sanitizer",
+            "--error-exitcode=1",
+            "--report-api-errors=no",
+            "--tool",
+            *tool,
+        ]
+        done = subprocess.run(
+            [*command, sys.executable, "-c", code], text=True, capture_output=True
+        )
+        print(f"{tool[0]}: {(done.stdout + done.stderr)[-(3000 if done.returncode else 400) :]}")
+        return done.returncode == 0
+
+    with ThreadPoolExecutor(options.jobs) as pool:
+        return all(list(pool.map(run, range(12))))
+
+
+def threads(options):
+    size = bp.cache_info().maxsize
+    print(f"threads: {crowd(backend('cupy'), 100, graphs=True)} results, all right")
+    bp.set_cache_size(size)
+    return True
+
+
+def _levels_off(name, work, parts=4):
+    """The first part may fill the caches. After it, neither memory may grow by more than noise."""
+    lib, levels = backend("cupy"), []
+    for part in range(parts + 1):
+        work(part)
+        lib.synchronize()
+        gc.collect()
+        free, total = lib.xp.cuda.Device().mem_info
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+        levels.append((resident // MIB, (total - free) // MIB))
+    print(f"{name}: host and device MiB after each fifth: {levels}")
+    return all(last - first <= 8 for first, last in zip(levels[1], levels[-1], strict=True))
+
+
+def leaks(options):
+    lib = backend("cupy")
+    pool = lib.xp.ones((300, 2, 32, 32), "float16")
+    arrays, draw = list(pool), random.Random(options.seed)
+    large = lib.xp.ones((3, 2, 512, 512), "float16")
+
+    def calls(part):
+        """Some buffers recur often enough to be replayed, and then give way to others."""
+        for _ in range(4000):
+            a, b, out = draw.sample(arrays, 3)
+            for _ in range(50):
+                bp.matmul(a, b, out=out)
+
+    def shapes(part):
+        for i in range(10000 * part, 10000 * (part + 1)):
+            m, n, k = 8 + i % 250, 8 + i // 250, 8 * draw.randrange(1, 64)
+            bp.matmul(large[0, :, :m, :k], large[1, :, :k, :n], out=large[2, :, :m, :n])
+
+    def visitor():
+        with lib.stream() as stream:
+            work = lambda: bp.matmul(large[0], large[1], out=large[2], strategy="split_k")  # noqa: E731
+            work()
+            lib.capture(stream, work)()
+            stream.synchronize()
+
+    def visitors(part):
+        for _ in range(200):
+            thread = threading.Thread(target=visitor)
+            thread.start()
+            thread.join()
+
+    runs = {
+        "a million calls": calls,
+        "50,000 shapes": shapes,
+        "1,000 threads, streams and graphs": visitors,
+    }
+    return all([_levels_off(*run) for run in runs.items()])  # noqa: C419
+
+
+RUNS = {"random": random_problems, "sanitizer": sanitizer, "threads": threads, "leaks": leaks}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
+    parser.add_argument("runs", nargs="+", choices=RUNS)
+    parser.add_argument("--count", type=int, default=20000, help="random problems")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--libraries", nargs="+", default=["cupy", "torch-cuda"])
+    options = parser.parse_args()
+    failed = [name for name in options.runs if not RUNS[name](options)]
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
