@@ -160,13 +160,14 @@ cdef class Reader:
     cdef bint _exchanged(self, x, Array *array) except -1:
         cdef DLTensor tensor
         cdef int axis
+        cdef bint is_empty = False
         if self.is_lazy(x):
             return False
         try:
             self.exchange.describe(<void *>x, &tensor)
         except Exception:  # the library's own `view` says better what is wrong
             return False
-        if (tensor.data == NULL or tensor.ndim > RANK or tensor.lanes != 1 or tensor.code >= 16
+        if (tensor.ndim > RANK or tensor.lanes != 1 or tensor.code >= 16
                 or tensor.bits % 8 or tensor.bits > 128 or (tensor.ndim and tensor.strides == NULL)
                 or tensor.device_type not in (DL_CPU, DL_CUDA)):
             return False
@@ -176,7 +177,8 @@ cdef class Reader:
         array.rank = tensor.ndim
         for axis in range(tensor.ndim):
             array.shape[axis], array.strides[axis] = tensor.shape[axis], tensor.strides[axis]
-        return array.dtype >= 0
+            is_empty |= tensor.shape[axis] == 0
+        return array.dtype >= 0 and (tensor.data != NULL or is_empty)
 
     cdef bint _by_attributes(self, x, Array *array) except -1:
         cdef tuple shape = x.shape, strides = x.strides
@@ -427,8 +429,10 @@ cdef class Call:
             raise UnsupportedError(
                 Refusal.NO_STORAGE, f"{NAMES[slot]} has no memory behind it; pass a real array")
         if align < <uintptr_t>ITEM_ALIGNMENTS[array.dtype]:
-            raise UnsupportedError(
-                Refusal.LAYOUT, f"{NAMES[slot]} is not aligned to its own elements; pass a copy")
+            if array.device != HOST:
+                raise UnsupportedError(
+                    Refusal.LAYOUT, f"{NAMES[slot]} is not aligned to its elements; pass a copy")
+            align = ITEM_ALIGNMENTS[array.dtype]  # NumPy copes, and mapped files are often so
         self.present |= 1 << slot
         if count and is_real:
             self.low[slot] = array.pointer + <int64_t>below * size
@@ -638,9 +642,17 @@ cdef class Router:
         return call.run(routine)
 
 
+cdef extern from *:
+    """
+    #define frames_are_watched() \\
+        (_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault)
+    """
+    bint frames_are_watched()  # by torch.compile, which must then see `__call__`
+
+
 cdef object call_plan(plan, tuple operands, PyObject *keywords):
     arguments = {} if keywords == NULL else <dict>keywords
-    if len(operands) != 2:
+    if len(operands) != 2 or frames_are_watched():
         return plan.__call__(*operands, **arguments)
     return (<Router?>plan._router).call(operands[0], operands[1], arguments, plan)
 

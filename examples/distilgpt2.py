@@ -56,8 +56,6 @@ def main() -> None:
     else:
         tokenizer = AutoTokenizer.from_pretrained(NAME)
         model = GPT2LMHeadModel.from_pretrained(NAME)
-        for parameter in model.parameters():  # mapped from the file, they are not aligned
-            parameter.data = parameter.clone()
         tokens = tokenizer(PROMPTS, return_tensors="pt").input_ids
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model, tokens = model.to(device).eval(), tokens.to(device)

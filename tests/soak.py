@@ -1,4 +1,4 @@
-"""Long runs on a GPU, with CuPy and torch: `python -m tests.soak random sanitizer threads leaks`."""
+"""Long runs on a GPU: `python -m tests.soak random sanitizer threads leaks`."""
 
 import argparse
 import collections

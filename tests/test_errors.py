@@ -192,7 +192,6 @@ def test_the_highest_rank_works(engine):
         (np.ones((2, 2), ">f4"), bp.UnsupportedError, "dtype >f4"),
         (np.ones((2, 2), object), bp.UnsupportedError, "dtype object"),
         (np.ones((2, 2), "f4,i1")["f0"], bp.UnsupportedError, "not whole elements"),
-        (np.ones(17, np.uint8)[1:].view("f4").reshape(2, 2), bp.UnsupportedError, "not aligned"),
         (np.ma.ones((2, 2)), TypeError, "would lose its mask"),
     ],
 )
