@@ -1,4 +1,4 @@
-"""The cost of a call: wall time for a product whose kernel takes 2 microseconds."""
+"""The cost of a call: wall time for products whose kernels take 2 or 3 microseconds."""
 
 import itertools
 import statistics
@@ -51,8 +51,8 @@ def _clock(function: Callable[..., Any], triples: Iterator[Triple], allocates: b
     return clock
 
 
-def _per_call() -> str:
-    tensors = [torch.rand(8, 64, 64, device="cuda").half() for _ in range(3 * _POOL)]
+def _per_call(batch: int, side: int) -> str:
+    tensors = [torch.rand(batch, side, side, device="cuda").half() for _ in range(3 * _POOL)]
     libraries = {"torch": tensors, "CuPy": [as_cupy(x) for x in tensors]}
     plan = checked_plan(Operands(tensors[0], tensors[1], None))
     product = Matmul(*tensors[:2])
@@ -85,7 +85,14 @@ def _per_call() -> str:
         "`cupy.matmul(out=)`": route(cupy.matmul, "CuPy", False, False),
         "nvmath's `reset_operands` and `execute`": route(nvmath, "torch", False, True),
     }
-    header = "Call", "`torch.bmm`", "On tensors", "Speed-up", "On CuPy arrays", "Speed-up"
+    header = (
+        f"{batch} x ({side},{side})",
+        "`torch.bmm`",
+        "On tensors",
+        "Speed-up",
+        "On CuPy arrays",
+        "Speed-up",
+    )
     rest = ", and ".join(f"{name} takes {us:.0f} us" for name, us in medians(others, 3).items())
     return f"{table(header, lines)}\n\nIn the same run {rest}."
 
@@ -127,4 +134,4 @@ def _planning() -> str:
 
 
 def run(options: Namespace) -> str:
-    return "\n\n".join([_per_call(), _decode(), _planning()])
+    return "\n\n".join([_per_call(8, 64), _per_call(16, 128), _decode(), _planning()])

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -42,11 +43,11 @@ def _fused_linear(x: Tensor, w: Tensor, bias: Tensor, gelu: bool) -> Tensor:
     return bp.matmul(x, w, bias=bias, activation="gelu" if gelu else None)
 
 
-def _experts() -> dict[str, Step]:
-    """32 experts with 1024 tokens each, from 512 channels to 2048 and back."""
-    x, grad = _random(32, 1024, 512), _random(32, 1024, 512)
-    first = _random(32, 512, 2048) / 23, _random(32, 1, 2048)
-    second = _random(32, 2048, 512) / 45, _random(32, 1, 512)
+def _experts(count: int, tokens: int) -> dict[str, Step]:
+    """Each expert takes its tokens from 512 channels to 2048 and back."""
+    x, grad = _random(count, tokens, 512), _random(count, tokens, 512)
+    first = _random(count, 512, 2048) / 23, _random(count, 1, 2048)
+    second = _random(count, 2048, 512) / 45, _random(count, 1, 512)
 
     def step(linear: Linear, dtype: torch.dtype = torch.bfloat16) -> Step:
         leaves = [t.to(dtype).detach().requires_grad_() for t in (x, *first, *second)]
@@ -84,7 +85,8 @@ def run(options: Namespace) -> str:
     lines = []
     for name, program, target in (
         ("Grouped-query attention, one decoding step", _attention, 3),
-        ("Expert MLP with bias and GELU, forward and backward", _experts, 1.2),
+        ("Expert MLP, forward and backward: 64 x 2048 tokens", partial(_experts, 64, 2048), 1.2),
+        ("The same, 32 x 1024 tokens", partial(_experts, 32, 1024), 1.2),
     ):
         t = _race(program())
         lines.append((name, t["torch"], t["blasplan"], verdict(t["torch"] / t["blasplan"], target)))

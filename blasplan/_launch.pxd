@@ -41,7 +41,7 @@ cdef struct Run:
     Functions *functions
     void *handle
     uint16_t halves[2]  # alpha and beta as float16
-    const char *failed  # the function that returned an error
+    const char *called  # the latest function, for an error's message
 
 cdef struct Address:
     int slot  # negative for a null pointer

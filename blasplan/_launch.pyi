@@ -26,20 +26,11 @@ class Kernel(Step):
         threads: int,
         addresses: Sequence[tuple[int, int]],
         constants: bytes,
+        starts_early: bool,
     ) -> None: ...
 
-class Relaunch(Step):
-    def __init__(
-        self,
-        function: int,
-        grid: Sequence[int],
-        block: Sequence[int],
-        shared_bytes: int,
-        attributes: list[bytes],
-        parameters: int,
-        extra: int,
-        owner: object,
-    ) -> None: ...
+class Graph(Step):
+    def __init__(self, graph: int) -> None: ...
 
 class Repeat(Step):
     def __init__(

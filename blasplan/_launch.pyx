@@ -127,18 +127,8 @@ cdef class Matmul(Step):
             self._algorithm, resolve(frame, &at[4]), self._workspace_size, frame.stream)
         if self._lock != NULL:
             PyThread_release_lock(self._lock)
-        if status:
-            run.failed = b"cublasLtMatmul"
+        run.called = b"cublasLtMatmul"
         return status
-
-
-cdef int launch(Run *run, LaunchConfig config, void *function, void **parameters,
-                void **extra) noexcept nogil:
-    config.stream = run.frame.stream
-    cdef int status = run.functions.launch(&config, function, parameters, extra)
-    if status:
-        run.failed = b"cuLaunchKernelEx"
-    return status
 
 
 cdef class Kernel(Step):
@@ -167,42 +157,22 @@ cdef class Kernel(Step):
         for i in range(self._count):
             words[6 + i] = resolve(run.frame, &self._addresses[i])
         memcpy(words + 6 + self._count, self._constants, self._size)
-        return launch(run, self._config, self._function, &parameter, NULL)
-
-
-cdef class Relaunch(Step):
-    """A kernel exactly as it was recorded. `owner` keeps its parameters alive."""
-
-    cdef void *_function
-    cdef LaunchConfig _config
-    cdef void **_parameters
-    cdef void **_extra
-
-    def __init__(self, uintptr_t function, grid, block, unsigned shared_bytes, list attributes,
-                 uintptr_t parameters, uintptr_t extra, owner):
-        cdef bytes packed = b"".join(attributes)
-        self._function = <void *>function
-        self._config.grid, self._config.block = grid, block
-        self._config.shared_bytes = shared_bytes
-        self._config.attributes = <char *>packed
-        self._config.attribute_count = len(attributes)
-        self._parameters, self._extra = <void **>parameters, <void **>extra
-        self._owner = owner, packed
-
-    cdef int issue(self, Run *run) noexcept nogil:
-        return launch(run, self._config, self._function, self._parameters, self._extra)
+        cdef LaunchConfig config = self._config
+        config.stream, run.called = run.frame.stream, b"cuLaunchKernelEx"
+        return run.functions.launch(&config, self._function, &parameter, NULL)
 
 
 cdef class Graph(Step):
-    """An instantiated graph, which `owner` keeps alive."""
+    """An instantiated graph. Whoever makes this destroys the graph, once this is gone."""
 
     cdef void *_graph
+    cdef object __weakref__
 
-    def __init__(self, uintptr_t graph, owner):
-        self._graph, self._owner = <void *>graph, owner
+    def __init__(self, uintptr_t graph):
+        self._graph = <void *>graph
 
     cdef int issue(self, Run *run) noexcept nogil:
-        run.failed = b"cuGraphLaunch"
+        run.called = b"cuGraphLaunch"
         return run.functions.launch_graph(self._graph, run.frame.stream)
 
 

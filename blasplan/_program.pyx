@@ -2,6 +2,7 @@
 """A plan's steps, ready to run: the context, the scratch and the replay around their launch."""
 
 from cpython.mem cimport PyMem_RawCalloc, PyMem_RawFree
+from cpython.pythread cimport PyThread_get_thread_ident
 from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport memcmp, memcpy, memset
 
@@ -18,10 +19,10 @@ cdef enum:
     MAX_KEY = 48
     # Replay remembers SETS * WAYS calls on each device. A call scores a point each time it comes
     # again, and loses one now and then to a stranger. Recording costs as much as about 20 calls.
-    SETS = 256
+    SETS = 128
     WAYS = 4
-    RECORD_AT = 12
-    TOP_SCORE = 24
+    RECORD_AT = 16
+    TOP_SCORE = 32
 
 # In the order of `Functions`.
 FUNCTION_NAMES = (
@@ -148,7 +149,7 @@ cdef class CudaProgram(Program):
     def __init__(self, Launcher launcher, Step steps, size_t scratch_size, list offsets,
                  bint replayable):
         global programs_made
-        assert NAMED + len(offsets) <= MAX_SLOTS and NAMED + 9 <= MAX_KEY
+        assert NAMED + len(offsets) <= MAX_SLOTS and NAMED + 10 <= MAX_KEY
         self._launcher, self._steps = launcher, steps
         self._scratch_size, self._offsets = scratch_size, offsets
         self._replayable = replayable
@@ -216,7 +217,7 @@ cdef class CudaProgram(Program):
         with nogil:
             status = steps.issue(&run)
         if status:
-            launcher.services.fail(run.failed.decode(), status)
+            launcher.services.fail(run.called.decode(), status)
         return 0
 
     cdef Step _recorded(self, Run *run, char *scratch):
@@ -225,10 +226,11 @@ cdef class CudaProgram(Program):
         cdef Frame *frame = run.frame
         cdef uint64_t key[MAX_KEY]
         cdef uint64_t digest = 0
-        cdef int i, length = NAMED + 9, capture = 0
+        cdef int i, length = NAMED + 10, capture = 0
         key[0], key[1], key[2] = self._serial, <uintptr_t>frame.stream, <uintptr_t>scratch
-        memcpy(key + 3, frame.scalars, 48)
-        memcpy(key + 9, frame.slots, 8 * NAMED)
+        key[3] = PyThread_get_thread_ident()  # two threads may not launch one graph at once
+        memcpy(key + 4, frame.scalars, 48)
+        memcpy(key + 10, frame.slots, 8 * NAMED)
         for i in range(length):
             digest = (digest ^ key[i] ^ digest >> 29) * 0x9E3779B97F4A7C15ULL
         cdef int place = launcher.familiar(digest)

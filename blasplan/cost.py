@@ -75,7 +75,9 @@ def _gemm(g: Gemm, machine: Machine) -> float:
         if matrix := g.matrices.get(role):
             rows, columns = g.extents(role)
             bits = matrix.dtype.bits
-            traffic += rows * columns * bits // 8 * (g.batch if matrix.stride else 1)
+            traffic += (
+                rows * columns * bits // 8 * (matrix.distinct or (g.batch if matrix.stride else 1))
+            )
             cached += rows * columns * bits // 8 * g.batch
             align = math.gcd(align, matrix.align, math.gcd(matrix.ld, rows) * bits // 8)
     wide, narrow = max(g.m, g.n), min(g.m, g.n)

@@ -1,5 +1,8 @@
 """From a `Problem` to a `Product`, with the steps that must surround any way of doing it."""
 
+import functools
+import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from . import passes
@@ -25,17 +28,20 @@ def view_of(slot: Slot, layout: Layout) -> View:
     return View(slot, layout.dtype, layout.strides, 0, layout.align, layout.conj, layout.neg)
 
 
+@functools.cache
+def _placement(own: int, last: tuple[int, ...], rank: int) -> Callable[[Shape], Shape]:
+    """Picks each axis's entry from a view's `own`, or from one more after them if it has none."""
+    cut = max(0, own - len(last))
+    sources = [own] * (rank - 3 - cut) + [*range(cut), own, own, own]
+    for axis, source in zip(reversed(last), reversed(range(own)), strict=False):
+        sources[axis] = source
+    return operator.itemgetter(*sources)
+
+
 def _spread(view: View, last: tuple[int, ...], rank: int) -> View:
     """Lay a view over `(*batch, M, N, K)`. Its last axes go to `last`, and the rest are batch."""
-
-    def place(values: Shape, filler: int) -> Shape:
-        cut = max(0, len(values) - len(last))
-        placed = [filler] * (rank - 3 - cut) + [*values[:cut], filler, filler, filler]
-        for axis, value in zip(reversed(last), reversed(values), strict=False):
-            placed[axis] = value
-        return tuple(placed)
-
-    return view.restride(place(view.strides, 0), view.blocks and place(view.blocks, 1))
+    pick, blocks = _placement(len(view.strides), last, rank), view.blocks
+    return view.restride(pick((*view.strides, 0)), blocks and pick((*blocks, 1)))
 
 
 def _snapshots(problem: Problem) -> tuple[list[Pass], dict[str, tuple[Slot, Layout]]]:

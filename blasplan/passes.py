@@ -1,5 +1,6 @@
 """The usual things to do with a `Pass`: copy, fill, sum and apply an epilogue."""
 
+import functools
 import math
 
 from .constants import Constant
@@ -13,6 +14,7 @@ _LONG_SUM = 128
 _ENOUGH_OUTPUTS = 1 << 17
 
 
+@functools.cache
 def math_type(*dtypes: DType) -> DType:
     """The type in which to compute with elements of these types."""
     if all(dtype.kind in ("int", "raw") for dtype in dtypes):

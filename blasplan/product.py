@@ -85,11 +85,12 @@ class Product(NamedTuple):
     def transposed(self) -> "Product":
         """The same numbers, as `out.T = b.T @ a.T`."""
         axes = [*range(len(self.shape) - 3), N, M, K]
-        return self._replace(
-            shape=tuple([self.shape[axis] for axis in axes]),
-            views={_MIRRORED.get(r, r): view.pick(axes) for r, view in self.views.items()},
-            inputs=self.inputs[::-1],
-            schemes={_MIRRORED.get(role, role): s for role, s in self.schemes.items()},
+        return Product(
+            tuple([self.shape[axis] for axis in axes]),
+            {_MIRRORED.get(role, role): view.pick(axes) for role, view in self.views.items()},
+            *(self.formula, self.compute, self.inputs[::-1], self.fast_accum),
+            {_MIRRORED.get(role, role): scheme for role, scheme in self.schemes.items()},
+            self.block_modes,
         )
 
     def row_major(self) -> "Product":

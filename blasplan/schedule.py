@@ -47,7 +47,7 @@ def scratch_of(steps: Iterable[Step]) -> list[Scratch]:
             slots.append(step.table.slot)
         elif not isinstance(step, (Gemm, Loop)):
             slots += [view.slot for view in step.views.values()]
-    return [slot for slot in dict.fromkeys(slots) if isinstance(slot, Scratch)]
+    return list({slot: None for slot in slots if isinstance(slot, Scratch)})
 
 
 class Builder:
@@ -90,7 +90,8 @@ class Builder:
         self._peak = max(self._peak, self._top)
 
     def add(self, *steps: Step) -> None:
-        self.reserve(scratch_of(steps))
+        if buffers := scratch_of(steps):
+            self.reserve(buffers)
         for step in steps:
             self._steps.append(self._vetted(step) if isinstance(step, Gemm) else step)
 

@@ -83,6 +83,7 @@ class Matrix(NamedTuple):
     ld: int
     stride: int
     align: int  # of the first element of every matrix
+    distinct: int = 0  # behind a table, how many of the matrices differ
 
 
 class Gemm(NamedTuple):

@@ -55,13 +55,15 @@ class View(NamedTuple):
 
     def restride(self, strides: Shape, blocks: Shape | None = None) -> "View":
         slot, dtype, _, offset, align, conj, neg, _ = self
+        # Planning does this more than anything else, and View(...) takes twice as long.
         return tuple.__new__(View, (slot, dtype, strides, offset, align, conj, neg, blocks))
 
     def pick(self, axes: "tuple[int, ...] | list[int]") -> "View":
         """The view over just these axes, in this order."""
         strides, blocks = self.strides, self.blocks
         return self.restride(
-            tuple(map(strides.__getitem__, axes)), blocks and tuple(map(blocks.__getitem__, axes))
+            tuple([strides[axis] for axis in axes]),
+            blocks and tuple([blocks[axis] for axis in axes]),
         )
 
     def distance(self, axis: int, count: int) -> int:
@@ -159,6 +161,8 @@ def coalesce(shape: Shape, views: Views, kept: int, lead: str) -> tuple[Shape, V
             extent *= extents.pop()
         axes.append(axis)
         extents.append(extent)
+    if axes == list(range(free)):
+        return shape, views
     axes += range(free, len(shape))
     return (*extents, *shape[free:]), {role: view.pick(axes) for role, view in views.items()}
 

@@ -54,7 +54,11 @@ def test_every_pointer_and_scalar_is_in_the_key(gpu, replays, changed):
     call()
     plus = x["beta"] * x["c"].values.astype(float) + x["bias"].values
     assert_product(
-        x["out"].read(), x["alpha"] * x["a"].values.astype(float), x["b"].values, plus=plus
+        x["out"].read(),
+        x["alpha"] * x["a"].values.astype(float),
+        x["b"].values,
+        plus=plus,
+        mode="f32",
     )
 
 

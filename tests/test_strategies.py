@@ -46,6 +46,7 @@ def run(lib, a, b, **arguments):
         *(placed["out"].read(), placed["a"].values, placed["b"].values),
         plus=placed["bias"].values if "bias" in placed else 0,
         activation=arguments.get("activation"),
+        plan=plan,
     )
     return plan
 

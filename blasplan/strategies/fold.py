@@ -43,7 +43,7 @@ def _own_axes(p: Product, role: str) -> list[int]:
     """The batch axes along which the other operand, scales and all, stays the same."""
     axes = [axis for axis, extent in enumerate(p.shape[:M]) if extent > 1]
     for name in _OTHER[role]:
-        if view := p.views.get(name):
+        if axes and (view := p.views.get(name)):
             axes = [axis for axis in axes if not view.strides[axis]]
     return axes
 

@@ -1,6 +1,7 @@
 """`pointer_array`: a batch with no single stride, as one call over a table of addresses."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -27,12 +28,14 @@ def _tabled(p: Product) -> Rewrite:
     names = [name for name in _ROLES if name in gemm.matrices]
     pitch = round_up(p.batch, 2)  # keeps each table 16-byte aligned
     table = View(Scratch("pointer table", 8 * pitch * len(names)), POINTER, (pitch,))
-    matrices = gemm.matrices | {
-        name: gemm.matrices[name]._replace(slot=table.slot, offset=8 * pitch * row)
-        for row, name in enumerate(names)
-    }
     batch = list(range(len(p.shape) - 3))
     targets = {name: p.views[_ROLES[name]].pick(batch) for name in names}
+    matrices = gemm.matrices | {
+        name: gemm.matrices[name]._replace(
+            slot=table.slot, offset=8 * pitch * row, distinct=math.prod(view.extents(p.shape[:M]))
+        )
+        for row, (name, view) in enumerate(targets.items())
+    }
     return Rewrite(
         [*staging, Table(p.shape[:M], targets, table), gemm._replace(matrices=matrices)], []
     )

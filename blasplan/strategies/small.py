@@ -15,7 +15,7 @@ MAX_SIDE = 32
 # Each shape costs a compilation, which a product of fewer matrices would never win back.
 _MIN_BATCH = 2048
 # Rows may be longer than MAX_SIDE if they meet only a few columns, as attention's keys do.
-_FEW, _LONG_ROW = 8, 256
+_FEW, _LONG_ROW = 8, 128
 
 
 def _rows_as_batch(p: Product) -> Product:
@@ -30,7 +30,7 @@ def _streams(p: Product) -> bool:
     """Whether one thread can read each long row in whole 16-byte pieces."""
     *_, m, n, k = p.shape
     tall = p.views["a" if m > n else "b"]
-    thin = min(m, n) <= _FEW and max(m, n) > MAX_SIDE and k <= _LONG_ROW
+    thin = 1 < min(m, n) <= _FEW and max(m, n) > MAX_SIDE and k <= _LONG_ROW
     return thin and k % 8 == 0 and tall.strides[K] == 1 and is_aligned(tall)
 
 
@@ -53,5 +53,6 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
         p = _rows_as_batch(p)
     step = Small(p.shape, p.views, p.formula)
     cost = time_of(step, context.machine)
-    # For long rows, the others would need three kernels to get around the unaligned result.
+    # For long rows `pad` is a little faster, but takes three launches and thrice the planning,
+    # which a decoder would pay for every token.
     yield Proposal(cost, lambda builder: builder.add(step), why, "", k > MAX_SIDE)

@@ -26,7 +26,7 @@ from .scratch import ScratchPool, private_stream
 from .source import THREADS, Source
 
 _NAMED_SLOTS: dict[Slot, int] = {name: number for number, name in enumerate(SLOTS)}
-_MAX_REPLAYED_STEPS = 16  # bounds the memory of one recording
+_MAX_REPLAYED_STEPS = 32  # bounds the memory of one recording
 
 
 def _count(steps: Sequence[Step]) -> int:
@@ -42,7 +42,6 @@ class CudaEngine:
         self._context = call(cu.cuDevicePrimaryCtxRetain, self._device)
         self.name: str = call(cu.cuDeviceGetName, 128, self._device).partition(b"\0")[0].decode()
         self.machine = self._measure()
-        self.is_hopper = self.machine.capability >= (9, 0)
         self._functions: dict[Source, int] = {}
         self._compiling = threading.Lock()
         with self.planning():
@@ -96,9 +95,8 @@ class CudaEngine:
             return _launch.Repeat([self._load(s, slots) for s in step.body], step.repeats, advances)
         source, blocks, addresses, constants = geometry(step)
         at = [(slots[slot], offset) for slot, offset in addresses]
-        return _launch.Kernel(
-            self._function(source), blocks, THREADS, at, constants, self.is_hopper
-        )
+        starts_early = self.machine.capability >= (9, 0)  # see wait_for_turn in access.cuh
+        return _launch.Kernel(self._function(source), blocks, THREADS, at, constants, starts_early)
 
     def _function(self, source: Source) -> int:
         """A kernel is never unloaded, because a caller's graph may hold it."""
@@ -138,4 +136,4 @@ class CudaEngine:
         return replay.may_record()
 
     def relaunch(self, graph: int) -> _launch.Step | None:
-        return replay.relaunch(graph, with_clusters=self.machine.capability >= (9, 0))
+        return replay.instantiate(self._context, graph)

@@ -4,8 +4,10 @@ import ctypes
 import functools
 import math
 from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from ...errors import CudaError, Refusal, UnsupportedError
+from ...limits import ALIGNMENT
 from ...steps import Algorithm, Gemm, Kernel
 from . import defects
 from .descriptors import Descriptors, assign
@@ -30,6 +32,17 @@ class _Result(ctypes.Structure):
     )
 
 
+class _Offer(NamedTuple):
+    raw: bytes
+    workspace: int
+
+
+class _Question(NamedTuple):
+    room: int
+    reduction: int
+    alignment: int  # the most that is admitted to
+
+
 def dotted(version: int) -> str:
     return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
 
@@ -45,13 +58,20 @@ def _fields(raw: bytes) -> Algorithm:
     return Algorithm(*values)
 
 
-def _family(g: Gemm, room: int) -> Hashable:
+def _is_brief(g: Gemm) -> bool:
+    """Whether any 16-bit kernel would be done long before the host has launched the next."""
+    elements = g.batch * (g.m * g.n + (g.m + g.n) * g.k)
+    small = elements <= 1 << 18 and g.k <= 128 and g.batch * g.m * g.n * g.k <= 1 << 23
+    return small and g.matrices["A"].dtype.bits == 16 and g.epilogue == "DEFAULT"
+
+
+def _family(g: Gemm) -> Hashable:
     """All that the heuristic's answer depends on. Of strides, only the alignment counts."""
     matrices = [
         (role, m.dtype, m.align, math.gcd(m.ld * m.dtype.bits, 128), m.stride == 0)
         for role, m in g.matrices.items()
     ]
-    return (*g[:6], *g[7:14], room, *matrices)
+    return (*g[:6], *g[7:14], *matrices)
 
 
 class Heuristics:
@@ -74,7 +94,7 @@ class Heuristics:
             ) from error
         self._defects = defects.affecting(self.version, major)
         # A query takes 200 us, and a decoder's shapes soon differ only in their strides.
-        self._answers: dict[Hashable, list[bytes]] = {}
+        self._answers: dict[Hashable, list[_Offer]] = {}
 
     def kernels(self, g: Gemm, room: int) -> Iterator[Kernel]:
         recent = g.tabled or g.compute == "bf16x9" or (g.scale_modes or "-")[0] in _RECENT_MODES
@@ -87,17 +107,20 @@ class Heuristics:
             descriptors = Descriptors(g)
         except lt.cuBLASLtError as error:
             raise UnsupportedError(Refusal.DEVICE, f"cuBLASLt lacks this: {error}") from None
-        struck = None
+        struck, found = None, False
+        # The kernels for less aligned operands take a quarter less host time to launch.
+        alignments = (8, ALIGNMENT) if _is_brief(g) else (ALIGNMENT,)
         for reduction in (_COMPUTE_TYPE_REDUCTION, _NO_REDUCTION):
-            found = False
-            for raw in self._candidates(g, descriptors, room, reduction):
-                algorithm = _fields(raw)
-                defect = next((d for d in self._defects if d.strikes(g, algorithm)), None)
-                struck = struck or defect
-                workspace = None if defect else self._workspace(g, descriptors, raw)
-                if workspace is not None and workspace <= room:
-                    found = True
-                    yield Kernel(algorithm, workspace, (descriptors, raw))
+            for alignment in alignments:
+                for raw, workspace in self._offers(
+                    g, descriptors, _Question(room, reduction, alignment)
+                ):
+                    algorithm = _fields(raw)
+                    defect = next((d for d in self._defects if d.strikes(g, algorithm)), None)
+                    struck = struck or defect
+                    if defect is None and workspace <= room and self._fits(g, descriptors, raw):
+                        found = True
+                        yield Kernel(algorithm, workspace, (descriptors, raw))
             if found:
                 return
             if struck is None:
@@ -107,18 +130,17 @@ class Heuristics:
             Refusal.NO_ALGORITHM, f"cuBLASLt {dotted(self.version)} has no algorithm for it{why}"
         )
 
-    def _candidates(
-        self, g: Gemm, descriptors: Descriptors, room: int, reduction: int
-    ) -> list[bytes]:
-        family = _family(g, room), reduction
-        answer = self._answers.get(family)
+    def _offers(self, g: Gemm, descriptors: Descriptors, question: _Question) -> list[_Offer]:
+        key = _family(g), question
+        answer = self._answers.get(key)
         if answer is None:
             if len(self._answers) >= _REMEMBERED:
                 self._answers.clear()
-            answer = self._answers[family] = self._query(g, descriptors, room, reduction)
+            answer = self._answers[key] = self._query(g, descriptors, question)
         return answer
 
-    def _query(self, g: Gemm, descriptors: Descriptors, room: int, reduction: int) -> list[bytes]:
+    def _query(self, g: Gemm, descriptors: Descriptors, question: _Question) -> list[_Offer]:
+        room, reduction, alignment = question
         names, setter = lt.MatmulPreferenceAttribute, lt.matmul_preference_set_attribute
         results, count = (_Result * _CANDIDATES)(), ctypes.c_int()
         preference = lt.matmul_preference_create()
@@ -126,7 +148,7 @@ class Heuristics:
             assign(setter, preference, names.MAX_WORKSPACE_BYTES, ctypes.c_uint64(room))
             assign(setter, preference, names.REDUCTION_SCHEME_MASK, ctypes.c_uint32(reduction))
             for i, role in enumerate("ABCD"):  # it sees no addresses, so it would assume 256
-                align = ctypes.c_uint32(g.matrices.get(role, g.matrices["D"]).align)
+                align = ctypes.c_uint32(min(alignment, g.matrices.get(role, g.matrices["D"]).align))
                 assign(setter, preference, names.MIN_ALIGNMENT_A_BYTES + i, align)
             lt.matmul_algo_get_heuristic(
                 *(self.handle, descriptors.operation, *descriptors.layouts, preference),
@@ -137,10 +159,11 @@ class Heuristics:
                 raise CudaError(f"cuBLASLt's heuristic failed: {error}") from error
         finally:
             lt.matmul_preference_destroy(preference)
-        return [bytes(result.algorithm) for result in results[: count.value] if result.state == 0]
+        sound = [result for result in results[: count.value] if result.state == 0]
+        return [_Offer(bytes(result.algorithm), result.workspace) for result in sound]
 
-    def _workspace(self, g: Gemm, descriptors: Descriptors, raw: bytes) -> int | None:
-        """The bytes that an algorithm needs for this very call, or None if it cannot do it."""
+    def _fits(self, g: Gemm, descriptors: Descriptors, raw: bytes) -> bool:
+        """Check an algorithm against this very call."""
         algorithm, result = _Opaque.from_buffer_copy(raw), _Result()
         address, able, written = ctypes.addressof(algorithm), ctypes.c_int32(1), ctypes.c_size_t()
         try:
@@ -157,5 +180,5 @@ class Heuristics:
                     *(ctypes.addressof(able), 4, ctypes.addressof(written)),
                 )
         except lt.cuBLASLtError:
-            return None
-        return int(result.workspace) if able.value else None
+            return False
+        return bool(able.value)
