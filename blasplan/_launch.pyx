@@ -163,13 +163,12 @@ cdef class Kernel(Step):
 
 
 cdef class Graph(Step):
-    """An instantiated graph. Whoever makes this destroys the graph, once this is gone."""
+    """An instantiated graph, which `owner` keeps alive."""
 
     cdef void *_graph
-    cdef object __weakref__
 
-    def __init__(self, uintptr_t graph):
-        self._graph = <void *>graph
+    def __init__(self, uintptr_t graph, owner):
+        self._graph, self._owner = <void *>graph, owner
 
     cdef int issue(self, Run *run) noexcept nogil:
         run.called = b"cuGraphLaunch"

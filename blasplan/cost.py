@@ -42,7 +42,8 @@ _TF32 = _Unit(170e6, (64, 32, 32), 0.004)
 _SINGLE = _Unit(21e6, (64, 32, 8), 0.034)
 _DOUBLE = _Unit(28e6, (32, 32, 16), 0.0066)
 _L2_SPEEDUP = 2  # at which an operand that a batch shares is read again
-_PER_MATRIX = 0.0019  # the least that a matrix of a batch costs
+_PER_MATRIX, _PER_VECTOR = 0.0019, 0.0007  # the least that one product of a batch costs
+_PER_TERM = 0.15  # a thread of the small kernel waits for memory about this long
 
 # Operands that are not 16-byte aligned throughout get older kernels. By their alignment, this
 # is how many times longer those take for arithmetic, and for memory.
@@ -94,7 +95,7 @@ def _gemm(g: Gemm, machine: Machine) -> float:
     if align < 16 and unit not in (_SINGLE, _DOUBLE) and narrow > 1:
         slower, thirstier = _MISALIGNED[align]
         arithmetic, memory, serial = arithmetic * slower, memory * thirstier, serial * slower
-    floor = g.batch * _PER_MATRIX / machine.speed
+    floor = g.batch * (_PER_MATRIX if narrow > 1 else _PER_VECTOR) / machine.speed
     return 2 * LAUNCH + max(arithmetic, memory, serial, floor) + 0.1 * min(arithmetic, memory)
 
 
@@ -114,7 +115,7 @@ def _small(step: Small, machine: Machine) -> float:
     wide = step.formula.math
     speed = machine.double_speed / 2 if wide.bits >= F64.bits else machine.speed
     arithmetic = math.prod(step.shape) * (3 if wide.kind == "complex" else 1) / (8e6 * speed)
-    return LAUNCH + max(1.15 * traffic / machine.bandwidth, arithmetic)
+    return LAUNCH + max(1.15 * traffic / machine.bandwidth, arithmetic) + _PER_TERM * step.shape[-1]
 
 
 def time_of(step: Step, machine: Machine) -> float:

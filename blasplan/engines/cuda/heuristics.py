@@ -2,22 +2,21 @@
 
 import ctypes
 import functools
-import math
+import itertools
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from ...errors import CudaError, Refusal, UnsupportedError
-from ...limits import ALIGNMENT
 from ...steps import Algorithm, Gemm, Kernel
-from . import defects
+from . import defects, questions
 from .descriptors import Descriptors, assign
 from .driver import INSTALL, lt
+from .questions import Question
 
 _CANDIDATES = 8
 _REMEMBERED = 4096
 _OLDEST, _RECENT = 120800, 120900
 _RECENT_MODES = ("OUTER_VEC_32F", "VEC128_32F", "BLK128x128_32F")
-_COMPUTE_TYPE_REDUCTION, _NO_REDUCTION = 2, 0
 _UPGRADE = "pip install --upgrade nvidia-cublas, or nvidia-cublas-cu12 for CUDA 12"
 _Opaque = ctypes.c_uint64 * 8  # cublasLtMatmulAlgo_t
 
@@ -37,12 +36,6 @@ class _Offer(NamedTuple):
     workspace: int
 
 
-class _Question(NamedTuple):
-    room: int
-    reduction: int
-    alignment: int  # the most that is admitted to
-
-
 def dotted(version: int) -> str:
     return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
 
@@ -56,22 +49,6 @@ def _fields(raw: bytes) -> Algorithm:
         size = 4 if attribute < 7 else 2
         lt.matmul_algo_config_get_attribute(source, attribute, target + 4 * attribute, size, count)
     return Algorithm(*values)
-
-
-def _is_brief(g: Gemm) -> bool:
-    """Whether any 16-bit kernel would be done long before the host has launched the next."""
-    elements = g.batch * (g.m * g.n + (g.m + g.n) * g.k)
-    small = elements <= 1 << 18 and g.k <= 128 and g.batch * g.m * g.n * g.k <= 1 << 23
-    return small and g.matrices["A"].dtype.bits == 16 and g.epilogue == "DEFAULT"
-
-
-def _family(g: Gemm) -> Hashable:
-    """All that the heuristic's answer depends on. Of strides, only the alignment counts."""
-    matrices = [
-        (role, m.dtype, m.align, math.gcd(m.ld * m.dtype.bits, 128), m.stride == 0)
-        for role, m in g.matrices.items()
-    ]
-    return (*g[:6], *g[7:14], *matrices)
 
 
 class Heuristics:
@@ -93,7 +70,7 @@ class Heuristics:
                 f"cuBLASLt did not start ({error}); is the GPU out of memory?"
             ) from error
         self._defects = defects.affecting(self.version, major)
-        # A query takes 200 us, and a decoder's shapes soon differ only in their strides.
+        # A query takes 200 to 500 us.
         self._answers: dict[Hashable, list[_Offer]] = {}
 
     def kernels(self, g: Gemm, room: int) -> Iterator[Kernel]:
@@ -108,39 +85,35 @@ class Heuristics:
         except lt.cuBLASLtError as error:
             raise UnsupportedError(Refusal.DEVICE, f"cuBLASLt lacks this: {error}") from None
         struck, found = None, False
-        # The kernels for less aligned operands take a quarter less host time to launch.
-        alignments = (8, ALIGNMENT) if _is_brief(g) else (ALIGNMENT,)
-        for reduction in (_COMPUTE_TYPE_REDUCTION, _NO_REDUCTION):
-            for alignment in alignments:
-                for raw, workspace in self._offers(
-                    g, descriptors, _Question(room, reduction, alignment)
-                ):
-                    algorithm = _fields(raw)
-                    defect = next((d for d in self._defects if d.strikes(g, algorithm)), None)
-                    struck = struck or defect
-                    if defect is None and workspace <= room and self._fits(g, descriptors, raw):
-                        found = True
-                        yield Kernel(algorithm, workspace, (descriptors, raw))
+        for asked in questions.rounds(g, room):
+            offers = (self._offers(g, descriptors, question) for question in asked)
+            for raw, workspace in itertools.chain.from_iterable(offers):
+                algorithm = _fields(raw)
+                defect = next((d for d in self._defects if d.strikes(g, algorithm)), None)
+                struck = struck or defect
+                if defect is None and workspace <= room and self._fits(g, descriptors, raw):
+                    found = True
+                    yield Kernel(algorithm, workspace, (descriptors, raw))
             if found:
                 return
-            if struck is None:
-                break
         why = f": {struck.effect} in this version ({struck.id}); {_UPGRADE}" if struck else ""
         raise UnsupportedError(
             Refusal.NO_ALGORITHM, f"cuBLASLt {dotted(self.version)} has no algorithm for it{why}"
         )
 
-    def _offers(self, g: Gemm, descriptors: Descriptors, question: _Question) -> list[_Offer]:
-        key = _family(g), question
+    def _offers(self, g: Gemm, descriptors: Descriptors, question: Question) -> list[_Offer]:
+        g = questions.rounded(g) if question.rounded else g
+        key = questions.family(g), question
         answer = self._answers.get(key)
         if answer is None:
             if len(self._answers) >= _REMEMBERED:
                 self._answers.clear()
+            descriptors = Descriptors(g) if question.rounded else descriptors
             answer = self._answers[key] = self._query(g, descriptors, question)
         return answer
 
-    def _query(self, g: Gemm, descriptors: Descriptors, question: _Question) -> list[_Offer]:
-        room, reduction, alignment = question
+    def _query(self, g: Gemm, descriptors: Descriptors, question: Question) -> list[_Offer]:
+        room, reduction, alignment, _ = question
         names, setter = lt.MatmulPreferenceAttribute, lt.matmul_preference_set_attribute
         results, count = (_Result * _CANDIDATES)(), ctypes.c_int()
         preference = lt.matmul_preference_create()

@@ -21,6 +21,10 @@ def may_record() -> bool:
     return all(thread is me or thread.daemon for thread in threading.enumerate())
 
 
+class _Owner:
+    """The graph is destroyed when this is."""
+
+
 def _destroy(context: Any, executable: Any) -> None:
     with inside(context):  # this may happen in the middle of a caller's capture
         cu.cuGraphExecDestroy(executable)
@@ -33,6 +37,6 @@ def instantiate(context: Any, graph: int) -> Graph | None:
         cu.cuGraphDestroy(graph)
     if status:
         return None
-    step = Graph(int(executable))
-    weakref.finalize(step, _destroy, context, executable).atexit = False
-    return step
+    owner = _Owner()
+    weakref.finalize(owner, _destroy, context, executable).atexit = False
+    return Graph(int(executable), owner)
