@@ -5,9 +5,11 @@ import statistics
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import cupy
+import numpy as np
 import torch
 from nvmath.linalg.advanced import Matmul
 
@@ -99,7 +101,7 @@ def _per_call(batch: int, side: int) -> str:
 
 def _decode() -> str:
     """Grouped-query attention scores, over a key cache that grows by one on every call."""
-    first, steps, rounds = 4096, 100, 3
+    first, steps, rounds = 4096, 96, 5
     q = torch.rand(128, 4, 1, 128, device="cuda").bfloat16()
     keys = torch.rand(128, 1, first + steps * (rounds + 1), 128, device="cuda").bfloat16()
 
@@ -112,6 +114,8 @@ def _decode() -> str:
 
         return wall_clock(loop, steps)
 
+    for length in range(first - bp.cache_info().maxsize, first):  # so that each call evicts a plan
+        bp.matmul(q, keys[:, :, :length].mT)
     times = medians({"torch": clock(torch.matmul), "ours": clock(bp.matmul)}, rounds)
     x = Operands(q, keys[:, :, : first + 1].mT, None)
     assert is_right(bp.matmul(x.a, x.b), x)
@@ -133,5 +137,14 @@ def _planning() -> str:
     return f"Planning a new shape, in microseconds: {verdict(us, 300, at_most=True)}."
 
 
+def _host() -> str:
+    a, b = np.random.default_rng(0).random((2, 4, 1024, 1024), np.float32)
+    assert np.allclose(bp.matmul(a, b), a.astype(np.float64) @ b, rtol=1e-5)
+    routes = {"blasplan": partial(bp.matmul, a, b), "numpy": partial(np.matmul, a, b)}
+    times = medians({name: wall_clock(work, 1) for name, work in routes.items()}, 5)
+    ratio = verdict(times["blasplan"] / times["numpy"], 1.5, at_most=True)
+    return f"On the host, 4 x (1024,1024) in float32 takes this many times NumPy's time: {ratio}."
+
+
 def run(options: Namespace) -> str:
-    return "\n\n".join([_per_call(8, 64), _per_call(16, 128), _decode(), _planning()])
+    return "\n\n".join([_per_call(8, 64), _per_call(16, 128), _decode(), _planning(), _host()])

@@ -72,8 +72,15 @@ def _products() -> str:
             (str(shape)[1:-1], *peers, t["tensor"], verdict(gains[-1], 0.97), *rows, t["block"])
         )
     header = (
-        *("B, M, N, K", "bf16 `bmm`", "`_scaled_mm` loop", "`_scaled_grouped_mm`"),
-        *("Tensor scales", "Over the faster", "Row scales", "Over grouped", "Block scales"),
+        "B, M, N, K",
+        "bf16 `bmm`",
+        "`_scaled_mm` loop",
+        "`_scaled_grouped_mm`",
+        "Tensor scales",
+        "Over the faster",
+        "Row scales",
+        "Over grouped",
+        "Block scales",
     )
     mean = verdict(geometric_mean(gains), 1.3)
     return f"{table(header, lines)}\n\nWith tensor scales the geometric mean is {mean}."

@@ -26,28 +26,6 @@ from .operands import hooks, libraries, wrappers
 from .operands.spec import Spec
 from .views import Layout
 
-# The parts of dlpack.h that the exchange API needs.
-cdef struct DLTensor:
-    char *data
-    int32_t device_type
-    int32_t device_id
-    int32_t ndim
-    uint8_t code
-    uint8_t bits
-    uint16_t lanes
-    int64_t *shape
-    int64_t *strides
-    uint64_t byte_offset
-
-cdef struct Exchange:
-    uint32_t major
-    uint32_t minor
-    void *unused[4]
-    int (*describe)(void *, DLTensor *) except -1
-    int (*current_stream)(int32_t, int32_t, void **) except -1
-
-ctypedef intptr_t (*StreamOf)(int) except? -1
-
 cdef enum:
     RANK = 32
     NAMED = 24  # room for SLOTS, and the workspace after them
@@ -82,147 +60,7 @@ cdef dict KEYWORDS = {
     "stream": STREAM,
 }
 
-# A dtype travels as its position in dtypes.ALL.
-cdef tuple TYPES = dtypes.ALL
-cdef dict NUMBER_OF = {t.numpy: n for n, t in enumerate(TYPES) if t.dlpack is not None}
-cdef int ITEM_SIZES[32]
-cdef int ITEM_ALIGNMENTS[32]
-cdef int NUMBER_OF_DLPACK[16][17]  # by type code and size; 0 where there is none, else 1 more
-for number, dtype in enumerate(TYPES):
-    ITEM_SIZES[number] = dtype.nbytes(1)
-    ITEM_ALIGNMENTS[number] = dtype.nbytes(1) // (2 if dtype.kind == "complex" else 1)
-    if dtype.dlpack is not None and dtype.kind != "complex":  # those may be lazily conjugated
-        NUMBER_OF_DLPACK[dtype.dlpack][dtype.nbytes(1)] = number + 1
-
-
-cdef struct Array:
-    char *pointer
-    int dtype, device, rank, flags
-    int64_t *shape
-    int64_t strides[RANK]
-
-
-@cython.final
-cdef class Reader:
-    """What is known about a type: its library, and the quickest right way to read it."""
-
-    cdef object library, is_lazy, written, tracked, wants, empty
-    cdef Exchange *exchange
-    cdef StreamOf current_stream
-    cdef bint has_attributes  # as a CuPy array has
-    cdef bint is_bare, is_wrapper, is_spec
-
-    def __init__(self, cls):
-        self.library = library = libraries.library_of(cls)
-        unwrap = hooks.unwrap_op.dispatch(cls)
-        if hooks.apply_operand.dispatch(cls) is hooks.apply_operand.default:
-            self.is_wrapper = cls is Oriented and unwrap is wrappers.unwrap_oriented
-            self.is_bare = (library is not None and unwrap is hooks.unwrap_op.default
-                            and hooks.stored.dispatch(cls) is hooks.stored.default)
-        if library is None:
-            return
-        self.is_spec = library.array_type is Spec
-        self.has_attributes = library.view.__module__ == "blasplan.operands.cupy_library"
-        self.is_lazy, self.written, self.empty = library.is_lazy, library.written, library.empty
-        if library.interceptor is not None:
-            self.tracked, self.wants, _ = library.interceptor
-        capsule = getattr(library.stream, "capsule", None)
-        if PyCapsule_IsValid(capsule, b"intptr_t (int)"):
-            self.current_stream = <StreamOf>PyCapsule_GetPointer(capsule, b"intptr_t (int)")
-        capsule = getattr(cls, "__dlpack_c_exchange_api__", None)
-        if capsule is not None and library.is_lazy is not None:
-            self.exchange = <Exchange *>PyCapsule_GetPointer(capsule, b"dlpack_exchange_api")
-            if self.exchange.major != 1 or self.exchange.describe == NULL:
-                self.exchange = NULL
-
-    cdef int read(self, x, Array *array, str name) except -1:
-        array.flags = 0
-        if self.exchange != NULL and self._exchanged(x, array):
-            return 0
-        if self.has_attributes and self._by_attributes(x, array):
-            return 0
-        view = self.library.view(x)
-        rank = len(view.shape)
-        if rank > RANK:
-            raise past_limit(name, f"{rank} axes", RANK)
-        array.pointer = <char *><uintptr_t>view.pointer
-        array.dtype = NUMBER_OF[dtypes.as_dtype(view.dtype, name).numpy]
-        array.device = libraries.device_index(view.device)
-        array.rank = rank
-        array.flags = CONJ * bool(view.conj) + NEG * bool(view.neg) + READONLY * bool(view.readonly)
-        for axis, (extent, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
-            if extent > MAX_EXTENT:
-                raise past_limit(name, f"an axis of {extent}", MAX_EXTENT)
-            array.shape[axis] = extent
-            array.strides[axis] = max(-MAX_BYTES, min(stride, MAX_BYTES))
-        return 0
-
-    cdef bint _exchanged(self, x, Array *array) except -1:
-        cdef DLTensor tensor
-        cdef int axis
-        cdef bint is_empty = False
-        if self.is_lazy(x):
-            return False
-        try:
-            self.exchange.describe(<void *>x, &tensor)
-        except Exception:  # the library's own `view` says better what is wrong
-            return False
-        if (tensor.ndim > RANK or tensor.lanes != 1 or tensor.code >= 16
-                or tensor.bits % 8 or tensor.bits > 128 or (tensor.ndim and tensor.strides == NULL)
-                or tensor.device_type not in (DL_CPU, DL_CUDA)):
-            return False
-        array.dtype = NUMBER_OF_DLPACK[tensor.code][tensor.bits // 8] - 1
-        array.pointer = tensor.data + tensor.byte_offset
-        array.device = tensor.device_id if tensor.device_type == DL_CUDA else HOST
-        array.rank = tensor.ndim
-        for axis in range(tensor.ndim):
-            array.shape[axis], array.strides[axis] = tensor.shape[axis], tensor.strides[axis]
-            is_empty |= tensor.shape[axis] == 0
-        return array.dtype >= 0 and (tensor.data != NULL or is_empty)
-
-    cdef bint _by_attributes(self, x, Array *array) except -1:
-        cdef tuple shape = x.shape, strides = x.strides
-        cdef int axis
-        cdef int64_t stride
-        number = NUMBER_OF.get(x.dtype)
-        if number is None or len(shape) > RANK:
-            return False
-        data = x.data
-        array.pointer, array.device = <char *><uintptr_t>data.ptr, data.device_id
-        array.dtype, array.rank = number, len(shape)
-        for axis in range(array.rank):
-            array.shape[axis], stride = shape[axis], strides[axis]
-            if stride % ITEM_SIZES[array.dtype]:
-                return False
-            array.strides[axis] = stride // ITEM_SIZES[array.dtype]
-        return True
-
-
-cdef object past_limit(str name, str found, int64_t limit):
-    return UnsupportedError(
-        Refusal.LIMIT, f"{name} has {found}, and the limit is {limit}; split or reshape it")
-
-
-cdef object not_an_array(str name, x):
-    if name in SCALARS:
-        fix = "a number or a 0-d array"
-    else:
-        fix = "a NumPy, CuPy or torch array, or see blasplan.register_array_library"
-    return TypeError(
-        f"{name} is a {type(x).__name__}, which is not an array that blasplan knows; pass {fix}")
-
-
-cdef int refuse_wrapper(str name, x) except -1:
-    if hooks.unwrap_op(x)[1] is not x:
-        raise TypeError(f"{name} cannot be a wrapper; pass a view such as {name}.mT")
-    return 0
-
-
-cdef inline Reader reader_of(x):
-    reader = learnt.get(type(x))
-    if reader is None:
-        reader = learnt[type(x)] = Reader(type(x))
-    return <Reader>reader
+include "_reader.pxi"
 
 
 cdef uintptr_t stream_handle(stream) except? 0:
@@ -455,7 +293,8 @@ cdef class Call:
             if not written >> slot & 1:
                 continue
             for other in range(WORKSPACE):
-                if other == slot or self.low[slot] >= self.high[other] or self.low[other] >= self.high[slot]:
+                if (other == slot or self.low[slot] >= self.high[other]
+                        or self.low[other] >= self.high[slot]):
                     continue
                 if slot == WORKSPACE:
                     raise ValueError(f"workspace shares memory with {NAMES[other]}; part them")
@@ -505,12 +344,14 @@ cdef class Call:
         return Reading(
             self.device, arrays, tuple(readonly), (FLAGS[self.trans[0]], FLAGS[self.trans[1]]),
             dict(self.storage or ()),
-            {SCALARS[i]: SCALAR_KINDS[self.scalar_kinds[i]] for i in range(3) if self.scalar_kinds[i]},
+            {SCALARS[i]: SCALAR_KINDS[self.scalar_kinds[i]]
+             for i in range(3) if self.scalar_kinds[i]},
             tuple(neighbours), self.options)
 
     cpdef object interceptor(self):
         """The library's way to take this call over, if it wants to."""
-        if self.reader is None or self.reader.wants is None or not self.reader.wants(self.is_tracked):
+        wants = None if self.reader is None else self.reader.wants
+        if wants is None or not wants(self.is_tracked):
             return None
         return self.reader.library.interceptor.call
 
@@ -597,70 +438,4 @@ def read_one(a, dict arguments):
     return call
 
 
-@cython.final
-cdef class Router:
-    """Leads calls to routines. `miss(call)` finds those whose signature is not yet in `routes`."""
-
-    cdef readonly dict routes
-    cdef public uint64_t hits
-    cdef object _miss, _touch, _options
-    cdef tuple _planned
-    cdef double _defaults[6]
-
-    def __init__(self, miss, touch=None, tuple planned=None, options=None, dict defaults={}):
-        """`touch(routine)` hears of each hit. The rest are a plan's flags, options and scalars."""
-        self.routes, self._miss, self._touch = {}, miss, touch
-        self._planned, self._options = planned, options
-        for i, name in enumerate(SCALARS):
-            value = defaults.get(name, 1)
-            self._defaults[2 * i], self._defaults[2 * i + 1] = value.real, value.imag
-
-    cpdef object call(self, a, b, dict arguments, plan=None):
-        cdef Call call = Call.__new__(Call)
-        cdef int i
-        call.read(a, b, arguments, self._planned)
-        intercept = call.interceptor()
-        if intercept is not None and plan is None:
-            return intercept(a, b, arguments, None)
-        routine = self.routes.get(call.key())
-        if routine is None:
-            routine = self._miss(call) if plan is None else self._miss(plan, call)
-        else:
-            self.hits += 1
-            if self._touch is not None:
-                try:
-                    self._touch(routine)
-                except KeyError:  # another thread is evicting it
-                    pass
-        if intercept is not None:  # only now, as a plan must first check its arguments
-            return intercept(a, b, arguments, plan)
-        if plan is not None:
-            call.options = self._options
-            for i in range(6):
-                if not call.scalar_kinds[i // 2]:
-                    call.frame.scalars[i] = self._defaults[i]
-        return call.run(routine)
-
-
-cdef extern from *:
-    """
-    #define frames_are_watched() \\
-        (_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault)
-    """
-    bint frames_are_watched()  # by torch.compile, which must then see `__call__`
-
-
-cdef object call_plan(plan, tuple operands, PyObject *keywords):
-    arguments = {} if keywords == NULL else <dict>keywords
-    if len(operands) != 2 or frames_are_watched():
-        return plan.__call__(*operands, **arguments)
-    return (<Router?>plan._router).call(operands[0], operands[1], arguments, plan)
-
-
-def call_directly(cls):
-    """Send calls of instances straight to their `_router`, which saves a tenth of a replayed call.
-
-    The class's `__call__` must do the same. It stays, for compilers and editors to read.
-    """
-    (<PyTypeObject *>cls).tp_call = <ternaryfunc>call_plan
-    return cls
+include "_router.pxi"

@@ -38,8 +38,8 @@ cdef class Step:
         """Each is (slot, offset in bytes), and then a key if it has one."""
         self._count = len(addresses)
         self._addresses = <Address *>allocate(self._count * sizeof(Address))
-        for i, address in enumerate(addresses):
-            self._addresses[i] = Address(address[0], address[2] if len(address) > 2 else 0, address[1])
+        for i, (slot, offset, *key) in enumerate(addresses):
+            self._addresses[i] = Address(slot, key[0] if key else 0, offset)
         return 0
 
     cdef int issue(self, Run *run) noexcept nogil:

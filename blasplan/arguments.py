@@ -61,7 +61,11 @@ SLOTS = (
     *(f"{name}_scales" for name in OPERANDS),
     *(f"{name}_global" for name in OPERANDS),
     *SCALARS,
-    *("c", "bias", "aux", "amax", *SUMS),
+    "c",
+    "bias",
+    "aux",
+    "amax",
+    *SUMS,
 )
 # `aux` is written too, unless it comes with `activation_grad`.
 WRITTEN = frozenset({"out", "out_scales", "out_global", "amax", *SUMS})

@@ -88,7 +88,10 @@ class Product(NamedTuple):
         return Product(
             tuple([self.shape[axis] for axis in axes]),
             {_MIRRORED.get(role, role): view.pick(axes) for role, view in self.views.items()},
-            *(self.formula, self.compute, self.inputs[::-1], self.fast_accum),
+            self.formula,
+            self.compute,
+            self.inputs[::-1],
+            self.fast_accum,
             {_MIRRORED.get(role, role): scheme for role, scheme in self.schemes.items()},
             self.block_modes,
         )

@@ -88,7 +88,7 @@ def sanitizer(options):
         done = subprocess.run(
             [*command, sys.executable, "-c", code], text=True, capture_output=True
         )
-        print(f"{tool[0]}: {(done.stdout + done.stderr)[-(3000 if done.returncode else 400) :]}")
+        print(f"{tool[0]}: {(done.stdout + done.stderr)[:3000]}")
         return done.returncode == 0
 
     with ThreadPoolExecutor(options.jobs) as pool:

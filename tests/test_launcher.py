@@ -2,13 +2,14 @@
 
 import ctypes
 import struct
+import weakref
 from ctypes import CFUNCTYPE, c_int, c_void_p
 
 import numpy as np
 import pytest
 
 import blasplan as bp
-from blasplan._launch import Kernel, Matmul, Repeat
+from blasplan._launch import Graph, Kernel, Matmul, Repeat
 from blasplan._program import FUNCTION_NAMES, CudaProgram, Launcher
 from blasplan.arguments import SLOTS
 
@@ -27,7 +28,7 @@ class StandIn:
     """`calls` has each function's name, with its arguments or what they pointed to at the time."""
 
     def __init__(self):
-        self.calls, self.failing = [], None
+        self.calls, self.failing, self.owners = [], None, weakref.WeakSet()
         self.context, self.capturing, self.scalar_type = CONTEXT, 0, "f"
         self._callbacks = {name: self._callback(name) for name in FUNCTION_NAMES}
         addresses = {name: ctypes.cast(f, c_void_p).value for name, f in self._callbacks.items()}
@@ -87,6 +88,10 @@ class StandIn:
         block = ctypes.string_at(c_void_p.from_address(parameters).value, 72)
         return function, blocks, threads, stream, *struct.unpack("d40x2P8s", block)
 
+    def cuGraphLaunch(self, graph, stream, *_):
+        assert (graph, stream) == (99, STREAM)
+        return ()
+
     def fail(self, function, status):
         raise bp.CudaError(f"{function} gave {status}")
 
@@ -97,7 +102,9 @@ class StandIn:
         return True
 
     def relaunch(self, graph):
-        return kernel(function=99)
+        owner = type("Owner", (), {})()
+        self.owners.add(owner)
+        return Graph(99, owner)
 
 
 def matmul(*more, workspace=NOWHERE, alpha=NOWHERE, scalar_type="f", host=True):
@@ -108,8 +115,8 @@ def matmul(*more, workspace=NOWHERE, alpha=NOWHERE, scalar_type="f", host=True):
     )
 
 
-def kernel(target=OUT, function=31):
-    return Kernel(function, 5, 256, [(A, 4), (target, 0)], b"constant", False)
+def kernel(target=OUT):
+    return Kernel(31, 5, 256, [(A, 4), (target, 0)], b"constant", False)
 
 
 @pytest.fixture
@@ -191,7 +198,7 @@ def test_a_call_that_recurs_is_recorded_once_and_runs_once_each_time(cuda):
     assert cuda.names() == [
         *["cublasLtMatmul"] * start,
         *["cuStreamBeginCapture", "cublasLtMatmul", "cuStreamEndCapture"],
-        *["cuLaunchKernelEx"] * (40 - start),
+        *["cuGraphLaunch"] * (40 - start),
     ]
     cuda.calls.clear()
     program.run(POINTERS | {"bias": 0x4010}, STREAM)
@@ -200,6 +207,16 @@ def test_a_call_that_recurs_is_recorded_once_and_runs_once_each_time(cuda):
     bp.set_replay(False)
     program.run(POINTERS, STREAM)
     assert cuda.names() == ["cublasLtMatmul"] * 4
+
+
+def test_recordings_are_bounded_and_can_be_dropped(cuda):
+    program = cuda.run([kernel()])
+    for step in range(1, 1200):
+        for _ in range(40):
+            program.run(POINTERS | {"a": 0x10000 + 16 * step}, STREAM)
+    assert cuda.names().count("cuStreamEndCapture") > 512 >= len(cuda.owners) > 0
+    cuda.launcher.forget()
+    assert not cuda.owners
 
 
 def test_buffers_that_never_recur_are_never_recorded(cuda):

@@ -239,12 +239,21 @@ def _translate(p: Product, tabled: bool) -> list[Step]:
         raise _unfused("cuBLASLt has no epilogues and no narrow types for a pointer array")
     staging = _device_scalars(p, matrices)
 
-    *_, m, n, k = p.shape
-    host_alpha = formula.factor is not None
-    fast_accum = p.fast_accum and inputs.is_fp8 and not p.block_modes  # those have no fast form
     gemm = Gemm(
-        *(n, m, k, p.batch, trans_a, trans_b, matrices, p.compute, p.accumulator),
-        *(host_alpha, epilogue, scale_modes, fast_accum, tabled),
+        m=p.shape[N],
+        n=p.shape[M],
+        k=p.shape[K],
+        batch=p.batch,
+        trans_a=trans_a,
+        trans_b=trans_b,
+        matrices=matrices,
+        compute=p.compute,
+        scale_type=p.accumulator,
+        host_alpha=formula.factor is not None,
+        epilogue=epilogue,
+        scale_modes=scale_modes,
+        fast_accum=p.fast_accum and inputs.is_fp8 and not p.block_modes,  # those have no fast form
+        tabled=tabled,
     )
     return [*staging, gemm]
 

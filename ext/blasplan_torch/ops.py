@@ -32,7 +32,9 @@ def matmul(*inputs: Any) -> tuple[Tensor, Tensor]:
     options = dict(zip(OPTIONS, rest, strict=True))
     aux = _aux(a, b, keep_aux, options["activation"], options["out_dtype"])
     out = bypass(
-        *(bp.matmul, a, b),
+        bp.matmul,
+        a,
+        b,
         c=c,
         bias=bias,
         alpha=alpha if alpha_array is None else alpha_array,
@@ -58,11 +60,18 @@ def call_matmul(a: Tensor, b: Tensor, given: dict[str, Any], keep_aux: bool) -> 
     """The operator, with the keyword arguments of `bp.matmul`."""
     scalars = given.get("alpha"), given.get("beta")
     out: Tensor = matmul(
-        *(a, b, given.get("c"), given.get("bias")),
+        a,
+        b,
+        given.get("c"),
+        given.get("bias"),
         *[x if isinstance(x, Tensor) else None for x in scalars],
         *[None if isinstance(x, Tensor) else x for x in scalars],
-        *(keep_aux, name_of(given.get("activation")), result_dtype(a, b, given.get("out_dtype"))),
-        *(given.get("compute"), bool(given.get("fast_accum")), given.get("strategy")),
+        keep_aux,
+        name_of(given.get("activation")),
+        result_dtype(a, b, given.get("out_dtype")),
+        given.get("compute"),
+        bool(given.get("fast_accum")),
+        given.get("strategy"),
         given.get("max_workspace"),
     )[0]
     return out

@@ -117,6 +117,13 @@ def launchable(g: Gemm, slots: dict[Slot, int]) -> _launch.Matmul:
     ]
     addresses += [(*at[role], attribute) for role, attribute in _POINTERS.items() if role in at]
     return _launch.Matmul(
-        *(descriptors.operation, descriptors.layouts, algorithm, addresses, g.kernel.workspace),
-        *(g.scale_type.numpy.char, g.host_alpha, "C" in g.matrices, descriptors),
+        descriptors.operation,
+        descriptors.layouts,
+        algorithm,
+        addresses,
+        g.kernel.workspace,
+        g.scale_type.numpy.char,
+        g.host_alpha,
+        "C" in g.matrices,
+        descriptors,
     )

@@ -49,8 +49,11 @@ class CudaEngine:
             self.scratch = ScratchPool(ordinal)
             self.launcher = Launcher(
                 {name: address_of(name) for name in FUNCTION_NAMES},
-                *(int(self._context), self._heuristics.handle, int(self.scratch.pool)),
-                *(private_stream(), self),
+                int(self._context),
+                self._heuristics.handle,
+                int(self.scratch.pool),
+                private_stream(),
+                self,
             )
         self.library_version = self._heuristics.version
 
@@ -66,7 +69,9 @@ class CudaEngine:
         return Machine(
             True,
             (get("COMPUTE_CAPABILITY_MAJOR"), get("COMPUTE_CAPABILITY_MINOR")),
-            *(multiprocessors, 0.9 * peak or Machine(True).bandwidth, speed),
+            multiprocessors,
+            0.9 * peak or Machine(True).bandwidth,
+            speed,
             speed * 2 / get("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO"),
         )
 

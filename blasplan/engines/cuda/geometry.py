@@ -98,7 +98,12 @@ def for_pass(step: Pass) -> Launch:
     constants.update(V=width, LANE=lane, STRIPED=striped, ROUNDS=rounds, FILL=step.fill)
     constants.update(SUMS=terms > 1, CUT=step.valid is not None)
     return launch(
-        *("pass", views, accesses, [*axes, -1], extents, constants),
+        "pass",
+        views,
+        accesses,
+        [*axes, -1],
+        extents,
+        constants,
         valid=inside,
         numbers=(columns, terms),
         per_block=THREADS * rounds,

@@ -124,8 +124,13 @@ class Heuristics:
                 align = ctypes.c_uint32(min(alignment, g.matrices.get(role, g.matrices["D"]).align))
                 assign(setter, preference, names.MIN_ALIGNMENT_A_BYTES + i, align)
             lt.matmul_algo_get_heuristic(
-                *(self.handle, descriptors.operation, *descriptors.layouts, preference),
-                *(_CANDIDATES, ctypes.addressof(results), ctypes.addressof(count)),
+                self.handle,
+                descriptors.operation,
+                *descriptors.layouts,
+                preference,
+                _CANDIDATES,
+                ctypes.addressof(results),
+                ctypes.addressof(count),
             )
         except lt.cuBLASLtError as error:
             if error.status not in (7, 15):  # INVALID_VALUE and NOT_SUPPORTED are refusals
@@ -149,8 +154,11 @@ class Heuristics:
             )
             if "C" in g.matrices:
                 lt.matmul_algo_cap_get_attribute(
-                    *(address, lt.MatmulAlgoCapAttribute.OUT_OF_PLACE_RESULT_SUPPORT),
-                    *(ctypes.addressof(able), 4, ctypes.addressof(written)),
+                    address,
+                    lt.MatmulAlgoCapAttribute.OUT_OF_PLACE_RESULT_SUPPORT,
+                    ctypes.addressof(able),
+                    4,
+                    ctypes.addressof(written),
                 )
         except lt.cuBLASLtError:
             return False

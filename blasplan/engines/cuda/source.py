@@ -13,9 +13,9 @@ THREADS = 256
 _NARROW_INDEX = 2**30  # below this many threads, indices take 32 bits and divide by multiplying
 
 _ROLES = (
-    *("x", "a", "b", "out", "c", "bias", "aux", "alpha", "beta", "out_scale", "amax"),
-    *("a_scale", "a_global", "b_scale", "b_global", "scale", "peak", "global"),
-)
+    "x", "a", "b", "out", "c", "bias", "aux", "alpha", "beta", "out_scale", "amax",
+    "a_scale", "a_global", "b_scale", "b_global", "scale", "peak", "global",
+)  # fmt: skip
 
 
 class Access(NamedTuple):

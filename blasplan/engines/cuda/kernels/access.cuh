@@ -1,7 +1,11 @@
 // Finding a thread's elements in strided memory, and moving them to and from registers.
 
-template <bool> struct IndexType { using Type = uint32; };
-template <> struct IndexType<true> { using Type = uint64; };
+template <bool> struct IndexType {
+    using Type = uint32;
+};
+template <> struct IndexType<true> {
+    using Type = uint64;
+};
 using Index = IndexType<WIDE>::Type;
 
 struct Axis {
@@ -14,7 +18,7 @@ struct Args {
     double scalars[3][2];  // alpha, beta and out_scale
     char *data[OPERANDS];
     int64 strides[OPERANDS][RANK + 1];  // in elements
-    Axis axes[RANK];                    // fastest first
+    Axis axes[RANK];  // fastest first
     int64 count, columns, terms;
 };
 
@@ -57,8 +61,9 @@ template <class Op, class W> W flip(W x) {
 template <class Op, int COUNT> struct alignas(Op::align) Bytes {
     uint8 bytes[(COUNT * Op::bits + 7) / 8];
 };
-template <class Op, int COUNT> struct alignas(Op::align > alignof(typename Op::Type)
-                                                  ? Op::align : alignof(typename Op::Type)) Run {
+template <class Op, int COUNT>
+struct alignas(Op::align > alignof(typename Op::Type) ? Op::align : alignof(typename Op::Type))
+    Run {
     typename Op::Type elements[COUNT];
 };
 
@@ -81,7 +86,8 @@ template <class Op, class W, int COUNT, class Has>
 void gather(W (&values)[COUNT], const Args &args, int64 offset, int64 stride, Has has) {
     if constexpr (Op::mode == NIBBLES) {
         if (has(COUNT - 1)) {
-            auto run = *reinterpret_cast<const Bytes<Op, 2 * COUNT> *>(args.data[Op::slot] + (offset >> 1));
+            auto run = *reinterpret_cast<const Bytes<Op, 2 * COUNT> *>(args.data[Op::slot] +
+                                                                       (offset >> 1));
 #pragma unroll
             for (int j = 0; j < COUNT; ++j) values[j] = unpack<Op, W>(run.bytes[j], offset & 1);
             return;
@@ -89,11 +95,13 @@ void gather(W (&values)[COUNT], const Args &args, int64 offset, int64 stride, Ha
     } else if constexpr (Op::mode == RUN) {
         stride = 1;
         if (has(COUNT - 1)) {
-            const char *first = args.data[Op::slot] + (Op::bits < 8 ? offset * Op::bits >> 3 : offset * (Op::bits / 8));
+            const char *first = args.data[Op::slot] +
+                                (Op::bits < 8 ? offset * Op::bits >> 3 : offset * (Op::bits / 8));
             if constexpr (Op::bits < 8) {
                 auto run = *reinterpret_cast<const Bytes<Op, COUNT> *>(first);
 #pragma unroll
-                for (int j = 0; j < COUNT; ++j) values[j] = unpack<Op, W>(run.bytes[j * Op::bits / 8], j);
+                for (int j = 0; j < COUNT; ++j)
+                    values[j] = unpack<Op, W>(run.bytes[j * Op::bits / 8], j);
             } else {
                 auto run = *reinterpret_cast<const Run<Op, COUNT> *>(first);
 #pragma unroll
@@ -109,16 +117,19 @@ void gather(W (&values)[COUNT], const Args &args, int64 offset, int64 stride, Ha
     }
 }
 
-template <class Op, class W> void load(W (&values)[V], const Args &args, const Place &at, int64 extra = 0) {
+template <class Op, class W>
+void load(W (&values)[V], const Args &args, const Place &at, int64 extra = 0) {
     int64 stride = at.gap * args.strides[Op::slot][LANE];
-    gather<Op>(values, args, offset_of<Op>(args, at) + extra, stride, [&](int j) { return at.has(j); });
+    gather<Op>(values, args, offset_of<Op>(args, at) + extra, stride,
+               [&](int j) { return at.has(j); });
 }
 
 // The codes of a thread's elements of a type narrower than a byte, lowest bits first.
 template <class Op, class W> uint32 pack(const W (&values)[V]) {
     uint32 codes = 0;
 #pragma unroll
-    for (int j = 0; j < V; ++j) codes |= uint32(convert<typename Op::Type>(values[j]).code) << j * Op::bits;
+    for (int j = 0; j < V; ++j)
+        codes |= uint32(convert<typename Op::Type>(values[j]).code) << j * Op::bits;
     return codes;
 }
 
@@ -147,8 +158,10 @@ template <class Op, class W> void store(const W (&values)[V], const Args &args, 
     } else {
         Run<Op, V> run;
 #pragma unroll
-        for (int j = 0; j < V; ++j) run.elements[j] = convert<typename Op::Type>(flip<Op>(values[j]));
-        auto first = reinterpret_cast<typename Op::Type *>(args.data[Op::slot]) + offset_of<Op>(args, at);
+        for (int j = 0; j < V; ++j)
+            run.elements[j] = convert<typename Op::Type>(flip<Op>(values[j]));
+        auto first =
+            reinterpret_cast<typename Op::Type *>(args.data[Op::slot]) + offset_of<Op>(args, at);
         if (Op::mode == RUN && at.has(V - 1)) {
             *reinterpret_cast<Run<Op, V> *>(first) = run;
         } else {

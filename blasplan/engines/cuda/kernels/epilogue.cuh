@@ -57,7 +57,8 @@ struct Peak {
     void close() {
         if constexpr (AMAX::present) {
             if (__all_sync(~0u, uint64(address) == __shfl_sync(~0u, uint64(address), 0))) {
-                for (int step = 16; step; step /= 2) bits = max(bits, __shfl_xor_sync(~0u, bits, step));
+                for (int step = 16; step; step /= 2)
+                    bits = max(bits, __shfl_xor_sync(~0u, bits, step));
                 if (threadIdx.x % 32) return;
             }
             publish();

@@ -1,6 +1,7 @@
 // One sweep over strided memory. Each thread takes V elements of a row. Extents are arguments.
 
-extern "C" __global__ void __launch_bounds__(THREADS) blasplan_pass(const __grid_constant__ Args args) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    blasplan_pass(const __grid_constant__ Args args) {
     wait_for_turn();
     Peak peak;
 #pragma unroll 2

@@ -5,7 +5,8 @@ using Scale = SCALE::Type;
 using Value = OUT::Type;
 constexpr bool SIGNED_PEAK = same<Value, int4>;
 constexpr bool FP8 = same<Value, float8_e4m3fn> || same<Value, float8_e5m2>;
-constexpr bool SATURATES = same<Value, float4_e2m1fn> || (FP8 && __CUDA_ARCH__ >= 890);  // by itself
+constexpr bool SATURATES =
+    same<Value, float4_e2m1fn> || (FP8 && __CUDA_ARCH__ >= 890);  // by itself
 
 // An integer that orders values by magnitude, then positive above negative. NaN is the highest.
 inline uint32 rank_of(float x) {
@@ -38,17 +39,22 @@ inline uint32 group_max(uint32 rank) {
         if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = rank;
         __syncthreads();
 #pragma unroll
-        for (int w = 0; w < GROUP / 32; ++w) rank = max(rank, of_warp[threadIdx.x / GROUP * (GROUP / 32) + w]);
+        for (int w = 0; w < GROUP / 32; ++w)
+            rank = max(rank, of_warp[threadIdx.x / GROUP * (GROUP / 32) + w]);
     }
     return rank;
 }
 
 inline Scale scale_for(float peak, float overall) {
     if constexpr (same<Scale, float8_e8m0fnu>) {  // the rule of the OCP microscaling formats
-        int exponent = __float_as_uint(peak) >> 23 & 255, room = (__float_as_uint(LIMIT) >> 23 & 255) - 127;
-        return convert<Scale>(__uint_as_float((peak != peak ? 255 : max(exponent - room, 0)) << 23));
+        int exponent = __float_as_uint(peak) >> 23 & 255,
+            room = (__float_as_uint(LIMIT) >> 23 & 255) - 127;
+        return convert<Scale>(
+            __uint_as_float((peak != peak ? 255 : max(exponent - room, 0)) << 23));
     } else {
-        float scale = overall == 0 ? 0 : GLOBAL::present ? peak / float(LIMIT) / overall : peak / float(LIMIT);
+        float scale = overall == 0      ? 0
+                      : GLOBAL::present ? peak / float(LIMIT) / overall
+                                        : peak / float(LIMIT);
         return convert<Scale>(clamp<float>(scale, -LARGEST_SCALE, LARGEST_SCALE));
     }
 }
@@ -75,10 +81,12 @@ template <class Op> bool is_first(const Args &args, const Place &at) {
 
 template <class Op> void put(const Args &args, const Place &at, typename Op::Type value) {
     if (is_first<Op>(args, at))
-        reinterpret_cast<typename Op::Type *>(args.data[Op::slot])[offset_of<Op, 2>(args, at)] = value;
+        reinterpret_cast<typename Op::Type *>(args.data[Op::slot])[offset_of<Op, 2>(args, at)] =
+            value;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) blasplan_quantize(const __grid_constant__ Args args) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    blasplan_quantize(const __grid_constant__ Args args) {
     wait_for_turn();
     const Index pieces = args.axes[0].extent * args.axes[1].extent, lane = threadIdx.x % GROUP;
     const Index block = (Index(blockIdx.x) * THREADS + threadIdx.x) / GROUP;
@@ -95,7 +103,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) blasplan_quantize(const __
     };
     const Index end = ONCE ? GROUP : pieces;
 
-    float peak = PEAK::present ? read<PEAK, float>(args, offset_of<PEAK, 2>(args, at)) : 0, overall = 1;
+    float peak = PEAK::present ? read<PEAK, float>(args, offset_of<PEAK, 2>(args, at)) : 0,
+          overall = 1;
     if constexpr (GLOBAL::present) {
         overall = peak / (fabsf(LIMIT) * float(LARGEST_SCALE));
         if (live) put<GLOBAL>(args, at, overall);

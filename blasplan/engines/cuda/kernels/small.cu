@@ -15,7 +15,8 @@ template <class R> void multiply_add(Complex<R> &sum, Complex<R> x, Complex<R> y
     sum.im = fma(x.re, y.im, fma(x.im, y.re, sum.im));
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) blasplan_small(const __grid_constant__ Args args) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    blasplan_small(const __grid_constant__ Args args) {
     wait_for_turn();
     Peak peak;
     Index thread = Index(blockIdx.x) * THREADS + threadIdx.x;
@@ -28,8 +29,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) blasplan_small(const __gri
 
         Place at;
         unravel<2>(args, thread / (UNITS * BANDS), at);
-        const int64 a_row = stride_of<A_ROW, A>(args, 1), a_depth = stride_of<A_DEPTH, A>(args, RANK);
-        const int64 b_column = stride_of<B_COLUMN, B>(args, 0), b_depth = stride_of<B_DEPTH, B>(args, RANK);
+        const int64 a_row = stride_of<A_ROW, A>(args, 1),
+                    a_depth = stride_of<A_DEPTH, A>(args, RANK);
+        const int64 b_column = stride_of<B_COLUMN, B>(args, 0),
+                    b_depth = stride_of<B_DEPTH, B>(args, RANK);
         const int64 a_start = offset_of<A, 2>(args, at) + band * a_row;
         const int64 b_start = offset_of<B, 2>(args, at) + column * b_column;
 
@@ -45,9 +48,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) blasplan_small(const __gri
 #pragma unroll
             for (int i = 0; i < (B_ALONG_K ? V : DEPTH); ++i) {
                 if constexpr (B_ALONG_K)
-                    gather<B>(b[i], args, b_start + (has_column(i) ? i * GAP * b_column : 0) + k, 1, always);
-                else
-                    gather<B>(b[i], args, b_start + (k + i) * b_depth, GAP * b_column, has_column);
+                    gather<B>(b[i], args, b_start + (has_column(i) ? i * GAP * b_column : 0) + k, 1,
+                              always);
+                else gather<B>(b[i], args, b_start + (k + i) * b_depth, GAP * b_column, has_column);
             }
 #pragma unroll
             for (int d = 0; d < DEPTH; ++d)

@@ -1,7 +1,8 @@
 // The addresses of every matrix of a batch. The last operand is the table, with a row for each
 // of the others, `columns` apart.
 
-extern "C" __global__ void __launch_bounds__(THREADS) blasplan_table(const __grid_constant__ Args args) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    blasplan_table(const __grid_constant__ Args args) {
     wait_for_turn();
     Index matrix = Index(blockIdx.x) * THREADS + threadIdx.x;
     if (matrix >= Index(args.count)) return;

@@ -38,8 +38,10 @@ struct bit { uint8 code; };
 template <class T, class U> constexpr bool same = false;
 template <class T> constexpr bool same<T, T> = true;
 template <class T> constexpr bool is_complex = same<T, complex64> || same<T, complex128>;
-template <class T> constexpr int bits_of =
-    same<T, bit> ? 1 : same<T, float4_e2m1fn> || same<T, int4> ? 4 : 8 * sizeof(T);
+template <class T>
+constexpr int bits_of = same<T, bit>                              ? 1
+                        : same<T, float4_e2m1fn> || same<T, int4> ? 4
+                                                                  : 8 * sizeof(T);
 
 inline float not_a_number() { return __uint_as_float(0x7fc00000); }
 constexpr float power_of_two(int n) { return n == 0 ? 1.f : 2 * power_of_two(n - 1); }
@@ -79,7 +81,9 @@ inline float widen(float8_e8m0fnu x) {
     return x.code == 255 ? not_a_number() : __uint_as_float(x.code ? x.code << 23 : 1 << 22);
 }
 inline float widen(float4_e2m1fn x) { return decode<2, 1>(x.code); }
-inline float widen(int4 x) { return __uint_as_float(__float_as_uint(WHOLE) | x.code) - (WHOLE + 8); }
+inline float widen(int4 x) {
+    return __uint_as_float(__float_as_uint(WHOLE) | x.code) - (WHOLE + 8);
+}
 inline int widen(bit x) { return x.code; }
 
 template <class To, class From> To convert(From x) {
@@ -107,8 +111,7 @@ template <class To, class From> To convert(From x) {
         uint16 pair;
         if constexpr (same<To, float8_e4m3fn>)
             asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(float(x)));
-        else
-            asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(float(x)));
+        else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(float(x)));
         return To{uint8(pair)};
 #else
         return To{x != x ? uint8(0x7f) : same<To, float8_e5m2> ? encode<5, 2>(x) : encode<4, 3>(x)};

@@ -1,0 +1,69 @@
+# Part of _call.pyx: from a call's signature to the routine that runs it.
+
+@cython.final
+cdef class Router:
+    """Leads calls to routines. `miss(call)` finds those whose signature is not yet in `routes`."""
+
+    cdef readonly dict routes
+    cdef public uint64_t hits
+    cdef object _miss, _touch, _options
+    cdef tuple _planned
+    cdef double _defaults[6]
+
+    def __init__(self, miss, touch=None, tuple planned=None, options=None, dict defaults={}):
+        """`touch(routine)` hears of each hit. The rest are a plan's flags, options and scalars."""
+        self.routes, self._miss, self._touch = {}, miss, touch
+        self._planned, self._options = planned, options
+        for i, name in enumerate(SCALARS):
+            value = defaults.get(name, 1)
+            self._defaults[2 * i], self._defaults[2 * i + 1] = value.real, value.imag
+
+    cpdef object call(self, a, b, dict arguments, plan=None):
+        cdef Call call = Call.__new__(Call)
+        cdef int i
+        call.read(a, b, arguments, self._planned)
+        intercept = call.interceptor()
+        if intercept is not None and plan is None:
+            return intercept(a, b, arguments, None)
+        routine = self.routes.get(call.key())
+        if routine is None:
+            routine = self._miss(call) if plan is None else self._miss(plan, call)
+        else:
+            self.hits += 1
+            if self._touch is not None:
+                try:
+                    self._touch(routine)
+                except KeyError:  # another thread is evicting it
+                    pass
+        if intercept is not None:  # only now, as a plan must first check its arguments
+            return intercept(a, b, arguments, plan)
+        if plan is not None:
+            call.options = self._options
+            for i in range(6):
+                if not call.scalar_kinds[i // 2]:
+                    call.frame.scalars[i] = self._defaults[i]
+        return call.run(routine)
+
+
+cdef extern from *:
+    """
+    #define frames_are_watched() \\
+        (_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault)
+    """
+    bint frames_are_watched()  # by torch.compile, which must then see `__call__`
+
+
+cdef object call_plan(plan, tuple operands, PyObject *keywords):
+    arguments = {} if keywords == NULL else <dict>keywords
+    if len(operands) != 2 or frames_are_watched():
+        return plan.__call__(*operands, **arguments)
+    return (<Router?>plan._router).call(operands[0], operands[1], arguments, plan)
+
+
+def call_directly(cls):
+    """Send calls of instances straight to their `_router`, which saves a tenth of a replayed call.
+
+    The class's `__call__` must do the same. It stays, for compilers and editors to read.
+    """
+    (<PyTypeObject *>cls).tp_call = <ternaryfunc>call_plan
+    return cls
