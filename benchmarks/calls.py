@@ -53,7 +53,7 @@ def _clock(function: Callable[..., Any], triples: Iterator[Triple], allocates: b
     return clock
 
 
-def _per_call(batch: int, side: int) -> str:
+def _per_call(batch: int, side: int, *, has_targets: bool) -> str:
     tensors = [torch.rand(batch, side, side, device="cuda").half() for _ in range(3 * _POOL)]
     libraries = {"torch": tensors, "CuPy": [as_cupy(x) for x in tensors]}
     plan = checked_plan(Operands(tensors[0], tensors[1], None))
@@ -81,7 +81,10 @@ def _per_call(batch: int, side: int) -> str:
     for name, (function, recur, allocates, target) in cases.items():
         clocks = {library: route(function, library, recur, allocates) for library in libraries}
         times = medians(clocks | {"bmm": route(torch.bmm, "torch", recur, allocates)}, _ROUNDS)
-        ours = [(times[x], verdict(times["bmm"] / times[x], target)) for x in libraries]
+        ratios = {x: times["bmm"] / times[x] for x in libraries}
+        ours = [
+            (times[x], verdict(r, target) if has_targets else f"{r:.2f}") for x, r in ratios.items()
+        ]
         lines.append((name, times["bmm"], *ours[0], *ours[1]))
     others = {
         "`cupy.matmul(out=)`": route(cupy.matmul, "CuPy", False, False),
@@ -147,4 +150,5 @@ def _host() -> str:
 
 
 def run(options: Namespace) -> str:
-    return "\n\n".join([_per_call(8, 64), _per_call(16, 128), _decode(), _planning(), _host()])
+    calls = _per_call(8, 64, has_targets=True), _per_call(16, 128, has_targets=False)
+    return "\n\n".join([*calls, _decode(), _planning(), _host()])

@@ -72,6 +72,7 @@ def run(options: Namespace) -> str:
         lines.append(
             (*name, strategy, limit, ours, times["torch"], f"{times[best]:.1f} {best}", outcome)
         )
+        print(*lines[-1], file=sys.stderr)
         bars.append((" ".join(name[1:]), ratios["torch"], ratios["best"], ratios["limit"]))
     draw(options.output / "speedups.svg", [bar[:3] for bar in bars])
     torch, peer, limit = (geometric_mean(column) for column in list(zip(*bars, strict=True))[1:])

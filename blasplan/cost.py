@@ -34,16 +34,17 @@ class _Unit(NamedTuple):
     rate: float  # multiply-adds a microsecond
     tile: tuple[int, int, int]  # the smallest that it computes efficiently
     latency: float  # for one tile to get through one index of K
+    least: float = 0.0019  # for one matrix of a batch, however small
 
 
 _EIGHT_BIT = _Unit(650e6, (64, 16, 128), 0.0008)
 _SIXTEEN_BIT = _Unit(360e6, (64, 16, 64), 0.0015)
 _TF32 = _Unit(170e6, (64, 32, 32), 0.004)
-_SINGLE = _Unit(21e6, (64, 32, 8), 0.034)
-_DOUBLE = _Unit(28e6, (32, 32, 16), 0.0066)
+_SINGLE = _Unit(21e6, (64, 32, 8), 0.034, 0.0025)
+_DOUBLE = _Unit(28e6, (32, 32, 16), 0.0066, 0.0033)
 _L2_SPEEDUP = 2  # at which an operand that a batch shares is read again
-_PER_MATRIX, _PER_VECTOR = 0.0019, 0.0007  # the least that one product of a batch costs
-_PER_TERM = 0.15  # a thread of the small kernel waits for memory about this long
+_PER_VECTOR = 0.0007  # the least for one product of a batch of vectors
+_PER_TERM = 0.3  # a thread of the small kernel waits for memory about this long
 
 # Operands that are not 16-byte aligned throughout get older kernels. By their alignment, this
 # is how many times longer those take for arithmetic, and for memory.
@@ -88,6 +89,8 @@ def _gemm(g: Gemm, machine: Machine) -> float:
     speed = machine.double_speed if unit is _DOUBLE else machine.speed
     arithmetic = work * (4 if dtype.kind == "complex" else 1) / (unit.rate * speed)
     memory = max(traffic, cached / _L2_SPEEDUP) / machine.bandwidth
+    if narrow == 1 and g.k <= 32:  # the vector kernels leave half their lanes idle on short rows
+        memory *= 2
     serial = g.k * unit.latency
     if g.batch == 1:  # cuBLASLt splits K itself, but only for a single matrix
         idle = machine.multiprocessors // (ceil_div(g.m, 64) * ceil_div(g.n, 64))
@@ -95,7 +98,7 @@ def _gemm(g: Gemm, machine: Machine) -> float:
     if align < 16 and unit not in (_SINGLE, _DOUBLE) and narrow > 1:
         slower, thirstier = _MISALIGNED[align]
         arithmetic, memory, serial = arithmetic * slower, memory * thirstier, serial * slower
-    floor = g.batch * (_PER_MATRIX if narrow > 1 else _PER_VECTOR) / machine.speed
+    floor = g.batch * (unit.least if narrow > 1 else _PER_VECTOR) / machine.speed
     return 2 * LAUNCH + max(arithmetic, memory, serial, floor) + 0.1 * min(arithmetic, memory)
 
 

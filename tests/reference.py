@@ -36,7 +36,7 @@ TERM_ERROR = {
 class Leeway(NamedTuple):
     """What the epilogues of cuBLASLt itself add to the error, as docs/limits.md states it."""
 
-    rounds_twice: bool = False  # the epilogue is a second kernel, over a 16-bit result
+    rounds_twice: bool = False  # a 16-bit result is stored before its epilogue is done
     gelu: float = 0.0  # times the magnitude of the pre-activation
     slope: float = 0.0  # in the derivative of GELU
 
@@ -46,6 +46,7 @@ def leeway(plan):
     text = plan.explain()
     fused = re.findall(r"compute (\w+), fused: ([A-Z_]+).*\[algorithm (\d+)", text)
     twice = any(name.startswith("D") or algorithm != "66" for _, name, algorithm in fused)
+    twice |= bool(re.search(r"fused: (\w+, )?c\b.*\[algorithm 66", text))  # adding in place
     for compute, name, _ in fused:
         if "GELU" in name and compute != "f64":
             return Leeway(twice, 2.0**-17, 2.0**-15)

@@ -74,25 +74,18 @@ def under_sanitizer(start, count):
 
 
 def sanitizer(options):
-    def run(job):
-        # racecheck looks only at shared memory, and does not know the barriers of cuBLASLt.
-        tool = ["memcheck"] if job % 4 else ["racecheck", "--kernel-name", "kns=blasplan"]
-        code = f"from tests import soak; soak.under_sanitizer({options.seed + 100 * job}, 100)"
-        command = [
-            "compute-sanitizer",
-            "--error-exitcode=1",
-            "--report-api-errors=no",
-            "--tool",
-            *tool,
-        ]
-        done = subprocess.run(
-            [*command, sys.executable, "-c", code], text=True, capture_output=True
-        )
-        print(f"{tool[0]}: {(done.stdout + done.stderr)[:3000]}")
+    def run(tool, start, count):
+        command = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
+        code = f"from tests import soak; soak.under_sanitizer({options.seed + start}, {count})"
+        command += ["--tool", tool, sys.executable, "-c", code]
+        done = subprocess.run(command, text=True, capture_output=True)
+        print(f"{tool}: {(done.stdout + done.stderr)[:3000]}", flush=True)
         return done.returncode == 0
 
+    jobs = [("memcheck", start, 100) for start in range(0, 1600, 200)]
+    jobs += [("racecheck", start, 25) for start in range(0, 1600, 200)]  # which is far slower
     with ThreadPoolExecutor(options.jobs) as pool:
-        return all(list(pool.map(run, range(12))))
+        return all(list(pool.map(run, *zip(*jobs, strict=True))))
 
 
 def threads(options):

@@ -1,5 +1,9 @@
 """Calls whose buffers and scalars recur are replayed, and nobody can tell."""
 
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -83,3 +87,18 @@ def test_neither_a_capture_nor_a_caller_who_says_so_is_replayed(gpu, replays):
     graph()
     gpu.synchronize()
     assert_product(out.read(), a.values, a.values)
+
+
+def test_a_busy_thread_prevents_recording_and_an_idle_one_does_not():
+    pytest.importorskip("nvmath.bindings", reason="needs the extra [cu13] or [cu12]")
+    from blasplan.engines.cuda.replay import may_record
+
+    def comes_to_be(expected):
+        return any(time.sleep(0.01) or may_record() == expected for _ in range(1000))
+
+    lock = threading.Lock()
+    with ThreadPoolExecutor(1) as pool:
+        with lock:
+            pool.submit(lambda: lock.acquire())  # in C, called from outside the standard library
+            assert comes_to_be(False)
+        assert comes_to_be(True)

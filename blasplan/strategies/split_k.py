@@ -15,6 +15,7 @@ from ..product import K, M, N, Product
 from ..views import ceil_div, put, scratch_view
 from .proposal import Context, Proposal
 from .rewriting import Rewrite, rewriting
+from .staging import is_aligned
 
 _MIN_PART = 256  # shorter parts spend more on their partial sums than they save
 
@@ -69,7 +70,10 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     if context.pinned:
         counts = [n for n in dict.fromkeys((max(ideal, 2), ideal // 2, ideal * 2, 4)) if 1 < n <= k]
     elif not counts and k > 4 * _MIN_PART and k % 8 and uses_tensor_cores(p.inputs[0], p.compute):
-        counts = [1]  # only cuts off the odd end, so that an aligned operand needs no padding
+        # One part only cuts off the odd end, so that aligned operands need no padding. Others get
+        # kernels that are several times slower along K, which may be worth splitting after all.
+        aligned = is_aligned(p.views["a"]) and is_aligned(p.views["b"])
+        counts = [1] if aligned or p.batch == 1 or k < 32 * _MIN_PART else [1, 4]
     if not counts:
         raise UnsupportedError(Refusal.SHAPE, "K is short, or there are tiles enough without it")
     for parts in dict.fromkeys(_dividing(k, count) for count in counts):

@@ -4,21 +4,34 @@ That costs a third of `cublasLtMatmul`, and no more for several kernels than for
 very kernels with the very parameters, so the bits are the same.
 """
 
+import sys
 import threading
 import weakref
+from types import FrameType
 from typing import Any
 
 from ..._launch import Graph
 from .driver import cu, inside
 
 
+def _is_waiting(frame: FrameType | None) -> bool:
+    """Whether a thread is inside the standard library, as an idle worker is."""
+    if frame is None or frame.f_code.co_name == "run":  # which may be calling anything
+        return False
+    return frame.f_globals.get("__name__", "").partition(".")[0] in sys.stdlib_module_names
+
+
 def may_record() -> bool:
     """While any stream is capturing, CUDA fails every thread's attempt to synchronise the device.
 
-    So we record only when no other thread of the program can be about to do that.
+    Recording holds the GIL, so only a thread that is busy in C already can be about to do that.
+    Daemon threads are taken to do other things, such as serving a notebook.
     """
-    me = threading.current_thread()
-    return all(thread is me or thread.daemon for thread in threading.enumerate())
+    me, frames = threading.current_thread(), sys._current_frames()
+    return all(
+        thread is me or thread.daemon or _is_waiting(frames.get(thread.ident or 0))
+        for thread in threading.enumerate()
+    )
 
 
 class _Owner:
