@@ -213,3 +213,16 @@ def test_a_gpu_chooses(host_plans_as_a_gpu, strategy):
 @pytest.mark.parametrize("strategy", ["pointer_array", "small", "split_k", "pad"])
 def test_the_host_skips_what_only_helps_a_gpu(strategy):
     assert bp.plan_matmul(*A_GPU_CHOOSES[strategy]).strategy in ("direct", "general")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "complex64"])
+@pytest.mark.parametrize("few, k", [(2, 128), (5, 40), (8, 64)])
+def test_small_takes_long_rows_that_meet_few_columns(engine, dtype, few, k):
+    new = Maker(engine)
+    keys, queries = new.random((3, 301, k), dtype), new.random((3, few, k), dtype)
+    for a, b in ((keys, queries), (queries, keys)):
+        rows, columns = a.values.shape[1], b.values.shape[1]
+        bias, out = new.random((columns,), dtype), new.poisoned((3, rows, columns), dtype)
+        arrays = {"bias": bias.array, "out": out.array}
+        bp.matmul(a.array, bp.batched_transpose(b.array), strategy="small", **arrays)
+        assert_product(out.read(), a.values, b.values.mT, plus=bias.values)
