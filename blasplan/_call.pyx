@@ -21,7 +21,7 @@ import numbers
 from . import dtypes, limits
 from .arguments import OPERANDS, SCALARS, SLOTS, WRITTEN, Options, options_of
 from .describe import Reading
-from .errors import Refusal, UnsupportedError
+from .errors import PlanMismatchError, Refusal, UnsupportedError
 from .operands import hooks, libraries, wrappers
 from .operands.spec import Spec
 from .views import Layout
@@ -103,6 +103,7 @@ cdef class Call:
     cdef Reader reader  # of the first real array
     cdef object like, out, stream, options, storage
     cdef tuple outputs
+    cdef object held  # what hooks gave, which may be the only reference to an array
     cdef object aux
     cdef readonly bint has_spec, is_tracked
 
@@ -166,7 +167,9 @@ cdef class Call:
             self._array(slot, parent, reader)
         else:
             flag = planned or hooks.peel(x)[0]
-            self._contents(slot, hooks.apply_operand(x, flag, NAMES[slot]))
+            parent = hooks.apply_operand(x, flag, NAMES[slot])
+            self.held = self.held, parent
+            self._contents(slot, parent)
         self.trans[slot] = 0 if flag == "N" else FLAGS.index(flag)
         return 0
 
@@ -177,6 +180,7 @@ cdef class Call:
         if slot == OUT:
             refuse_wrapper("out", x)
         found = hooks.stored(x)
+        self.held = self.held, found
         if isinstance(found, hooks.Plain):
             return self._array(slot, found.array, reader_of(found.array))
         if not isinstance(found, hooks.Packed):

@@ -21,7 +21,12 @@ cdef class Router:
     cpdef object call(self, a, b, dict arguments, plan=None):
         cdef Call call = Call.__new__(Call)
         cdef int i
-        call.read(a, b, arguments, self._planned)
+        try:
+            call.read(a, b, arguments, self._planned)
+        except UnsupportedError as error:
+            if plan is None or error.reason is not Refusal.DTYPE:
+                raise
+            raise PlanMismatchError(f"the plan was made for another dtype: {error}") from None
         intercept = call.interceptor()
         if intercept is not None and plan is None:
             return intercept(a, b, arguments, None)

@@ -26,7 +26,11 @@ def check_arrays(
             f"{device_name(planned.device)}; {_FIX}"
         )
     for name, operand in (("a", planned.a), ("b", planned.b), ("out", planned.out)):
-        scheme = reading.storage.get(name, (None,))[0]
+        scheme, dtype = reading.storage.get(name, (None, operand.dtype))
+        if dtype is not operand.dtype and operand.scheme:
+            raise PlanMismatchError(
+                f"{name} stands for {dtype}, but the plan was made for {operand.dtype}; {_FIX}"
+            )
         if scheme != operand.scheme and name in reading.arrays:
             raise PlanMismatchError(
                 f"{name} is stored as {scheme or 'plain'}, but the plan was made for "

@@ -6,7 +6,7 @@ from ._call import Call, Router, call_directly
 from .arguments import CallArguments
 from .compiled import Compiled, compile_problem
 from .describe import describe
-from .errors import PlanMismatchError, UnsupportedError
+from .errors import PlanMismatchError, Refusal, UnsupportedError
 from .explain import explain, summary
 from .matching import check_arrays, is_served_by
 from .planner import Choice
@@ -25,6 +25,7 @@ class Plan:
     Attributes:
         trans_a, trans_b: The flags of the wrappers around a and b: "N", "T", "C" or "R".
         options: The keyword arguments with which `matmul` means what a call of this plan means.
+        arrays: The shape and the dtype's name of each array that a call must have, by argument.
     """
 
     def __init__(self, compiled: Compiled, has_out: bool, scalars: dict[str, complex]) -> None:
@@ -36,6 +37,11 @@ class Plan:
             **problem.options._asdict(),
             "out_dtype": problem.out.dtype.name,
             **{name: value if value.imag else value.real for name, value in scalars.items()},
+        }
+        self.arrays = {
+            name: (layout.shape, layout.dtype.name)
+            for name, layout in problem.arrays
+            if has_out or name != "out"
         }
         self._router = Router(Plan._route, None, trans, problem.options, scalars)
 
@@ -85,7 +91,16 @@ class Plan:
                 problem = problem._replace(
                     options=options._replace(max_workspace=self.workspace_size)
                 )
-            compiled = self._variant(problem)
+            try:
+                compiled = self._variant(problem)
+            except UnsupportedError as error:
+                if not call.has_workspace or error.reason is not Refusal.WORKSPACE:
+                    raise
+                raise UnsupportedError(
+                    error.reason,
+                    "these arrays overlap, or are less aligned than was planned, so they need "
+                    "more than the plan's workspace_size; plan with them, or leave workspace out",
+                ) from None
         routes = self._router.routes
         if len(routes) >= _MAX_ROUTES:
             routes.clear()

@@ -277,3 +277,44 @@ def test_a_plan_notices_a_lazy_flag(torch_lib):
         bp.plan_matmul(x, x)(x, x.conj())
     with pytest.raises(bp.PlanMismatchError, match="a has lazy negation"):
         bp.plan_matmul(x.imag, x.imag)(x.conj().imag, x.imag)
+
+
+@pytest.mark.parametrize("hook", ["unwrap_op", "apply_operand", "Plain", "Packed"])
+def test_a_hook_may_return_an_array_that_nothing_else_holds(lib, hook):
+    new, cls = Maker(lib), new_wrapper_type()
+    a, b = new.random((512, 512)), new.random((512, 512), "int8")
+    scales = np.full((512, 1), 1, "float32")
+    if hook == "unwrap_op":
+        bp.unwrap_op.register(cls, lambda x: ("N", x.inner * 1))
+    elif hook == "apply_operand":
+        bp.apply_operand.register(cls, lambda x, trans, name: x.inner * 1)
+    elif hook == "Plain":
+        bp.stored.register(cls, lambda x: bp.Plain(x.inner * 1))
+    else:
+        scheme = bp.schemes.INT8_ROW
+        bp.stored.register(
+            cls, lambda x: bp.Packed(x.inner * 1, lib.array(scales), scheme, "float32")
+        )
+    for _ in range(3):
+        assert_product(lib.host(bp.matmul(a.array, cls(b.array))), a.values, b.values)
+
+
+def test_an_apply_hook_runs_inside_another_wrapper(engine, flipped):
+    x, seen = Maker(engine).random((4, 4)), []
+    bp.apply_operand.register(flipped, lambda w, trans, name: seen.append(trans) or w.inner)
+    found = bp.matmul(x.array, bp.transpose(flipped(x.array)))
+    assert_product(engine.host(found), x.values, x.values)
+    assert seen == ["T"]
+
+
+def test_an_array_needs_no_shape_attribute_to_be_wrapped():
+    cls, x = new_wrapper_type(), np.random.default_rng(0).random((3, 5))
+    bp.register_array_library(
+        cls,
+        view=lambda w: bp.ArrayView(
+            w.inner.ctypes.data, w.inner.shape, (w.inner.shape[1], 1), "float64", "cpu"
+        ),
+        empty=lambda like, shape, dtype, stream: cls(np.empty(shape, dtype)),
+    )
+    assert bp.transpose(cls(x)).shape == (5, 3)
+    assert_product(bp.matmul(cls(x), bp.transpose(cls(x))).inner, x, x.T)

@@ -287,3 +287,9 @@ def test_planning_takes_no_memory_in_proportion_to_the_arrays(engine, fresh_cach
         tracemalloc.stop()
     assert peak < 2**20
     assert plan.workspace_size < 2**30
+
+
+def test_a_dtype_that_has_no_product_is_a_mismatch_too():
+    x = np.ones((4, 4))
+    with pytest.raises(bp.PlanMismatchError, match="a has dtype int64"):
+        bp.plan_matmul(x, x)(x.astype(np.int64), x)

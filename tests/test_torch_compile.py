@@ -140,3 +140,30 @@ def test_opcheck_backward_operators(torch_lib):
         (ops.product_and_sum, (a, b, "b_sum", (2, 5))),
     ):
         assert set(torch.library.opcheck(operator, inputs).values()) == {"SUCCESS"}
+
+
+def test_a_plan_checks_its_arrays(torch_lib):
+    x, w, bias = tensors(torch_lib, "float32", (2, 3, 4), (4, 5), (5,), requires_grad=False)
+    plan = bp.plan_matmul(x, w, bias=bias)
+    for call in (
+        lambda: plan(x, w),
+        lambda: plan(x, w, bias=bias, c=bias),
+        lambda: plan(x[:1], w, bias=bias),
+        lambda: plan(x.double(), w, bias=bias),
+    ):
+        with pytest.raises(bp.PlanMismatchError):
+            compiled(call, fullgraph=False)()
+
+
+def test_an_apply_hook_is_not_left_out(torch_lib):
+    class Doubled:
+        def __init__(self, inner):
+            self.inner = inner
+
+    bp.unwrap_op.register(Doubled, lambda x: ("N", x.inner))
+    bp.apply_operand.register(Doubled, lambda x, trans, name: 2 * x.inner)
+    assert_same_gradients(
+        compiled(lambda x, w: bp.matmul(x, Doubled(w)), fullgraph=False),
+        lambda x, w: 2 * x @ w,
+        tensors(torch_lib, "float64", (3, 4), (4, 5)),
+    )

@@ -35,6 +35,8 @@ class Hook(Generic[P, R]):
         self.registry = self._dispatcher.registry
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if not args:
+            raise TypeError(f"{self.default.__name__} takes its operand by position")
         return self.dispatch(type(args[0]))(*args, **kwargs)
 
     def dispatch(self, cls: type) -> Callable[..., R]:
@@ -96,7 +98,9 @@ def checked_unwrap(x: Any, trans: str, name: str) -> Any:
 @Hook
 def apply_operand(x: Any, /, trans: str, name: str) -> Any:
     """Return the parent of operand `name` for a plan made with the flag `trans`."""
-    return checked_unwrap(x, trans, name)
+    checked_unwrap(x, trans, name)
+    flag, parent = unwrap_op(x)  # one layer at a time, as an inner one may have a hook of its own
+    return x if parent is x else apply_operand(parent, compose(trans, flag), name)
 
 
 class Plain(NamedTuple):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from .hooks import Packed, compose, peel, stored, unwrap_op
+from .libraries import library_of
 
 
 class Oriented:
@@ -37,7 +38,10 @@ def unwrap_oriented(x: Oriented) -> tuple[str, Any]:
 
 def _contents(x: Any) -> Any:
     storage = stored(x)
-    return storage if isinstance(storage, Packed) else storage.array
+    if isinstance(storage, Packed):
+        return storage
+    library = None if hasattr(storage.array, "shape") else library_of(type(storage.array))
+    return library.view(storage.array) if library else storage.array
 
 
 def _shape(x: Any) -> tuple[int, ...]:

@@ -29,6 +29,7 @@ from .arguments import (
 from .bypass import bypass
 
 _is_autocast_enabled = torch._C._is_any_autocast_enabled
+_APPLY_HOOKS = bp.apply_operand.registry  # the default, and any that are registered
 _USUAL = frozenset({"c", "bias", *OPTIONS})
 
 
@@ -61,7 +62,7 @@ _apply: Callable[..., Any] = BlasplanMatmul.apply
 def _resolved(x: Any, name: str) -> Any:
     """An operand as a tensor, or as a `Packed` if it is quantized."""
     flag, parent = peel(x, bp.unwrap_op)
-    if parent is not x and bp.apply_operand.dispatch(type(x)) is not bp.apply_operand.default:
+    if len(_APPLY_HOOKS) > 1:
         parent = bp.apply_operand(x, flag, name)
     if not isinstance(parent, Tensor):
         storage = bp.stored(parent)
@@ -79,7 +80,8 @@ def _tensors(*values: Any) -> list[Tensor]:
 
 def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -> Any:
     is_bare = plan is None and type(a) in BARE and type(b) in BARE and _USUAL.issuperset(arguments)
-    if is_bare and not _is_autocast_enabled() and forward_ad._current_level < 0:
+    is_usual = not _is_autocast_enabled() and forward_ad._current_level < 0
+    if is_bare and is_usual and len(_APPLY_HOOKS) == 1:
         # Only a gradient can be the reason for this call, and nothing below would change it.
         call = bp.matmul, (a, b), arguments, arguments
         return _apply(a, b, arguments.get("c"), arguments.get("bias"), call)
