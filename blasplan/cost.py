@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 from .dtypes import F64, DType
+from .limits import ALIGNMENT
 from .steps import Gemm, Loop, Pass, Quantize, Small, Step, Table
 from .views import Shape, View, ceil_div, round_up
 
@@ -25,30 +26,32 @@ class Machine(NamedTuple):
         return self.capability >= (8, 9)
 
 
-LAUNCH = 2.5  # what one more kernel adds, however little it does
+_LAUNCH = 2.5  # what one more kernel adds, however little it does
+_CALL = 3.5  # likewise for a cuBLASLt call
 
 
 class _Unit(NamedTuple):
-    """What cuBLASLt's kernels achieve for one kind of arithmetic."""
+    """What one family of cuBLASLt's kernels achieves."""
 
     rate: float  # multiply-adds a microsecond
     tile: tuple[int, int, int]  # the smallest that it computes efficiently
     latency: float  # for one tile to get through one index of K
-    least: float = 0.0019  # for one matrix of a batch, however small
+    thirst: float = 1.1  # its time for memory traffic, over the least possible
+    least: float = 0.0025  # for one matrix of a batch, however small
 
 
-_EIGHT_BIT = _Unit(650e6, (64, 16, 128), 0.0008)
-_SIXTEEN_BIT = _Unit(360e6, (64, 16, 64), 0.0015)
-_TF32 = _Unit(170e6, (64, 32, 32), 0.004)
-_SINGLE = _Unit(21e6, (64, 32, 8), 0.034, 0.0025)
-_DOUBLE = _Unit(28e6, (32, 32, 16), 0.0066, 0.0033)
+_EIGHT_BIT = _Unit(680e6, (64, 16, 128), 0.0007)
+_SIXTEEN_BIT = _Unit(380e6, (64, 16, 64), 0.0013)
+_TF32 = _Unit(180e6, (64, 32, 32), 0.004)
+_SINGLE = _Unit(21e6, (64, 32, 8), 0.031, 1.3, 0.0019)
+_DOUBLE = _Unit(26e6, (32, 32, 16), 0.0063, 1.0, 0.0037)
+# The kernels for one column, and in float32 for a few, share K among their threads.
+_VECTOR = _Unit(20e6, (8, 1, 8), 0.0001, 1.2, 0.0011)
+_FEW_COLUMNS = _Unit(9e6, (16, 4, 8), 0.0076, 1.8)
+
 _L2_SPEEDUP = 2  # at which an operand that a batch shares is read again
-_PER_VECTOR = 0.0007  # the least for one product of a batch of vectors
 _PER_TERM = 0.3  # a thread of the small kernel waits for memory about this long
-
-# Operands that are not 16-byte aligned throughout get older kernels. By their alignment, this
-# is how many times longer those take for arithmetic, and for memory.
-_MISALIGNED = {1: (8.0, 4.0), 2: (7.5, 3.3), 4: (3.5, 1.7), 8: (3.5, 1.7)}
+_PER_TABLED_TILE = 0.005  # a tensor-core kernel must describe each tile's matrices anew
 
 
 def _unit(dtype: DType, compute: str) -> _Unit:
@@ -69,37 +72,60 @@ def serial_time(k: int, dtype: DType, compute: str) -> float:
     return k * _unit(dtype, compute).latency
 
 
+def misalignment(g: Gemm) -> int:
+    """The elements that can be moved at once, where that is less than the fast kernels' 16 bytes.
+
+    It is 0 if every column of every matrix starts and ends on such a boundary.
+    """
+    least = 0
+    for role in "ABCD":
+        if matrix := g.matrices.get(role):
+            bits, rows = matrix.dtype.bits, math.gcd(matrix.ld, g.extents(role)[0])
+            if (run := math.gcd(8 * matrix.align, rows * bits)) < 8 * ALIGNMENT:
+                least = min(least or ALIGNMENT, max(1, run // bits))
+    return least
+
+
+def _unit_for(g: Gemm) -> _Unit:
+    unit = _unit(g.matrices["A"].dtype, g.compute)
+    if unit is _SINGLE or unit is _DOUBLE:
+        few = unit is _SINGLE and g.n <= 16 and g.trans_a != "N" and g.trans_b == "N"
+        return _VECTOR if 1 in (g.m, g.n) else _FEW_COLUMNS if few else unit
+    if not (run := misalignment(g)):
+        return unit
+    if 1 in (g.m, g.n):
+        return _VECTOR._replace(thirst=2.7)
+    # Older kernels serve these, and the oldest those that cannot load two elements at once.
+    slower, later, thirst = (4, 7, 1.5) if run > 1 else (6.5, 17, 2.1)
+    return _Unit(unit.rate / slower, (64, 32, 32), unit.latency * later, thirst)
+
+
 def _gemm(g: Gemm, machine: Machine) -> float:
-    dtype = g.matrices["A"].dtype
-    unit = _unit(dtype, g.compute)
-    traffic, cached, align = 0, 0, 16
+    unit = _unit_for(g)
+    traffic = cached = 0
     for role in "ABCD":
         if matrix := g.matrices.get(role):
             rows, columns = g.extents(role)
-            bits = matrix.dtype.bits
-            traffic += (
-                rows * columns * bits // 8 * (matrix.distinct or (g.batch if matrix.stride else 1))
-            )
-            cached += rows * columns * bits // 8 * g.batch
-            align = math.gcd(align, matrix.align, math.gcd(matrix.ld, rows) * bits // 8)
+            size = rows * columns * matrix.dtype.bits // 8
+            traffic += size * (matrix.distinct or (g.batch if matrix.stride else 1))
+            cached += size * g.batch
+    memory = unit.thirst * max(traffic, cached / _L2_SPEEDUP) / machine.bandwidth
+
     wide, narrow = max(g.m, g.n), min(g.m, g.n)
     tile_m, tile_n, tile_k = unit.tile
-    work = g.batch * round_up(wide, tile_m) * round_up(g.k, tile_k)
-    work *= round_up(narrow, tile_n) if narrow > 1 else 2  # vectors have kernels of their own
-    speed = machine.double_speed if unit is _DOUBLE else machine.speed
-    arithmetic = work * (4 if dtype.kind == "complex" else 1) / (unit.rate * speed)
-    memory = max(traffic, cached / _L2_SPEEDUP) / machine.bandwidth
-    if narrow == 1 and g.k <= 32:  # the vector kernels leave half their lanes idle on short rows
-        memory *= 2
+    work = g.batch * round_up(wide, tile_m) * round_up(narrow, tile_n) * round_up(g.k, tile_k)
+    speed = machine.double_speed if g.compute == "f64" else machine.speed
+    arithmetic = work * (4 if g.scale_type.kind == "complex" else 1) / (unit.rate * speed)
+
     serial = g.k * unit.latency
     if g.batch == 1:  # cuBLASLt splits K itself, but only for a single matrix
-        idle = machine.multiprocessors // (ceil_div(g.m, 64) * ceil_div(g.n, 64))
+        idle = 2 * machine.multiprocessors // (ceil_div(g.m, 64) * ceil_div(g.n, 64))
         serial /= max(1, min(idle, g.k // 256))
-    if align < 16 and unit not in (_SINGLE, _DOUBLE) and narrow > 1:
-        slower, thirstier = _MISALIGNED[align]
-        arithmetic, memory, serial = arithmetic * slower, memory * thirstier, serial * slower
-    floor = g.batch * (unit.least if narrow > 1 else _PER_VECTOR) / machine.speed
-    return 2 * LAUNCH + max(arithmetic, memory, serial, floor) + 0.1 * min(arithmetic, memory)
+    each = unit.least
+    if g.tabled and unit is _SIXTEEN_BIT:
+        each = _PER_TABLED_TILE * ceil_div(wide, 128) * ceil_div(narrow, 128)
+    # The largest bound rules, but bounds that are alike do not quite hide behind each other.
+    return _CALL + math.hypot(arithmetic, memory, serial, g.batch * each / machine.speed)
 
 
 def _bytes(shape: Shape, view: View) -> int:
@@ -110,7 +136,7 @@ def _sweep(step: Pass | Quantize, machine: Machine) -> float:
     traffic = sum([_bytes(step.shape, view) for view in step.views.values()])
     x, out = step.views.get("x"), step.views.get("out")
     crossed = x and out and 1 in out.strides and x.strides[out.strides.index(1)] not in (0, 1)
-    return LAUNCH + traffic * (2.5 if crossed else 1.25) / machine.bandwidth
+    return _LAUNCH + traffic * (2.5 if crossed else 1.25) / machine.bandwidth
 
 
 def _small(step: Small, machine: Machine) -> float:
@@ -118,7 +144,9 @@ def _small(step: Small, machine: Machine) -> float:
     wide = step.formula.math
     speed = machine.double_speed / 2 if wide.bits >= F64.bits else machine.speed
     arithmetic = math.prod(step.shape) * (3 if wide.kind == "complex" else 1) / (8e6 * speed)
-    return LAUNCH + max(1.15 * traffic / machine.bandwidth, arithmetic) + _PER_TERM * step.shape[-1]
+    return (
+        _LAUNCH + max(1.15 * traffic / machine.bandwidth, arithmetic) + _PER_TERM * step.shape[-1]
+    )
 
 
 def time_of(step: Step, machine: Machine) -> float:
@@ -127,5 +155,5 @@ def time_of(step: Step, machine: Machine) -> float:
     if isinstance(step, Loop):
         return step.repeats * sum(time_of(inner, machine) for inner in step.body)
     if isinstance(step, Table):
-        return LAUNCH + 8 * len(step.views) * math.prod(step.shape) / machine.bandwidth
+        return _LAUNCH + 8 * len(step.views) * math.prod(step.shape) / machine.bandwidth
     return _small(step, machine) if isinstance(step, Small) else _sweep(step, machine)

@@ -226,3 +226,14 @@ def test_small_takes_long_rows_that_meet_few_columns(engine, dtype, few, k):
         arrays = {"bias": bias.array, "out": out.array}
         bp.matmul(a.array, bp.batched_transpose(b.array), strategy="small", **arrays)
         assert_product(out.read(), a.values, b.values.mT, plus=bias.values)
+
+
+@pytest.mark.parametrize("columns", [1, 4])
+def test_a_gpu_does_not_split_what_cublaslt_already_shares_out(host_plans_as_a_gpu, columns):
+    a, b = spec(12, columns, 2048, dtype="float32"), T(spec(12, 320, 2048, dtype="float32"))
+    assert bp.plan_matmul(a, b).strategy == "direct"
+
+
+def test_a_gpu_pads_a_long_odd_k_but_not_a_large_result(host_plans_as_a_gpu):
+    assert bp.plan_matmul(spec(12, 90, 2501), T(spec(12, 600, 2501))).strategy == "pad"
+    assert bp.plan_matmul(spec(200, 3000, 32), spec(200, 32, 601)).strategy == "direct"
