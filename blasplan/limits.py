@@ -4,6 +4,7 @@ MAX_RANK = 32
 MAX_EXTENT = 2**31 - 1  # cuBLASLt counts rows, columns and batches in int32
 MAX_BATCH = 2**31 - 1
 MAX_BYTES = 2**48  # that one array spans
+MAX_SIDE = 32  # of the matrices that the `small` kernel is made for
 
 # Pointers are told apart up to this alignment, which is all that the fastest kernels ask for.
 ALIGNMENT = 16

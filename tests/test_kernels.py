@@ -5,7 +5,7 @@ import random
 import pytest
 
 import blasplan as bp
-from blasplan.engines.cuda.geometry import geometry
+from blasplan.engines.cuda.geometry import geometry, small_tile
 from blasplan.steps import Gemm, Loop
 
 from .backends import NumPy
@@ -40,6 +40,12 @@ def test_the_kernels_of_random_problems_compile(capability):
     found = random_sources(capability[0])
     assert {"pass", "quantize"} <= {source.kernel for source in found}
     assert all(compiler.binary_of(source, capability).startswith(b"\x7fELF") for source in found)
+
+
+@pytest.mark.parametrize("n", [1, 5])
+def test_a_thread_of_the_small_kernel_takes_fewer_rows_when_they_are_long(n):
+    assert small_tile(28, n, 2, 32)[0] == 4
+    assert small_tile(28, n, 31, 32)[0] < 4  # four would thrash the L1 cache
 
 
 def test_the_disk_cache_serves_a_kernel_unless_it_is_damaged(tmp_path, monkeypatch):

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from ..cost import time_of
 from ..dtypes import BIT
 from ..errors import Refusal, UnsupportedError
+from ..limits import MAX_SIDE
 from ..product import K, M, N, Product
 from ..steps import Small
 from .proposal import Context, Proposal
 from .staging import is_aligned
 
-MAX_SIDE = 32
 # Each shape costs a compilation, which a product of fewer matrices would never win back.
 _MIN_BATCH = 2048
 # Rows may be longer than MAX_SIDE if they meet only a few columns, as attention's keys do.

@@ -5,6 +5,7 @@ import math
 from ...arguments import ACTIVATIONS, SCALARS
 from ...constants import Constant
 from ...dtypes import BIT, U8, DType
+from ...limits import MAX_SIDE
 from ...steps import Formula, Pass, Quantize, Small, Table
 from ...views import Shape, View, Views, ceil_div, coalesce, put
 from .source import THREADS, Access, Launch, access, launch
@@ -118,7 +119,7 @@ def _even(extent: int, most: int) -> int:
 def small_tile(m: int, n: int, k: int, bits: int) -> tuple[int, int]:
     """The rows and columns of the result that one thread computes."""
     run = 128 // bits
-    if m == 1 and k > 32:  # a long row is read only once
+    if m == 1 and k > MAX_SIDE:  # a long row is read only once
         return 1, n
     if m * n <= 16:
         rows, columns = 1, run if n % run == 0 else _even(n, 4 if bits <= 64 else 2)
@@ -126,7 +127,7 @@ def small_tile(m: int, n: int, k: int, bits: int) -> tuple[int, int]:
         columns = run if n % run == 0 else _even(n, 2)
         rows = _even(m, 4)
     # The operands of all the threads of a multiprocessor must fit its L1 cache together.
-    while rows * columns > 1 and n > 1 and m > 1:
+    while rows * columns > 1 and m > 1:
         threads = ceil_div(m, rows) * ceil_div(n, columns)
         if (m + n) * k * bits // 8 <= _BYTES_PER_THREAD * threads:
             break
