@@ -3,6 +3,7 @@
 import pytest
 
 import blasplan as bp
+from blasplan.cost import Machine
 from blasplan.engines import engine_for
 
 from .layouts import Maker
@@ -37,7 +38,7 @@ def test_too_old_a_cublaslt_says_what_to_upgrade(monkeypatch):
 
     monkeypatch.setattr(heuristics.lt, "get_version", lambda: 120403)
     with pytest.raises(bp.CudaError, match=r"12\.4\.3, but must be 12\.8\.0; pip install"):
-        heuristics.Heuristics(9)
+        heuristics.Heuristics(Machine(True))
 
 
 def test_a_feature_of_a_later_cublaslt_is_named_or_worked_around(gpu, fresh_cache, monkeypatch):

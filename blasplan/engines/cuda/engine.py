@@ -45,7 +45,7 @@ class CudaEngine:
         self._functions: dict[Source, int] = {}
         self._compiling = threading.Lock()
         with self.planning():
-            self._heuristics = Heuristics(self.machine.capability[0])
+            self._heuristics = Heuristics(self.machine)
             self.scratch = ScratchPool(ordinal)
             self.launcher = Launcher(
                 {name: address_of(name) for name in FUNCTION_NAMES},

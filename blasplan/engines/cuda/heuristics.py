@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
+from ...cost import Machine
 from ...errors import CudaError, Refusal, UnsupportedError
 from ...steps import Algorithm, Gemm, Kernel
 from . import defects, questions
@@ -54,7 +55,7 @@ def _fields(raw: bytes) -> Algorithm:
 class Heuristics:
     """Belongs to one device, which must be current."""
 
-    def __init__(self, major: int) -> None:
+    def __init__(self, machine: Machine) -> None:
         try:
             self.version: int = lt.get_version()
         except RuntimeError as error:
@@ -69,8 +70,9 @@ class Heuristics:
             raise CudaError(
                 f"cuBLASLt did not start ({error}); is the GPU out of memory?"
             ) from error
-        self._defects = defects.affecting(self.version, major)
-        # A query takes 200 to 500 us.
+        self._defects = defects.affecting(self.version, machine.capability[0])
+        self._machine = machine
+        # A query takes as long as all the rest of planning.
         self._answers: dict[Hashable, list[_Offer]] = {}
 
     def kernels(self, g: Gemm, room: int) -> Iterator[Kernel]:
@@ -85,7 +87,7 @@ class Heuristics:
         except lt.cuBLASLtError as error:
             raise UnsupportedError(Refusal.DEVICE, f"cuBLASLt lacks this: {error}") from None
         struck, found = None, False
-        for asked in questions.rounds(g, room):
+        for asked in questions.rounds(g, room, self._machine):
             offers = (self._offers(g, descriptors, question) for question in asked)
             for raw, workspace in itertools.chain.from_iterable(offers):
                 algorithm = _fields(raw)
@@ -109,7 +111,10 @@ class Heuristics:
             if len(self._answers) >= _REMEMBERED:
                 self._answers.clear()
             descriptors = Descriptors(g) if question.rounded else descriptors
-            answer = self._answers[key] = self._query(g, descriptors, question)
+            answer = self._query(g, descriptors, question)
+            if questions.wants_wide_tiles(g, self._machine):
+                answer.sort(key=lambda offer: questions.has_narrow_tiles(_fields(offer.raw)))
+            self._answers[key] = answer
         return answer
 
     def _query(self, g: Gemm, descriptors: Descriptors, question: Question) -> list[_Offer]:

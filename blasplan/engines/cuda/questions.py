@@ -1,15 +1,23 @@
 """What to ask cuBLASLt's heuristic. The answer to the plain question is often not the best."""
 
 import math
+import operator
+import re
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
+from ...cost import Machine, misalignment, time_of, uses_tensor_cores
 from ...limits import ALIGNMENT
-from ...steps import Gemm
-from ...views import round_up
+from ...steps import Algorithm, Gemm
+from ...views import ceil_div, round_up
+from .driver import lt
 
 _IN_COMPUTE_TYPE, _NO_SPLIT = 2, 0  # masks of the ways to add up the parts of a split K
 _THIN, _LONG, _STEP = 16, 1024, 256
+_SHORT = 60  # microseconds; in a longer call, a counter of tiles wins back what it costs
+# Those of fewer than 100 rows.
+_NARROW_TILES = {tile for tile in lt.MatmulTile if re.fullmatch(r"TILE_\d\d?x\d+", tile.name)}
+_settings = operator.attrgetter(*(name for name in Gemm._fields if name != "matrices"))
 
 
 class Question(NamedTuple):
@@ -26,16 +34,39 @@ def _is_brief(g: Gemm) -> bool:
     return small and g.matrices["A"].dtype.bits == 16 and g.epilogue == "DEFAULT"
 
 
-def rounds(g: Gemm, room: int) -> Iterator[list[Question]]:
+def _gets_older_kernels(g: Gemm) -> bool:
+    return uses_tensor_cores(g.matrices["A"].dtype, g.compute) and misalignment(g) > 0
+
+
+def rounds(g: Gemm, room: int, machine: Machine) -> Iterator[list[Question]]:
     """Each round is only for when those before it gave no algorithm that is safe."""
     plain = Question(room)
     if _is_brief(g):  # the kernels for less aligned operands take a quarter less time to launch
         yield [Question(room, alignment=8), plain]
-    # A batch uses workspace only for a counter of tiles, and clearing that is one more launch.
-    if g.batch > 1 and "GRAD" not in g.epilogue and g.epilogue not in ("DRELU", "DGELU"):
-        yield [Question(0, rounded=g.n <= _THIN and len(g.matrices) == 3)]
+    # A batch uses workspace only to count tiles, and clearing the counter is one more launch.
+    # Denying it changes nothing else, except among the older kernels, which it ranks worse.
+    gradient = "GRAD" in g.epilogue or g.epilogue in ("DRELU", "DGELU")
+    if g.batch > 1 and not gradient and not _gets_older_kernels(g):
+        thin = g.n <= _THIN and len(g.matrices) == 3
+        if thin or time_of(g, machine) < _SHORT:
+            yield [Question(0, rounded=thin)]
     yield [plain]
     yield [Question(room, _NO_SPLIT)]
+
+
+def wants_wide_tiles(g: Gemm, machine: Machine) -> bool:
+    """Behind a table each tile is slow to start, which the heuristic does not know.
+
+    That matters when there are many tiles, each with little to do.
+    """
+    if not g.tabled or g.matrices["A"].dtype.bits != 16 or _gets_older_kernels(g):
+        return False
+    many = g.batch * ceil_div(g.m, 64) > 8 * machine.multiprocessors
+    return many and g.m >= 192 and g.n <= 32 and g.k <= 320
+
+
+def has_narrow_tiles(algorithm: Algorithm) -> bool:
+    return algorithm.tile in _NARROW_TILES
 
 
 def rounded(g: Gemm) -> Gemm:
@@ -62,4 +93,4 @@ def family(g: Gemm) -> Hashable:
         (role, m.dtype, m.align, math.gcd(m.ld * m.dtype.bits, 128), m.stride == 0)
         for role, m in g.matrices.items()
     ]
-    return (*g[:6], *g[7:14], *matrices)
+    return _settings(g), *matrices
