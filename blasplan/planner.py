@@ -15,7 +15,6 @@ from .problem import Problem
 from .schedule import Builder, Note, Schedule
 from .search import Search, first_of
 from .steps import Algorithm
-from .strategies.blockwise import UNTRIED
 from .strategies.proposal import Proposal
 
 _MAX_ALGORITHMS = 8
@@ -88,9 +87,9 @@ def choices(problem: Problem, engine: Engine) -> Iterator[Choice]:
         with contextlib.suppress(UnsupportedError):
             _schedule(problem, engine, Choice(name), search)
             found += [
-                (cost, Choice(name, variant))
-                for variant, cost in search.variants.items()
-                if pinned or not variant.startswith(UNTRIED)
+                (proposal.cost, Choice(name, variant))
+                for variant, proposal in search.variants.items()
+                if pinned or not proposal.untried
             ]
     found.sort(key=lambda entry: entry[0])
     bound = math.inf if pinned or not found else _HOPELESS * found[0][0] + 10

@@ -31,7 +31,7 @@ def first_of(proposals: Iterator[Proposal]) -> Proposal:
         # A limit that the caller set is the cause that the caller can do something about.
         raise min(refusals, key=lambda error: error.reason is not Refusal.WORKSPACE)
 
-    return best._replace(build=build)
+    return Proposal(best.cost, build, *best[2:])
 
 
 class Search:
@@ -41,7 +41,7 @@ class Search:
         self, machine: Machine, pin: str | None = None, variant: str | None = None
     ) -> None:
         self._machine, self._pin, self._variant = machine, pin, variant
-        self.variants: dict[str, float] = {}  # what the pinned strategy proposed, and the costs
+        self.variants: dict[str, Proposal] = {}  # what the pinned strategy proposed
 
     def solve(self, p: Product) -> Proposal:
         return self._solve(p, _PLAIN, self._pin)
@@ -95,11 +95,10 @@ class Search:
         )
         for proposal in strategies.ALL[name](p, Context(self._machine, solve, pinned)):
             if pinned:
-                self.variants.setdefault(proposal.variant, proposal.cost)
+                self.variants.setdefault(proposal.variant, proposal)
                 if self._variant not in (None, proposal.variant):
                     continue
-            cost, _, why, variant, decisive = proposal
-            yield Proposal(cost, partial(_noted, name, proposal), why, variant, decisive)
+            yield Proposal(proposal.cost, partial(_noted, name, proposal), *proposal[2:])
 
 
 def _noted(name: str, proposal: Proposal, builder: Builder) -> None:

@@ -26,7 +26,6 @@ from .staging import defer_epilogue, stage_operands
 ROWS, SQUARES = "VEC128_32F", "BLK128x128_32F"
 # Blackwell's modes, by the type of a scale and the width of a block.
 TILED = {(E8M0, 32): "VEC32_UE8M0", (E4M3, 16): "VEC16_UE4M3"}
-UNTRIED = "tiled "  # starts the variants that only a caller's own pin may select
 _WIDTHS = {ROWS: 128, SQUARES: 128} | {mode: width for (_, width), mode in TILED.items()}
 
 
@@ -111,5 +110,6 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
         with contextlib.suppress(*(UnsupportedError,) if fuse else ()):
             yield rewriting(p, prepare, solve, machine)._replace(
                 why="the tensor cores apply the block scales",
-                variant=UNTRIED * (mode_a in TILED.values()) + ("fused" if fuse else "pass"),
+                variant="fused" if fuse else "pass",
+                untried=mode_a in TILED.values(),
             )

@@ -16,6 +16,7 @@ class Proposal(NamedTuple):
     why: str = ""
     variant: str = ""  # tells a strategy's proposals apart; tuning results store it
     decisive: bool = False  # no later strategy is worth asking unless this one fails
+    untried: bool = False  # on its hardware, so that only a caller's own pin may select it
 
 
 Solve = Callable[[Product], Proposal]
@@ -27,5 +28,5 @@ class Context(NamedTuple):
     pinned: bool  # propose whatever is possible, even if it looks unprofitable
 
 
-# A strategy yields proposals, or raises UnsupportedError to say why it has none.
+# A strategy yields proposals. If it is pinned and has none, it raises UnsupportedError to say why.
 Strategy = Callable[[Product, Context], Iterator[Proposal]]
