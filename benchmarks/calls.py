@@ -130,14 +130,24 @@ def _decode() -> str:
 
 
 def _planning() -> str:
-    times = []
-    for m in range(72, 72 + 8 * 200, 8):
-        a, b = bp.Spec((6, m, 320), "bfloat16"), bp.Spec((6, 320, 448), "bfloat16")
-        start = time.perf_counter()
-        bp.plan_matmul(a, b)
-        times.append((time.perf_counter() - start) * 1e6)
-    us = statistics.median(times)
-    return f"Planning a new shape, in microseconds: {verdict(us, 300, at_most=True)}."
+    """A decoder's shapes seldom need cuBLASLt's heuristic, and the dense ones always do."""
+
+    def empty(*shape: int) -> Any:
+        return torch.empty(shape, dtype=torch.bfloat16, device="cuda")
+
+    def median(pairs: Iterator[tuple[Any, Any]]) -> str:
+        times = []
+        for a, b in pairs:
+            start = time.perf_counter()
+            bp.plan_matmul(a, b)
+            times.append((time.perf_counter() - start) * 1e6)
+        return verdict(statistics.median(times), 300, at_most=True)
+
+    bp.cache_clear()
+    q, keys, weights = empty(128, 4, 1, 128), empty(128, 1, 8192, 128), empty(6, 320, 448)
+    decoder = median((q, keys[:, :, :length].mT) for length in range(6000, 6400))
+    dense = median((empty(6, m, 320), weights) for m in range(72, 72 + 8 * 400, 8))
+    return f"Planning a new shape takes {decoder} us for that decoder, and {dense} for a dense one."
 
 
 def _host() -> str:
