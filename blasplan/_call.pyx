@@ -134,7 +134,7 @@ cdef class Call:
                 continue
             if slot == OUT:
                 self.out = value
-                self._contents(OUT, value)
+                self._contents(OUT, value, reader_of(value))
             elif slot == OPTION:
                 if is_planned:
                     raise TypeError(f"{name} is fixed in a plan; give it to plan_matmul instead")
@@ -163,21 +163,18 @@ cdef class Call:
         if reader.is_wrapper:
             parent, flag = x.parent, x.flag
             reader = reader_of(parent)
-        if reader.is_bare and (planned is None or planned == flag):
-            self._array(slot, parent, reader)
-        else:
+        if not reader.is_upright or (planned is not None and planned != flag):
             flag = planned or hooks.peel(x)[0]
             parent = hooks.apply_operand(x, flag, NAMES[slot])
-            self.held = self.held, parent
-            self._contents(slot, parent)
+            self.held, reader = (self.held, parent), reader_of(parent)
+        self._contents(slot, parent, reader)
         self.trans[slot] = 0 if flag == "N" else FLAGS.index(flag)
         return 0
 
-    cdef int _contents(self, int slot, x) except -1:
-        cdef Reader reader = reader_of(x)
+    cdef int _contents(self, int slot, x, Reader reader) except -1:
         if reader.is_bare:
             return self._array(slot, x, reader)
-        if slot == OUT:
+        if slot == OUT and not reader.is_upright:
             refuse_wrapper("out", x)
         found = hooks.stored(x)
         self.held = self.held, found

@@ -50,17 +50,19 @@ cdef class Reader:
     cdef Exchange *exchange
     cdef StreamOf current_stream
     cdef bint has_attributes  # as a CuPy array has
-    cdef bint is_bare, is_wrapper, is_spec
+    cdef bint is_upright  # no hook gives it an orientation
+    cdef bint is_bare  # nor a storage: it is only an array
+    cdef bint is_wrapper, is_spec
 
     def __init__(self, cls):
         self.library = library = libraries.library_of(cls)
         unwrap = hooks.unwrap_op.dispatch(cls)
         if hooks.apply_operand.dispatch(cls) is hooks.apply_operand.default:
             self.is_wrapper = cls is Oriented and unwrap is wrappers.unwrap_oriented
-            self.is_bare = (library is not None and unwrap is hooks.unwrap_op.default
-                            and hooks.stored.dispatch(cls) is hooks.stored.default)
+            self.is_upright = unwrap is hooks.unwrap_op.default
         if library is None:
             return
+        self.is_bare = self.is_upright and hooks.stored.dispatch(cls) is hooks.stored.default
         self.is_spec = library.array_type is Spec
         self.has_attributes = library.view.__module__ == "blasplan.operands.cupy_library"
         self.is_lazy, self.written, self.empty = library.is_lazy, library.written, library.empty

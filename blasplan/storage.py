@@ -59,15 +59,15 @@ def _checked(
     shape = scheme.logical_shape(values.shape, scales.shape)
     scheme.values_shape(shape)
     grid = scheme.scales_shape(shape)
-    needed = scales_needed(scheme, shape)
+    needed = functools.partial(scales_needed, scheme, shape)
     if not _has_type(scales, scheme.scales_dtype):
-        raise TypeError(f"the scales of {name} are {scales.dtype}, but {needed}")
+        raise TypeError(f"the scales of {name} are {scales.dtype}, but {needed()}")
     if not _fits_grid(scales.shape, grid):
-        raise ValueError(f"the scales of {name} have shape {scales.shape}, but {needed}")
+        raise ValueError(f"the scales of {name} have shape {scales.shape}, but {needed()}")
     if scheme.global_scale is None and overall is not None:
         raise ValueError(f"{name} has a global_scale, but {scheme} has only one level of scales")
     if scheme.global_scale and not (overall and overall.dtype is F32 and set(overall.shape) <= {1}):
-        raise ValueError(f"the global_scale of {name} is missing or malformed; {needed}")
+        raise ValueError(f"the global_scale of {name} is missing or malformed; {needed()}")
     packed = scheme.packing > 1 or len(values.shape) > len(shape)
     if packed and values.strides[-1] != 1 and values.shape[-1] > 1 and 0 not in shape:
         raise UnsupportedError(

@@ -30,7 +30,7 @@ def gemm(batch, m, n, k, *, tabled=False):
     ],
 )
 def test_only_a_short_aligned_batch_goes_without_workspace(g, room):
-    (first,) = next(questions.rounds(g, ROOM, H100))
+    (first,) = next(questions.rounds(g, ROOM))
     assert first.room == room
 
 

@@ -27,6 +27,7 @@ def load_extension(module: str) -> None:
             entry.load()
 
 
+@functools.lru_cache(maxsize=256)
 def load_extensions_for(cls: type) -> None:
     for base in cls.__mro__:
         load_extension(base.__module__)

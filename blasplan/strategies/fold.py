@@ -41,9 +41,13 @@ def _merge(p: Product, axis: int, free: int) -> Product | None:
 
 def _own_axes(p: Product, role: str) -> list[int]:
     """The batch axes along which the other operand, scales and all, stays the same."""
-    axes = [axis for axis, extent in enumerate(p.shape[:M]) if extent > 1]
-    for name in _OTHER[role]:
-        if axes and (view := p.views.get(name)):
+    other, *scales = _OTHER[role]
+    strides = p.views[other].strides[:M]
+    if 0 not in strides:
+        return []
+    axes = [axis for axis, stride in enumerate(strides) if not stride and p.shape[axis] > 1]
+    for name in scales:
+        if view := p.views.get(name):
             axes = [axis for axis in axes if not view.strides[axis]]
     return axes
 
@@ -88,7 +92,8 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     if q is not p:
         why = f"{p.batch // q.batch} products that share an operand become one"
         decisive = _in_place(q) and not (_own_axes(q, "a") or _own_axes(q, "b"))
-        yield context.solve(q)._replace(why=why, variant="in place", decisive=decisive)
+        cost, build, *_ = context.solve(q)
+        yield Proposal(cost, build, why, "in place", decisive)
         if decisive:
             return
     for role, free in FREE_AXIS.items():

@@ -7,7 +7,6 @@ Those kernels need every pointer, leading dimension and contiguous extent to be 
 from collections.abc import Iterator
 
 from ..cost import uses_tensor_cores
-from ..errors import Refusal, UnsupportedError
 from ..product import FREE_AXIS, K, M, N, Product
 from .proposal import Context, Proposal
 from .rewriting import Rewrite, rewriting
@@ -32,6 +31,11 @@ def _trimmed(p: Product) -> Rewrite:
     return Rewrite(before, [*cores, p.take(N, n - n % 8, n % 8)], after)
 
 
+def _needs_alignment(p: Product) -> bool:
+    dtype = p.inputs[0]
+    return dtype.bits <= 8 or (1 not in p.shape[M:K] and uses_tensor_cores(dtype, p.compute))
+
+
 def _is_fast(p: Product) -> bool:
     unit = 128 // p.inputs[0].bits
     for role, free in (*FREE_AXIS.items(), ("out", N)):
@@ -43,13 +47,8 @@ def _is_fast(p: Product) -> bool:
 
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
     *_, m, n, _ = p.shape
-    if not context.pinned:
-        if p.inputs[0].bits > 8 and (
-            min(m, n) == 1 or not uses_tensor_cores(p.inputs[0], p.compute)
-        ):
-            raise UnsupportedError(Refusal.SHAPE, "alignment does not matter for this product")
-        if _is_fast(p):
-            raise UnsupportedError(Refusal.LAYOUT, "everything is aligned already")
+    if not context.pinned and (not _needs_alignment(p) or _is_fast(p)):
+        return
     machine = context.machine
     if (
         n % 8

@@ -7,7 +7,7 @@ from functools import partial
 
 from ..cost import Machine
 from ..dtypes import POINTER
-from ..errors import Refusal, UnsupportedError
+from ..errors import UnsupportedError
 from ..product import M, Product
 from ..steps import Gemm, Table
 from ..views import Scratch, View, round_up
@@ -48,7 +48,7 @@ def _one_launch(p: Product, machine: Machine) -> Proposal:
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
     backwards = any(stride < 0 for view in p.views.values() for stride in view.strides[:M])
     if len(p.shape) <= 4 and not backwards and not context.pinned:
-        raise UnsupportedError(Refusal.LAYOUT, "the batch has one stride, so it needs no table")
+        return  # the batch has one stride, so it needs no table
     machine = context.machine
     solve = partial(_one_launch, machine=machine)
     why = f"one call reaches all {p.batch} matrices through a table"

@@ -43,9 +43,9 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     why = f"{m}x{k} by {k}x{n} matrices would leave cuBLASLt's tiles nearly empty"
     if not context.pinned:
         if p.batch * max(1, max(m, n) // MAX_SIDE) < _MIN_BATCH:
-            raise UnsupportedError(Refusal.SHAPE, "the batch is not worth a compilation")
+            return
         if k > MAX_SIDE and (p.inputs[0].bits != 16 or is_aligned(p.views["out"])):
-            raise UnsupportedError(Refusal.SHAPE, "cuBLASLt reads such rows as fast")
+            return  # cuBLASLt reads such rows as fast
     # A vector is best as a column: each thread then reads one row of the matrix.
     if n > MAX_SIDE or (m == 1 and p.views["b"].strides[K] == 1 and not masked):
         p = p.transposed()

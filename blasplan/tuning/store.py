@@ -135,7 +135,7 @@ def compile_best(problem: Problem) -> Compiled:
     choice, folder = _winners.get(problem), cache_folder("tuning")
     if choice is not None:
         return compile_problem(problem, choice)
-    if os.path.isdir(folder) and os.path.exists(path := _path(folder, key := _key(problem))):
+    if os.access(folder, os.F_OK) and os.path.exists(path := _path(folder, key := _key(problem))):
         try:
             # An algorithm is only ever taken from those that the engine has just vetted.
             compiled = compile_problem(problem, choice := _parse(path, key))

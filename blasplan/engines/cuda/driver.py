@@ -1,9 +1,7 @@
 """The CUDA driver and its libraries, with errors that say what to do."""
 
-import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 from ...errors import CudaError
@@ -18,9 +16,10 @@ try:
 except ImportError as error:
     raise CudaError(f"the GPU needs the package {error.name!r}; {INSTALL}") from error
 
-__all__ = ["INSTALL", "call", "cu", "current_device", "failure", "inside", "lt", "nvrtc"]
+__all__ = ["INSTALL", "Inside", "call", "cu", "current_device", "failure", "lt", "nvrtc"]
 
 _OUT_OF_MEMORY = 2
+_RELAXED = int(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
 
 
 def failure(what: str, status: int) -> CudaError:
@@ -58,17 +57,18 @@ def current_device() -> int:
     return 0 if status else int(device)
 
 
-@contextlib.contextmanager
-def inside(context: Any) -> Iterator[None]:
-    """Make a context current, and let planning go on beside anyone's graph capture."""
-    call(cu.cuCtxPushCurrent, context)
-    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    mode = ctypes.c_int(relaxed)
-    _swap_capture_mode()(ctypes.byref(mode))
-    try:
-        yield
-    finally:
-        _swap_capture_mode()(ctypes.byref(mode))
+class Inside:
+    """Makes a context current, and lets planning go on beside anyone's graph capture."""
+
+    def __init__(self, context: Any) -> None:
+        self._context, self._mode = context, ctypes.byref(ctypes.c_int(_RELAXED))
+
+    def __enter__(self) -> None:
+        call(cu.cuCtxPushCurrent, self._context)
+        _swap_capture_mode()(self._mode)
+
+    def __exit__(self, *_: object) -> None:
+        _swap_capture_mode()(self._mode)
         cu.cuCtxPopCurrent()
 
 

@@ -19,7 +19,7 @@ from . import replay
 from .bench import open_bench
 from .compiler import binary_of
 from .descriptors import launchable
-from .driver import address_of, call, cu, failure, initialise, inside
+from .driver import Inside, address_of, call, cu, failure, initialise
 from .geometry import geometry
 from .heuristics import Heuristics
 from .scratch import ScratchPool, private_stream
@@ -76,7 +76,7 @@ class CudaEngine:
         )
 
     def planning(self) -> AbstractContextManager[None]:
-        return inside(self._context)
+        return Inside(self._context)
 
     def vet(self, gemm: Gemm, room: int) -> Iterator[Kernel]:
         if gemm.matrices["A"].dtype.bits <= 8:  # some of these are only refused at the launch

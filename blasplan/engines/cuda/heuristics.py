@@ -87,7 +87,7 @@ class Heuristics:
         except lt.cuBLASLtError as error:
             raise UnsupportedError(Refusal.DEVICE, f"cuBLASLt lacks this: {error}") from None
         struck, found = None, False
-        for asked in questions.rounds(g, room, self._machine):
+        for asked in questions.rounds(g, room):
             offers = (self._offers(g, descriptors, question) for question in asked)
             for raw, workspace in itertools.chain.from_iterable(offers):
                 algorithm = _fields(raw)

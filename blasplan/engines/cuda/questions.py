@@ -6,7 +6,7 @@ import re
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from ...cost import Machine, misalignment, time_of, uses_tensor_cores
+from ...cost import Machine, misalignment, uses_tensor_cores
 from ...limits import ALIGNMENT
 from ...steps import Algorithm, Gemm
 from ...views import ceil_div, round_up
@@ -14,7 +14,6 @@ from .driver import lt
 
 _IN_COMPUTE_TYPE, _NO_SPLIT = 2, 0  # masks of the ways to add up the parts of a split K
 _THIN, _LONG, _STEP = 16, 1024, 256
-_SHORT = 60  # microseconds; in a longer call, a counter of tiles wins back what it costs
 # Those of fewer than 100 rows.
 _NARROW_TILES = {tile for tile in lt.MatmulTile if re.fullmatch(r"TILE_\d\d?x\d+", tile.name)}
 _settings = operator.attrgetter(*(name for name in Gemm._fields if name != "matrices"))
@@ -27,10 +26,14 @@ class Question(NamedTuple):
     rounded: bool = False  # ask about `rounded(g)` instead
 
 
+def _is_within(g: Gemm, elements: int, terms: int) -> bool:
+    area = g.m * g.n
+    return g.batch * (area + (g.m + g.n) * g.k) <= elements and g.batch * area * g.k <= terms
+
+
 def _is_brief(g: Gemm) -> bool:
     """Whether any 16-bit kernel would be done long before the host has launched the next."""
-    elements = g.batch * (g.m * g.n + (g.m + g.n) * g.k)
-    small = elements <= 1 << 18 and g.k <= 128 and g.batch * g.m * g.n * g.k <= 1 << 23
+    small = g.k <= 128 and _is_within(g, 1 << 18, 1 << 23)
     return small and g.matrices["A"].dtype.bits == 16 and g.epilogue == "DEFAULT"
 
 
@@ -38,7 +41,7 @@ def _gets_older_kernels(g: Gemm) -> bool:
     return uses_tensor_cores(g.matrices["A"].dtype, g.compute) and misalignment(g) > 0
 
 
-def rounds(g: Gemm, room: int, machine: Machine) -> Iterator[list[Question]]:
+def rounds(g: Gemm, room: int) -> Iterator[list[Question]]:
     """Each round is only for when those before it gave no algorithm that is safe."""
     plain = Question(room)
     if _is_brief(g):  # the kernels for less aligned operands take a quarter less time to launch
@@ -48,7 +51,7 @@ def rounds(g: Gemm, room: int, machine: Machine) -> Iterator[list[Question]]:
     gradient = "GRAD" in g.epilogue or g.epilogue in ("DRELU", "DGELU")
     if g.batch > 1 and not gradient and not _gets_older_kernels(g):
         thin = g.n <= _THIN and len(g.matrices) == 3
-        if thin or time_of(g, machine) < _SHORT:
+        if thin or _is_within(g, 1 << 26, 1 << 34):  # past 50 us the counter wins its cost back
             yield [Question(0, rounded=thin)]
     yield [plain]
     yield [Question(room, _NO_SPLIT)]
