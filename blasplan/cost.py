@@ -43,14 +43,14 @@ class _Unit(NamedTuple):
 _EIGHT_BIT = _Unit(680e6, (64, 16, 128), 0.0007)
 _SIXTEEN_BIT = _Unit(380e6, (64, 16, 64), 0.0013)
 _TF32 = _Unit(180e6, (64, 32, 32), 0.004)
-_SINGLE = _Unit(21e6, (64, 32, 8), 0.031, 1.3, 0.0019)
+_SINGLE = _Unit(20e6, (32, 32, 8), 0.031, 1.3, 0.002)
 _DOUBLE = _Unit(26e6, (32, 32, 16), 0.0063, 1.0, 0.0037)
 # The kernels for one column, and in float32 for a few, share K among their threads.
 _VECTOR = _Unit(20e6, (8, 1, 8), 0.0001, 1.2, 0.0011)
 _FEW_COLUMNS = _Unit(9e6, (16, 4, 8), 0.0076, 1.8)
 
 _L2_SPEEDUP = 2  # at which an operand that a batch shares is read again
-_PER_TERM = 0.3  # a thread of the small kernel waits for memory about this long
+_PER_TERM = 0.1  # a thread of the small kernel waits for memory about this long
 _PER_TABLED_TILE = 0.005  # a tensor-core kernel must describe each tile's matrices anew
 
 
@@ -118,7 +118,7 @@ def _gemm(g: Gemm, machine: Machine) -> float:
     arithmetic = work * (4 if g.scale_type.kind == "complex" else 1) / (unit.rate * speed)
 
     serial = g.k * unit.latency
-    if g.batch == 1:  # cuBLASLt splits K itself, but only for a single matrix
+    if g.batch == 1 and unit is not _FEW_COLUMNS:  # cuBLASLt splits K for a single matrix
         idle = 2 * machine.multiprocessors // (ceil_div(g.m, 64) * ceil_div(g.n, 64))
         serial /= max(1, min(idle, g.k // 256))
     each = unit.least
@@ -143,10 +143,9 @@ def _small(step: Small, machine: Machine) -> float:
     traffic = sum([_bytes(step.shape, view) for view in step.views.values()])
     wide = step.formula.math
     speed = machine.double_speed / 2 if wide.bits >= F64.bits else machine.speed
-    arithmetic = math.prod(step.shape) * (3 if wide.kind == "complex" else 1) / (8e6 * speed)
-    return (
-        _LAUNCH + max(1.15 * traffic / machine.bandwidth, arithmetic) + _PER_TERM * step.shape[-1]
-    )
+    arithmetic = math.prod(step.shape) * (3 if wide.kind == "complex" else 1) / (5.3e6 * speed)
+    memory = 1.12 * traffic / machine.bandwidth
+    return _LAUNCH + math.hypot(memory, arithmetic) + _PER_TERM * step.shape[-1]
 
 
 def time_of(step: Step, machine: Machine) -> float:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from .. import passes
+from ..cost import uses_tensor_cores
 from ..errors import Refusal, UnsupportedError
 from ..limits import MAX_EXTENT
 from ..product import FREE_AXIS, K, M, N, Product
@@ -67,6 +68,12 @@ def _in_place(p: Product) -> bool:
     )
 
 
+def _are_few_vectors(p: Product, q: Product) -> bool:
+    """Without tensor cores, a few vectors may do better by reading one cached matrix each."""
+    few = 1 in p.shape[M:K] and q.batch == 1 and 1 < min(q.shape[M:K]) <= 16
+    return few and not uses_tensor_cores(p.inputs[0], p.compute)
+
+
 def _gathered(p: Product, role: str) -> Rewrite:
     """Copy one operand, and the result, into an order in which its axes do fold."""
     free, view, own = FREE_AXIS[role], p.views[role], _own_axes(p, role)
@@ -91,10 +98,11 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     q = folded(p)
     if q is not p:
         why = f"{p.batch // q.batch} products that share an operand become one"
-        decisive = _in_place(q) and not (_own_axes(q, "a") or _own_axes(q, "b"))
+        complete = _in_place(q) and not (_own_axes(q, "a") or _own_axes(q, "b"))
+        decisive = complete and not (context.machine.is_gpu and _are_few_vectors(p, q))
         cost, build, *_ = context.solve(q)
         yield Proposal(cost, build, why, "in place", decisive)
-        if decisive:
+        if complete:
             return
     for role, free in FREE_AXIS.items():
         if own[role] and not p.has_sums and (context.pinned or p.shape[free] < _THIN):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ..cost import uses_tensor_cores
 from ..product import FREE_AXIS, K, M, N, Product
 from .proposal import Context, Proposal
-from .rewriting import Rewrite, rewriting
+from .rewriting import Rewrite, gamble
 from .staging import defer_epilogue, is_aligned, stage_operands
 
 _LONG = 1024  # an operand with this many columns is cheaper to cut than to copy
@@ -49,19 +49,18 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     *_, m, n, _ = p.shape
     if not context.pinned and (not _needs_alignment(p) or _is_fast(p)):
         return
-    machine = context.machine
     if (
         n % 8
         and n > (8 if context.pinned else _LONG)
         and is_aligned(p.views["b"])
         and "amax" not in p.views
     ):
-        yield rewriting(p, _trimmed, context.solve, machine)._replace(
+        yield gamble(p, _trimmed, context)._replace(
             why=f"all but the last {n % 8} of {n} columns can use the aligned kernels",
             variant="trim",
         )
         if not context.pinned and p.shape[K] % 8 == 0 and n > 4 * m:
             return
-    yield rewriting(p, _padded, context.solve, machine)._replace(
+    yield gamble(p, _padded, context)._replace(
         why="aligned copies cost less than the slow kernels would", variant="copy"
     )

@@ -13,7 +13,9 @@ from ..product import K, Product
 from ..schedule import Builder, scratch_of
 from ..steps import Step
 from ..views import Scratch, Shape, Slot, ceil_div, put, round_up
-from .proposal import Proposal, Solve
+from .proposal import Context, Proposal, Solve
+
+_MARGIN = 1.05
 
 
 class Rewrite(NamedTuple):
@@ -68,6 +70,12 @@ def rewriting(
             within(room // 4, builder)  # leaves room for what the cores need
 
     return Proposal(cost + sum([core.cost for core in solved]), build)
+
+
+def gamble(p: Product, prepare: Prepare, context: Context) -> Proposal:
+    """A rewrite that is only for speed. It must win by more than the estimates' usual error."""
+    proposal = rewriting(p, prepare, context.solve, context.machine)
+    return proposal._replace(cost=_MARGIN * proposal.cost)
 
 
 def _tile(p: Product, room: int, size_of: Callable[[Product], int]) -> Shape:

@@ -14,7 +14,7 @@ from ..errors import Refusal, UnsupportedError
 from ..product import K, M, N, Product
 from ..views import ceil_div, put, scratch_view
 from .proposal import Context, Proposal
-from .rewriting import Rewrite, rewriting
+from .rewriting import Rewrite, gamble
 from .staging import is_aligned
 
 _MIN_PART = 256  # shorter parts spend more on their partial sums than they save
@@ -77,7 +77,7 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     if not counts:
         raise UnsupportedError(Refusal.SHAPE, "K is short, or there are tiles enough without it")
     for parts in dict.fromkeys(_dividing(k, count) for count in counts):
-        yield rewriting(p, partial(_split, parts=parts), context.solve, context.machine)._replace(
+        yield gamble(p, partial(_split, parts=parts), context)._replace(
             why=f"K={k} is long for so few output tiles, so it runs in {parts} parts"
             if parts > 1
             else f"K={k} is aligned once its odd end is cut off",
