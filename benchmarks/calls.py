@@ -135,19 +135,26 @@ def _planning() -> str:
     def empty(*shape: int) -> Any:
         return torch.empty(shape, dtype=torch.bfloat16, device="cuda")
 
-    def median(pairs: Iterator[tuple[Any, Any]]) -> str:
+    def median(pairs: Iterator[tuple[Any, Any]]) -> float:
+        bp.cache_clear()  # which leaves the heuristic's answers
         times = []
         for a, b in pairs:
             start = time.perf_counter()
             bp.plan_matmul(a, b)
             times.append((time.perf_counter() - start) * 1e6)
-        return verdict(statistics.median(times), 300, at_most=True)
+        return statistics.median(times)
 
-    bp.cache_clear()
     q, keys, weights = empty(128, 4, 1, 128), empty(128, 1, 8192, 128), empty(6, 320, 448)
     decoder = median((q, keys[:, :, :length].mT) for length in range(6000, 6400))
-    dense = median((empty(6, m, 320), weights) for m in range(72, 72 + 8 * 400, 8))
-    return f"Planning a new shape takes {decoder} us for that decoder, and {dense} for a dense one."
+    dense, again = (
+        median((empty(6, m, 320), weights) for m in range(72, 3272, 8)) for _ in range(2)
+    )
+    lines = [
+        ("That decoder's", verdict(decoder, 300, at_most=True)),
+        ("A dense one", verdict(dense, 300, at_most=True)),
+        ("The same, once cuBLASLt's heuristic has answered", again),
+    ]
+    return table(("Planning a new shape", "Median"), lines)
 
 
 def _host() -> str:
