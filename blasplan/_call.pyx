@@ -105,7 +105,8 @@ cdef class Call:
     cdef tuple outputs
     cdef object held  # what hooks gave, which may be the only reference to an array
     cdef object aux
-    cdef readonly bint has_spec, is_tracked
+    cdef bint is_tracked
+    cdef readonly bint has_spec
 
     def __cinit__(self):
         self.words = <int64_t *>PyMem_Malloc(MAX_WORDS * 8)
@@ -354,7 +355,7 @@ cdef class Call:
         wants = None if self.reader is None else self.reader.wants
         if wants is None or not wants(self.is_tracked):
             return None
-        return self.reader.library.interceptor.call
+        return self.reader.library.interceptor
 
     cpdef uintptr_t stream_in_use(self) except? 0:
         cdef void *handle = NULL

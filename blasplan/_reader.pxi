@@ -67,7 +67,7 @@ cdef class Reader:
         self.has_attributes = library.view.__module__ == "blasplan.operands.cupy_library"
         self.is_lazy, self.written, self.empty = library.is_lazy, library.written, library.empty
         if library.interceptor is not None:
-            self.tracked, self.wants, _ = library.interceptor
+            self.tracked, self.wants = library.interceptor.tracked, library.interceptor.wants
         capsule = getattr(library.stream, "capsule", None)
         if PyCapsule_IsValid(capsule, b"intptr_t (int)"):
             self.current_stream = <StreamOf>PyCapsule_GetPointer(capsule, b"intptr_t (int)")

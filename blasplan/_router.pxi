@@ -27,9 +27,9 @@ cdef class Router:
             if plan is None or error.reason is not Refusal.DTYPE:
                 raise
             raise PlanMismatchError(f"the plan was made for another dtype: {error}") from None
-        intercept = call.interceptor()
-        if intercept is not None and plan is None:
-            return intercept(a, b, arguments, None)
+        interceptor = call.interceptor()
+        if interceptor is not None and plan is None:
+            return interceptor.call(a, b, arguments, None)
         routine = self.routes.get(call.key())
         if routine is None:
             routine = self._miss(call) if plan is None else self._miss(plan, call)
@@ -40,8 +40,8 @@ cdef class Router:
                     self._touch(routine)
                 except KeyError:  # another thread is evicting it
                     pass
-        if intercept is not None:  # only now, as a plan must first check its arguments
-            return intercept(a, b, arguments, plan)
+        if interceptor is not None:  # only now, as a plan must first check its arguments
+            return interceptor.call(a, b, arguments, plan)
         if plan is not None:
             call.options = self._options
             for i in range(6):

@@ -10,9 +10,9 @@ from .arguments import activation_name
 from .describe import mask_shape
 from .dtypes import BF16, DType, as_dtype
 from .engines import engine_for
-from .errors import Refusal, UnsupportedError
+from .errors import UnsupportedError
 from .lowering import view_of
-from .operands.hooks import Packed, Plain, stored
+from .operands.hooks import Packed, Plain, peel, stored
 from .operands.schemes import QuantScheme
 from .problem import Operand
 from .schedule import Builder
@@ -111,9 +111,16 @@ def empty_aux(out: Any, activation: str | Callable[..., Any]) -> Any:
     return call.allocate((*shape[:-1], round_up(shape[-1], 8)), name)[..., : shape[-1]]
 
 
-def _refuse_gradient(call: Call, what: str) -> None:
-    if call.is_tracked and call.interceptor():
-        raise UnsupportedError(Refusal.GRADIENT, f"{what} has no gradient; detach its argument")
+def _read_source(x: Any, function: str) -> Call:
+    """Read what is to be converted. Its library may refuse, as a gradient would be lost, say."""
+    call = _read_one(x)
+    if interceptor := call.interceptor():
+        found = stored(peel(x)[1])
+        parts = found if isinstance(found, Plain) else (*found[:2], found.global_scale)
+        for array in parts:
+            if array is not None:
+                interceptor.check(array, function)
+    return call
 
 
 @functools.lru_cache(maxsize=256)
@@ -132,8 +139,7 @@ def quantize(x: Any, scheme: QuantScheme) -> Quantized:
     """
     if not isinstance(scheme, QuantScheme):
         raise TypeError(f"scheme is {scheme!r}; it must be one of blasplan.schemes")
-    call = _read_one(x)
-    _refuse_gradient(call, "quantize")
+    call = _read_source(x, "quantize")
     shape, dtype, _, already = _operand(call)
     if already or dtype.kind != "float" or dtype.bits < 16:
         raise TypeError(f"x is {already or dtype}, but must be plain floats of 16 bits or more")
@@ -146,8 +152,7 @@ def quantize(x: Any, scheme: QuantScheme) -> Quantized:
 
 def dequantize(q: Any) -> Any:
     """The plain, C-contiguous array that a quantized one stands for. Values saturate."""
-    call = _read_one(q)
-    _refuse_gradient(call, "dequantize")
+    call = _read_source(q, "dequantize")
     operand = _operand(call)
     if operand.is_plain:
         raise TypeError(f"a {type(q).__name__} is plain already; dequantize takes a Quantized")

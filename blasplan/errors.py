@@ -13,7 +13,7 @@ class Refusal(enum.Enum):
     EPILOGUE = "the epilogue cannot be done this way"
     LIMIT = "a rank, an extent or a batch count is past its limit"
     WORKSPACE = "it needs more scratch than is allowed"
-    NO_STORAGE = "an array has no dense memory behind it"
+    NO_STORAGE = "an array has no dense memory behind it, or is being traced"
     GRADIENT = "a gradient would be lost"
     QUANTIZED = "the strategy does not take this quantized operand"
     SCHEME = "the quantization scheme is not supported"

@@ -55,7 +55,45 @@ def test_forward_mode_is_refused(torch_lib):
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(a.detach(), torch.ones_like(a))
         assert refusal(bp.matmul, dual, b.detach()) is bp.Refusal.GRADIENT
+        assert refusal(bp.quantize, dual, bp.schemes.INT8_ROW) is bp.Refusal.GRADIENT
         assert bp.matmul(a, b).requires_grad
+
+
+def test_a_parameter_can_be_quantized_for_inference_under_autocast(torch_lib):
+    (w,) = tensors(torch_lib, "float32", (8, 32))
+    expected = bp.dequantize(bp.quantize(w.detach(), bp.schemes.INT8_ROW))
+    with torch.autocast(w.device.type):
+        assert refusal(bp.quantize, w, bp.schemes.INT8_ROW) is bp.Refusal.GRADIENT
+        with torch.no_grad():
+            assert torch.equal(bp.dequantize(bp.quantize(w, bp.schemes.INT8_ROW)), expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("tracer", ["jit", "fx"])
+@pytest.mark.parametrize("name", ["matmul", "plan", "quantize"])
+def test_a_tracer_that_would_miss_the_call_is_refused(torch_lib, tracer, name):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    (x,) = tensors(torch_lib, "float32", (8, 8), requires_grad=False)
+    plan = bp.plan_matmul(x, x)
+    function = {
+        "matmul": lambda x: bp.matmul(x, x),
+        "plan": lambda x: plan(x, x),
+        "quantize": lambda x: bp.quantize(x, bp.schemes.INT8_ROW).values,
+    }[name]
+    trace = make_fx(function) if tracer == "fx" else lambda x: torch.jit.trace(function, x)
+    assert refusal(trace, x) is bp.Refusal.NO_STORAGE
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_dispatch_mode_that_only_watches_changes_nothing(torch_lib, requires_grad):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    a, b = tensors(torch_lib, "float32", (3, 4), (4, 8), requires_grad=requires_grad)
+    with FlopCounterMode(display=False):
+        found = bp.matmul(a, b, activation="gelu")
+    assert found.requires_grad == requires_grad
+    assert torch.equal(found, bp.matmul(a, b, activation="gelu"))
 
 
 def test_fused_activation_is_differentiable_once(torch_lib):

@@ -34,6 +34,7 @@ class Interceptor(NamedTuple):
     tracked: Callable[[Any], bool]  # asked of each array
     wants: Callable[[bool], bool]  # asked once a call, and told whether any array is tracked
     call: Callable[[Any, Any, dict[str, Any], Any], Any]  # (a, b, arguments, plan or None)
+    check: Callable[[Any, str], None]  # may refuse an array that is to be (de)quantized
 
 
 class Library(NamedTuple):

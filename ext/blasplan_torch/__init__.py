@@ -4,13 +4,11 @@ import operator
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 import blasplan as bp
 
 from .activations import ACTIVATIONS
-from .bypass import bypass
-from .eager import intercept
+from .eager import check, intercept, wants
 
 __all__: list[str] = []
 
@@ -18,8 +16,6 @@ _NAMES = {
     d: str(d).removeprefix("torch.") for d in vars(torch).values() if isinstance(d, torch.dtype)
 }
 _DTYPES = {name: dtype for dtype, name in _NAMES.items()}
-_is_grad_enabled = torch.is_grad_enabled
-_is_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 def _view(x: torch.Tensor) -> bp.ArrayView:
@@ -59,12 +55,6 @@ def _stream(device: int) -> int:
     return torch.cuda.current_stream(device).cuda_stream
 
 
-def _wants(tracked: bool) -> bool:
-    return (
-        (tracked and _is_grad_enabled()) or _is_autocast_enabled() or forward_ad._current_level >= 0
-    ) and not bypass.active
-
-
 bp.register_array_library(
     torch.Tensor,
     view=_view,
@@ -72,7 +62,7 @@ bp.register_array_library(
     stream=_stream,
     is_lazy=torch.Tensor.is_neg,
     written=torch._C._increment_version,
-    interceptor=bp.Interceptor(operator.attrgetter("requires_grad"), _wants, intercept),
+    interceptor=bp.Interceptor(operator.attrgetter("requires_grad"), wants, intercept, check),
 )
 for _function, _name in ACTIVATIONS:
     bp.register_activation(_function, _name)

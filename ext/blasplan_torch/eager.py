@@ -1,4 +1,4 @@
-"""Calls that autograd or autocast must know about, outside the compiler.
+"""Calls that autograd, autocast or a tracer must know about, outside the compiler.
 
 They go around the operators, which would cost several times as much host time as the launch.
 """
@@ -28,7 +28,10 @@ from .arguments import (
 )
 from .bypass import bypass
 
+_is_grad_enabled, _is_jit_tracing = torch.is_grad_enabled, torch._C._is_tracing
 _is_autocast_enabled = torch._C._is_any_autocast_enabled
+_count_modes = torch._C._len_torch_dispatch_stack
+_PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 _APPLY_HOOKS = bp.apply_operand.registry  # the default, and any that are registered
 _USUAL = frozenset({"c", "bias", *OPTIONS})
 
@@ -78,9 +81,43 @@ def _tensors(*values: Any) -> list[Tensor]:
     return [part for part in parts if isinstance(part, Tensor)]
 
 
+def wants(tracked: bool) -> bool:
+    """Whether a call has to leave the compiled path. Every call on tensors pays for this."""
+    return (
+        (tracked and _is_grad_enabled())
+        or _is_autocast_enabled()
+        or forward_ad._current_level >= 0
+        or _count_modes() > 0
+        or _is_jit_tracing()
+    ) and not bypass.active
+
+
+def _refuse_tracing() -> None:
+    """These tracers would record the result's allocation, and nothing that fills it."""
+    if _is_jit_tracing() or torch._C._get_dispatch_mode(_PROXY_MODE):
+        raise bp.UnsupportedError(
+            bp.Refusal.NO_STORAGE,
+            "torch.jit.trace and make_fx cannot record a blasplan call; use torch.compile, or "
+            "torch.export with strict=True",
+        )
+
+
+def _has_tangent(*tensors: Tensor) -> bool:
+    return any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+
+
+def check(x: Tensor, function: str) -> None:
+    _refuse_tracing()
+    if needs_gradient(x) or _has_tangent(x):
+        raise bp.UnsupportedError(
+            bp.Refusal.GRADIENT, f"{function} has no gradient; detach its argument"
+        )
+
+
 def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -> Any:
+    _refuse_tracing()
     is_bare = plan is None and type(a) in BARE and type(b) in BARE and _USUAL.issuperset(arguments)
-    is_usual = not _is_autocast_enabled() and forward_ad._current_level < 0
+    is_usual = not (_is_autocast_enabled() or _count_modes()) and forward_ad._current_level < 0
     if is_bare and is_usual and len(_APPLY_HOOKS) == 1:
         # Only a gradient can be the reason for this call, and nothing below would change it.
         call = bp.matmul, (a, b), arguments, arguments
@@ -98,10 +135,7 @@ def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -
             f"a tensor requires a gradient, but a product with {' and '.join(hindrances)} has "
             "none; leave that out, detach the tensor, or use torch.no_grad()",
         )
-    if forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(x).tangent is not None
-        for x in _tensors(left, right, *given.values())
-    ):
+    if forward_ad._current_level >= 0 and _has_tangent(*_tensors(left, right, *given.values())):
         raise bp.UnsupportedError(
             bp.Refusal.GRADIENT, "blasplan has no forward-mode gradients; use torch.matmul here"
         )
