@@ -243,3 +243,12 @@ def test_a_gpu_folds_many_vectors_but_not_a_few(host_plans_as_a_gpu):
     matrix = spec(1024, 2560, dtype="float32")
     assert bp.plan_matmul(matrix, spec(64, 2560, 1, dtype="float32")).strategy == "fold"
     assert bp.plan_matmul(matrix, spec(3, 2560, 1, dtype="float32")).strategy == "direct"
+
+
+def test_a_gpu_does_not_add_launches_to_a_brief_product(host_plans_as_a_gpu):
+    def estimate(plan):
+        return int(re.search(r"estimate: (\d+) us", plan.explain())[1])
+
+    a, b = spec(2, 100, 400), spec(2, 400, 51)
+    default, padded = bp.plan_matmul(a, b), bp.plan_matmul(a, b, strategy="pad")
+    assert default.strategy == "direct" and estimate(padded) < estimate(default)

@@ -15,7 +15,8 @@ from ..steps import Step
 from ..views import Scratch, Shape, Slot, ceil_div, put, round_up
 from .proposal import Context, Proposal, Solve
 
-_MARGIN = 1.05
+_MARGIN = 1.05  # the estimates' usual error
+_HOST_TIME = 3  # microseconds; a brief product would lose its gain to issuing more launches
 
 
 class Rewrite(NamedTuple):
@@ -73,9 +74,9 @@ def rewriting(
 
 
 def gamble(p: Product, prepare: Prepare, context: Context) -> Proposal:
-    """A rewrite that is only for speed. It must win by more than the estimates' usual error."""
+    """A rewrite that is only for speed, and so must win clearly."""
     proposal = rewriting(p, prepare, context.solve, context.machine)
-    return proposal._replace(cost=_MARGIN * proposal.cost)
+    return proposal._replace(cost=_MARGIN * proposal.cost + _HOST_TIME)
 
 
 def _tile(p: Product, room: int, size_of: Callable[[Product], int]) -> Shape:
