@@ -19,7 +19,7 @@ from .problem.problem import Operand
 from .problem.storage import check_packed, packed_views, scales_needed
 from .runtime import _call
 from .runtime._call import Call, Routine
-from .steps import passes, quantization
+from .steps import decoding, passes, quantization
 from .steps.schedule import Builder
 from .steps.steps import Step
 
@@ -27,19 +27,27 @@ from .steps.steps import Step
 class Quantized:
     """Quantized `values` and their `scales`, standing for an array of `shape` and `dtype`.
 
-    Nothing is copied. `scheme` says which shapes and types the arrays must have.
+    Nothing is copied. `scheme` says which shapes and types the arrays must have. `zero_points`
+    has one number for each block, which is taken from its values before they are scaled.
     """
 
     __slots__ = ("_packed", "shape")
 
     @untraced
     def __init__(
-        self, values: Any, scales: Any, scheme: QuantScheme, *, dtype: Any, global_scale: Any = None
+        self,
+        values: Any,
+        scales: Any,
+        scheme: QuantScheme,
+        *,
+        dtype: Any,
+        global_scale: Any = None,
+        zero_points: Any = None,
     ) -> None:
         if not isinstance(scheme, QuantScheme):
             raise TypeError(f"scheme is {scheme!r}; it must be one of blasplan.schemes")
         name = as_dtype(dtype, "the quantized array").name
-        self._packed = Packed(values, scales, scheme, name, global_scale)
+        self._packed = Packed(values, scales, scheme, name, global_scale, zero_points)
         try:
             call = _read_one(self)
         except (TypeError, ValueError, UnsupportedError) as error:
@@ -49,7 +57,9 @@ class Quantized:
                 f"{scales_needed(scheme, shape)}, in the library and on the device of the "
                 f"values: {error}"
             ) from None
-        self.shape: Shape = _operand(call).shape
+        operand = _operand(call)
+        self._packed = self._packed._replace(scheme=operand.scheme)  # with the scales' own type
+        self.shape: Shape = operand.shape
 
     @property
     def values(self) -> Any:
@@ -62,6 +72,10 @@ class Quantized:
     @property
     def global_scale(self) -> Any:
         return self._packed.global_scale
+
+    @property
+    def zero_points(self) -> Any:
+        return self._packed.zero_points
 
     @property
     def scheme(self) -> QuantScheme:
@@ -126,17 +140,15 @@ def _read_source(x: Any, function: str) -> Call:
     call = _read_one(x)
     if interceptor := call.interceptor():
         found = stored(peel(x)[1])
-        parts = found if isinstance(found, Plain) else (*found[:2], found.global_scale)
-        for array in parts:
-            if array is not None:
-                interceptor.check(array, function)
+        for array in found if isinstance(found, Plain) else found.arrays.values():
+            interceptor.check(array, function)
     return call
 
 
 @functools.lru_cache(maxsize=256)
 def _arrays_of(scheme: QuantScheme, shape: Shape) -> tuple[tuple[Shape, str], ...]:
     """The shape and dtype of the values, of the scales, and of the global scale if there is one."""
-    scheme.require_support()
+    scheme.require_writable()
     values = scheme.values_shape(shape), scheme.values_dtype
     scales = scheme.scales_shape(shape), scheme.scales_dtype
     return (values, scales, ((), scheme.global_scale)) if scheme.global_scale else (values, scales)
@@ -187,7 +199,7 @@ def _conversion(
 ) -> Routine:
     """What turns "a" into "out", of which the one called `name` is quantized."""
     operand = check_packed(name, scheme, dtype, dict(arrays))
-    shape = operand.shape
+    shape, scheme = operand.shape, operand.scheme or scheme
     slots: dict[str, tuple[Slot, Layout]] = {slot: (slot, layout) for slot, layout in arrays}
     views = packed_views(name, operand, slots)
     steps: list[Step] = []
@@ -200,7 +212,7 @@ def _conversion(
         steps += quantization.quantize(shape, scheme, view_of(*slots["a"]), views)
     else:
         target = View("out", dtype, contiguous_strides(shape))
-        steps += quantization.dequantize(shape, scheme, views, name, target)
+        steps.append(decoding.dequantize(shape, scheme, views, name, target))
     engine = engine_for(device)
     with engine.planning():
         builder = Builder(picking(engine, Choice()), None)

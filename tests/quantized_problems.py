@@ -186,7 +186,8 @@ class RandomQuantized:
 
 
 def is_dequantized(plan):
-    return any(strategy == "dequantize" for strategy, _ in plan.route)
+    """In scratch, or in registers."""
+    return any(strategy in ("dequantize", "tiled") for strategy, _ in plan.route)
 
 
 def sums_integers(plan):

@@ -48,8 +48,15 @@ POINTER = DType("uint64", "raw", 64, np.dtype(np.uint64), None)
 E2M1 = DType("float4_e2m1fn", "float", 4, np.dtype(ml_dtypes.float4_e2m1fn), None)
 I4 = DType("int4", "int", 4, np.dtype(ml_dtypes.int4), None)  # stored plus 8, as GGUF does
 BIT = DType("bit", "raw", 1, np.dtype(np.bool_), None)
+# Codes that are only ever decoded, by the tables in operands/formats.py.
+I3, I5, I6 = (DType(f"int{bits}", "raw", bits, U8.numpy, None) for bits in (3, 5, 6))
+U2, U4, U5 = (DType(f"uint{bits}", "raw", bits, U8.numpy, None) for bits in (2, 4, 5))
+NF4, IQ4 = (DType(name, "raw", 4, U8.numpy, None) for name in ("nf4", "iq4"))
 
-ALL = (F16, BF16, F32, F64, C64, C128, I8, I32, E4M3, E5M2, E8M0, U8, U32, POINTER, E2M1, I4, BIT)
+ALL = (
+    F16, BF16, F32, F64, C64, C128, I8, I32, E4M3, E5M2, E8M0, U8, U32, POINTER, E2M1, I4, BIT,
+    I3, I5, I6, U2, U4, U5, NF4, IQ4,
+)  # fmt: skip
 BY_NAME = {dtype.name: dtype for dtype in ALL}
 
 _OF_ARRAYS: dict[object, DType] = {

@@ -50,7 +50,7 @@ class View(NamedTuple):
     align: int = ALIGNMENT  # of the slot's pointer
     conj: bool = False
     neg: bool = False
-    blocks: Shape | None = None  # only scales and packed values have them; steps never do
+    blocks: Shape | None = None  # of scales and packed values, which only steps that decode take
 
     def restride(self, strides: Shape, blocks: Shape | None = None) -> "View":
         slot, dtype, _, offset, align, conj, neg, _ = self
@@ -64,6 +64,10 @@ class View(NamedTuple):
             tuple([strides[axis] for axis in axes]),
             blocks and tuple([blocks[axis] for axis in axes]),
         )
+
+    def with_first_axis(self) -> "View":
+        """The view over one more axis, along which it is constant."""
+        return self.restride((0, *self.strides), self.blocks and (1, *self.blocks))
 
     def distance(self, axis: int, count: int) -> int:
         """The elements between two indices that are `count` apart along `axis`."""

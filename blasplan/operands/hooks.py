@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar
 
 from ..core.errors import OrientationError
 from .extensions import load_extensions_for
@@ -116,14 +116,49 @@ class Plain(NamedTuple):
     array: Any
 
 
-class Packed(NamedTuple):
-    """Storage as quantized `values` and `scales`, laid out by `scheme`, standing for `dtype`."""
-
+class _Parts(NamedTuple):
     values: Any
     scales: Any
     scheme: QuantScheme
     dtype: Any
     global_scale: Any = None
+
+
+class Packed(_Parts):
+    """Storage as quantized `values` and `scales`, laid out by `scheme`, standing for `dtype`.
+
+    It unpacks into five, so `zero_points` is an attribute and no member of the tuple.
+    """
+
+    zero_points: Any = None
+
+    def __new__(
+        cls,
+        values: Any,
+        scales: Any,
+        scheme: QuantScheme,
+        dtype: Any,
+        global_scale: Any = None,
+        zero_points: Any = None,
+    ) -> Self:
+        self = tuple.__new__(cls, (values, scales, scheme, dtype, global_scale))
+        self.zero_points = zero_points
+        return self
+
+    def _asdict(self) -> dict[str, Any]:  # type: ignore[misc]
+        extra = {} if self.zero_points is None else {"zero_points": self.zero_points}
+        return super()._asdict() | extra
+
+    def _replace(self, **changes: Any) -> Self:  # type: ignore[misc]
+        return type(self)(**self._asdict() | changes)
+
+    __replace__ = _replace
+
+    @property
+    def arrays(self) -> dict[str, Any]:
+        """The arrays that it has, by name."""
+        parts = self._asdict().items()
+        return {name: x for name, x in parts if name not in ("scheme", "dtype") and x is not None}
 
     @property
     def shape(self) -> tuple[int, ...]:

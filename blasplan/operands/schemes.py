@@ -5,29 +5,48 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ..core.dtypes import BF16, BY_NAME, E2M1, E4M3, E5M2, E8M0, F16, F32, I4, I8, DType, name_of
+from ..core.dtypes import (
+    BF16,
+    BY_NAME,
+    E2M1,
+    E4M3,
+    E5M2,
+    E8M0,
+    F16,
+    F32,
+    I4,
+    I8,
+    NF4,
+    DType,
+    name_of,
+)
 from ..core.errors import Refusal, UnsupportedError
+from .formats import BIASES, LEVELS, RECORDS, STORES, Format
 from .tracing import untraced
 
 Shape = tuple[int, ...]
 
 # Each store, and the type of the array that holds the values.
-_STORES = {"native": None, "bytes": "uint8", "words": "uint32", "halves": "uint8"}
-_VALUE_TYPES = [dtype.name for dtype in (E4M3, E5M2, I8, E2M1, I4)]
-_SCALE_TYPES = [dtype.name for dtype in (F32, F16, BF16, E4M3, E8M0)]
+_ORDERED = "halves", "runs", "planes"  # the stores that reorder values
+_STORES = {"native": None, "bytes": "uint8", "words": "uint32"} | dict.fromkeys(_ORDERED, "uint8")
+_VALUE_TYPES = [dtype.name for dtype in (E4M3, E5M2, *BIASES, *LEVELS)]
+_WRITTEN_TYPES = [dtype.name for dtype in (E4M3, E5M2, I8, E2M1, I4)]
+_SCALE_TYPES = [*(dtype.name for dtype in (F32, F16, BF16, E4M3, E8M0)), *RECORDS]
 
 
 @dataclass(frozen=True)
 class QuantScheme:
-    """How a quantized array is stored. An element is `value * scale * global_scale`.
+    """How a quantized array is stored. An element is `(value - zero_point) * scale * global_scale`.
 
-    - `value`, `scale`: the types of a value and of a block's scale.
+    - `value`, `scale`: the types of a value and of a block's scale. The scale may also be one of
+      GGUF's records, such as "q4_k": some bytes with a scale and a minimum for each part of a block.
     - `block`: a block's extents along the last two axes, where None is the whole axis. None in
       place of the pair makes the whole array one block.
     - `global_scale`: the type of a second scale for the whole array, if there is one.
     - `store`: "native" has one value to an element. "bytes" and "words" pack neighbours along the
-      last axis into uint8 or uint32, lowest bits first. "halves" is GGUF's order for 4-bit values:
-      a block's first half lies in the low nibbles of its bytes, and its second half in the high.
+      last axis into uint8 or uint32, lowest bits first. "halves" is GGUF's order for a block of
+      32: its first half lies in the low nibbles of 16 bytes, and its second half in the high.
+      "runs" has that order in every 32 values of a longer block. "planes" is that of GGUF's K types.
     - `partial`: whether the last block along an axis may be cut short.
     """
 
@@ -35,14 +54,15 @@ class QuantScheme:
     block: tuple[int | None, int | None] | None
     scale: str = "float32"
     global_scale: str | None = None
-    store: Literal["native", "bytes", "words", "halves"] = "native"
+    store: Literal["native", "bytes", "words", "halves", "runs", "planes"] = "native"
     partial: bool = False
 
     @untraced
     def __post_init__(self) -> None:
         for name in ("value", "scale", "global_scale"):
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, name_of(getattr(self, name)))
+            given = getattr(self, name)
+            if given is not None and not (isinstance(given, str) and given in RECORDS):
+                object.__setattr__(self, name, name_of(given))
         if self.value not in BY_NAME:
             raise ValueError(f"value is {self.value!r}; it must be one of {_VALUE_TYPES}")
         if self.store not in _STORES:
@@ -75,7 +95,26 @@ class QuantScheme:
     @property
     def scales_dtype(self) -> str:
         """The dtype of the array of scales."""
-        return self.scale
+        return "uint8" if self.scale in RECORDS else self.scale
+
+    @property
+    def format(self) -> Format:
+        """Where the bits lie, for a scheme that is supported."""
+        store, record = STORES[self.store, self.value_type.bits], RECORDS.get(self.scale)
+        return Format(self.value_type, store, record, self._width or 1 if record else 1)
+
+    @property
+    def _width(self) -> int | None:
+        return self.block[1] if self.block else None
+
+    @property
+    def _unit(self) -> tuple[int, int]:
+        """A number of values that fill whole elements of their array, and that of the elements."""
+        if store := self.store in _ORDERED and STORES.get(
+            (self.store, self.value_type.bits)
+        ):
+            return store.unit, self.value_type.nbytes(store.unit)
+        return self.packing, 1
 
     @property
     def packing(self) -> int:
@@ -94,23 +133,29 @@ class QuantScheme:
                 )
         return tuple(size or max(extent, 1) for extent, size in zip(shape, sizes, strict=True))
 
-    def scales_shape(self, shape: Shape) -> Shape:
-        """The shape of the array of scales: one entry for each block."""
+    def zero_points_shape(self, shape: Shape) -> Shape:
+        """The shape of the array of zero points, if there is one: one entry for each block."""
         if self.block is None:
             return ()
         return tuple(-(-n // size) for n, size in zip(shape, self.block_dims(shape), strict=True))
+
+    def scales_shape(self, shape: Shape) -> Shape:
+        """The shape of the array of scales: one entry for each block, or a record's bytes."""
+        record = RECORDS.get(self.scale)
+        return self.zero_points_shape(shape) + ((record.size,) if record else ())
 
     def values_shape(self, shape: Shape) -> Shape:
         """The shape of the array of values."""
         self.block_dims(shape)
         if not shape:
             raise ValueError("a quantized array needs at least one axis")
-        if shape[-1] % self.packing:
+        unit, elements = self._unit
+        if shape[-1] % unit:
             raise ValueError(
-                f"{self} needs a last axis that is a multiple of {self.packing}, "
+                f"{self} needs a last axis that is a multiple of {unit}, "
                 f"but the shape is {tuple(shape)}"
             )
-        return (*shape[:-1], shape[-1] // self.packing)
+        return (*shape[:-1], shape[-1] // unit * elements)
 
     def logical_shape(self, values: Shape, scales: Shape) -> Shape:
         """The shape that values of this shape stand for.
@@ -120,33 +165,54 @@ class QuantScheme:
         """
         if not values:
             raise ValueError("a quantized array needs at least one axis")
-        width = values[-1] * self.packing
-        if scales and values[:-1] == scales and self.block == (1, width) and not self.partial:
+        unit, elements = self._unit
+        width = -(-values[-1] * unit // elements)
+        grid = scales[:-1] if self.scale in RECORDS else scales
+        if grid and values[:-1] == grid and self.block == (1, width) and not self.partial:
             return (*values[:-2], values[-2] * width)
         return (*values[:-1], width)
 
     def require_support(self) -> None:
         """Raise `UnsupportedError` unless blasplan can compute with this scheme."""
-        width = self.block[1] if self.block else None
-        if self.packing > 1 and width is not None and width % self.packing:
+        width, bits, record = self._width, self.value_type.bits, RECORDS.get(self.scale)
+        has_any_width = self.value_type is NF4  # its blocks run on from one row into the next
+        if self.packing > 1 and width is not None and width % self.packing and not has_any_width:
             raise UnsupportedError(
                 Refusal.SCALE_AXIS,
                 f"blocks of {self.block} do not run along the packed last axis; store the array "
                 "with its blocks along that axis, and pass it through batched_transpose()",
             )
+        stores = [store for store, size in STORES if size == bits]
+        unit = self._unit[0] if self.store in _ORDERED else 1
         needs = {
             f"a value type among {_VALUE_TYPES}": self.value in _VALUE_TYPES,
             f"a scale type among {_SCALE_TYPES}": self.scale in _SCALE_TYPES,
             "a float32 global scale": self.global_scale in (None, F32.name),
-            "4-bit values to be packed": self.value_type.bits != 4 or self.store != "native",
-            "4-bit blocks to be a multiple of 8 wide": self.value_type.bits != 4
-            or (width or 8) % 8 == 0,
-            "whole blocks of (1, 32) 4-bit values for the store 'halves'": self.store != "halves"
-            or (self.block, self.value_type.bits, self.partial) == ((1, 32), 4, False),
+            f"{bits}-bit values to be packed in a store among {stores}": self.store in stores,
+            "4-bit blocks to be a multiple of 8 wide": bits != 4
+            or (width or 8) % 8 == 0
+            or has_any_width,
+            f"blocks to be a multiple of {unit} wide in this store": (width or unit) % unit == 0,
+            "whole blocks of (1, 32) for the store 'halves'": self.store != "halves"
+            or (self.block, self.partial) == ((1, 32), False),
+            "whole blocks of (1, 256) under a record with parts, and else of (1, 32)": not record
+            or (self.block, self.partial) == ((1, 256 if record.scales else 32), False),
+            "one of GGUF's stores, and no global scale, with a record": not record
+            or (unit > 1 and not self.global_scale),
         }
         for need, met in needs.items():
             if not met:
                 raise UnsupportedError(Refusal.SCHEME, f"blasplan needs {need}, unlike {self}")
+
+    def require_writable(self) -> None:
+        """Raise `UnsupportedError` unless blasplan can also quantize to this scheme."""
+        self.require_support()
+        is_usual = self.value in _WRITTEN_TYPES and self.scale not in RECORDS
+        if not is_usual or self.store in ("runs", "planes"):
+            raise UnsupportedError(
+                Refusal.SCHEME,
+                f"blasplan reads {self}, but cannot quantize to it; use one of blasplan.schemes",
+            )
 
 
 FP8_TENSOR = QuantScheme(E4M3.name, None)

@@ -13,7 +13,8 @@ from ..problem.roles import ROLES, SUMS
 from ..problem.storage import packed_views
 from ..steps import passes
 from ..steps.cost import Machine
-from ..steps.steps import Formula, Pass
+from ..steps.formula import Formula
+from ..steps.steps import Pass
 from .product import K, M, N, Product, accumulator, input_types
 
 

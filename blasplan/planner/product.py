@@ -10,7 +10,8 @@ from ..core.views import Shape, View, Views, coalesce, with_entry
 from ..operands.schemes import QuantScheme
 from ..problem.arguments import COMPUTE_MODES
 from ..problem.roles import SUMS
-from ..steps.steps import Formula, Pass
+from ..steps.formula import Formula
+from ..steps.steps import Pass
 
 M, N, K = -3, -2, -1
 FREE_AXIS = {"a": M, "b": N}
@@ -18,7 +19,7 @@ FREE_AXIS = {"a": M, "b": N}
 _MIRRORED = {
     f"{this}{suffix}": f"{that}{suffix}"
     for this, that in ("ab", "ba")
-    for suffix in ("", "_scale", "_global", "_blocks", "_sum")
+    for suffix in ("", "_scale", "_global", "_blocks", "_zeros", "_sum")
 }
 
 
@@ -56,6 +57,13 @@ class Product(NamedTuple):
     def accumulator(self) -> DType:
         """The type in which the terms are added up."""
         return accumulator(self.compute, self.inputs[0])
+
+    def is_packed_along_k(self, role: str) -> bool:
+        """Whether neighbours along K are neighbours in the memory of this operand's values."""
+        values = self.views[role]
+        if values.blocks and max(values.blocks) > 1:
+            return values.blocks[K] > 1
+        return values.strides[FREE_AXIS[role]] != 1
 
     def over(self, shape: Shape, views: Views) -> "Product":
         return Product(shape, views, *self[2:])

@@ -39,6 +39,7 @@ class Strategy(NamedTuple):
     propose: Callable[[Product, Context], Iterator[Proposal]]
     # What is quantized in the products that it is for. Only these are ever shown such a product.
     quantized: Literal["", "operands", "result"] = ""
+    takes_plain: bool = False  # it is shown plain products as well
     hands_on: bool = False  # it leaves a plainer product to the strategies that follow
     adds_no_step: bool = False  # so it may lead to a strategy that is pinned to one call
     is_one_call: bool = False  # pinning it rules out every copy, and every pass that can be fused

@@ -8,9 +8,8 @@ import math
 from collections.abc import Iterator
 
 from ..core.dtypes import F32, U8, DType
-from ..core.views import Shape, View, ceil_div, round_up, scratch_view
+from ..core.views import Shape, View, Views, ceil_div, round_up, scratch_view, split
 from ..steps import passes
-from ..steps.quantization import unblock
 from ..steps.steps import Pass
 
 
@@ -21,11 +20,21 @@ def _buffer(shape: Shape, like: View, dtype: DType, size: int) -> View:
     return view.restride(view.strides[:-1])
 
 
+def _unblocked(shape: Shape, views: Views) -> Iterator[tuple[Shape, Views]]:
+    """Split every axis that has blocks in two, so that plain strides describe each piece."""
+    sizes = [(a, n) for v in views.values() for a, n in enumerate(v.blocks or ()) if n > 1]
+    if not sizes:
+        yield shape, views
+        return
+    for piece in split(shape, views, *sizes[0]):
+        yield from _unblocked(*piece)
+
+
 def by_row(shape: Shape, scales: View, padded_rows: int) -> tuple[list[Pass], View]:
     """VEC128_32F: a scale for each row and block, with the rows contiguous."""
     buffer = _buffer(shape, scales, F32, padded_rows * shape[-1])
     target = buffer.restride((*buffer.strides, 1, padded_rows))
-    pieces = unblock(target.extents(shape), {"x": scales, "out": target})
+    pieces = _unblocked(target.extents(shape), {"x": scales, "out": target})
     steps = [passes.copy(piece, views["x"], views["out"]) for piece, views in pieces]
     return steps, buffer
 

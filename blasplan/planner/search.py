@@ -11,8 +11,13 @@ from .product import K, Product
 from .proposal import Context, Proposal, Strategy
 from .strategies import STRATEGIES
 
+
+def _takes_plain(strategy: Strategy) -> bool:
+    return strategy.takes_plain or not strategy.quantized
+
+
 _QUANTIZED = [strategy for strategy in STRATEGIES.values() if strategy.quantized]
-_PLAIN = [strategy for strategy in STRATEGIES.values() if not strategy.quantized]
+_PLAIN = [strategy for strategy in STRATEGIES.values() if _takes_plain(strategy)]
 _FOLLOWING = {strategy.name: _PLAIN[i + 1 :] for i, strategy in enumerate(_PLAIN)}
 
 
@@ -39,7 +44,7 @@ def _may_see(strategy: Strategy, p: Product) -> bool:
         return False
     if not p.is_plain:
         return bool(strategy.quantized)
-    return not strategy.quantized and (strategy.is_general or p.shape[K] > 0)
+    return _takes_plain(strategy) and (strategy.is_general or p.shape[K] > 0)
 
 
 def _leads_to(pin: Strategy, strategy: Strategy, p: Product) -> bool:
@@ -76,7 +81,7 @@ class Search:
             asked = [pin, *(s for s in _QUANTIZED if _leads_to(pin, s, p))] if pin else _QUANTIZED
         elif p.shape[K] == 0:
             asked = _PLAIN
-        elif pin and pin.quantized:
+        elif pin and not _takes_plain(pin):
             raise UnsupportedError(Refusal.QUANTIZED, "it needs a quantized operand")
         else:
             asked = [pin] if pin else list(plain)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from ..core.errors import PlanMismatchError
 from ..operands.libraries import ANY_DEVICE, device_name
 from .problem import Problem, Reading
+from .storage import with_scales
 
 _FIX = "make another plan, or call blasplan.matmul"
 _FIELDS = {
@@ -30,6 +31,8 @@ def check_arrays(
             raise PlanMismatchError(
                 f"{name} stands for {dtype}, but the plan was made for {operand.dtype}; {_FIX}"
             )
+        if scheme and (scales := reading.arrays.get(f"{name}_scales")):
+            scheme = with_scales(scheme, scales.dtype)
         if scheme != operand.scheme and name in reading.arrays:
             raise PlanMismatchError(
                 f"{name} is stored as {scheme or 'plain'}, but the plan was made for "

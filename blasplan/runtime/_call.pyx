@@ -26,6 +26,7 @@ assert SLOTS[:3] == OPERANDS
 
 cdef int OUT = 2, AUX = SLOTS.index("aux")
 cdef int SCALES = SLOTS.index("a_scales"), GLOBAL = SLOTS.index("a_global")
+cdef int ZEROS = SLOTS.index("a_zeros")
 cdef int ALPHA = SLOTS.index(SCALARS[0])
 cdef uintptr_t ALIGNMENT = limits.ALIGNMENT, SCRATCH_ALIGNMENT = limits.SCRATCH_ALIGNMENT
 cdef tuple FLAGS = hooks.FLAGS
@@ -141,6 +142,8 @@ cdef class Call(Signature):
         self._array(SCALES + slot, found.scales, reader_of(found.scales))
         if found.global_scale is not None:
             self._array(GLOBAL + slot, found.global_scale, reader_of(found.global_scale))
+        if found.zero_points is not None:
+            self._array(ZEROS + slot, found.zero_points, reader_of(found.zero_points))
         entry = NAMES[slot], (found.scheme, dtypes.as_dtype(found.dtype, NAMES[slot]))
         self.storage = (*(self.storage or ()), entry)
         return 0

@@ -23,6 +23,13 @@ class Machine(NamedTuple):
     def has_fp8(self) -> bool:
         return self.capability >= (8, 9)
 
+    @property
+    def shared_memory(self) -> int:
+        """The bytes that a multiprocessor has for its blocks, each of which takes 1 KiB more."""
+        if self.capability[0] in (9, 10, 11):
+            return 228 << 10
+        return (164 if self.capability in ((8, 0), (8, 7)) else 100) << 10
+
 
 LAUNCH = 2.5  # what one more kernel adds, however little it does
 CALL = 3.5  # likewise for a cuBLASLt call

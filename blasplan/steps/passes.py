@@ -6,7 +6,8 @@ import math
 from ..core.constants import Constant
 from ..core.dtypes import F32, I32, U8, U32, DType, promote
 from ..core.views import Shape, View, coalesce, memory_order, scratch_view, split, with_entry
-from .steps import Formula, Pass
+from .formula import Formula
+from .steps import Pass
 
 # A sum is done in two stages when it is long and too few outputs would leave the device idle.
 _LONG_SUM = 128

@@ -1,17 +1,17 @@
-"""The steps that turn quantized storage into plain numbers, and back."""
+"""The steps that turn plain numbers into quantized storage."""
 
 import functools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import ml_dtypes
 
 from ..core.constants import Constant
-from ..core.dtypes import E5M2, F32, F64, I4, DType
+from ..core.dtypes import F32, F64, I4, DType
 from ..core.views import Shape, View, Views, coalesce, scratch_view, split, with_entry
 from ..operands.schemes import QuantScheme
 from . import passes
-from .steps import Formula, Pass, Quantize, Step
+from .formula import Formula
+from .steps import Quantize, Step
 
 
 class ScaleRule(NamedTuple):
@@ -58,52 +58,11 @@ def _limit(value: DType) -> Constant:
     return Constant.lowest(value) if value is I4 else Constant.highest(value)
 
 
-def unblock(shape: Shape, views: Views, store: str | None = None) -> Iterator[tuple[Shape, Views]]:
-    """Split every axis that has blocks in two, so that plain strides describe each piece.
-
-    With a `store`, the view "x" holds values, which unlike scales go on within a block.
-    """
-    sizes = [(a, n) for v in views.values() for a, n in enumerate(v.blocks or ()) if n > 1]
-    if not sizes:
-        yield shape, views
-        return
-    axis, size = sizes[0]
-    for piece, parts in split(shape, views, axis, size):
-        blocks = views["x"].blocks
-        if store and blocks and blocks[axis] > 1:
-            parts["x"] = parts["x"]._replace(strides=with_entry(parts["x"].strides, axis + 1, 1))
-            if store == "halves":
-                ((piece, parts),) = split(piece, parts, axis + 1, size // 2)
-                strides = with_entry(with_entry(parts["x"].strides, axis + 1, 1), axis + 2, 2)
-                parts["x"] = parts["x"]._replace(strides=strides)
-        yield from unblock(piece, parts, store)
-
-
-def dequantize(
-    shape: Shape, scheme: QuantScheme, packed: Views, name: str, target: View
-) -> list[Pass]:
-    """Write operand `name`, whose views are among `packed`, to `target` as plain numbers."""
-    views = {"x": packed[name], "a_scale": packed[f"{name}_blocks"], "out": target}
-    if scheme.global_scale:
-        views["a_global"] = packed[f"{name}_global"]
-    # A scale that was rounded up can take a value past the range. Only e5m2 holds infinities.
-    wide = passes.math_type(target.dtype)
-    saturates = wide is F32 and scheme.value_type is not E5M2
-    formula = Formula(wide, limit=Constant.highest(target.dtype) if saturates else None)
-    return [
-        passes.sweep("dequantize", piece, parts, formula)
-        for piece, parts in unblock(target.extents(shape), views, scheme.store)
-    ]
-
-
 def quantize(shape: Shape, scheme: QuantScheme, source: View, packed: Views) -> list[Step]:
     """Write `source` to the views of a quantized "out". Blocks lie along the last two axes."""
     views = {"x": source, "out": packed["out"], "scale": packed["out_blocks"]}
     if len(shape) == 1:
-        shape = (1, *shape)
-        views = {
-            r: v.restride((0, *v.strides), v.blocks and (1, *v.blocks)) for r, v in views.items()
-        }
+        shape, views = (1, *shape), {role: view.with_first_axis() for role, view in views.items()}
     rank = len(shape)
     rows, columns = scheme.block_dims(shape)[-2:]
     steps: list[Step] = []

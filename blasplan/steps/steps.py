@@ -8,65 +8,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from ..core.constants import Constant
-from ..core.dtypes import F64, DType
+from ..core.dtypes import F64
 from ..core.limits import MAX_SIDE
 from ..core.views import Buffer, Shape, Slot, View, Views, extents_text
 from .cost import LAUNCH, Machine
+from .decoding import Decode
+from .formula import Formula, applied, array_text, sweep_text, sweep_time, traffic
 from .gemm import Gemm
+from .tiled import Tiled
 
-# The views that multiply a value, in this order.
-FACTORS = ("a_scale", "a_global", "b_scale", "b_global", "alpha")
 _PER_TERM = 0.1  # microseconds that a thread of the small kernel waits for memory
 _MUCH, _MANY = 64 << 20, 1 << 14  # bytes, and matrices
 _LOOP_CALL = 4.0  # microseconds by which the host falls behind on each call of a loop
-
-
-class Formula(NamedTuple):
-    """What a `Pass` or a `Small` does with each value `x`, given its views by role:
-
-        y = x * factors + beta * c + bias
-        y = activation(y), with y saved in aux; or y * activation'(aux) for a gradient
-        amax = max(amax, |y|)
-        out = y * out_scale, saturated
-
-    A term whose view is absent is left out. `beta` is the host's unless it has a view.
-    """
-
-    math: DType
-    factor: str | None = None  # the host scalar that multiplies x
-    activation: str | None = None
-    gradient: bool = False
-    host_out_scale: bool = False
-    limit: Constant | None = None  # the magnitude at which `out` saturates
-    finite_amax: bool = False  # leave infinities out of amax
-    may_unfuse: bool = False  # where cuBLASLt's own epilogue is less exact than a pass
-
-
-def _traffic(shape: Shape, views: Views) -> int:
-    return sum([math.prod(view.extents(shape)) * view.dtype.bits // 8 for view in views.values()])
-
-
-def _sweep_time(shape: Shape, views: Views, machine: Machine) -> float:
-    x, out = views.get("x"), views.get("out")
-    crossed = x and out and 1 in out.strides and x.strides[out.strides.index(1)] not in (0, 1)
-    return LAUNCH + _traffic(shape, views) * (2.5 if crossed else 1.25) / machine.bandwidth
-
-
-def _name(view: View) -> str:
-    return f"{view.slot} ({view.dtype})"
-
-
-def _sweep_text(views: Views) -> str:
-    source = _name(views["x"]) if "x" in views else "a constant"
-    return f"{source} -> {_name(views.get('out') or views['amax'])}"
-
-
-def _applied(views: Views, formula: Formula) -> str:
-    names = [str(views[role].slot) for role in (*FACTORS, "c", "bias") if role in views]
-    if formula.activation:
-        names.append(formula.activation + "'" * formula.gradient)
-    names += [role for role in ("aux", "amax", "out_scale") if role in views]
-    return f", with {', '.join(names)}" if names else ""
 
 
 class Pass(NamedTuple):
@@ -87,11 +40,11 @@ class Pass(NamedTuple):
         return self.views
 
     def time(self, machine: Machine) -> float:
-        return _sweep_time(self.shape, self.views, machine)
+        return sweep_time(self.shape, self.views, machine)
 
     def text(self) -> str:
-        count, applied = math.prod(self.shape[:-1]), _applied(self.views, self.formula)
-        return f"pass, {self.purpose}: {_sweep_text(self.views)}, {count} elements{applied}"
+        count, terms = math.prod(self.shape[:-1]), applied(self.views, self.formula)
+        return f"pass, {self.purpose}: {sweep_text(self.views)}, {count} elements{terms}"
 
 
 class Small(NamedTuple):
@@ -118,7 +71,7 @@ class Small(NamedTuple):
         That takes much work, or else sides that look fixed: a length would compile at each step.
         """
         *batch, m, n, k = self.shape
-        if k > MAX_SIDE or (not self._has_vectors and _traffic(self.shape, self.views) >= _MUCH):
+        if k > MAX_SIDE or (not self._has_vectors and traffic(self.shape, self.views) >= _MUCH):
             return True
         return math.prod(batch) >= _MANY and (
             max(m, n, k) <= 8 or m == n == k or all(x == 1 or x % 8 == 0 for x in (m, n, k))
@@ -130,7 +83,7 @@ class Small(NamedTuple):
         arithmetic = math.prod(self.shape) * (3 if wide.kind == "complex" else 1) / (5.3e6 * speed)
         # Threads that each walk a long row of their own crowd one another out of the L1 cache.
         crowding = 1 + self.views["a"].dtype.nbytes(k) / 512 * (k > MAX_SIDE)
-        memory = 1.12 * crowding * _traffic(self.shape, self.views) / machine.bandwidth
+        memory = 1.12 * crowding * traffic(self.shape, self.views) / machine.bandwidth
         slower = 1 if self.earns_a_kernel else 1.1 if self._has_vectors else 1.25
         return LAUNCH + slower * math.hypot(memory, arithmetic) + _PER_TERM * k
 
@@ -138,7 +91,7 @@ class Small(NamedTuple):
         *batch, m, n, k = self.shape
         return (
             f"small kernel: {math.prod(batch)} x ({m} x {k}) @ ({k} x {n}) -> "
-            f"{_name(self.views['out'])}{_applied(self.views, self.formula)}"
+            f"{array_text(self.views['out'])}{applied(self.views, self.formula)}"
         )
 
 
@@ -159,10 +112,10 @@ class Quantize(NamedTuple):
         return self.views
 
     def time(self, machine: Machine) -> float:
-        return _sweep_time(self.shape, self.views, machine)
+        return sweep_time(self.shape, self.views, machine)
 
     def text(self) -> str:
-        return f"quantize: {_sweep_text(self.views)}, in blocks of {extents_text(self.shape[-2:])}"
+        return f"quantize: {sweep_text(self.views)}, in blocks of {extents_text(self.shape[-2:])}"
 
 
 class Table(NamedTuple):
@@ -201,7 +154,7 @@ class Loop(NamedTuple):
         return f"{self.repeats} times:"
 
 
-Step = Pass | Small | Quantize | Table | Gemm | Loop
+Step = Pass | Small | Quantize | Decode | Tiled | Table | Gemm | Loop
 
 
 def time_of(steps: Iterable[Step], machine: Machine) -> float:

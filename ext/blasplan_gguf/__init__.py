@@ -1,38 +1,27 @@
-"""Tensors that `gguf.GGUFReader` has read, as blasplan operands. Nothing is copied.
+"""Tensors that `gguf.GGUFReader` has read, as blasplan operands.
 
-A tensor stands for its NumPy-order shape, `(..., N, K)`. To use one on a GPU, move its bytes:
-`tensor._replace(data=cupy.asarray(tensor.data))`.
+A tensor stands for its NumPy-order shape, `(..., N, K)`. On the host it is an operand as it is,
+and stands for float32. `load` makes a copy for any library and device, in the fastest layout.
 """
 
-import dataclasses
 import sys
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, ReaderTensor
+from gguf import GGMLQuantizationType, ReaderTensor
 
 import blasplan as bp
 
+from .blocks import SCHEMES, parted, viewed
+
 __all__ = ["SCHEMES"]
 
-SCHEMES = {
-    GGMLQuantizationType.Q4_0: bp.schemes.Q4_0,
-    GGMLQuantizationType.Q8_0: bp.schemes.Q8_0,
-    GGMLQuantizationType.MXFP4: dataclasses.replace(bp.schemes.MXFP4, store="halves"),
-}
 _PLAIN = {
     GGMLQuantizationType.F16: "float16",
     GGMLQuantizationType.BF16: "bfloat16",
     GGMLQuantizationType.F32: "float32",
     GGMLQuantizationType.F64: "float64",
 }
-
-
-def _as(data: Any, dtype: str) -> Any:
-    """Bytes viewed as another type, in whichever library holds them."""
-    return data.view(
-        dtype if isinstance(data.dtype, np.dtype) else getattr(sys.modules["torch"], dtype)
-    )
 
 
 def _check_byte_order(tensor: ReaderTensor) -> None:
@@ -55,7 +44,7 @@ def _stored(tensor: ReaderTensor) -> bp.Plain | bp.Packed:
     if tensor.tensor_type != GGMLQuantizationType.MXFP4:  # which has only single bytes
         _check_byte_order(tensor)
     if tensor.tensor_type in _PLAIN:
-        return bp.Plain(_as(data, _PLAIN[tensor.tensor_type]))
+        return bp.Plain(viewed(data, _PLAIN[tensor.tensor_type]))
     scheme = SCHEMES.get(tensor.tensor_type)
     if scheme is None:
         known = ", ".join(kind.name for kind in (*_PLAIN, *SCHEMES))
@@ -64,11 +53,4 @@ def _stored(tensor: ReaderTensor) -> bp.Plain | bp.Packed:
             f"the tensor {tensor.name!r} is {tensor.tensor_type.name}, and blasplan reads {known}; "
             "pass gguf.dequantize(tensor.data, tensor.tensor_type) instead",
         )
-    # Each block is its scale, and then its values.
-    block_bytes = GGML_QUANT_SIZES[tensor.tensor_type][1]
-    blocks = data.reshape(*data.shape[:-1], -1, block_bytes)
-    if scheme.scales_dtype == "float16":
-        values, scales = _as(blocks, scheme.values_dtype)[..., 2:], _as(blocks, "float16")[..., 0]
-    else:
-        values, scales = blocks[..., 1:], blocks[..., 0]
-    return bp.Packed(values, scales, scheme, "float32")
+    return bp.Packed(*parted(data, tensor.tensor_type), scheme, "float32")

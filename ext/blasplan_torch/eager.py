@@ -90,7 +90,8 @@ def _resolved(x: Any, name: str) -> Any:
 
 def _tensors(*values: Any) -> list[Tensor]:
     """The tensors among these values, and inside those that are containers."""
-    parts = [part for x in values for part in (x if isinstance(x, bp.Packed) else bp.stored(x))]
+    found = [x if isinstance(x, bp.Packed) else bp.stored(x) for x in values]
+    parts = [part for x in found for part in (x.arrays.values() if isinstance(x, bp.Packed) else x)]
     return [part for part in parts if isinstance(part, Tensor)]
 
 

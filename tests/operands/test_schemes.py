@@ -103,7 +103,7 @@ EXPECTED = r"FP8_1x128 needs float32 scales of shape \(6, 3\)"
         ((18,), "float32", ValueError),
         ((6,), "float32", ValueError),
         ((), "float32", ValueError),
-        ((6, 3), "float16", TypeError),
+        ((6, 3), "float64", TypeError),
         ((6, 3), "int64", TypeError),
     ],
 )

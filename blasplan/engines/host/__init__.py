@@ -15,12 +15,14 @@ from ...core.views import Slot, round_up
 from ...problem.roles import SCALARS
 from ...runtime._program import HostProgram, Program
 from ...steps.cost import Machine
+from ...steps.decoding import Decode
 from ...steps.gemm import Algorithm, Gemm, Kernel
 from ...steps.schedule import Schedule
 from ...steps.steps import Loop, Pass, Quantize, Small, Step, Table
+from ...steps.tiled import Tiled
 from .. import rules
 from ..interface import Bench, Bytes, Make
-from . import gemm, kernels
+from . import decoding, gemm, kernels
 from .memory import Memory, raw_bytes
 
 
@@ -41,6 +43,8 @@ _RUNNERS: dict[type, Callable[[Any, Memory], None]] = {
     Pass: kernels.run_pass,
     Small: kernels.run_small,
     Quantize: kernels.run_quantize,
+    Decode: decoding.run_decode,
+    Tiled: decoding.run_tiled,
     Table: kernels.run_table,
 }
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...core.dtypes import BIT, F32, F64, DType
 from ...core.views import Shape, Views
-from ...steps.steps import FACTORS, Formula
+from ...steps.formula import FACTORS, Formula
 from .memory import Array, Memory
 
 _GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715

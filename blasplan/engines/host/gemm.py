@@ -8,9 +8,10 @@ from ...core.constants import Constant
 from ...core.dtypes import F16, F32, F64, I32, POINTER, U8
 from ...core.views import View, Views
 from ...operands.schemes import MXFP8
+from ...steps.formula import Formula
 from ...steps.gemm import Gemm
 from ...steps.quantization import quantize
-from ...steps.steps import Formula, Quantize
+from ...steps.steps import Quantize
 from .epilogue import finish
 from .gemm_operands import Operand, scale_index, view_of
 from .kernels import run_quantize

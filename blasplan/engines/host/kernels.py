@@ -7,8 +7,9 @@ import numpy as np
 
 from ...core.dtypes import F32, F64, I4
 from ...core.views import Shape, View, Views
+from ...steps.formula import Formula
 from ...steps.quantization import scale_rule
-from ...steps.steps import Formula, Pass, Quantize, Small, Table
+from ...steps.steps import Pass, Quantize, Small, Table
 from . import scales
 from .epilogue import finish
 from .memory import Array, Memory

@@ -45,7 +45,7 @@ class Workload:
         for name, layout in problem.arrays:
             owner, _, part = name.partition("_")
             scheme = getattr(problem, owner).scheme if part == "scales" else None
-            dtype = BY_NAME[scheme.scale] if scheme else layout.dtype
+            dtype = BY_NAME[scheme.scales_dtype] if scheme else layout.dtype
             low, high = span(layout)
             first = dtype.nbytes(-low)
             start = bench.allocate(dtype.nbytes(high - low) + ALIGNMENT)

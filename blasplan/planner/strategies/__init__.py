@@ -16,9 +16,10 @@ from . import (
     scaled,
     small,
     split_k,
+    tiled,
 )
 
-_QUANTIZED = scaled, blockwise, quantize, dequantize
+_QUANTIZED = scaled, blockwise, quantize, tiled, dequantize
 _PLAIN = fold, small, split_k, pad, direct, pointer_array, general
 STRATEGIES: dict[str, Strategy] = {m.STRATEGY.name: m.STRATEGY for m in (*_QUANTIZED, *_PLAIN)}
 GENERAL = next(strategy for strategy in STRATEGIES.values() if strategy.is_general)

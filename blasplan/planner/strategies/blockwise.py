@@ -37,6 +37,8 @@ def _mode(p: Product, role: str, machine: Machine, pinned: bool) -> str:
         width = p.shape[K]  # a single block has no stride to tell its width by
     if values.blocks:
         raise UnsupportedError(Refusal.QUANTIZED, "it needs values without scales between them")
+    if f"{role}_zeros" in p.views:
+        raise UnsupportedError(Refusal.QUANTIZED, "it cannot take zero points off")
     if values.dtype.is_fp8 and scales.dtype is F32 and (width == 128 or not scales.strides[K]):
         if machine.capability != (9, 0):
             raise UnsupportedError(Refusal.DEVICE, "only Hopper scales blocks of 128")

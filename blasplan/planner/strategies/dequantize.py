@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ...core.errors import Refusal, UnsupportedError
 from ...core.views import scratch_view
-from ...steps import quantization
+from ...steps import decoding
 from ...steps.steps import Step
 from ..product import FREE_AXIS, K, M, Product
 from ..proposal import Context, Proposal, Strategy
@@ -15,13 +15,14 @@ def _expanded(p: Product) -> Rewrite:
     steps: list[Step] = []
     views = dict(p.views)
     for role, scheme in p.schemes.items():
-        values, scales, free = views[role], views.pop(f"{role}_blocks"), FREE_AXIS[role]
-        views.pop(f"{role}_global", None)
-        batch = [a for a in range(len(p.shape) + M) if values.strides[a] or scales.strides[a]]
-        along_k = values.blocks[K] > 1 if values.blocks else values.strides[free] != 1
-        order = [*batch, *((free, K) if along_k else (K, free))]
-        views[role] = scratch_view(f"plain {values.slot}", p.inputs[0], p.shape, order)
-        steps += quantization.dequantize(p.shape, scheme, p.views, role, views[role])
+        parts = [views.pop(name) for name in decoding.parts_of(role) if name in views]
+        batch = [a for a in range(len(p.shape) + M) if any(x.strides[a] for x in parts)]
+        free = FREE_AXIS[role]
+        order = [*batch, *((free, K) if p.is_packed_along_k(role) else (K, free))]
+        views[role] = scratch_view(f"plain {parts[0].slot}", p.inputs[0], p.shape, order)
+        own = {name: view.pick(order) for name, view in p.views.items()}
+        shape, target = tuple([p.shape[axis] for axis in order]), views[role].pick(order)
+        steps.append(decoding.dequantize(shape, scheme, own, role, target))
     return Rewrite(steps, [p._replace(views=views, schemes={}).coalesced()])
 
 

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 
 from ...steps.cost import Machine
+from ...steps.formula import Formula
 from ...steps.schedule import Builder
-from ...steps.steps import Formula, time_of
+from ...steps.steps import time_of
 from ..product import Product
 from ..proposal import Context, Proposal, Strategy
 from ..translate import translate

@@ -20,7 +20,10 @@ from ..staging import defer_epilogue
 from ..translate import contiguous_axis, result_matrix
 
 _THIN = 128  # fewer rows than this leave cuBLASLt's best tiles partly empty
-_OTHER = {"a": ("b", "b_scale", "b_blocks"), "b": ("a", "a_scale", "a_blocks")}
+_OTHER = {
+    role: [other + part for part in ("", "_scale", "_blocks", "_zeros")]
+    for role, other in ("ab", "ba")
+}
 
 
 def _merge(p: Product, axis: int, free: int) -> Product | None:

@@ -6,7 +6,7 @@ for the tensor cores, with two more factors in its epilogue.
 
 from collections.abc import Iterator
 
-from ...core.dtypes import I8
+from ...core.dtypes import I8, U8
 from ...core.errors import Refusal, UnsupportedError
 from ..product import K, Product, input_types
 from ..proposal import Context, Proposal, Strategy
@@ -21,8 +21,15 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     if "out" in p.schemes or p.compute == "f64" or not (integers or (a.is_fp8 and b.is_fp8)):
         raise UnsupportedError(Refusal.QUANTIZED, "it needs both operands in FP8, or both in int8")
     for role in p.schemes:
+        if f"{role}_zeros" in views:
+            raise UnsupportedError(Refusal.QUANTIZED, "it cannot take zero points off")
         scale = views.pop(f"{role}_blocks")
-        if scale.strides[K] or views[role].blocks or max(scale.blocks or (1,)) > 1:
+        if (
+            scale.strides[K]
+            or scale.dtype is U8
+            or views[role].blocks
+            or max(scale.blocks or (1,)) > 1
+        ):
             raise UnsupportedError(Refusal.QUANTIZED, "it needs a scale per row, or fewer")
         views[f"{role}_scale"] = scale.restride(scale.strides)
     compute = "i32" if integers else "f32"

@@ -11,7 +11,17 @@ from ..driver import INSTALL, nvrtc
 from .source import Source
 
 _DIGEST_BYTES = 32
-_WITH_EPILOGUE = ("pass", "small", "small_general")
+# What each kernel is made of, besides the types, its definitions and access.cuh.
+_PARTS = {
+    "pass": ["epilogue"],
+    "small": ["epilogue"],
+    "small_general": ["epilogue"],
+    "decode": ["format"],
+    "tiled": [
+        *("epilogue", "format", "tiled/pipeline", "tiled/schedule", "tiled/copies", "tiled/scales"),
+        *("tiled/decoder", "tiled/multiply", "tiled/drain"),
+    ],
+}
 _TEGRA = (72, 87, 101)  # their binaries run on no other GPU
 
 
@@ -21,10 +31,10 @@ def _file(name: str) -> str:
 
 
 def text_of(source: Source) -> str:
-    parts = [_file("types.cuh"), source.definitions(), _file("access.cuh")]
-    if source.kernel in _WITH_EPILOGUE:
-        parts.append(_file("epilogue.cuh"))
-    return "\n".join([*parts, _file(f"{source.kernel}.cu")])
+    parts = [_file(f"{name}.cuh") for name in ("access", *_PARTS.get(source.kernel, ()))]
+    return "\n".join(
+        [_file("types.cuh"), source.definitions(), *parts, _file(f"{source.kernel}.cu")]
+    )
 
 
 @functools.cache

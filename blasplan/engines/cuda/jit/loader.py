@@ -9,6 +9,7 @@ from ...interface import Make
 from ..driver import call, cu
 from .compiler import binary_of
 from .source import Launch, Quicker, Source
+from .tensor_maps import encoded
 
 _MAX_DYNAMIC_SHARED = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
@@ -40,7 +41,10 @@ class Loader:
                 if source not in self._functions:
                     self._functions[source] = load_function(binary, name, launch.shared_bytes)
         addresses = [(slots[slot], offset) for slot, offset in launch.addresses]
-        structs = [(content, at and (slots[at[0]], at[1])) for content, at in launch.structs]
+        structs = [
+            (x if isinstance(x, bytes) else make(encoded, *x), at and (slots[at[0]], at[1]))
+            for x, at in launch.structs
+        ]
         starts_early = self._capability >= (9, 0)  # see wait_for_turn in access.cuh
         return make(
             Kernel,

@@ -13,11 +13,12 @@ THREADS = 256
 _NARROW_INDEX = 2**30  # below this many threads, indices take 32 bits and divide by multiplying
 HUGE = 1 << 24  # elements; only a sweep over so many gets a kernel for its very alignment and width
 
-Constants = dict[str, int | DType | Constant]
+Value = int | DType | Constant | tuple[float, ...]
+Constants = dict[str, Value]
 
 _ROLES = (
     "x", "a", "b", "out", "c", "bias", "aux", "alpha", "beta", "out_scale", "amax",
-    "a_scale", "a_global", "b_scale", "b_global", "scale", "peak", "global",
+    "a_scale", "a_global", "b_scale", "b_global", "scale", "peak", "global", "codes", "zero",
 )  # fmt: skip
 
 
@@ -26,7 +27,7 @@ class Access(NamedTuple):
 
     role: str
     dtype: DType
-    mode: str  # SAME, STRIDED, RUN or NIBBLES
+    mode: str  # SAME, STRIDED or RUN
     align: int
     conj: bool
     neg: bool
@@ -37,7 +38,7 @@ class Source(NamedTuple):
 
     kernel: str
     accesses: tuple[Access, ...]
-    constants: tuple[tuple[str, int | DType | Constant], ...]
+    constants: tuple[tuple[str, Value], ...]
     arch_specific: bool = False  # it uses what only one architecture has, as wgmma needs sm_90a
 
     def definitions(self) -> str:
@@ -45,6 +46,10 @@ class Source(NamedTuple):
         for name, value in self.constants:
             if isinstance(value, DType):
                 lines.append(f"using {name} = {value.name};")
+            elif isinstance(value, tuple):
+                kind = "float" if any(isinstance(x, float) for x in value) else "int"
+                numbers = ", ".join(repr(float(x) if kind == "float" else int(x)) for x in value)
+                lines.append(f"constexpr {kind} {name}[] = {{{numbers or 0}}};")
             elif isinstance(value, Constant):
                 lines.append(f"constexpr double {name} = {float(value.value.real)!r};")
             else:
@@ -56,6 +61,16 @@ class Source(NamedTuple):
         return "\n".join([*lines, f"constexpr int OPERANDS = {len(self.accesses)};"])
 
 
+class TensorMap(NamedTuple):
+    """How the copy engine is to see an array of bytes or halfwords. Axes come fastest first."""
+
+    size: int  # of an element
+    extents: Shape
+    strides: Shape  # in bytes, of all axes but the first
+    box: Shape  # what one copy moves
+    swizzled: bool
+
+
 class Launch(NamedTuple):
     source: Source
     grid: Shape  # up to three extents, as `block` and `cluster` have
@@ -65,7 +80,7 @@ class Launch(NamedTuple):
     shared_bytes: int = 0  # of dynamic shared memory; the same for every launch of one source
     cluster: Shape = ()
     # More parameters, by value. A tensor map comes with the address that it is to describe.
-    structs: Sequence[tuple[bytes, tuple[Slot, int] | None]] = ()
+    structs: Sequence[tuple["bytes | TensorMap", tuple[Slot, int] | None]] = ()
     quicker: "Quicker | None" = None
 
 
@@ -116,11 +131,6 @@ def access(
     if blocked and strides[axis] == 1:
         align = _alignment(view, with_entry(strides, axis, 0), width, coarse)
         mode = "RUN" if align else mode
-    elif blocked and dtype.bits == 4 and strides[axis] == 2:
-        # A step of 1 picks the nibble.
-        even = [s for s in with_entry(strides, axis, 0) if s != 1]
-        align = _alignment(view, even, 2 * width, coarse)
-        mode = "NIBBLES" if align else mode
     return Access(role, dtype, mode, align, view.conj, view.neg)
 
 

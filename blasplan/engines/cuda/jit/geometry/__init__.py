@@ -7,17 +7,23 @@ in. So whatever takes the same branches gets the same kernel.
 from collections.abc import Callable
 from typing import Any
 
+from .....steps.decoding import Decode
 from .....steps.steps import Pass, Quantize, Small, Step, Table
+from .....steps.tiled import Tiled
 from ..source import Launch
+from .decode import for_decode
 from .passes import for_pass
 from .quantize import for_quantize
 from .small import for_small
 from .table import for_table
+from .tiled import for_tiled
 
 GEOMETRIES: dict[type, Callable[[Any], Launch]] = {
     Pass: for_pass,
     Small: for_small,
     Quantize: for_quantize,
+    Decode: for_decode,
+    Tiled: for_tiled,
     Table: for_table,
 }
 

@@ -4,7 +4,7 @@ from .....core.dtypes import BIT
 from .....core.views import Views
 from .....problem.arguments import ACTIVATIONS
 from .....problem.roles import SCALARS
-from .....steps.steps import Formula
+from .....steps.formula import Formula
 from ..source import Access, Constants, access
 
 

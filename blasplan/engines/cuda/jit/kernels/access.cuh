@@ -78,15 +78,7 @@ template <class Op, class W> W read(const Args &args, int64 offset) {
 // Read the elements at offset, offset + stride and so on. Those that `has` denies become zero.
 template <class Op, class W, int COUNT, class Has>
 void gather(W (&values)[COUNT], const Args &args, int64 offset, int64 stride, Has has) {
-    if constexpr (Op::mode == NIBBLES) {
-        if (has(COUNT - 1)) {
-            auto run = *reinterpret_cast<const Bytes<Op, 2 * COUNT> *>(args.data[Op::slot] +
-                                                                       (offset >> 1));
-#pragma unroll
-            for (int j = 0; j < COUNT; ++j) values[j] = unpack<Op, W>(run.bytes[j], offset & 1);
-            return;
-        }
-    } else if constexpr (Op::mode == RUN) {
+    if constexpr (Op::mode == RUN) {
         stride = 1;
         if (has(COUNT - 1)) {
             const char *first = args.data[Op::slot] +

@@ -1,4 +1,4 @@
-// What happens to a value on its way out: `Formula` in steps.py.
+// What happens to a value on its way out: `Formula` in formula.py.
 
 enum { RELU, GELU, GELU_ERF, SILU };
 

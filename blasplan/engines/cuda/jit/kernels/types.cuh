@@ -157,9 +157,9 @@ template <class To, class From> To convert(From x) {
     }
 }
 
-// How a thread's several elements of an operand lie: all at one address, a stride apart, side by
-// side and aligned to ALIGN bytes, or as the same nibble of such a run of bytes.
-enum Mode { SAME, STRIDED, RUN, NIBBLES };
+// How a thread's several elements of an operand lie: all at one address, a stride apart, or side by
+// side and aligned to ALIGN bytes.
+enum Mode { SAME, STRIDED, RUN };
 
 template <class T, int SLOT, Mode MODE, int ALIGN, bool CONJ, bool NEG> struct Operand {
     using Type = T;

@@ -1,0 +1,60 @@
+// Sums leave through shared memory, a band of rows at a time. There the parts of K meet, in a fixed
+// order, and each thread gets V neighbours of a row for the epilogue.
+
+// The loaders of a cluster have one tile, and count as arrived once they have left.
+template <bool PUBLISHES> void sync_parts() {
+    if constexpr (!CLUSTERED) sync_consumers();
+    else if constexpr (PUBLISHES) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    else asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+inline float4 read_part(const float *sums, uint32 part) {
+    if constexpr (!CLUSTERED) return *reinterpret_cast<const float4 *>(sums);
+    float4 x;
+    if constexpr (CLUSTERED)
+        asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %4, %5;"
+                     "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [at]; }"
+                     : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w) : "r"(in_shared(sums)), "r"(part));
+    return x;
+}
+
+inline void stage_band(const Sums &sums, uint32 first) {
+    auto &band = shared().sums[threadIdx.x / 32 / TEAM_WARPS];
+    unrolled<TILE_M / BAND>([&](auto number) {
+        if (first != number * BAND) return;
+#pragma unroll
+        for (int i = 0; i < PER_WARP * BAND / 2; ++i) {
+            const int sixteen = i / (BAND / 2), j = i % (BAND / 2);
+            band[j / 4 * 8 + 2 * in_quad() + j % 2][weight_row(sixteen) + j % 4 / 2 * 8] =
+                sums[sixteen][number * BAND / 2 + j];
+        }
+    });
+}
+
+inline void drain(const Sums &sums, const Args &args, const Work &work, Peak &peak) {
+#pragma unroll 1
+    for (uint32 first = 0; first < work.rows; first += BAND) {
+        stage_band(sums, first);
+        sync_parts<true>();
+        const uint32 count = min(work.rows - first, BAND) * (TILE_N / V);
+        const uint32 own = (threadIdx.x / 32 * parts() + own_part()) * 32 + threadIdx.x % 32;
+#pragma unroll 1
+        for (uint32 item = own; item < count; item += CONSUMERS * parts()) {
+            const uint32 row = item / (TILE_N / V), column = item % (TILE_N / V) * V;
+            if (column >= work.columns) continue;
+            Math y[V] = {};
+#pragma unroll 4
+            for (uint32 part = 0; part < TEAMS * parts(); ++part) {
+#pragma unroll
+                for (int j = 0; j < V; j += 4) {
+                    const float4 x = read_part(&shared().sums[part % TEAMS][row][column + j], part / TEAMS);
+                    y[j] += x.x, y[j + 1] += x.y, y[j + 2] += x.z, y[j + 3] += x.w;
+                }
+            }
+            Place at = work.corner;
+            at.index[0] += first + row, at.index[1] += column;
+            finish(y, args, at, peak);
+        }
+        sync_parts<false>();
+    }
+}

@@ -1,0 +1,92 @@
+// The block's threads, its shared memory, and the rings by which loaders hand stages on.
+
+enum { WGMMA, MMA, FMA };  // a MULTIPLY
+
+using Input = A::Type;
+constexpr int TEAM_WARPS = TILE_N / (16 * PER_WARP), CONSUMERS = 32 * TEAMS * TEAM_WARPS;
+constexpr int LOADERS = 128;
+constexpr int SLAB = 64;  // the terms that are decoded, and then multiplied, at a time
+constexpr int GROUPS = DEPTH / GROUP;
+constexpr bool HAS_PAIR_TABLE = PAIRED && CODING == LEVELLED;
+
+inline uint32 in_shared(const void *pointer) { return __cvta_generic_to_shared(pointer); }
+
+struct Barrier {
+    uint64 state;
+
+    void init(int count) {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(in_shared(this)), "r"(count) : "memory");
+    }
+    void arrive() {
+        asm volatile("{ .reg .b64 s; mbarrier.arrive.shared.b64 s, [%0]; }" ::"r"(in_shared(this)) : "memory");
+    }
+    // Each of these holds the phase open: for so many bytes from the copy engine, or for all of
+    // this thread's asynchronous copies so far.
+    void expect(int bytes) {
+#if __CUDA_ARCH__ >= 900
+        asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(in_shared(this)), "r"(bytes) : "memory");
+#endif
+    }
+    void expect_copies() {
+        asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(in_shared(this)) : "memory");
+    }
+    void wait(uint32 parity) {
+#if __CUDA_ARCH__ >= 900
+#define WAIT "try_wait"
+#else
+#define WAIT "test_wait"
+#endif
+        asm volatile("{ .reg .pred p; again: mbarrier." WAIT ".parity.shared.b64 p, [%0], %1;"
+                     "@!p bra again; }" ::"r"(in_shared(this)), "r"(parity) : "memory");
+    }
+};
+
+// A thread's place in a ring.
+template <int COUNT> struct Turn {
+    uint32 slot = 0, lap = 0;
+    void advance(int by = 1) {
+        if ((slot += by) >= COUNT) slot -= COUNT, lap ^= 1;
+    }
+};
+
+template <int COUNT> struct Ring {
+    Barrier full[COUNT], empty[COUNT];
+
+    void init(int fillers) {
+        for (int i = 0; i < COUNT; ++i) full[i].init(fillers), empty[i].init(TEAM_WARPS);
+    }
+    Barrier &when_empty(Turn<COUNT> at) { return empty[at.slot].wait(at.lap ^ 1), full[at.slot]; }
+    Barrier &when_full(Turn<COUNT> at) { return full[at.slot].wait(at.lap), empty[at.slot]; }
+};
+
+// For a whole warp, which has finished with a stage.
+inline void release(Barrier &empty) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) empty.arrive();
+}
+
+// 128 bytes of each row of activations. Each row permutes its 16-byte pieces, as the copy engine
+// and wgmma do, so that a column of them lies in different banks.
+struct Panel {
+    static constexpr int terms = 128 / sizeof(Input);
+    char rows[TILE_M][128];
+    char *piece(int row, int number) { return &rows[row][16 * (number ^ row % 8)]; }
+};
+
+struct Shared {
+    Panel a[A_STAGES][A_DEPTH / Panel::terms];
+    char codes[STAGES][TILE_N][PITCH];
+    char scales[SCALE_PITCH ? STAGES * TILE_N : 16][SCALE_PITCH ? SCALE_PITCH : 1];
+    float sums[TEAMS][BAND][TILE_N + 4];
+    uint32 table[HAS_PAIR_TABLE ? 256 * 32 : 16];
+    Ring<STAGES> weights;
+    Ring<A_STAGES> activations;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "pipeline_for() counts less than there is");
+
+inline Shared &shared() {
+    extern __shared__ __align__(1024) char memory[];
+    return *reinterpret_cast<Shared *>(memory);
+}
+
+inline void sync_consumers() { asm volatile("bar.sync 1, %0;" ::"n"(CONSUMERS) : "memory"); }
