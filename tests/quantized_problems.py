@@ -20,7 +20,7 @@ from .layouts import POISON, Placed, dense_strides, place
 from .problems import E4M3, E5M2, WRAPPERS, RandomProblem, _extent, _some_ones, oriented
 
 E8M0 = "float8_e8m0fnu"
-STRATEGIES = ["scaled", "blockwise", "dequantize", "quantize", *problems.STRATEGIES]
+STRATEGIES = ["scaled", "blockwise", "tiled", "dequantize", "quantize", *problems.STRATEGIES]
 
 NAMED = {name: getattr(s, name) for name in s.__all__}
 SCHEMES = NAMED | {
@@ -263,6 +263,9 @@ class RandomQuantizedProblem(RandomProblem):
         while all(isinstance(kind, str) for kind in self.kinds):
             self.kinds = [draw.choice(family), draw.choice(family)]
         logical = draw.choice(["bfloat16", "bfloat16", "float16", "float32"])
+        if strategy == "tiled":  # mostly the weights come second
+            self.kinds = [logical, draw.choice([*SCHEMES.values(), "int8", E4M3, E5M2])]
+            self.kinds = self.kinds[:: draw.choice([1, 1, 1, -1])]
         self.types = [kind if isinstance(kind, str) else logical for kind in self.kinds]
         self.types.append(draw.choice([logical, logical, logical, "float32", E4M3]))
         self._operands(strategy)

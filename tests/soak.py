@@ -18,7 +18,7 @@ import numpy as np
 
 import blasplan as bp
 
-from . import layouts, problems, quantized_problems
+from . import layouts, packed_weights, problems, quantized_problems
 from .backends import backend
 from .crowd import crowd
 
@@ -59,11 +59,16 @@ def random_problems(options):
     return not counts["WRONG"]
 
 
-def under_sanitizer(start, count):
+def _unguarded():
     """With no pool and no guard bytes, any access past an array is past an allocation."""
     lib = backend("cupy")
     lib.xp.cuda.set_allocator(None)
     layouts.GUARD = 0
+    return lib
+
+
+def under_sanitizer(start, count):
+    lib = _unguarded()
     counts = _problems("cupy", range(start, start + count))
     x = lib.array(np.random.default_rng(start).normal(size=(2, 136, 1056)), "bfloat16")
     for name in bp.schemes.__all__:
@@ -73,17 +78,31 @@ def under_sanitizer(start, count):
     sys.exit(counts["WRONG"])
 
 
+def tiles_under_sanitizer(start, step):
+    """The ragged edges of every tile shape, with each way of loading."""
+    lib = _unguarded()
+    for number in range(start, len(packed_weights.EDGES), step):
+        packed_weights.check_edges(lib, number)
+
+
 def sanitizer(options):
-    def run(tool, start, count):
+    def run(tool, call):
         command = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
-        code = f"from tests import soak; soak.under_sanitizer({options.seed + start}, {count})"
+        code = f"from tests import soak; soak.{call}"
         command += ["--tool", tool, sys.executable, "-c", code]
         done = subprocess.run(command, text=True, capture_output=True)
-        print(f"{tool}: {(done.stdout + done.stderr)[:3000]}", flush=True)
+        print(f"{tool}, {call}: {(done.stdout + done.stderr)[:3000]}", flush=True)
         return done.returncode == 0
 
-    jobs = [("memcheck", start, 100) for start in range(0, 1600, 200)]
-    jobs += [("racecheck", start, 25) for start in range(0, 1600, 200)]  # which is far slower
+    jobs = [
+        (tool, call)
+        for tool, count in (("racecheck", 25), ("memcheck", 100))  # the first is far slower
+        for i in range(4)
+        for call in (
+            f"tiles_under_sanitizer({i}, 4)",
+            f"under_sanitizer({options.seed + 200 * i}, {count})",
+        )
+    ]
     with ThreadPoolExecutor(options.jobs) as pool:
         return all(list(pool.map(run, *zip(*jobs, strict=True))))
 
@@ -148,7 +167,33 @@ def leaks(options):
     return all([_levels_off(*run) for run in runs.items()])  # noqa: C419
 
 
-RUNS = {"random": random_problems, "sanitizer": sanitizer, "threads": threads, "leaks": leaks}
+def _spills_of(name):
+    from .engines import test_tiled_kernels as tests
+
+    found = []
+    for capability in tests.GENERATIONS:
+        for number, tile in enumerate(tests.tiles_of(capability)):
+            source = tests.source_of(capability, tile, name, ("bfloat16", "float16")[number % 2])
+            if source and (faults := tests.faults_of(source, capability)):
+                found.append(f"{name} in {tile} on {capability}: {faults}")
+    return found
+
+
+def spills(options):
+    """Every format in every tile, for every generation. It needs no GPU."""
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        found = list(itertools.chain(*pool.map(_spills_of, packed_weights.FORMATS)))
+    print(f"spills: {len(found)}", *found, sep="\n")
+    return not found
+
+
+RUNS = {
+    "random": random_problems,
+    "sanitizer": sanitizer,
+    "threads": threads,
+    "leaks": leaks,
+    "spills": spills,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)

@@ -110,9 +110,7 @@ class QuantScheme:
     @property
     def _unit(self) -> tuple[int, int]:
         """A number of values that fill whole elements of their array, and that of the elements."""
-        if store := self.store in _ORDERED and STORES.get(
-            (self.store, self.value_type.bits)
-        ):
+        if store := self.store in _ORDERED and STORES.get((self.store, self.value_type.bits)):
             return store.unit, self.value_type.nbytes(store.unit)
         return self.packing, 1
 

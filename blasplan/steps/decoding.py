@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..core.dtypes import U8
-from ..core.views import Buffer, Shape, View, Views, ceil_div, coalesce, with_entry
+from ..core.views import Buffer, Shape, View, Views, ceil_div, coalesce, power_dividing, with_entry
 from ..operands.formats import Format
 from ..operands.schemes import QuantScheme
 from .cost import LAUNCH, Machine
@@ -52,6 +52,13 @@ def has_gaps(codes: View, format: Format, length: int) -> bool:
     """Whether anything lies between the bytes of a row of `length` values."""
     segment = segment_of(codes)
     return codes.strides[-1] != format.value.nbytes(segment) and length > segment
+
+
+def codes_alignment(codes: View, format: Format, length: int) -> int:
+    """Of every row, and of every segment if there are gaps between them."""
+    gaps = has_gaps(codes, format, length)
+    segments = (codes.strides[-1], format.value.nbytes(segment_of(codes))) if gaps else ()
+    return power_dividing(codes.alignment(*codes.strides[:-1]), *segments)
 
 
 def block_of(views: Views, axis: int) -> int:

@@ -4,18 +4,22 @@ import math
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from ..core.dtypes import BF16, F16, F32, DType
+from ..core.dtypes import F32, DType
 from ..core.limits import ALIGNMENT
 from ..core.views import Buffer, Shape, View, Views, ceil_div, power_dividing, round_up
 from ..operands.formats import BIASES, LEVELS, Format
 from .cost import LAUNCH, Machine
-from .decoding import PACKED_ROLES, block_of, packed_traffic
+from .decoding import PACKED_ROLES, block_of, codes_alignment, packed_traffic
 from .formula import Formula, applied, array_text, traffic
 
 SLAB = 64  # the terms that are decoded, and then multiplied, at a time
 LEAST_GROUP = 8  # the terms that must share a scale
+_MOST_GROUPS = 16  # in one stage
 MAPPED_BATCH_AXES = 2  # that a tensor map has
 _PAIR_TABLE = 256 * 32 * 4  # bytes: each pair of levels, once for each bank
+# What one multiprocessor of an H100 does in a microsecond: weights, multiply-adds and bytes.
+_DECODE_RATE, _RATES, _LOAD_RATE = 90e3, {"wgmma": 3.5e6, "mma": 1.4e6, "fma": 0.12e6}, 90e3
+_UNALIGNED = 4  # times the time of memory, for codes that are loaded one or two bytes at a time
 _BARRIERS = 1024  # bytes, with the table of single levels
 
 
@@ -27,7 +31,6 @@ class Tile(NamedTuple):
     n: int
     per_warp: int = 1  # how many times 16 of `n` one warp takes
     teams: int = 1  # of warps, which take turns along K
-    residents: int = 1  # blocks on one multiprocessor
 
     @property
     def warps(self) -> int:
@@ -38,6 +41,21 @@ class Tile(NamedTuple):
     def band(self) -> int:
         """The rows of the result that leave through shared memory at a time."""
         return min(self.m, 32)
+
+
+# By their height. A width in steps of 16 lets any N fill the GPU evenly. With few rows a warp has
+# little to do while it waits for shared memory, so there are as many as the registers allow.
+TILES = (
+    *(Tile("mma", m, n, 1, min(4, 24 * 16 // n)) for m in (8, 16) for n in range(32, 129, 16)),
+    *(
+        Tile(multiply, m, n, 1, 2)
+        for m in (32, 64)
+        for multiply in ("mma", "wgmma")
+        for n in (64, 128)
+    ),
+    *(Tile("wgmma", m, 128) for m in (128, 256)),
+    *(Tile("fma", 8, n, 2, 2) for n in (64, 128)),
+)
 
 
 class Decoder(NamedTuple):
@@ -61,22 +79,14 @@ def decoder_for(format: Format, views: Views) -> Decoder:
     value, record, zero = format.value, format.record, views.get("zero")
     inputs, depth = views["a"].dtype, 128 if value.bits == 8 else 256
     group = power_dividing(format.span // record.parts if record else block_of(views, -1), depth)
+    if format.store.unit < depth:  # a loader holds a row's scales for one stage in registers
+        depth = min(depth, _MOST_GROUPS * max(group, LEAST_GROUP))
     has_offset = bool(zero or (record and record.sign))
-    if value in LEVELS:
-        is_paired = inputs is not F32 and not has_offset
-    else:
-        is_whole = not has_offset or (zero is not None and zero.dtype.kind != "float")
-        is_in_range = inputs is BF16 or (inputs is F16 and has_scales_of(F16, views))
-        is_paired = value in BIASES and value.bits < 8 and is_whole and is_in_range
-    words = ("scale" in views) + has_offset
-    pitches = _pitch(value.nbytes(depth)), words and _pitch(4 * words * depth // group)
-    return Decoder(
-        depth, group, is_paired, words, *pitches, _PAIR_TABLE * (is_paired and value in LEVELS)
-    )
-
-
-def has_scales_of(dtype: DType, views: Views) -> bool:
-    return "global" not in views and "scale" in views and views["scale"].dtype is dtype
+    is_paired = inputs is not F32 and (value in BIASES or (value in LEVELS and not has_offset))
+    words, size = ("scale" in views) + has_offset, value.nbytes(depth)
+    pitches = size if size == 128 else _pitch(size), words and _pitch(4 * words * depth // group)
+    table = _PAIR_TABLE * (is_paired and value in LEVELS)
+    return Decoder(depth, group, is_paired, words, *pitches, table)
 
 
 class Pipeline(NamedTuple):
@@ -90,12 +100,12 @@ class Pipeline(NamedTuple):
 
 def pipeline_for(tile: Tile, decoder: Decoder, inputs: DType, machine: Machine) -> Pipeline | None:
     """The deepest that fits, if any does."""
-    room = machine.shared_memory // tile.residents - 1024
+    room = machine.shared_memory - 1024
     fixed = 4 * tile.teams * tile.band * (tile.n + 4) + decoder.table + _BARRIERS
     weights = tile.n * (decoder.pitch + decoder.scale_pitch)
     slab, slabs = inputs.nbytes(tile.m * SLAB), decoder.depth // SLAB
     if tile.m <= 32 or tile.teams > 1:  # the two rings turn together
-        stages = min(8, (room - fixed) // (weights + slabs * slab))
+        stages = min(12, (room - fixed) // (weights + slabs * slab))
         stages -= stages % tile.teams
         size = fixed + stages * (weights + slabs * slab)
         return Pipeline(stages, stages, decoder.depth, size) if stages >= 2 * tile.teams else None
@@ -113,6 +123,23 @@ def is_mappable(view: View, inner: int = -1) -> bool:
         and view.alignment(*outer) >= ALIGNMENT
         and all(0 <= view.dtype.nbytes(stride) < 1 << 40 for stride in outer)
     )
+
+
+def busy_time(shape: Shape, format: Format, tile: Tile, parts: int, machine: Machine) -> float:
+    """How long the busiest multiprocessor works, if memory keeps up with it."""
+    *batch, m, n, k = shape
+    blocks = math.prod(batch) * ceil_div(m, tile.m) * ceil_div(n, tile.n) * parts
+    # Large clusters leave some multiprocessors over, in each of the GPU's groups of them.
+    waves = ceil_div(blocks, machine.multiprocessors * (100 if parts <= 2 else 85) // 100)
+    terms = round_up(ceil_div(k, parts), 256)
+    decode = (1 + 16 / (tile.warps + 8)) / _DECODE_RATE
+    multiply = min(tile.m, max(m, 2) if tile.multiply == "fma" else tile.m) / _RATES[tile.multiply]
+    pace = machine.speed * 132 / machine.multiprocessors
+    work = tile.n * terms * math.hypot(decode, multiply) / pace
+    loaded = terms * (tile.n * format.value.bits / 8 + 2 * min(m, tile.m)) / _LOAD_RATE
+    drain = ceil_div(min(m, tile.m), tile.band) * (0.4 if parts == 1 else 0.9)
+    restart = 2.5 * (parts > 1)  # only a block that has a tile to itself goes on to the next
+    return waves * (math.hypot(work, loaded) + drain) + (waves - 1) * restart
 
 
 class Tiled(NamedTuple):
@@ -137,15 +164,13 @@ class Tiled(NamedTuple):
         return self.views
 
     def time(self, machine: Machine) -> float:
-        *batch, m, n, k = self.shape
-        tile = self.tile
         plain = {role: x for role, x in self.views.items() if role not in PACKED_ROLES}
         size = packed_traffic(self.shape, self.views, self.format) + traffic(self.shape, plain)
-        tiles = math.prod(batch) * ceil_div(m, tile.m) * ceil_div(n, tile.n)
-        waves = ceil_div(tiles * self.parts, machine.multiprocessors)
-        return LAUNCH + max(
-            size / machine.bandwidth, waves * tile.n * k / self.parts * max(tile.m, 48) / 3e6
-        )
+        busy = busy_time(self.shape, self.format, self.tile, self.parts, machine)
+        if codes_alignment(self.views["codes"], self.format, self.shape[-1]) < 4:
+            size *= _UNALIGNED
+        # The larger bound rules, but bounds that are alike do not quite hide behind each other.
+        return LAUNCH + float(((size / machine.bandwidth) ** 4 + busy**4) ** 0.25)
 
     def text(self) -> str:
         *batch, m, n, k = self.shape

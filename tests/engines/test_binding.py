@@ -42,6 +42,7 @@ class Recording:
 
     def __init__(self):
         self.calls, self.checked, self.described, self.sizes = [], [], {}, {}
+        self.maps = []
         self.functions = {name: self._function(name) for name in FUNCTION_NAMES}
 
     def _function(self, name):
@@ -123,6 +124,7 @@ def calls(monkeypatch, fresh_cache):
     sizes = {}
     monkeypatch.setattr(loader, "binary_of", lambda source, _: source)
     monkeypatch.setattr(loader, "load_function", load_function)
+    monkeypatch.setattr(loader, "encoded", lambda *fields: KEPT.maps.append(fields) or bytes(128))
     monkeypatch.setattr(loader.Loader, "launchable", launchable)
     monkeypatch.setitem(engines.started, DEVICE, engine.CudaEngine(DEVICE))
     yield KEPT.calls
@@ -187,6 +189,22 @@ def test_a_bound_length_launches_what_a_planned_one_does(calls, monkeypatch):
             routes |= {strategy for strategy, _ in plan.route}
     assert bound > total / 2  # the rest are short, or far apart, or the first of a family
     assert routes == {"direct", "fold", "general", "pad", "pointer_array", "small", "split_k"}
+
+
+def test_packed_weights_are_bound_to_a_new_length_too(calls, monkeypatch):
+    described = []
+    monkeypatch.setattr(cache, "describe", lambda x, f=cache.describe: described.append(1) or f(x))
+    parts = remote(1, (4096, 2048), "uint8"), remote(2, (4096, 128), "float16")
+    w, bound = bp.transpose(bp.Quantized(*parts, bp.schemes.Q4_0, dtype="bfloat16")), 0
+    for m in range(1, 300):
+        x, out = (remote(i, (m, 4096), "bfloat16") for i in (3, 4))
+        del calls[:], described[:], KEPT.maps[:]
+        bp.matmul(x, w, out=out)
+        found, calls[:], bound = calls[:], [], bound + (not described)
+        assert (4096, m, 1, 1) in [extents for _, extents, *_ in KEPT.maps]
+        bp.plan_matmul(x, w, out=out)(x, w, out=out)
+        assert found == calls != []
+    assert bound > 200 and len(engines.started[DEVICE]._kernels._functions) <= 8
 
 
 def test_an_algorithm_with_workspace_is_checked_at_every_length(calls):

@@ -3,6 +3,8 @@
 With few rows a product only waits for its weights, so it is as much faster as they are smaller.
 """
 
+import functools
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
@@ -14,13 +16,28 @@ from ...operands.formats import Format
 from ...steps import decoding, passes
 from ...steps.cost import Machine
 from ...steps.steps import time_of
-from ...steps.tiled import LEAST_GROUP, Tile, Tiled, decoder_for, is_mappable, pipeline_for
+from ...steps.tiled import (
+    LEAST_GROUP,
+    TILES,
+    Decoder,
+    Pipeline,
+    Tile,
+    Tiled,
+    busy_time,
+    decoder_for,
+    is_mappable,
+    pipeline_for,
+)
 from ..product import K, M, Product
 from ..proposal import Context, Proposal, Strategy
 from ..rewriting import Rewrite, rewriting
 from ..staging import copy_of, is_aligned
 from .fold import folded
 
+HOPPER = 9, 0  # the only GPU on which it uses wgmma, the copy engine and clusters
+_FEW_ROWS = 64  # up to which the weights are never written out, whatever the estimates say
+_LEAST_PART = 512  # terms
+_OFFERS = 3  # of each multiply, for tuning
 # The types to which these modes allow float32 to be rounded.
 _NARROWED = {"fast_bf16": BF16, "fast_f16": F16}
 
@@ -60,42 +77,53 @@ def _staged(p: Product, inputs: DType) -> Rewrite:
     return Rewrite([passes.copy(p.shape, a, copy)], [p.over(p.shape, p.views | {"a": copy})])
 
 
-def _step(p: Product, tile: Tile, parts: int, machine: Machine) -> Tiled:
+def _with_pipeline(
+    tile: Tile, decoder: Decoder, inputs: DType, machine: Machine
+) -> tuple[Tile, Pipeline]:
+    """With as many of its teams as shared memory has stages for."""
+    for teams in range(tile.teams, 0, -1):
+        if pipeline := pipeline_for(fewer := tile._replace(teams=teams), decoder, inputs, machine):
+            return fewer, pipeline
+    raise UnsupportedError(Refusal.DEVICE, "its tile needs more shared memory")
+
+
+def _solve(p: Product, tile: Tile, parts: int, machine: Machine) -> Proposal:
     format = _format(p)
     views = p.without(*decoding.parts_of("b")).views | decoding.packed(format, p.views, "b")
     decoder = decoder_for(format, views)
     if decoder.group < LEAST_GROUP:
         raise UnsupportedError(Refusal.SCHEME, "it needs blocks that are a multiple of 8 along K")
-    pipeline = pipeline_for(tile, decoder, views["a"].dtype, machine)
-    if pipeline is None or (tile.multiply == "wgmma" and not is_mappable(views["a"])):
-        raise UnsupportedError(Refusal.DEVICE, "its tile does not suit this GPU")
-    blocks, has_copy_engine = machine.multiprocessors * tile.residents, machine.capability == (9, 0)
-    return Tiled(
-        p.shape,
-        views,
-        p.formula,
-        format,
-        tile,
-        pipeline,
-        parts,
-        blocks,
-        has_copy_engine and COPY_ENGINE,
-    )
+    if tile.multiply == "wgmma" and not is_mappable(views["a"]):
+        raise UnsupportedError(Refusal.LAYOUT, "the copy engine cannot follow the activations")
+    tile, pipeline = _with_pipeline(tile, decoder, views["a"].dtype, machine)
+    blocks, is_hopper = machine.multiprocessors, machine.capability == HOPPER
+    step = Tiled(p.shape, views, p.formula, format, tile, pipeline, parts, blocks, is_hopper)
+    return Proposal(time_of([step], machine), lambda builder: builder.add(step))
 
 
-COPY_ENGINE = True
+@functools.cache
+def _variants(is_hopper: bool, is_single: bool) -> dict[str, tuple[Tile, int]]:
+    """Each tile that may serve, with the number of blocks that share it, by name."""
+    return {
+        f"{tile.multiply} {tile.m}x{tile.n}/{parts}": (tile, parts)
+        for tile in TILES
+        for parts in ((1, 2, 4, 8) if is_hopper else (1,))
+        if (tile.multiply == "fma") == is_single and (is_hopper or tile.multiply != "wgmma")
+    }
 
 
-def _choices(p: Product, inputs: DType, machine: Machine) -> Iterator[tuple[Tile, int]]:
-    m = 8
-    while m < p.shape[M] and m < 256:
-        m *= 2
-    if inputs is F32:
-        yield Tile("fma", 8, 128), 1
-        return
-    if machine.capability == (9, 0):
-        yield Tile("wgmma", m, 128), 1
-    yield Tile("mma", min(m, 64), 64), 1
+def _ranked(p: Product, variants: dict[str, tuple[Tile, int]], machine: Machine) -> list[str]:
+    """For each multiply, those whose tiles are no taller than they need be. The best come first."""
+    heights = {tile.multiply: tile.m for tile in TILES}
+    heights |= {tile.multiply: tile.m for tile in reversed(TILES) if tile.m >= p.shape[M]}
+    times = {
+        name: busy_time(p.shape, _format(p), tile, parts, machine)
+        for name, (tile, parts) in variants.items()
+        if heights[tile.multiply] // 2 <= tile.m <= heights[tile.multiply]
+        and (tile.m == heights[tile.multiply] or tile.m > _FEW_ROWS // 2)
+        and parts <= max(1, p.shape[K] // _LEAST_PART)
+    }
+    return sorted(times, key=times.__getitem__)
 
 
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
@@ -103,18 +131,26 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     if machine.capability < (8, 0):
         raise UnsupportedError(Refusal.DEVICE, "it needs compute capability 8.0")
     inputs = _NARROWED.get(p.compute, p.inputs[0])
-    for tile, parts in _choices(p, inputs, machine):
-        variant = f"{tile.multiply} {tile.m}x{tile.n}/{parts}"
-        if context.variant not in (None, variant):
+    variants = _variants(machine.capability == HOPPER, inputs is F32)
+    names = _ranked(p, variants, machine) if context.variant is None else [context.variant]
+    is_decisive = machine.is_estimating and p.shape[M] <= _FEW_ROWS
+    offered: Counter[str] = Counter()
+    refusal = None
+    for name in filter(variants.__contains__, names):
+        tile, parts = variants[name]
+        if offered[tile.multiply] == (_OFFERS if context.pinned else 1):
             continue
-
-        def solve(core: Product, tile: Tile = tile, parts: int = parts) -> Proposal:
-            step = _step(core, tile, parts, machine)
-            return Proposal(time_of([step], machine), lambda builder: builder.add(step))
-
-        yield rewriting(p, partial(_staged, inputs=inputs), solve, machine)._replace(
-            why="the weights are decoded in registers, and never written out", variant=variant
-        )
+        solve = partial(_solve, tile=tile, parts=parts, machine=machine)
+        try:
+            cost, build, *_ = rewriting(p, partial(_staged, inputs=inputs), solve, machine)
+        except UnsupportedError as error:
+            refusal = error
+            continue
+        offered[tile.multiply] += 1
+        why = "the weights are decoded in registers, and never written out"
+        yield Proposal(cost, build, why, name, is_decisive)
+    if refusal and not offered:
+        raise refusal
 
 
 STRATEGY = Strategy("tiled", propose, quantized="operands", takes_plain=True, is_for_gpus=True)

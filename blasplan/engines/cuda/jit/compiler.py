@@ -67,10 +67,14 @@ def architecture_for(source: Source, capability: tuple[int, int]) -> str:
     )
 
 
+def options_for(architecture: str) -> list[bytes]:
+    return [f"-arch={architecture}".encode(), b"-std=c++17", b"-default-device", b"-minimal"]
+
+
 def _compile(text: str, architecture: str) -> bytes:
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"blasplan.cu", 0, [], [])
     try:
-        options = [f"-arch={architecture}".encode(), b"-std=c++17", b"-default-device", b"-minimal"]
+        options = options_for(architecture)
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
             nvrtc.nvrtcGetProgramLog(program, log)

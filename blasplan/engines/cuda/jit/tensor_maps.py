@@ -10,7 +10,7 @@ from ..driver import address_of, fail
 
 _SIZE = 128  # and its alignment
 _UNSIGNED = {1: 0, 2: 1, 4: 2}  # a CUtensorMapDataType, by its bytes
-_SWIZZLE_128, _PROMOTE_256 = 3, 3
+_SWIZZLE_128, _PROMOTE_128, _PROMOTE_256 = 3, 2, 3
 _PLACEHOLDER = SCRATCH_ALIGNMENT  # each launch puts the array's address in its place
 
 
@@ -27,7 +27,7 @@ def encoded(size: int, extents: Shape, strides: Shape, box: Shape, swizzled: boo
     at = ctypes.addressof(room) + -ctypes.addressof(room) % _SIZE
     long, short = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
     arrays = long(*extents), long(*strides), short(*box), short(*[1] * rank)
-    options = 0, _SWIZZLE_128 * swizzled, _PROMOTE_256, 0
+    options = (0, _SWIZZLE_128, _PROMOTE_256, 0) if swizzled else (0, 0, _PROMOTE_128, 0)
     if status := _encode()(at, _UNSIGNED[size], rank, _PLACEHOLDER, *arrays, *options):
         fail("cuTensorMapEncodeTiled", status)
     return ctypes.string_at(at, _SIZE)

@@ -5,9 +5,9 @@ import math
 from .....core.constants import Constant
 from .....core.dtypes import E4M3, E5M2, F16, F32, F64
 from .....core.views import ceil_div
-from .....steps.decoding import Decode
+from .....steps.decoding import Decode, codes_alignment
 from ..source import HUGE, Launch, access, launch
-from .format import codes_alignment, constants_of, in_pieces
+from .format import constants_of, in_pieces
 
 
 def for_decode(step: Decode) -> Launch:

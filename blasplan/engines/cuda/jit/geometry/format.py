@@ -3,7 +3,7 @@
 import itertools
 
 from .....core.dtypes import E4M3, E5M2, I8
-from .....core.views import View, Views, power_dividing
+from .....core.views import View, Views
 from .....operands.formats import BIASES, LEVELS, Format, Record
 from .....steps.decoding import block_of, has_gaps, segment_of
 from ..source import Access, Constants
@@ -43,10 +43,3 @@ def constants_of(format: Format, views: Views, length: int) -> Constants:
 def in_pieces(role: str, view: View, size: int) -> Access:
     """Of a view that the kernel addresses by itself, and loads `size` bytes at a time."""
     return Access(role, view.dtype, "STRIDED", size, False, view.neg)
-
-
-def codes_alignment(codes: View, format: Format, length: int) -> int:
-    """Of every row, and of every segment if there are gaps between them."""
-    gaps = has_gaps(codes, format, length)
-    segments = (codes.strides[-1], format.value.nbytes(segment_of(codes))) if gaps else ()
-    return power_dividing(codes.alignment(*codes.strides[:-1]), *segments)

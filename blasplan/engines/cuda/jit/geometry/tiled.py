@@ -1,26 +1,25 @@
 """The geometry of tiled.cu."""
 
-from .....core.dtypes import E4M3, E8M0
+from .....core.dtypes import DType
 from .....core.limits import ALIGNMENT
 from .....core.views import Shape, View, ceil_div, power_dividing
 from .....operands.formats import LEVELS
-from .....steps.decoding import block_of, has_gaps
+from .....steps.decoding import block_of, codes_alignment, has_gaps
 from .....steps.tiled import (
     MAPPED_BATCH_AXES,
     Decoder,
     Tiled,
     decoder_for,
-    has_scales_of,
     is_mappable,
 )
 from ..source import Constants, Launch, TensorMap, access, in_role_order, launch
 from . import epilogue, format
-from .format import codes_alignment, in_pieces
+from .format import in_pieces
 
 _MULTIPLIES = "wgmma", "mma", "fma"
 _LOADERS = 128  # threads
 _PANEL = 128  # the bytes of each row of activations that are swizzled together
-KNOBS: Constants = {"EARLY": 1, "TRIGGER": 1, "FUSED": 0, "EAGER": 0}
+KNOBS: Constants = {"EARLY": 1, "TRIGGER": 1, "AHEAD": 1}
 
 
 def _grid_piece(view: View, step: Tiled, decoder: Decoder) -> int:
@@ -47,9 +46,11 @@ def _tensor_map(
     )
 
 
-def _level_unit(step: Tiled) -> int:
-    """The power of two that brings the largest level to between 1 and 2."""
-    return 1 << int(max(map(abs, LEVELS.get(step.format.value, (1,))))).bit_length() - 1
+def _large_value(value: DType) -> int:
+    """A power of two that a block's largest value is sure to reach, and not far beyond."""
+    if value not in LEVELS:
+        return 1 << value.bits - 2
+    return 1 << int(max(map(abs, LEVELS[value]))).bit_length() - 1
 
 
 def for_tiled(step: Tiled) -> Launch:
@@ -70,17 +71,17 @@ def for_tiled(step: Tiled) -> Launch:
     maps_codes = step.has_copy_engine and is_mappable(codes) and not has_gaps(codes, step.format, k)
     maps_codes = maps_codes and (codes.strides[-2] != 0 or n == 1)
     assert maps_a or tile.multiply != "wgmma"
-    is_exact = any(has_scales_of(dtype, views) for dtype in (a.dtype, E4M3, E8M0))
 
     constants = epilogue.constants_of(step.formula) | format.constants_of(step.format, views, k)
     constants.update(V=8, LANE=1, MULTIPLY=_MULTIPLIES.index(tile.multiply), BAND=tile.band)
     constants.update(TILE_M=tile.m, TILE_N=tile.n, PER_WARP=tile.per_warp, TEAMS=tile.teams)
-    constants.update(RESIDENTS=tile.residents, CLUSTERED=step.parts > 1)
+    constants.update(PARTS=step.parts)
     constants.update(MAPS_A=maps_a, MAPS_CODES=maps_codes, PAIRED=decoder.is_paired)
-    constants.update(SPLIT_SCALE=not is_exact, LEVEL_UNIT=_level_unit(step))
+    constants.update(LARGE_VALUE=_large_value(step.format.value))
     constants.update(DEPTH=decoder.depth, GROUP=decoder.group, GROUP_WORDS=decoder.words)
     constants.update(PITCH=decoder.pitch, SCALE_PITCH=decoder.scale_pitch)
     constants.update({name.upper(): x for name, x in pipeline._asdict().items()})
+    constants.update(USED_M=2 if tile.multiply == "fma" and m <= 2 else tile.m)
     constants.update(KNOBS)
 
     spare = max(0, MAPPED_BATCH_AXES - len(outer))  # one kernel serves the usual ranks
@@ -101,7 +102,12 @@ def for_tiled(step: Tiled) -> Launch:
     box = _PANEL // a.dtype.nbytes(1), tile.m
     maps = [
         (_tensor_map(a, step.shape, -3, k, box, True), a) if maps_a else None,
-        (_tensor_map(codes, step.shape, -2, row_bytes, (decoder.pitch, tile.n), False), codes)
+        (
+            _tensor_map(
+                codes, step.shape, -2, row_bytes, (decoder.pitch, tile.n), decoder.pitch == _PANEL
+            ),
+            codes,
+        )
         if maps_codes
         else None,
     ]

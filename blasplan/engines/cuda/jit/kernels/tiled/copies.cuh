@@ -5,7 +5,13 @@ struct alignas(64) TensorMap {
     char bytes[128];
 };
 
-inline uint32 loader() { return threadIdx.x - CONSUMERS; }
+// Whether this is the one lane of its warp that is to drive the copy engine.
+inline bool is_elected() {
+    uint32 is = 0;
+    if constexpr (MAPS_A || MAPS_CODES)
+        asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(is));
+    return is;
+}
 
 // A box of a tensor map, at `term` along K. The map has one entry along a broadcast axis.
 template <class Op, int AXIS> struct Box {
@@ -41,35 +47,32 @@ template <int SIZE> void copy_piece(char *target, const char *source, uint32 ins
     }
 }
 
-// All loaders copy WIDTH bytes, from byte `first`, of ROWS rows. `count` rows of `length` bytes exist.
+// A warp copies WIDTH bytes, from byte `first`, of ROWS rows. `count` rows of `length` bytes exist.
 template <int SIZE, int ROWS, int WIDTH, class I, class Source, class Target>
 void copy_rows(uint32 count, I first, I length, Source source, Target target) {
     constexpr int across = WIDTH / SIZE;
-#pragma unroll 16
-    for (int round = 0; round < (ROWS * across + LOADERS - 1) / LOADERS; ++round) {
-        const uint32 piece = round * LOADERS + loader(), row = piece / across, byte = piece % across * SIZE;
-        if (ROWS * across % LOADERS && row >= ROWS) break;
+#pragma unroll SIZE < 4 ? 32 : 8
+    for (int round = 0; round < (ROWS * across + 31) / 32; ++round) {
+        const uint32 piece = round * 32 + lane(), row = piece / across, byte = piece % across * SIZE;
+        if (ROWS * across % 32 && row >= ROWS) break;
         const bool exists = row < count && first + byte < length;
         copy_piece<SIZE>(target(row, byte), exists ? source(row, first + byte) : source(0, I(0)),
                          exists ? min(length - first - byte, I(SIZE)) : 0);
     }
 }
 
-// With the copy engine one warp does it all, so the others need not keep in step.
-constexpr int A_FILLERS = MAPS_A ? 1 : LOADERS;
-
-inline void load_activations(const Args &args, const TensorMap &map, const Work &work, uint32 term,
+inline void load_panels(const Args &args, const TensorMap &map, const Work &work, uint32 term,
                              Turn<A_STAGES> &turn) {
-    if (MAPS_A && loader() >= 32) return;
     Barrier &full = shared().activations.when_empty(turn);
     auto &panels = shared().a[turn.slot];
     turn.advance();
     if constexpr (MAPS_A) {
-        if (loader() != 0) return;
-        full.expect(sizeof(panels));
+        if (is_elected()) {
+            full.expect(sizeof(panels));
 #pragma unroll
-        for (int i = 0; i < A_DEPTH / Panel::terms; ++i)
-            Box<A, 0>(map, args, work).copy(&panels[i], term + i * Panel::terms, full);
+            for (int i = 0; i < A_DEPTH / Panel::terms; ++i)
+                Box<A, 0>(map, args, work).copy(&panels[i], term + i * Panel::terms, full);
+        }
     } else {
         constexpr int64 size = sizeof(Input);
         const char *first = args.data[A::slot] + size * offset_of<A>(args, work.corner);
@@ -79,7 +82,7 @@ inline void load_activations(const Args &args, const TensorMap &map, const Work 
             [&](uint32 row, uint32 byte) { return panels[byte / 128].piece(row, byte % 128 / 16); });
         full.expect_copies();
     }
-    full.arrive();
+    signal(full);
 }
 
 constexpr uint32 STAGE_BYTES = DEPTH * CODE_BITS / 8;
@@ -88,7 +91,7 @@ inline void load_codes(const Args &args, const TensorMap &map, const Work &work,
                        uint32 slot, Barrier &full) {
     auto &rows = shared().codes[slot];
     if constexpr (MAPS_CODES) {
-        if (loader() != 32) return;
+        if (!is_elected()) return;
         full.expect(sizeof(rows));
         Box<CODES, 1>(map, args, work).copy(rows, stage * STAGE_BYTES, full);
     } else {
@@ -97,7 +100,7 @@ inline void load_codes(const Args &args, const TensorMap &map, const Work &work,
         copy_rows<CODES::align, TILE_N, STAGE_BYTES>(
             work.columns, stage * STAGE_BYTES, uint32(args.terms * CODE_BITS / 8),
             [&](uint32 row, uint32 byte) { return first + row * strides[1] + past_gaps(byte, strides[RANK]); },
-            [&](uint32 row, uint32 byte) { return &rows[row][byte]; });
+            [&](uint32 row, uint32 byte) { return &rows[row][place_of_code(row, byte)]; });
         if constexpr (CODES::align >= 4) full.expect_copies();
     }
 }

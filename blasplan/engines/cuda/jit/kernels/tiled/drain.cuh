@@ -25,7 +25,7 @@ inline void stage_band(const Sums &sums, uint32 first) {
 #pragma unroll
         for (int i = 0; i < PER_WARP * BAND / 2; ++i) {
             const int sixteen = i / (BAND / 2), j = i % (BAND / 2);
-            band[j / 4 * 8 + 2 * in_quad() + j % 2][weight_row(sixteen) + j % 4 / 2 * 8] =
+            band[j / 4 * 8 + 2 * in_quad() + j % 2][first_row() + 16 * sixteen + j % 4 / 2 * 8] =
                 sums[sixteen][number * BAND / 2 + j];
         }
     });
@@ -37,14 +37,14 @@ inline void drain(const Sums &sums, const Args &args, const Work &work, Peak &pe
         stage_band(sums, first);
         sync_parts<true>();
         const uint32 count = min(work.rows - first, BAND) * (TILE_N / V);
-        const uint32 own = (threadIdx.x / 32 * parts() + own_part()) * 32 + threadIdx.x % 32;
+        const uint32 own = (threadIdx.x / 32 * PARTS + own_part()) * 32 + threadIdx.x % 32;
 #pragma unroll 1
-        for (uint32 item = own; item < count; item += CONSUMERS * parts()) {
+        for (uint32 item = own; item < count; item += CONSUMERS * PARTS) {
             const uint32 row = item / (TILE_N / V), column = item % (TILE_N / V) * V;
             if (column >= work.columns) continue;
             Math y[V] = {};
-#pragma unroll 4
-            for (uint32 part = 0; part < TEAMS * parts(); ++part) {
+#pragma unroll
+            for (uint32 part = 0; part < TEAMS * PARTS; ++part) {
 #pragma unroll
                 for (int j = 0; j < V; j += 4) {
                     const float4 x = read_part(&shared().sums[part % TEAMS][row][column + j], part / TEAMS);

@@ -5,15 +5,10 @@
 using Sums = float[PER_WARP][TILE_M / 2];
 using Fragment = uint32[4];
 
-// The first of a lane's weight rows in each of its warp's sixteens.
-inline uint32 weight_row(int sixteen) {
-    return (threadIdx.x / 32 % TEAM_WARPS * PER_WARP + sixteen) * 16 + threadIdx.x % 32 / 4;
-}
-
 inline void decode(Fragment &weights, uint32 slot, int sixteen, int step) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-        weights[i] = WeightRow(slot, weight_row(sixteen) + i % 2 * 8).pair(step, i / 2);
+        weights[i] = WeightRow(slot, 2 * sixteen + i % 2).pair(step, i / 2);
 }
 
 // `add` takes one slab. It may return early, but then the slab before is done with.
@@ -33,7 +28,7 @@ template <> struct Multiply<MMA> {
         else MMA_OF("bf16");
     }
 
-    void add(uint32 slot, int slab, Panel *a) {
+    void add(uint32 slot, int slab, Panel *a, int first) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             Fragment weights[PER_WARP][2];
@@ -42,7 +37,7 @@ template <> struct Multiply<MMA> {
                 decode(weights[i / 2][i % 2], slot, i / 2, 4 * slab + 2 * half + i % 2);
 #pragma unroll
             for (int j = 0; j < TILE_M / 8; ++j) {
-                const char *own = a->piece(threadIdx.x % 8, 4 * half + threadIdx.x % 32 / 8) + j * 8 * 128;
+                const char *own = a[first].piece(threadIdx.x % 8, 4 * half + threadIdx.x % 32 / 8) + j * 8 * 128;
                 uint32 b[4];
                 asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                              : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3]) : "r"(in_shared(own)));
@@ -52,6 +47,7 @@ template <> struct Multiply<MMA> {
             }
         }
     }
+    void wait() {}
     Sums &finished() { return sums; }
 };
 
@@ -88,7 +84,14 @@ template <int M> void wgmma(float (&d)[M / 2], const Fragment &w, uint64 b) {
 template <> struct Multiply<WGMMA> {
     Sums sums = {};
 
-    void add(uint32 slot, int slab, Panel *a) {
+    // A copy of the sums while they are being added to would make wgmma synchronous.
+    void pin() {
+#pragma unroll
+        for (int i = 0; i < PER_WARP * TILE_M / 2; ++i) asm volatile("" : "+f"(sums[i % PER_WARP][i / PER_WARP]));
+    }
+    Multiply() { pin(); }
+
+    void add(uint32 slot, int slab, Panel *a, int first) {
         Fragment weights[4][PER_WARP];
 #pragma unroll
         for (int i = 0; i < 4 * PER_WARP; ++i) {
@@ -97,50 +100,46 @@ template <> struct Multiply<WGMMA> {
             asm volatile("" : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]));  // before the fence
         }
         // Swizzled in 128 bytes, with 1024 bytes from each eight rows to the next.
-        const uint64 panel = 1ull << 62 | 64ull << 32 | 1 << 16 | (in_shared(a) & 0x3ffff) >> 4;
-        if (EAGER) asm volatile("wgmma.wait_group.sync.aligned 0;");
+        const uint32 panel = (in_shared(a) & 0x3ffff) / 16 + (1 << 16) + first * sizeof(Panel) / 16;
         asm volatile("wgmma.fence.sync.aligned;");
 #pragma unroll
         for (int i = 0; i < 4 * PER_WARP; ++i)
-            wgmma<TILE_M>(sums[i % PER_WARP], weights[i / PER_WARP][i % PER_WARP], panel + i / PER_WARP * 2);
+            wgmma<TILE_M>(sums[i % PER_WARP], weights[i / PER_WARP][i % PER_WARP], 1ull << 62 | 64ull << 32 | panel + i / PER_WARP * 2);
         asm volatile("wgmma.commit_group.sync.aligned;");
-        if (!EAGER) asm volatile("wgmma.wait_group.sync.aligned 1;");
+        asm volatile("wgmma.wait_group.sync.aligned 1;");
     }
-    Sums &finished() {
-        asm volatile("wgmma.wait_group.sync.aligned 0;");
-#pragma unroll
-        for (int i = 0; i < PER_WARP * TILE_M / 2; ++i) asm volatile("" : "+f"(sums[i % PER_WARP][i / PER_WARP]));
-        return sums;
-    }
+    void wait() { asm volatile("wgmma.wait_group.sync.aligned 0;"); pin(); }
+    Sums &finished() { return wait(), sums; }
 };
 
 // Plain float32, for activations that must not be rounded. Each lane sums its own terms.
 template <> struct Multiply<FMA> {
-    float own[2 * PER_WARP][TILE_M] = {};
-    Sums sums;
+    float own[2 * PER_WARP][USED_M] = {};
+    Sums sums = {};
 
-    void add(uint32 slot, int slab, Panel *a) {
+    void add(uint32 slot, int slab, Panel *a, int first) {
 #pragma unroll
         for (int eighth = 0; eighth < SLAB / 8; ++eighth) {
             float2 weights[2 * PER_WARP];
 #pragma unroll
             for (int i = 0; i < 2 * PER_WARP; ++i)
-                weights[i] = WeightRow(slot, weight_row(i / 2) + i % 2 * 8).singles(4 * slab + eighth / 2, eighth % 2);
+                weights[i] = WeightRow(slot, i).singles(4 * slab + eighth / 2, eighth % 2);
 #pragma unroll
-            for (int m = 0; m < TILE_M; ++m) {
-                const char *piece = a[eighth / 4].piece(m, eighth % 4 * 2 + in_quad() / 2);
-                const float2 x = read_shared<float2>(piece + in_quad() % 2 * 8);
+            for (int m = 0; m < USED_M; ++m) {
+                const char *piece = a[first + eighth / 4].piece(m, eighth % 4 * 2 + in_quad() / 2);
+                const float2 x = reinterpret_cast<const float2 *>(piece)[in_quad() % 2];
 #pragma unroll
                 for (int i = 0; i < 2 * PER_WARP; ++i)
                     own[i][m] = fmaf(weights[i].y, x.y, fmaf(weights[i].x, x.x, own[i][m]));
             }
         }
     }
+    void wait() {}
     Sums &finished() {
 #pragma unroll
         for (int i = 0; i < 2 * PER_WARP; ++i) {
 #pragma unroll
-            for (int m = 0; m < TILE_M; ++m) {
+            for (int m = 0; m < USED_M; ++m) {
                 float sum = own[i][m] + __shfl_xor_sync(~0u, own[i][m], 1);
                 sum += __shfl_xor_sync(~0u, sum, 2);
                 if (m % 8 < 2 || m % 8 / 2 == in_quad()) sums[i / 2][m / 8 * 4 + i % 2 * 2 + m % 2] = sum;

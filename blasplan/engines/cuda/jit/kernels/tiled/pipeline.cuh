@@ -11,14 +11,20 @@ constexpr bool HAS_PAIR_TABLE = PAIRED && CODING == LEVELLED;
 
 inline uint32 in_shared(const void *pointer) { return __cvta_generic_to_shared(pointer); }
 
+// The shuffle tells the compiler that a whole warp agrees.
+inline uint32 warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+inline uint32 lane() { return threadIdx.x % 32; }
+
 struct Barrier {
     uint64 state;
 
     void init(int count) {
         asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(in_shared(this)), "r"(count) : "memory");
     }
-    void arrive() {
-        asm volatile("{ .reg .b64 s; mbarrier.arrive.shared.b64 s, [%0]; }" ::"r"(in_shared(this)) : "memory");
+    void arrive(bool does = true) {
+        asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }"
+                     ::"r"(in_shared(this)), "r"(uint32(does)) : "memory");
     }
     // Each of these holds the phase open: for so many bytes from the copy engine, or for all of
     // this thread's asynchronous copies so far.
@@ -52,17 +58,18 @@ template <int COUNT> struct Turn {
 template <int COUNT> struct Ring {
     Barrier full[COUNT], empty[COUNT];
 
-    void init(int fillers) {
-        for (int i = 0; i < COUNT; ++i) full[i].init(fillers), empty[i].init(TEAM_WARPS);
+    void init() {
+        for (int i = 0; i < COUNT; ++i) full[i].init(1), empty[i].init(TEAM_WARPS);
     }
     Barrier &when_empty(Turn<COUNT> at) { return empty[at.slot].wait(at.lap ^ 1), full[at.slot]; }
     Barrier &when_full(Turn<COUNT> at) { return full[at.slot].wait(at.lap), empty[at.slot]; }
 };
 
-// For a whole warp, which has finished with a stage.
-inline void release(Barrier &empty) {
+// For a whole warp, which has filled a stage or finished with it. A branch in place of `is_due`
+// would make wgmma synchronous.
+inline void signal(Barrier &barrier, bool is_due = true) {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) empty.arrive();
+    barrier.arrive(is_due & lane() == 0);
 }
 
 // 128 bytes of each row of activations. Each row permutes its 16-byte pieces, as the copy engine
@@ -72,6 +79,11 @@ struct Panel {
     char rows[TILE_M][128];
     char *piece(int row, int number) { return &rows[row][16 * (number ^ row % 8)]; }
 };
+
+// Rows of codes are permuted likewise if they have 128 bytes, and else they are padded.
+inline uint32 place_of_code(uint32 row, uint32 byte) {
+    return PITCH == 128 ? (byte & ~15 ^ row % 8 * 16) + byte % 16 : byte;
+}
 
 struct Shared {
     Panel a[A_STAGES][A_DEPTH / Panel::terms];

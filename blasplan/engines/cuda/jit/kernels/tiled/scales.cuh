@@ -1,8 +1,18 @@
 // The loader of scales. Whatever their type and layout, it leaves GROUP_WORDS for each group of
 // each row, in the form that decoder.cuh uses.
 
+// This also brings the entries of the next stages to the L2 cache.
+template <int SIZE> void load_piece(uint32 *x, const char *source) {
+#define LOAD(form, targets, ...) asm volatile("ld.global.L2::256B." form " " targets : __VA_ARGS__ : "l"(source))
+    if constexpr (SIZE == 1) LOAD("u8", "%0, [%1];", "=r"(x[0]));
+    if constexpr (SIZE == 2) LOAD("u16", "%0, [%1];", "=r"(x[0]));
+    if constexpr (SIZE == 4) LOAD("u32", "%0, [%1];", "=r"(x[0]));
+    if constexpr (SIZE == 8) LOAD("v2.u32", "{%0, %1}, [%2];", "=r"(x[0]), "=r"(x[1]));
+    if constexpr (SIZE == 16) LOAD("v4.u32", "{%0, %1, %2, %3}, [%4];", "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]));
+}
+
 // The entries of one row that a stage needs, as they were loaded: so nothing waits for them
-// until the stage after.
+// until they are used.
 template <class Op, int ENTRY_BYTES> struct Entries {
     static constexpr int span = RECORD_BYTES ? BLOCK_COLUMNS : GROUP;
     static constexpr int bytes = DEPTH / span * ENTRY_BYTES, piece = Op::align;
@@ -20,19 +30,17 @@ template <class Op, int ENTRY_BYTES> struct Entries {
 #pragma unroll
         for (int byte = 0; byte < bytes; byte += piece) {
             const uint32 term = stage * DEPTH + byte / ENTRY_BYTES * span;
-            struct alignas(piece) Piece {
-                Unsigned<held> words[piece / held];
-            } found = {};
-            if (row < work.columns && term < uint32(args.terms))
-                found = *reinterpret_cast<const Piece *>(address(args, work, row, term) + byte % ENTRY_BYTES);
+            uint32 *found = words + byte / held;
 #pragma unroll
-            for (int i = 0; i < piece / held; ++i) words[byte / held + i] = found.words[i];
+            for (int i = 0; i < piece / held; ++i) found[i] = 0;
+            if (row < work.columns && term < uint32(args.terms))
+                load_piece<piece>(found, address(args, work, row, term) + byte % ENTRY_BYTES);
         }
     }
 
     static void prefetch(const Args &args, const Work &work, uint32 row, uint32 stage) {
-        if (row < work.columns && stage < work.last)
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(address(args, work, row, stage * DEPTH)));
+        const char *first = address(args, work, row, stage * DEPTH);
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(first));
     }
 
     uint32 bits(int position, int width) const {
@@ -56,10 +64,13 @@ inline uint32 pair_of(float low, float high) {
 }
 
 // A code in the low bits of this number's mantissa counts in ones.
-constexpr float CARRIER = PAIRED ? (same<Input, float16> ? 1024 : 128) : CODE_BITS < 8 ? 128 : 32768;
+constexpr float CARRIER = !PAIRED ? 32768 : same<Input, float16> ? 1024 : 128;
+// That of bfloat16 has no room for 8 bits, so there the highest is taken off as a second number.
+constexpr bool TOO_WIDE = PAIRED && same<Input, bfloat16> && CODE_BITS == 8;
 // What the decoder has for the value 0, before it takes a group's zero point off.
-constexpr float ORIGIN = CODING == INTEGERS ? CARRIER + CODE_BIAS : 0;
-constexpr bool ONE_STEP = FUSED && !PAIRED && HAS_MINIMA && MULTIPLY != FMA;
+constexpr float ORIGIN = CODING != INTEGERS ? 0 : CODE_BIAS + (TOO_WIDE ? -128 : CARRIER);
+// In float16, values are counted in this, so that a scale is no fainter than its weights.
+constexpr float VALUE_UNIT = same<Input, float16> && SCALE::present ? LARGE_VALUE : 1;
 
 struct RowScales {
     Entries<SCALE, RECORD_BYTES ? RECORD_BYTES : SCALE::bits / 8> scales;
@@ -68,11 +79,6 @@ struct RowScales {
     void load(const Args &args, const Work &work, uint32 row, uint32 stage) {
         scales.load(args, work, row, stage);
         if constexpr (ZERO::present) zeros.load(args, work, row, stage);
-    }
-
-    static void prefetch(const Args &args, const Work &work, uint32 row, uint32 stage) {
-        decltype(scales)::prefetch(args, work, row, stage);
-        if constexpr (ZERO::present) decltype(zeros)::prefetch(args, work, row, stage);
     }
 
     Scaling scaling(int group) const {
@@ -93,42 +99,53 @@ struct RowScales {
             scale = flip<CODES>(scale);
             if constexpr (ZERO::present) offset = flip<CODES>(zeros.number(group));
             uint32 *words = row.words[group];
-            if constexpr (PAIRED) {
-                // A scale with more digits than the inputs have is the sum of two of them.
-                if constexpr (HAS_PAIR_TABLE) scale *= LEVEL_UNIT;
-                const float first = widen(convert<Input>(scale));
-                words[0] = pair_of(SPLIT_SCALE ? first : scale, SPLIT_SCALE ? scale - first : scale);
-                if constexpr (GROUP_WORDS > 1) words[1] = pair_of(ORIGIN + offset, ORIGIN + offset);
-            } else {
+            if constexpr (!PAIRED) {
                 words[0] = word_of(scale);
-                if constexpr (GROUP_WORDS > 1) words[1] = word_of(ONE_STEP ? offset - ORIGIN * scale : offset);
+                if constexpr (GROUP_WORDS > 1) words[1] = word_of(offset);
+            } else if constexpr (GROUP_WORDS == 1) {
+                words[0] = pair_of(scale * VALUE_UNIT, scale * VALUE_UNIT);
+            } else {
+                // Counting from the value nearest to zero is exact, and leaves a remainder that is
+                // no larger than any weight. So rounding that costs a weight none of its digits.
+                constexpr float span = (1 << CODE_BITS) - 1;
+                const float zero = ZERO::present ? offset : __fdividef(-offset, scale);
+                const float code = fmaf(__saturatef((zero + CODE_BIAS) * (1 / span)), span, WHOLE) - WHOLE;
+                const float nearest = code - CODE_BIAS, origin = (ORIGIN + nearest) / -VALUE_UNIT;
+                const float rest = ZERO::present ? (nearest - zero) * scale : fmaf(nearest, scale, offset);
+                words[0] = pair_of(scale * VALUE_UNIT, rest), words[1] = pair_of(origin, origin);
             }
         }
         *reinterpret_cast<decltype(row) *>(target) = row;
     }
 };
 
-constexpr int SCALE_ROWS = (TILE_N + LOADERS - 1) / LOADERS;  // for each loader
-constexpr int LOOKAHEAD = 4;  // the stages by which scales are brought to the L2 cache early
-
+// One warp's work on a stage. It holds as many rows at a time as its registers allow.
 struct ScaleLoader {
-    RowScales rows[SCALE_ROWS];
+    static constexpr int count = SCALE::present * (TILE_N + 31) / 32, row_words = (sizeof(RowScales::scales) + ZERO::present * sizeof(RowScales::zeros)) / 4;
+    static constexpr int held = count >= 3 && row_words <= 10 ? 4 : count >= 2 && row_words <= 20 ? 2 : 1;
+    RowScales rows[held];
 
-    template <class Visit> static void each_row(Visit visit) {
-        if constexpr (SCALE::present) {
+    static void prefetch(const Args &args, const Work &work, uint32 stage) {
 #pragma unroll
-            for (int i = 0; i < SCALE_ROWS; ++i)
-                if (const uint32 row = i * LOADERS + loader(); row < TILE_N) visit(i, row);
+        for (int i = 0; i < count; ++i) {
+            if (const uint32 row = 32 * i + lane(); row < work.columns && stage < work.last) {
+                decltype(RowScales::scales)::prefetch(args, work, row, stage);
+                if constexpr (ZERO::present) decltype(RowScales::zeros)::prefetch(args, work, row, stage);
+            }
         }
     }
-    static void prefetch(const Args &args, const Work &work, uint32 stage) {
-        each_row([&](int, uint32 row) { RowScales::prefetch(args, work, row, stage); });
+    void load(const Args &args, const Work &work, uint32 stage, int first = 0) {
+#pragma unroll
+        for (int i = 0; i < (count ? held : 0); ++i) rows[i].load(args, work, 32 * (first + i) + lane(), stage);
     }
-    void load(const Args &args, const Work &work, uint32 stage) {
-        each_row([&](int i, uint32 row) { rows[i].load(args, work, row, stage); });
-        prefetch(args, work, stage + LOOKAHEAD);
-    }
-    void store(uint32 slot, float global) const {
-        each_row([&](int i, uint32 row) { rows[i].store(shared().scales[slot * TILE_N + row], global); });
+    void store(const Args &args, const Work &work, uint32 stage, uint32 slot, float global) {
+#pragma unroll 1
+        for (int first = 0; first < count; first += held) {
+            if (first) load(args, work, stage, first);
+#pragma unroll
+            for (int i = 0; i < held; ++i)
+                if (const uint32 row = 32 * (first + i) + lane(); TILE_N % (32 * held) == 0 || row < TILE_N)
+                    rows[i].store(shared().scales[slot * TILE_N + row], global);
+        }
     }
 };

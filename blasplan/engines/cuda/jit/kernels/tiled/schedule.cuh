@@ -1,16 +1,8 @@
 // Which tiles a block takes, and which part of K. Axis 0 is M, axis 1 is N, and then the batch.
 
-// The blocks of a cluster share one tile.
-inline uint32 parts() {
-    uint32 count = 1;
-    if constexpr (CLUSTERED) asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(count));
-    return count;
-}
-inline uint32 own_part() {
-    uint32 rank = 0;
-    if constexpr (CLUSTERED) asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-    return rank;
-}
+// The PARTS blocks of a cluster share one tile.
+constexpr bool CLUSTERED = PARTS > 1;
+inline uint32 own_part() { return blockIdx.x % PARTS; }
 
 struct Work {
     Place corner;
@@ -26,11 +18,11 @@ inline Work work_at(const Args &args, Index tile) {
     work.rows = min(uint32(args.axes[0].valid - work.corner.index[0]), TILE_M);
     work.columns = min(uint32(args.axes[1].valid - work.corner.index[1]), TILE_N);
     const uint32 stages = (uint32(args.terms) + DEPTH - 1) / DEPTH;
-    work.first = stages * own_part() / parts(), work.last = stages * (own_part() + 1) / parts();
+    work.first = stages * own_part() / PARTS, work.last = stages * (own_part() + 1) / PARTS;
     return work;
 }
 
-inline Index first_tile() { return blockIdx.x / parts(); }
+inline Index first_tile() { return blockIdx.x / PARTS; }
 
 // A block stays for many tiles, so that it loads the next while it stores the last.
 template <class Visit> void each_tile(const Args &args, Visit visit) {

@@ -1,0 +1,74 @@
+"""The tiled kernel compiles for each generation of GPU, and keeps its state in registers."""
+
+import re
+
+import pytest
+
+import blasplan as bp
+from blasplan.engines.cuda.jit.geometry import geometry
+from blasplan.steps.tiled import TILES
+
+from ..backends import NumPy
+from ..packed_weights import FORMATS, Weights, plan_of
+from ..quantized_problems import planning_for
+
+pytest.importorskip("nvmath.bindings", reason="needs the extra [cu13] or [cu12]")
+from blasplan.engines.cuda.driver import nvrtc
+from blasplan.engines.cuda.jit import compiler
+
+GENERATIONS = (8, 0), (8, 9), (9, 0), (10, 0), (12, 0)
+
+
+def tiles_of(capability):
+    return [tile for tile in TILES if capability == (9, 0) or tile.multiply != "wgmma"]
+
+
+def source_of(capability, tile, name, dtype, parts=1):
+    """With a bias and an activation. It is None if the tile's stages do not fit on this GPU."""
+    lib, dtype = NumPy(), "float32" if tile.multiply == "fma" else dtype
+    w = bp.transpose(Weights(lib, name, (256, 1536), dtype).array)
+    x, bias = (lib.poisoned(shape, dtype) for shape in ((tile.m, 1536), (256,)))
+    with planning_for(capability):
+        try:
+            plan = plan_of(
+                x, w, f"{tile.multiply} {tile.m}x{tile.n}/{parts}", bias=bias, activation="silu"
+            )
+        except bp.UnsupportedError as refusal:
+            assert "shared memory" in str(refusal)
+            return None
+    return geometry(plan._compiled.schedule.steps[-1]).source
+
+
+def faults_of(source, capability):
+    """What the assembler reports of spills, and of wgmma that it had to make synchronous."""
+    options = compiler.options_for(compiler.architecture_for(source, capability))
+    options += [b"--ptxas-options=-v", b"-no-cache"]
+    _, program = nvrtc.nvrtcCreateProgram(compiler.text_of(source).encode(), b"tiled.cu", 0, [], [])
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    nvrtc.nvrtcGetProgramLog(program, log)
+    nvrtc.nvrtcDestroyProgram(program)
+    assert not status and b"bytes spill stores" in log, log.decode()
+    return re.findall(r"[1-9]\d* bytes (?:spill stores|stack frame)|serialized.*", log.decode())
+
+
+@pytest.mark.parametrize("number", range(len(FORMATS)))
+@pytest.mark.parametrize("capability", GENERATIONS, ids=str)
+def test_every_format_and_every_tile_compile_without_spills(capability, number):
+    """They meet in another pairing on each GPU. The soak `spills` has every pair."""
+    tiles = tiles_of(capability)
+    assert len(tiles) <= len(FORMATS)
+    first, dtype = number + 5 * GENERATIONS.index(capability), ("bfloat16", "float16")[number % 2]
+    parts = 1 + (capability == (9, 0) and number % 3 == 0)
+    found = (source_of(capability, x, FORMATS[number], dtype, parts) for x in (tiles * 4)[first:])
+    assert faults_of(next(filter(None, found)), capability) == []
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_growing_length_meets_few_kernels(dtype):
+    w = bp.transpose(bp.Spec((4096, 4096), dtype, device="cpu", scheme=bp.schemes.Q4_0))
+    with planning_for((9, 0)):
+        plans = [
+            bp.plan_matmul(bp.Spec((m, 4096), dtype), w, strategy="tiled") for m in range(1, 600)
+        ]
+    assert len({geometry(plan._compiled.schedule.steps[-1]).source for plan in plans}) <= 10

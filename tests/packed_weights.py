@@ -1,0 +1,173 @@
+"""Random weights in every packed format, decoded without blasplan, and products with them."""
+
+import contextlib
+import random
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import blasplan as bp
+from blasplan.operands.formats import LEVELS
+from blasplan.plan.cache import problem_of
+from blasplan.plan.compiled import compile_problem
+from blasplan.planner.planning import Choice
+from blasplan.planner.strategies import tiled
+from blasplan.runtime import _call
+from blasplan.steps.tiled import TILES
+
+from . import reference as ref
+from .layouts import Maker, Placed, dense_strides
+from .problems import E4M3, E5M2
+from .quantized_problems import NAMED, RandomQuantized, spread
+
+# Each type's values in a block, and the bytes at which it has a float16.
+GGUF = {
+    "Q4_1": (32, [0, 2]),
+    "Q5_0": (32, [0]),
+    "Q5_1": (32, [0, 2]),
+    "Q2_K": (256, [80, 82]),
+    "Q3_K": (256, [108]),
+    "Q4_K": (256, [0, 2]),
+    "Q5_K": (256, [0, 2]),
+    "Q6_K": (256, [208]),
+    "IQ4_NL": (32, [0]),
+    "IQ4_XS": (256, [0]),
+}
+# As checkpoints are loaded: the scheme, and the type of the zero points.
+GROUPED = {
+    "uint4": (bp.QuantScheme("uint4", (1, 128), "float16", store="runs", partial=True), "uint8"),
+    "uint4-8": (bp.QuantScheme("uint4", (1, 8), "float32", store="bytes"), "float32"),
+    "int4": (bp.QuantScheme("int4", (1, 96), "bfloat16", store="runs", partial=True), None),
+    "uint8": (bp.QuantScheme("uint8", (1, 64), "bfloat16", partial=True), "uint8"),
+    "int8": (bp.QuantScheme("int8", (1, None), "float32"), "int8"),
+    "nf4": (bp.QuantScheme("nf4", (1, 32), "float32", store="runs"), None),
+}
+BARE = [E4M3, E5M2, "int8-bare"]
+FORMATS = [*NAMED, *GGUF, *GROUPED, *BARE]
+
+
+def least_k(name, k):
+    """The first K from `k` on that the format can store."""
+    is_free = name in BARE or name[:3] in ("FP8", "INT") or name in ("uint8", "int8")
+    unit = GGUF[name][0] if name in GGUF else 1 if is_free else 32
+    return k + -k % unit
+
+
+class Weights:
+    """The operand `array`, which stands for the float64 `numbers`. Guard bytes surround its parts.
+
+    `shift` moves the values off their alignment, and "gaps" leaves them in a file's own blocks.
+    """
+
+    def __init__(self, lib, name, shape, dtype, shift=0, seed=0):
+        self.lib, self.shift, self.rng = lib, shift, np.random.default_rng(seed)
+        self.has_offsets = False
+        if name in BARE:
+            values = ref.random(self.rng, shape, name.removesuffix("-bare"))
+            self.array, self.numbers = self._placed(values), ref.wide(values)
+            return
+        make = self._gguf if name in GGUF else self._grouped if name in GROUPED else self._named
+        values, scales, scheme, extra = make(name, shape)
+        extra = {role: lib.array(x) for role, x in extra.items()}
+        scales = Placed(lib, scales, dense_strides(scales.shape)).array
+        self.array = bp.Quantized(self._placed(values), scales, scheme, dtype=dtype, **extra)
+
+    def _placed(self, values):
+        if self.shift == "gaps":
+            pads = [0] * (values.ndim - 1) + [2]
+            return Placed(self.lib, values, dense_strides(values.shape, pads=pads), 2).array
+        return Placed(self.lib, values, dense_strides(values.shape), self.shift).array
+
+    def _named(self, name, shape):
+        x = RandomQuantized(random.Random(self.rng.random()), self.lib, NAMED[name], shape)
+        self.numbers = x.numbers
+        parts = {role: part.values for role, part in x.parts.items()}
+        return parts.pop("values"), parts.pop("scales"), x.scheme, parts
+
+    def _gguf(self, name, shape):
+        gguf = pytest.importorskip("gguf")
+        from blasplan_gguf.blocks import SCHEMES, parted
+
+        kind, (width, halves) = gguf.GGMLQuantizationType[name], GGUF[name]
+        grid = (*shape[:-1], shape[-1] // width)
+        blocks = self.rng.integers(0, 256, (*grid, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+        for byte in halves:
+            sizes = self.rng.uniform(0.25, 1, grid) * self.rng.choice([-1, 1], grid)
+            blocks.view(np.float16)[..., byte // 2] = sizes / width
+        raw = blocks.reshape(*shape[:-1], -1)
+        self.numbers, self.has_offsets = ref.wide(gguf.dequantize(raw, kind)), len(halves) > 1
+        return *parted(raw, kind), SCHEMES[kind], {}
+
+    def _grouped(self, name, shape):
+        scheme, zero_type = GROUPED[name]
+        bits, grid = scheme.value_type.bits, scheme.scales_shape(shape)
+        low = -(1 << bits - 1) * scheme.value.startswith("int")
+        codes = self.rng.integers(0, 1 << bits, shape)
+        values = np.array(LEVELS[scheme.value_type])[codes] if name == "nf4" else codes + low
+        if bits == 4:
+            run = 16 if scheme.store == "runs" else 1
+            halves = codes.reshape(*shape[:-1], -1, 2, run)
+            stored = (halves[..., 0, :] | halves[..., 1, :] << 4).reshape(*shape[:-1], -1)
+        else:
+            stored = values
+        scales = (self.rng.uniform(0.25, 1, grid) / np.abs(values).max()).astype(scheme.scale)
+        extra = {}
+        if zero_type:
+            zeros = self.rng.uniform(low, low + (1 << bits) - 1, grid).astype(zero_type)
+            values, extra = values - spread(scheme, ref.wide(zeros), shape), {"zero_points": zeros}
+        self.numbers = values * spread(scheme, ref.wide(scales), shape)
+        self.has_offsets = zero_type == "float32"
+        return stored.astype(scheme.values_dtype), scales, scheme, extra
+
+    def term_error(self, dtype):
+        """The scale and the weight are each rounded, and so is what an offset leaves over."""
+        roundings = 0 if dtype == "float32" else 4 if self.has_offsets else 2
+        return 1.01 * roundings * float(ml_dtypes.finfo(dtype).eps) / 2 + 2 * ref.TERM_ERROR["f32"]
+
+
+def plan_of(a, b, variant=None, **arguments):
+    """The tiled kernel's plan, with this very tile if one is named."""
+    call = _call.read(a, b, arguments | {"strategy": "tiled"})
+    compiled = compile_problem(problem_of(call), Choice("tiled", variant))
+    return bp.Plan(compiled, call.has_out, call.scalars)
+
+
+def check(lib, w, x, variant=None):
+    """`x @ w.T`, into poisoned float32. Returns the plan."""
+    a = Placed(lib, x, dense_strides(x.shape))
+    right = w.numbers.swapaxes(-1, -2)
+    expected = ref.wide(x) @ right
+    out = Maker(lib).poisoned(expected.shape, "float32")
+    plan = plan_of(a.array, bp.batched_transpose(w.array), variant, out=out.array)
+    plan(a.array, bp.batched_transpose(w.array), out=out.array)
+    error = w.term_error(x.dtype.name) * (np.abs(ref.wide(x)) @ np.abs(right))
+    ref.assert_within(out.read(), expected, error)
+    return plan
+
+
+def as_before_hopper():
+    """Have the planner do without the copy engine, clusters and wgmma."""
+    return mock.patch.object(tiled, "HOPPER", None)
+
+
+# Each tile alone on K and in a cluster; and loaded by threads, as other GPUs do.
+EDGES = [
+    (tile, parts, is_hopper)
+    for number, tile in enumerate(TILES)
+    for parts, is_hopper in ((1, True), (2 << number % 3, True), (1, False))
+    if is_hopper or tile.multiply != "wgmma"
+]
+
+
+def check_edges(lib, number):
+    """No extent is a whole number of tiles. The formats and the layouts take turns."""
+    (tile, parts, is_hopper), name = EDGES[number], FORMATS[number % len(FORMATS)]
+    dtype = "float32" if tile.multiply == "fma" else ("bfloat16", "float16")[number % 2]
+    m, n, k = 2 * tile.m - 3, 2 * tile.n + 5, least_k(name, 2900 if number % 2 else 2688)
+    w = Weights(lib, name, (n, k), dtype, shift=(0, 0, 4, 0, 1)[number % 5], seed=number)
+    variant = f"{tile.multiply} {tile.m}x{tile.n}/{parts}"
+    with contextlib.nullcontext() if is_hopper else as_before_hopper():
+        plan = check(lib, w, ref.random(w.rng, (m, k), dtype), variant)
+    assert plan.route == [("tiled", variant)]
