@@ -145,11 +145,11 @@ class Packed(_Parts):
         self.zero_points = zero_points
         return self
 
-    def _asdict(self) -> dict[str, Any]:  # type: ignore[misc]
+    def _asdict(self) -> dict[str, Any]:
         extra = {} if self.zero_points is None else {"zero_points": self.zero_points}
         return super()._asdict() | extra
 
-    def _replace(self, **changes: Any) -> Self:  # type: ignore[misc]
+    def _replace(self, **changes: Any) -> Self:
         return type(self)(**self._asdict() | changes)
 
     __replace__ = _replace
