@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Literal
 
 from ..core.dtypes import (
@@ -39,14 +39,14 @@ class QuantScheme:
     """How a quantized array is stored. An element is `(value - zero_point) * scale * global_scale`.
 
     - `value`, `scale`: the types of a value and of a block's scale. The scale may also be one of
-      GGUF's records, such as "q4_k": some bytes with a scale and a minimum for each part of a block.
+      GGUF's records, such as "q4_k": bytes with a scale and a minimum for each part of a block.
     - `block`: a block's extents along the last two axes, where None is the whole axis. None in
       place of the pair makes the whole array one block.
     - `global_scale`: the type of a second scale for the whole array, if there is one.
     - `store`: "native" has one value to an element. "bytes" and "words" pack neighbours along the
       last axis into uint8 or uint32, lowest bits first. "halves" is GGUF's order for a block of
       32: its first half lies in the low nibbles of 16 bytes, and its second half in the high.
-      "runs" has that order in every 32 values of a longer block. "planes" is that of GGUF's K types.
+      "runs" has that order in every 32 values of a longer block. "planes" is for GGUF's K types.
     - `partial`: whether the last block along an axis may be cut short.
     """
 
@@ -75,7 +75,11 @@ class QuantScheme:
             object.__setattr__(self, "block", block)
 
     def __str__(self) -> str:
-        """The name of the most similar built-in scheme, and whatever differs from it."""
+        """Its name, or that of the most similar built-in scheme and whatever differs from it."""
+        if self.value not in _WRITTEN_TYPES:  # so none of those is similar
+            names = [name for name, known in GGUF.items() if known == self]
+            rest = [f"{f.name}={x}" for f in fields(self)[1:] if (x := vars(self)[f.name])]
+            return names[0] if names else f"{self.value}({', '.join(rest)})"
         differences = {
             name: [f"{k}={v}" for k, v in vars(self).items() if v != getattr(known, k)]
             for name, known in NAMED.items()
@@ -227,3 +231,20 @@ Q8_0 = QuantScheme(I8.name, (1, 32), F16.name)
 Q8_1 = QuantScheme(I8.name, (1, 32), F32.name)
 
 NAMED = {name: value for name, value in globals().items() if isinstance(value, QuantScheme)}
+
+# By GGUF's names for them.
+GGUF = {
+    "Q4_0": Q4_0,
+    "Q4_1": QuantScheme("uint4", (1, 32), "q4_1", store="halves"),
+    "Q5_0": QuantScheme("int5", (1, 32), F16.name, store="halves"),
+    "Q5_1": QuantScheme("uint5", (1, 32), "q4_1", store="halves"),
+    "Q8_0": Q8_0,
+    "Q2_K": QuantScheme("uint2", (1, 256), "q2_k", store="planes"),
+    "Q3_K": QuantScheme("int3", (1, 256), "q3_k", store="planes"),
+    "Q4_K": QuantScheme("uint4", (1, 256), "q4_k", store="planes"),
+    "Q5_K": QuantScheme("uint5", (1, 256), "q4_k", store="planes"),
+    "Q6_K": QuantScheme("int6", (1, 256), "q6_k", store="planes"),
+    "IQ4_NL": QuantScheme("iq4", (1, 32), F16.name, store="halves"),
+    "IQ4_XS": QuantScheme("iq4", (1, 256), "iq4_xs", store="runs"),
+    "MXFP4": replace(MXFP4, store="halves"),
+}

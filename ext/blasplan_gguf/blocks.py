@@ -1,6 +1,5 @@
 """GGUF's quantized types as schemes, and the parting of a block into its values and its scales."""
 
-import dataclasses
 import sys
 from typing import Any
 
@@ -8,26 +7,25 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
-import blasplan as bp
-from blasplan import QuantScheme
+from blasplan.operands.schemes import GGUF
 
-# Each type's scheme, and the byte at which a block's values start. The rest of it is its scales.
-_TYPES = {
-    Type.Q4_0: (bp.schemes.Q4_0, 2),
-    Type.Q4_1: (QuantScheme("uint4", (1, 32), "q4_1", store="halves"), 4),
-    Type.Q5_0: (QuantScheme("int5", (1, 32), "float16", store="halves"), 2),
-    Type.Q5_1: (QuantScheme("uint5", (1, 32), "q4_1", store="halves"), 4),
-    Type.Q8_0: (bp.schemes.Q8_0, 2),
-    Type.Q2_K: (QuantScheme("uint2", (1, 256), "q2_k", store="planes"), 16),
-    Type.Q3_K: (QuantScheme("int3", (1, 256), "q3_k", store="planes"), 0),
-    Type.Q4_K: (QuantScheme("uint4", (1, 256), "q4_k", store="planes"), 16),
-    Type.Q5_K: (QuantScheme("uint5", (1, 256), "q4_k", store="planes"), 16),
-    Type.Q6_K: (QuantScheme("int6", (1, 256), "q6_k", store="planes"), 0),
-    Type.IQ4_NL: (QuantScheme("iq4", (1, 32), "float16", store="halves"), 2),
-    Type.IQ4_XS: (QuantScheme("iq4", (1, 256), "iq4_xs", store="runs"), 8),
-    Type.MXFP4: (dataclasses.replace(bp.schemes.MXFP4, store="halves"), 1),
+# The byte at which a block's values start. The rest of it is its scales.
+_STARTS = {
+    Type.Q4_0: 2,
+    Type.Q4_1: 4,
+    Type.Q5_0: 2,
+    Type.Q5_1: 4,
+    Type.Q8_0: 2,
+    Type.Q2_K: 16,
+    Type.Q3_K: 0,
+    Type.Q4_K: 16,
+    Type.Q5_K: 16,
+    Type.Q6_K: 0,
+    Type.IQ4_NL: 2,
+    Type.IQ4_XS: 8,
+    Type.MXFP4: 1,
 }
-SCHEMES = {kind: scheme for kind, (scheme, _) in _TYPES.items()}
+SCHEMES = {kind: GGUF[kind.name] for kind in _STARTS}
 
 
 def viewed(data: Any, dtype: str) -> Any:
@@ -39,7 +37,7 @@ def viewed(data: Any, dtype: str) -> Any:
 
 def parted(data: Any, kind: Type) -> tuple[Any, Any]:
     """The values and the scales, by block. They are views, but for the scales of Q2_K."""
-    (scheme, start), (width, size) = _TYPES[kind], GGML_QUANT_SIZES[kind]
+    scheme, start, (width, size) = SCHEMES[kind], _STARTS[kind], GGML_QUANT_SIZES[kind]
     blocks = data.reshape(*data.shape[:-1], data.shape[-1] // size, size)
     end = start + scheme.values_shape((width,))[0]
     values = viewed(blocks, scheme.values_dtype)[..., start:end]
