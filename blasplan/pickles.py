@@ -6,16 +6,19 @@ private module has to stay where it is.
 
 import copyreg
 import dataclasses
+import functools
+import pickle
 import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
-from .arrays import Quantized
+from .arrays.quantized import Quantized, arrays_of, require_scheme, unchecked
 from .core import errors
-from .core.dtypes import BY_NAME
+from .core.dtypes import BY_NAME, name_of
 from .core.views import Layout
-from .operands.hooks import Packed
+from .operands.hooks import Packed, stored
+from .operands.safe_loading import allow_in_torch_load
 from .operands.schemes import QuantScheme
 from .operands.spec import Spec
 from .operands.wrappers import Oriented
@@ -45,8 +48,10 @@ def _with_slots(cls: type) -> Callable[..., Any]:
 
 
 def _quantized(shape: tuple[int, ...], **parts: Any) -> Any:
-    """Nothing is checked, as a loader may still be moving the arrays."""
-    return _with_slots(Quantized)(_packed=Packed(**parts), shape=shape)
+    """The arrays are not checked, as a loader may still be moving them."""
+    packed = Packed(**parts)
+    require_scheme(packed.scheme)
+    return unchecked(arrays_of(packed), packed.scheme, name_of(packed.dtype), tuple(shape))
 
 
 def _typed(x: Any) -> Fields:
@@ -102,7 +107,7 @@ _KINDS: dict[str, tuple[type, Callable[[Any], Fields], Callable[..., Any]]] = {
     "plan": (Plan, _plan_fields, _plan),
     "scheme": (QuantScheme, dataclasses.asdict, QuantScheme),
     "spec": (Spec, _slots, _with_slots(Spec)),
-    "quantized": (Quantized, lambda q: {"shape": q.shape, **q._packed._asdict()}, _quantized),
+    "quantized": (Quantized, lambda q: {"shape": q.shape, **stored(q)._asdict()}, _quantized),
     "packed": (Packed, Packed._asdict, Packed),
     "wrapper": (Oriented, _slots, Oriented),
 }
@@ -112,6 +117,16 @@ def load_2(kind: str, fields: Fields) -> Any:
     return _KINDS[kind][2](**fields)
 
 
+@functools.wraps(load_2)  # torch finds it under the name that pickles hold
+def _load_weights(kind: str, fields: Fields) -> Any:
+    """What `torch.load` calls by default. A plan is no mere data: loading one compiles kernels."""
+    if kind not in ("quantized", "scheme"):
+        raise pickle.UnpicklingError(
+            f"of blasplan's objects only a Quantized and a scheme count as weights, not a {kind!r}"
+        )
+    return load_2(kind, fields)
+
+
 def _reduce(x: Any) -> tuple[Any, ...]:
     kind = next(kind for kind, (cls, *_) in _KINDS.items() if type(x) is cls)
     return load_2, (kind, _KINDS[kind][1](x))
@@ -119,6 +134,7 @@ def _reduce(x: Any) -> tuple[Any, ...]:
 
 for _cls, *_ in _KINDS.values():
     copyreg.pickle(_cls, _reduce)
+allow_in_torch_load(_load_weights)
 
 # Pickles of the first form name these. Those under `operands` and `arrays` are still in place.
 _FIRST_FORM: dict[str, dict[str, Any]] = {

@@ -6,7 +6,8 @@ import cupy
 import cupy_backends.cuda.stream
 
 from ..core.dtypes import BY_NAME
-from .libraries import ArrayView, Shortcuts, element_strides, register_array_library
+from .libraries import ArrayView, Methods, Shortcuts, element_strides, moved, register_array_library
+from .transfers import as_integers
 
 
 class _Handle:
@@ -40,6 +41,10 @@ def _empty(like: Any, shape: tuple[int, ...], dtype: str, stream: int | None) ->
     return cupy.ndarray(shape, wanted.numpy)
 
 
+def _select(x: Any, index: tuple[Any, ...]) -> Any:
+    return as_integers(x)[index].view(x.dtype)
+
+
 def _stream(device: int) -> Any:
     return cupy.cuda.get_current_stream(device).ptr
 
@@ -60,6 +65,7 @@ register_array_library(
     empty=_empty,
     stream=_stream,
     release=_release,
+    methods=Methods(_select, moved),
     shortcuts=Shortcuts(
         has_attributes=True, stream=cupy_backends.cuda.stream.__pyx_capi__.get("get_stream_ptr")
     ),

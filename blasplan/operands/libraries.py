@@ -1,5 +1,6 @@
 """The interface between blasplan and an array library, with NumPy's side of it."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from ..core.dtypes import BY_NAME
 from ..core.errors import Refusal, UnsupportedError
 from .extensions import load_extensions_for
 from .hooks import learnt
+from .transfers import transferred
 
 # Inside blasplan a device is a GPU's ordinal or one of these.
 HOST = -1
@@ -57,6 +59,13 @@ class Shortcuts(NamedTuple):
     empty_strided: Callable[[Any, tuple[int, ...], tuple[int, ...], str], Any] | None = None
 
 
+class Methods(NamedTuple):
+    """What a `Quantized` does to each of its arrays, whatever their types."""
+
+    select: Callable[[Any, tuple[Any, ...]], Any]  # (x, index)
+    move: Callable[[Any, Any, bool], Any]  # (x, device, non_blocking)
+
+
 class Library(NamedTuple):
     array_type: type
     view: Callable[[Any], ArrayView]
@@ -67,6 +76,7 @@ class Library(NamedTuple):
     interceptor: Interceptor | None
     release: Callable[[int], None] | None
     shortcuts: Shortcuts
+    methods: Methods | None
 
 
 _libraries: dict[type, Library] = {}
@@ -84,6 +94,7 @@ def register_array_library(
     interceptor: Interceptor | None = None,
     release: Callable[[int], None] | None = None,
     shortcuts: Shortcuts | None = None,
+    methods: Methods | None = None,
 ) -> None:
     """Make instances of `array_type`, and of its subclasses, usable as arrays.
 
@@ -101,7 +112,7 @@ def register_array_library(
         raise TypeError(f"array_type must be a class, not {array_type!r}")
     _libraries[array_type] = Library(
         array_type, view, empty, stream, is_lazy, written, interceptor, release,
-        shortcuts or Shortcuts(),
+        shortcuts or Shortcuts(), methods,
     )  # fmt: skip
     learnt.clear()
 
@@ -165,4 +176,13 @@ def _empty(like: Any, shape: tuple[int, ...], dtype: str, stream: int | None) ->
     return np.empty(shape, BY_NAME[dtype].numpy)
 
 
-register_array_library(np.ndarray, view=_view, empty=_empty)
+def moved(x: Any, device: Any, non_blocking: bool = False) -> Any:
+    """A NumPy or CuPy array on `device`, in whichever of the two libraries serves that."""
+    source = HOST if isinstance(x, np.ndarray) else x.data.device_id
+    target = device_index(device)
+    return x if target == source else transferred(x, None if target == HOST else target)
+
+
+register_array_library(
+    np.ndarray, view=_view, empty=_empty, methods=Methods(operator.getitem, moved)
+)

@@ -20,9 +20,22 @@ class Tracer(Protocol):
     def outside(self, function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
         """Calls a function where the compiler does not look."""
 
+    def methods(self, x: Any) -> Any:
+        """The `Methods` of the library of `x`, if the compiler can follow them, or else None."""
 
+
+def constant(function: Callable[P, R]) -> Callable[P, R]:
+    """torch.compile runs such a function on constants and keeps the result, without tracing it."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@constant
 def _is_first_traced() -> bool:
-    """A call that is traced may be the first of all, before any array has loaded an extension."""
+    """A call that is traced may be the first of all, before any array has loaded an extension.
+
+    If it is traced twice, before and after that, it takes the same path both times, as it must.
+    """
     guards = sys.modules.get("torch._guards")  # which another thread may still be importing
     if guards is None or not hasattr(guards, "TracingContext"):
         return False
@@ -31,10 +44,6 @@ def _is_first_traced() -> bool:
     load_extension("torch")
     return True
 
-
-# torch.compile runs such a function, and does not trace it. So a call that it traces twice, before
-# and after the extension is loaded, takes the same path both times, as it must.
-vars(_is_first_traced)["_dynamo_marked_constant"] = True
 
 _tracer: Tracer | None = None
 _is_tracing: Callable[[], object] = _is_first_traced
@@ -52,6 +61,11 @@ def register_tracer(
 def tracer() -> Tracer | None:
     """Who must take this call, if anyone."""
     return _tracer if _is_tracing() or _is_watching() else None
+
+
+def is_traced() -> bool:
+    """Whether a compiler is tracing this very line, and arrays are only its stand-ins."""
+    return bool(_is_tracing())
 
 
 def untraced(function: Callable[P, R]) -> Callable[P, R]:

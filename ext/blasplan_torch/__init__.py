@@ -13,6 +13,7 @@ from blasplan.operands.tracing import register_tracer
 from . import memory, reading, subclasses
 from .activations import ACTIVATIONS
 from .eager import check, intercept, wants
+from .methods import METHODS
 
 __all__: list[str] = []
 
@@ -29,6 +30,9 @@ class _Tracer:
         from .compiling import outside_the_graph
 
         return outside_the_graph(function, args, kwargs)
+
+    def methods(self, x: Any) -> Any:
+        return METHODS if isinstance(x, torch.Tensor) else None
 
 
 register_tracer(
@@ -48,6 +52,7 @@ bp.register_array_library(
     written=torch._C._increment_version,
     interceptor=bp.Interceptor(operator.attrgetter("requires_grad"), wants, intercept, check),
     release=memory.release,
+    methods=METHODS,
     shortcuts=Shortcuts(
         is_ordinary=subclasses.is_ordinary,
         bounds=reading.bounds(),
