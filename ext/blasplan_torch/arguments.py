@@ -11,6 +11,7 @@ from blasplan.problem.arguments import Options
 from blasplan.problem.roles import ROLES
 
 from .memory import on_stream
+from .packed import Operand, PackedOperand
 from .subclasses import BARE
 
 OPTIONS = tuple(name for name in Options._fields if name != "activation_grad")
@@ -57,13 +58,15 @@ def obstacles(given: dict[str, Any]) -> list[str]:
     ]
 
 
-def autocasts(a: Tensor, given: dict[str, Any], plan: bp.Plan | None) -> bool:
+def autocasts(a: Operand, given: dict[str, Any], plan: bp.Plan | None) -> bool:
     """Whether autocast applies. The types of a plan are fixed, and so are those of `out`."""
     return plan is None and "out" not in given and torch.is_autocast_enabled(a.device.type)
 
 
 def _autocast(x: Any, stream: Any) -> Any:
     if not (isinstance(x, Tensor) and x.dtype in _AUTOCAST_TYPES):
+        if isinstance(x, PackedOperand) and x.dtype in _AUTOCAST_TYPES:
+            return x.standing_for(torch.get_autocast_dtype(x.device.type))
         return x
     dtype = torch.get_autocast_dtype(x.device.type)
     if stream is None or x.dtype == dtype:
@@ -71,7 +74,7 @@ def _autocast(x: Any, stream: Any) -> Any:
     return on_stream(stream, x.device, x.to, dtype)
 
 
-def autocast(a: Tensor, b: Tensor, given: dict[str, Any]) -> tuple[Tensor, Tensor, dict[str, Any]]:
+def autocast(a: Operand, b: Operand, given: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
     stream = given.get("stream")
     cast = {name: _autocast(x, stream) if name in ADDENDS else x for name, x in given.items()}
     return _autocast(a, stream), _autocast(b, stream), cast

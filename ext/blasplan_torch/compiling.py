@@ -9,6 +9,7 @@ from torch import Tensor
 
 import blasplan as bp
 
+from . import ops, packed, packed_ops
 from .activations import registered_name
 from .arguments import (
     ADDENDS,
@@ -22,7 +23,7 @@ from .arguments import (
     oriented,
     peel,
 )
-from .ops import call_matmul, dtype_name, takes
+from .ops import dtype_name, takes
 from .subclasses import is_ordinary
 
 _NUMBERS = (*SCALARS, *OPTIONS, "out_scale")
@@ -61,9 +62,15 @@ def _needs_reading(cls: type) -> bool:
     return not (is_ordinary(cls) or hasattr(cls, "__tensor_flatten__"))
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_quantized(cls: type) -> bool:
+    """Or a subclass that is stored in the same way."""
+    return bp.stored.dispatch(cls) is bp.stored.dispatch(bp.Quantized)
+
+
 @torch.compiler.disable(  # type: ignore[untyped-decorator]
-    reason="only a product of plain tensors with c, bias, alpha, beta and out is an operator, "
-    "and a plan's must be as planned"
+    reason="only a product of tensors or Quantized with c, bias, alpha, beta and a plain out is an "
+    "operator, and a plan's must be plain and as planned"
 )
 def outside_the_graph(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     # A NumPy scalar that has been through a graph comes out of it as an array.
@@ -93,10 +100,16 @@ def _call_operator(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | No
     given = completed(arguments, plan)
     (flag_a, left), (flag_b, right) = peel(a, _unwrap), peel(b, _unwrap)
     out = given.get("out")
-    arrays = [left, right, *[given[name] for name in (*ADDENDS, "out") if name in given]]
+    if plan is None:  # a plan does not say what its schemes are
+        left = packed.from_traced(left, flag_a) if _is_quantized(type(left)) else left
+        right = packed.from_traced(right, flag_b) if _is_quantized(type(right)) else right
+    frozen = packed.arrays_in(left, right)
+    arrays = [x for x in (left, right) if not isinstance(x, packed.PackedOperand)]
+    arrays += [*frozen, *[given[name] for name in (*ADDENDS, "out") if name in given]]
     needs_grad = needs_gradient(*arrays)
     if (
         not all(isinstance(x, Tensor) for x in arrays)
+        or needs_gradient(*frozen)
         or any(_needs_reading(type(x)) for x in (*arrays, *_scalar_tensors(given)))
         or (plan is not None and (flag_a, flag_b) != (plan.trans_a, plan.trans_b))
         or (plan is not None and not _is_as_planned(plan, {**arguments, "a": left, "b": right}))
@@ -106,14 +119,15 @@ def _call_operator(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | No
     for name in SCALARS:
         if _is_numpy_scalar(given.get(name)):
             given = {**given, name: torch.as_tensor(given[name], device="cpu"), "by_value": True}
-    left, right = oriented(flag_a, left), oriented(flag_b, right)
+    left = oriented(flag_a, left) if isinstance(left, Tensor) else left
+    right = oriented(flag_b, right) if isinstance(right, Tensor) else right
     if autocasts(left, given, plan):
         left, right, given = autocast(left, right, given)
     if out is not None:
         given = {"out_dtype": out.dtype, **given}
     if not takes(left, right, given):
         return None
-    result = call_matmul(left, right, given, needs_grad)
+    result = (packed_ops if frozen else ops).call_matmul(left, right, given, needs_grad)
     if out is None:
         return result
     return out.copy_(result) if (result.shape, result.dtype) == (out.shape, out.dtype) else None

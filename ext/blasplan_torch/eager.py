@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 import blasplan as bp
 
-from . import gradients, ops, products
+from . import gradients, ops, packed, packed_gradients, packed_ops, products
 from .activations import name_of
 from .arguments import (
     ADDENDS,
@@ -76,21 +76,21 @@ def _apply(*inputs: Any) -> Any:
 
 
 def _resolved(x: Any, name: str) -> Any:
-    """An operand as a tensor, or as a `Packed` if it is quantized."""
+    """An operand as a tensor, or as a `PackedOperand` if it is quantized."""
     flag, parent = peel(x, bp.unwrap_op)
     if len(_APPLY_HOOKS) > 1:
         parent = bp.apply_operand(x, flag, name)
     if type(parent) not in BARE:
         storage = bp.stored(parent)
         if isinstance(storage, bp.Packed):
-            return storage
+            return packed.from_storage(storage, flag)
         parent = storage.array
     return parent if flag == "N" else oriented(flag, parent)
 
 
 def _tensors(*values: Any) -> list[Tensor]:
     """The tensors among these values, and inside those that are containers."""
-    found = [x if isinstance(x, bp.Packed) else bp.stored(x) for x in values]
+    found = [bp.stored(x) for x in values]
     parts = [part for x in found for part in (x.arrays.values() if isinstance(x, bp.Packed) else x)]
     return [part for part in parts if isinstance(part, Tensor)]
 
@@ -120,8 +120,12 @@ def _has_tangent(*tensors: Tensor) -> bool:
     return any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
 
 
-def _suits_operator(a: Tensor, b: Tensor, given: dict[str, Any]) -> bool:
+def _suits_operator(a: packed.Operand, b: packed.Operand, given: dict[str, Any]) -> bool:
     return all(type(x) in BARE for x in _tensors(a, b, *given.values())) and ops.takes(a, b, given)
+
+
+def _holds_tensors(x: Any) -> bool:
+    return all(isinstance(array, Tensor) for array in packed.arrays_in(x) or [x])
 
 
 def check(x: Tensor, function: str) -> None:
@@ -144,9 +148,14 @@ def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -
     given = completed(arguments, plan)
     left, right = _resolved(a, "a"), _resolved(b, "b")
     is_plain = isinstance(left, Tensor) and isinstance(right, Tensor)
-    if is_plain and _is_autocast_enabled() and autocasts(left, given, plan):
+    if not is_plain:
+        if not (_holds_tensors(left) and _holds_tensors(right)):
+            return bypass(function, a, b, **arguments)  # which refuses a Spec
+        if needs_gradient(*packed.arrays_in(left, right)):
+            packed_gradients.refuse()
+    if _is_autocast_enabled() and autocasts(left, given, plan):
         a, b, arguments = left, right, given = autocast(left, right, given)
-    hindrances = obstacles(given) if is_plain else ["a quantized operand"]
+    hindrances = obstacles(given)
     if hindrances and needs_gradient(*_tensors(left, right, *given.values())):
         raise bp.UnsupportedError(
             bp.Refusal.GRADIENT,
@@ -161,7 +170,8 @@ def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -
     needs_grad = needs_gradient(left, right, c, bias)
     if _count_modes() and plan is None and not hindrances and _suits_operator(left, right, given):
         # A mode sees only operators. Selective checkpointing can then keep the result.
-        return ops.call_matmul(left, right, given, needs_grad)
+        return (ops if is_plain else packed_ops).call_matmul(left, right, given, needs_grad)
     if needs_grad:
-        return _apply(left, right, c, bias, (function, (a, b), arguments, given))
+        apply = _apply if is_plain else packed_gradients.apply
+        return apply(left, right, c, bias, (function, (a, b), arguments, given))
     return bypass(function, a, b, **arguments)

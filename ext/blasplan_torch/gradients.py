@@ -16,7 +16,7 @@ from . import ops, products
 from .arguments import ADDENDS, OPTIONS
 
 
-def save(ctx: Any, a: Tensor, b: Tensor, aux: Tensor | None, given: dict[str, Any]) -> None:
+def save(ctx: Any, a: Any, b: Any, aux: Tensor | None, given: dict[str, Any]) -> None:
     """Keep what `backward` needs of a call with the arguments `given`."""
     kept: dict[str, Any] = {}
     scalars = []
@@ -34,12 +34,20 @@ def save(ctx: Any, a: Tensor, b: Tensor, aux: Tensor | None, given: dict[str, An
     ctx.save_for_backward(a, b, aux, *scalars)
 
 
-def _conjugate(scalar: Any) -> Any:
+def conjugate(scalar: Any) -> Any:
     return scalar.conj().reshape(()) if isinstance(scalar, Tensor) else scalar.conjugate()
 
 
-def _cast(grad: Tensor, dtype: torch.dtype) -> Tensor:
+def cast(grad: Tensor, dtype: torch.dtype) -> Tensor:
     return (grad.real if grad.is_complex() and not dtype.is_complex else grad).to(dtype)
+
+
+def of_term(grad: Tensor, form: tuple[torch.Size, torch.dtype], factor: Any = None) -> Tensor:
+    """The gradient of `c` or `bias`, which has this shape and dtype."""
+    total, dtype = grad.sum_to_size(form[0]), form[1]
+    if factor is not None:
+        total = total * conjugate(factor)
+    return (total.real if total.is_complex() and not dtype.is_complex else total).to(dtype)
 
 
 def _batch_into_k(x: Tensor, y: Tensor, batch: torch.Size) -> tuple[Tensor, Tensor]:
@@ -84,18 +92,18 @@ def _gradient(
         out = calls.product(x, y, **options)
     else:  # the forward product's compute mode may not suit these types
         stored = (y if y.is_complex() else x).dtype if x.is_complex() or y.is_complex() else dtype
-        out = _cast(calls.product(x, y, **options | {"compute": None}, out_dtype=stored), dtype)
+        out = cast(calls.product(x, y, **options | {"compute": None}, out_dtype=stored), dtype)
     if flipped:
         out = out.mT
     return out.reshape(like.shape) if is_broadcast else out, total
 
 
-def _in_memory(grad: Tensor) -> Tensor:
+def in_memory(grad: Tensor) -> Tensor:
     """A derivative that is known to be zero, as the second of `abs` is, comes without memory."""
     return grad.clone() if grad._is_zerotensor() else grad
 
 
-def _before_activation(grad: Tensor, aux: Tensor | None, name: str, calls: ModuleType) -> Any:
+def before_activation(grad: Tensor, aux: Tensor | None, name: str, calls: ModuleType) -> Any:
     if aux is None:
         raise bp.UnsupportedError(
             bp.Refusal.GRADIENT, f"the gradient of a fused {name} needs keep_aux=True"
@@ -125,16 +133,16 @@ def backward(
     needs_a, needs_b, needs_c, needs_bias, *_ = ctx.needs_input_grad
     grad_a = grad_b = grad_c = grad_bias = None
     if grad is not None and "activation" in kept:
-        grad = _before_activation(_in_memory(grad), aux, kept["activation"], calls)
+        grad = before_activation(in_memory(grad), aux, kept["activation"], calls)
     if grad_aux is not None:
         grad = grad_aux if grad is None else grad + grad_aux
     if grad is None:
         return None, None, None, None
-    grad = _in_memory(grad)
+    grad = in_memory(grad)
     options = {}
     for name in ("alpha", "by_value", "compute", "max_workspace"):
         if name in kept:
-            options[name] = _conjugate(kept[name]) if name == "alpha" else kept[name]
+            options[name] = conjugate(kept[name]) if name == "alpha" else kept[name]
 
     left, right, full = a, b, grad
     if has_vector := a.ndim == 1 or b.ndim == 1:
@@ -161,17 +169,17 @@ def backward(
         grad_a = None if grad_a is None else grad_a.reshape(a.shape)
         grad_b = None if grad_b is None else grad_b.reshape(b.shape)
     if needs_c:
-        grad_c = grad.sum_to_size(kept["c"][0])
-        grad_c = _cast(
-            grad_c * _conjugate(kept["beta"]) if "beta" in kept else grad_c, kept["c"][1]
-        )
+        grad_c = of_term(grad, kept["c"], kept.get("beta"))
     if needs_bias:
-        grad_bias = _cast(grad.sum_to_size(kept["bias"][0]), kept["bias"][1])
+        grad_bias = of_term(grad, kept["bias"])
     return grad_a, grad_b, grad_c, grad_bias
 
 
-def _save_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    a, b, c, bias, alpha_array, beta_array, alpha, beta, keep_aux, *rest = inputs
+def operator_call(
+    ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]
+) -> tuple[Tensor | None, dict[str, Any]]:
+    """The `aux` and the arguments to save of an operator's call. It also marks the outputs."""
+    _, _, c, bias, alpha_array, beta_array, alpha, beta, keep_aux, *rest = inputs
     given = dict(zip((*OPTIONS, "by_value"), rest, strict=True), c=c, bias=bias)
     given["by_value"] = None if alpha_array is None else given["by_value"]
     given["alpha"] = alpha if alpha_array is None else alpha_array
@@ -180,12 +188,20 @@ def _save_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
         ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
     aux = output[0] if given["activation"] == "relu" else output[1]
-    save(ctx, a, b, aux if keep_aux else None, given)
+    return aux if keep_aux else None, given
+
+
+def _save_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    save(ctx, inputs[0], inputs[1], *operator_call(ctx, inputs, output))
+
+
+def refuse_scalars(needs: tuple[bool, ...]) -> None:
+    if any(needs):
+        raise bp.UnsupportedError(bp.Refusal.GRADIENT, "alpha and beta have no gradient")
 
 
 def _operator_backward(ctx: Any, grad: Any, grad_aux: Any) -> tuple[Tensor | None, ...]:
-    if any(ctx.needs_input_grad[4:]):
-        raise bp.UnsupportedError(bp.Refusal.GRADIENT, "alpha and beta have no gradient")
+    refuse_scalars(ctx.needs_input_grad[4:])
     grads = backward(ctx, ctx.saved_tensors, grad, grad_aux, ops)
     return grads + (None,) * (len(ctx.needs_input_grad) - len(grads))
 

@@ -13,7 +13,13 @@ from .activations import name_of
 from .arguments import OPTIONS, SCALARS
 from .bypass import bypass
 from .dtypes import BY_NAME, NAMES, result_dtype
+from .packed import Operand
 
+INPUTS = (
+    "Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? alpha_array, Tensor? beta_array, "
+    "Scalar? alpha, Scalar? beta, bool keep_aux, str? activation, ScalarType out_dtype, "
+    "str? compute, bool fast_accum, str? strategy, int? max_workspace, bool by_value"
+)
 _SCHEMA_TYPES: dict[str, Any] = {
     **dict.fromkeys(SCALARS, (Tensor, int, float, complex)),
     "compute": str,
@@ -29,15 +35,7 @@ def _scalar(array: Tensor | None, number: Any, by_value: bool) -> Any:
     return array.item() if by_value and array.is_cpu else array
 
 
-@torch.library.custom_op(
-    "blasplan::matmul",
-    mutates_args=(),
-    schema="(Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? alpha_array, Tensor? beta_array, "
-    "Scalar? alpha, Scalar? beta, bool keep_aux, str? activation, ScalarType out_dtype, "
-    "str? compute, bool fast_accum, str? strategy, int? max_workspace, bool by_value=False) "
-    "-> (Tensor, Tensor)",
-)
-def matmul(*inputs: Any) -> tuple[Tensor, Tensor]:
+def run(*inputs: Any) -> tuple[Tensor, Tensor]:
     """`bp.matmul`, giving the result and, if it is to be kept, aux.
 
     With `by_value`, a scalar's array on the host stands for the number in it. That is how the
@@ -61,8 +59,7 @@ def matmul(*inputs: Any) -> tuple[Tensor, Tensor]:
     return out, a.new_empty(0) if aux is None else aux
 
 
-@matmul.register_fake
-def _(*inputs: Any) -> tuple[Tensor, Tensor]:
+def fake(*inputs: Any) -> tuple[Tensor, Tensor]:
     a, b, keep_aux, activation, dtype = *inputs[:2], *inputs[8:11]
     torch._check(
         a.shape[-1] == b.shape[-2:][0],
@@ -74,6 +71,12 @@ def _(*inputs: Any) -> tuple[Tensor, Tensor]:
     return out, a.new_empty(0)
 
 
+matmul = torch.library.custom_op(
+    "blasplan::matmul", run, mutates_args=(), schema=f"({INPUTS}=False) -> (Tensor, Tensor)"
+)
+matmul.register_fake(fake)
+
+
 def dtype_name(a: torch.dtype, b: torch.dtype, out_dtype: Any) -> str:
     """The result's type, or "" if there is none, in a form that the compiler keeps as it is."""
     try:
@@ -82,7 +85,7 @@ def dtype_name(a: torch.dtype, b: torch.dtype, out_dtype: Any) -> str:
         return ""
 
 
-def takes(a: Tensor, b: Tensor, given: dict[str, Any]) -> bool:
+def takes(a: Operand, b: Operand, given: dict[str, Any]) -> bool:
     """Whether the operator's schema can hold these values of its arguments."""
     for name, types in _SCHEMA_TYPES.items():
         if name in given and not isinstance(given[name], types):
@@ -90,12 +93,10 @@ def takes(a: Tensor, b: Tensor, given: dict[str, Any]) -> bool:
     return dtype_name(a.dtype, b.dtype, given.get("out_dtype")) != ""
 
 
-def call_matmul(a: Tensor, b: Tensor, given: dict[str, Any], keep_aux: bool) -> Tensor:
-    """The operator, with the keyword arguments of `bp.matmul`, and perhaps `by_value`."""
+def other_inputs(a: Operand, b: Operand, given: dict[str, Any], keep_aux: bool) -> tuple[Any, ...]:
+    """Those after the operands, from the keywords of `bp.matmul` and perhaps `by_value`."""
     scalars = [given.get(name) for name in SCALARS]
-    out: Tensor = matmul(
-        a,
-        b,
+    return (
         given.get("c"),
         given.get("bias"),
         *[x if isinstance(x, Tensor) else None for x in scalars],
@@ -108,7 +109,11 @@ def call_matmul(a: Tensor, b: Tensor, given: dict[str, Any], keep_aux: bool) -> 
         given.get("strategy"),
         given.get("max_workspace"),
         given.get("by_value", False),
-    )[0]
+    )
+
+
+def call_matmul(a: Tensor, b: Tensor, given: dict[str, Any], keep_aux: bool) -> Tensor:
+    out: Tensor = matmul(a, b, *other_inputs(a, b, given, keep_aux))[0]
     return out
 
 

@@ -38,7 +38,7 @@ def aux_dtype(result: torch.dtype) -> torch.dtype:
     return result if result.itemsize > 1 else torch.bfloat16
 
 
-def new_aux(a: Tensor, b: Tensor, result: torch.dtype) -> Any:
+def new_aux(a: Any, b: Any, result: torch.dtype) -> Any:
     """As `bp.empty_aux`, but before the result exists."""
     return empty(a, _known_result_shape(a.shape, b.shape), NAMES[aux_dtype(result)])
 

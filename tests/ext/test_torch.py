@@ -40,7 +40,7 @@ def test_quantized_operands_have_no_gradient(torch_lib):
     x, w = tensors(torch_lib, "float32", (3, 32), (8, 32))
     assert refusal(bp.quantize, w, bp.schemes.INT8_ROW) is bp.Refusal.GRADIENT
     q = bp.quantize(w.detach(), bp.schemes.INT8_ROW)
-    assert refusal(bp.matmul, x, bp.transpose(q)) is bp.Refusal.GRADIENT
+    assert bp.matmul(x, bp.transpose(q)).requires_grad
     q.scales.requires_grad_()
     assert refusal(bp.matmul, x.detach(), Flipped(q)) is bp.Refusal.GRADIENT
 
