@@ -10,11 +10,11 @@ import pytest
 import blasplan as bp
 
 from .. import reference as ref
-
-gguf = pytest.importorskip("gguf")
+from ..gguf_files import blasplan_gguf, gguf, random_blocks, write
 
 QUANTIZED = ["Q4_0", "Q8_0", "MXFP4"]
 PLAIN = ["F16", "BF16", "F32", "F64"]
+UNKNOWN = ["IQ2_XXS", "TQ1_0"]
 SHAPES = {"matrix": (24, 96), "experts": (3, 5, 64), "one block": (7, 32), "vector": (64,)}
 
 
@@ -30,25 +30,14 @@ def encoded(name, shape):
     return gguf.quantize(weights(shape), gguf.GGMLQuantizationType[name])
 
 
-def write(path, arrays, order="LITTLE"):
-    """Each key of `arrays` starts with the name of its type."""
-    writer = gguf.GGUFWriter(path, "llama", endianess=gguf.GGUFEndian[order])
-    for name, array in arrays.items():
-        writer.add_tensor(name, array, raw_dtype=gguf.GGMLQuantizationType[name.split()[0]])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
-
-
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     arrays = {
         f"{name} {label}": encoded(name, shape)
-        for name in (*QUANTIZED, *PLAIN, "Q4_1", "Q5_0")
+        for name in (*QUANTIZED, *PLAIN)
         for label, shape in SHAPES.items()
     }
+    arrays |= {f"{name} matrix": random_blocks(name, (4, 256)) for name in UNKNOWN}
     return write(tmp_path_factory.mktemp("gguf") / "weights.gguf", arrays)
 
 
@@ -107,22 +96,21 @@ def test_the_mapped_file_is_read_in_place(tensors, kind):
 
 @pytest.mark.parametrize("kind", QUANTIZED)
 def test_gguf_reads_what_blasplan_quantizes(lib, kind):
-    from blasplan_gguf import SCHEMES
-
     kind = gguf.GGMLQuantizationType[kind]
-    q = bp.quantize(lib.array(weights((6, 96))), SCHEMES[kind])
+    q = bp.quantize(lib.array(weights((6, 96))), blasplan_gguf.SCHEMES[kind])
     parts = [lib.host(x).view(np.uint8).reshape(6, 3, -1) for x in (q.scales, q.values)]
     numbers = gguf.dequantize(np.concatenate(parts, -1).reshape(6, -1), kind)
     assert np.array_equal(lib.host(bp.dequantize(q)), numbers)
 
 
-@pytest.mark.parametrize("kind", ["Q4_1", "Q5_0"])
+@pytest.mark.parametrize("kind", UNKNOWN)
 def test_other_types_are_refused_by_name(tensors, kind):
-    tensor, x = tensors[f"{kind} matrix"], np.ones(96, np.float32)
+    tensor, x = tensors[f"{kind} matrix"], np.ones(256, np.float32)
     assert not bp.supported(tensor, x)
-    with pytest.raises(bp.UnsupportedError, match=f"'{kind} matrix' is {kind}") as refused:
-        bp.matmul(tensor, x)
-    assert refused.value.reason is bp.Refusal.SCHEME
+    for call in (partial(bp.matmul, tensor, x), partial(blasplan_gguf.load, tensor, like=x)):
+        with pytest.raises(bp.UnsupportedError, match=f"'{kind} matrix' is {kind}") as refused:
+            call()
+        assert refused.value.reason is bp.Refusal.SCHEME
 
 
 @pytest.mark.parametrize("kind", PLAIN)
@@ -144,7 +132,8 @@ def test_a_big_endian_file_is_refused_wherever_its_bytes_go(lib, big_endian, kin
         (tensor._replace(data=lib.array(mislabelled)), lib.array(x)),
     ):
         assert not bp.supported(w, vector)
-        for call in (partial(bp.matmul, w, vector), partial(bp.dequantize, w)):
+        loading = partial(blasplan_gguf.load, tensor, like=vector)
+        for call in (partial(bp.matmul, w, vector), partial(bp.dequantize, w), loading):
             with pytest.raises(bp.UnsupportedError, match=f"'{kind}'.*byte order") as refused:
                 call()
             assert refused.value.reason is bp.Refusal.DTYPE
