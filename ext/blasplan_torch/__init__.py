@@ -12,10 +12,12 @@ from blasplan.operands.tracing import register_tracer
 
 from . import memory, reading, subclasses
 from .activations import ACTIVATIONS
+from .checkpoints.loading import load_checkpoint
 from .eager import check, intercept, wants
+from .linear import Linear
 from .methods import METHODS
 
-__all__: list[str] = []
+__all__ = ["Linear", "load_checkpoint"]
 
 
 class _Tracer:

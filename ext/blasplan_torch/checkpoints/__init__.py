@@ -1,0 +1,1 @@
+"""Checkpoints as people download them. `methods` lists the formats; `loading` fills a model."""

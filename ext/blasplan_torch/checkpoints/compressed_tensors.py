@@ -1,0 +1,147 @@
+"""compressed-tensors: signed integers, packed along K or one to a byte, and FP8."""
+
+import torch
+from torch import Tensor
+
+import blasplan as bp
+
+from .layer import (
+    FLOATS,
+    FP8,
+    INDICES,
+    WORDS,
+    Config,
+    Layer,
+    Repacked,
+    blocks,
+    extents,
+    group_size,
+    mapping,
+    matches,
+    one_of,
+    refuse,
+)
+from .packing import floats, integers, unpacked
+
+PARTS = "weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx"
+_PACKED = "pack-quantized"
+_FORMATS = _PACKED, "float-quantized", "int-quantized", "naive-quantized"
+
+
+def _closeness(group: Config, name: str) -> int:
+    """A target that names a layer counts for more than a pattern, and that more than a class."""
+    targets = group.get("targets") or []
+    if not isinstance(targets, list) or not all(isinstance(target, str) for target in targets):
+        raise ValueError(f"targets is {targets!r}, but must be a list of names")
+    if not name:
+        return 0
+    patterns = [target[3:] for target in targets if target.startswith("re:")]
+    is_matched = any(matches(pattern, name) for pattern in patterns)
+    return 3 if name in targets else 2 if is_matched else int("Linear" in targets)
+
+
+def _candidates(config: Config, name: str) -> dict[str, Config]:
+    """The groups that may hold this layer. Without its name, that is all of them."""
+    given = mapping(config.get("config_groups"), "config_groups")
+    groups = {key: group for key, group in given.items() if mapping(group, key).get("weights")}
+    if not groups:
+        raise ValueError("none of the config_groups has quantized weights")
+    ranks = {key: _closeness(group, name) for key, group in groups.items()}
+    return {key: group for key, group in groups.items() if ranks[key] == max(ranks.values())}
+
+
+def _block(weights: Config, k: int) -> tuple[int, int] | None:
+    size = weights.get("group_size")
+    implied = "tensor" if size is None else "channel" if size == -1 else "group"
+    strategies = "tensor", "channel", "group", "block"
+    strategy = one_of(weights.get("strategy") or implied, "strategy", strategies)
+    if strategy == "block":
+        return extents(weights.get("block_structure"), "block_structure")
+    return None if strategy == "tensor" else (1, group_size(size if strategy == "group" else -1, k))
+
+
+def _unsigned(x: Tensor, bits: int) -> Tensor:
+    return x.view(torch.uint8) + (1 << bits - 1)
+
+
+def _codes(layer: Layer, bits: int, is_packed: bool) -> Tensor:
+    if not is_packed:
+        return _unsigned(layer.take("weight", (torch.int8,), (None, None)), bits)
+    shape = layer.take("weight_shape", INDICES, (2,)).tolist()
+    n, k = extents(shape, layer.label("weight_shape"))
+    because = f"{bits} bits and a weight_shape of {(n, k)}"
+    words = layer.take("weight_packed", WORDS, (n, blocks(k * bits, 32)), because)
+    return unpacked(words, bits)[:, :k]
+
+
+def _zeros(layer: Layer, bits: int, grid: tuple[int, ...] | None, because: str) -> Tensor:
+    """They are packed along N, except by older releases and for a whole tensor or blocks."""
+    part = "weight_zero_point"
+    if grid and layer.take(part, (*WORDS, torch.int8)).dtype in WORDS:
+        words = layer.take(part, WORDS, (blocks(grid[0] * bits, 32), grid[1]), because)
+        return unpacked(words.T, bits)[:, : grid[0]].T
+    zeros = layer.grid(part, (torch.int8,), grid, because)
+    if zeros.min() < -(1 << bits - 1) or zeros.max() > (1 << bits - 1) - 1:
+        raise ValueError(f"{layer.label(part)} has zero points that do not fit in {bits} bits")
+    return _unsigned(zeros, bits)
+
+
+def _groups(layer: Layer, weights: Config, k: int, count: int, because: str) -> Tensor | None:
+    part = "weight_g_idx"
+    is_reordered = weights.get("actorder") in (True, "group", "dynamic") and count > 1
+    if not is_reordered and (
+        part not in layer.tensors or bool((layer.take(part, INDICES) == -1).all())  # never set
+    ):
+        return None
+    return layer.groups(part, k, count, because)
+
+
+def _read_as(layer: Layer, group: Config, format: str | None) -> Repacked:
+    weights = mapping(group["weights"], "weights")
+    is_float = one_of(weights.get("type", "int"), "type", ("int", "float")) == "float"
+    format = one_of(group.get("format") or format, "format", _FORMATS)
+    bits = one_of(weights.get("num_bits", 8), "num_bits", (8,) if is_float else (4, 8))
+    if is_float:
+        values = layer.take("weight", FP8, (None, None))
+    else:
+        values = _codes(layer, bits, format == _PACKED)
+    n, k = values.shape
+    block = _block(weights, k)
+    grid = tuple(map(blocks, (n, k), block)) if block else None
+    because = f"a weight of {(n, k)} in blocks of {block or (n, k)}"
+    scales = layer.grid("weight_scale", FLOATS, grid, because)
+    groups = _groups(layer, weights, k, scales.shape[1], because)
+    has_zeros = not weights.get("symmetric", True) or "weight_zero_point" in layer.tensors
+    if is_float:
+        has_offsets = has_zeros and bool(layer.take("weight_zero_point", None).float().any())
+        if has_offsets or groups is not None:
+            refuse("FP8 with a weight_zero_point or a weight_g_idx", "those for integers")
+        return floats(values, scales, block)
+    height, size = block or (n, k)
+    rows = torch.arange(n, device=values.device) // height
+    zeros = _zeros(layer, bits, grid, because)[rows] if has_zeros else None
+    return integers(values, bits, scales[rows], zeros, size, groups)
+
+
+def read(layer: Layer, config: Config) -> Repacked:
+    if config.get("transform_config"):
+        refuse("a checkpoint with a transform_config", "those whose layers need no rotation")
+    sparsity = mapping(config.get("sparsity_config") or {}, "sparsity_config")
+    one_of(sparsity.get("format", "dense"), "format in sparsity_config", ("dense",))
+    found, errors = {}, {}
+    for key, group in _candidates(config, layer.name).items():
+        try:
+            found[key] = _read_as(layer, group, config.get("format"))
+        except (ValueError, bp.UnsupportedError) as error:
+            errors[key] = error
+    if not found and len(errors) == 1:
+        raise errors.popitem()[1]
+    if not found:
+        causes = "; ".join(f"in {key}, {error}" for key, error in errors.items())
+        raise ValueError(f"the layer fits none of the config_groups: {causes}")
+    if len({repacked.weight.scheme for repacked in found.values()}) > 1:
+        raise ValueError(
+            f"{layer.label('weight_scale')} fits the config_groups {list(found)}, which differ; "
+            "leave only the layer's own group in the configuration"
+        )
+    return found.popitem()[1]

@@ -1,0 +1,194 @@
+"""Random layers in each checkpoint format, packed here with NumPy, beside their float64 weights."""
+
+import json
+from typing import NamedTuple
+
+import numpy as np
+
+from blasplan.core.dtypes import NF4
+from blasplan.operands.formats import LEVELS
+
+from .. import reference as ref
+from ..torch_helpers import torch
+
+STATE = "weight.quant_state.bitsandbytes__nf4"
+
+
+class Case(NamedTuple):
+    tensors: dict
+    config: dict
+    weight: np.ndarray  # (N, K)
+
+    def layer(self, lib, **keywords):
+        from blasplan_torch import Linear
+
+        tensors = {name: x.to(device_of(lib)) for name, x in self.tensors.items()}
+        return Linear.from_checkpoint(tensors, self.config, **keywords)
+
+    def with_bias(self, dtype=torch.float32):
+        bias = np.random.default_rng(1).normal(size=len(self.weight))
+        return self._replace(tensors=self.tensors | {"bias": torch.tensor(bias).to(dtype)})
+
+    def check(self, lib, layer, dtype=torch.float16, activation=None):
+        x = inputs(lib, self.weight.shape[1], dtype)
+        assert_product(layer(x), x, self.weight, self.tensors.get("bias"), activation)
+
+
+def device_of(lib):
+    return "cuda" if lib.on_gpu else "cpu"
+
+
+def wide(x):
+    return x.detach().cpu().double().numpy()
+
+
+def inputs(lib, k, dtype=torch.float16, seed=0):
+    values = np.random.default_rng(seed).normal(size=(2, 3, k))
+    return torch.tensor(values).to(dtype).to(device_of(lib))
+
+
+def assert_product(found, x, weight, bias=None, activation=None):
+    """Each weight may be rounded to the type of `x`. No activation has a slope above 1.13."""
+    assert found.dtype == x.dtype and found.shape == (*x.shape[:-1], len(weight))
+    bias = 0 if bias is None else wide(bias)
+    expected, sizes = wide(x) @ weight.T + bias, abs(wide(x)) @ abs(weight.T) + abs(bias)
+    bound = (1.01 * torch.finfo(x.dtype).eps + 2 * ref.TERM_ERROR["f32"]) * sizes
+    if activation:
+        expected, bound = ref.ACTIVATIONS[activation](expected), 1.13 * bound
+    bound += ref.rounding(str(x.dtype).removeprefix("torch."), expected)
+    np.testing.assert_array_less(abs(wide(found) - expected), bound)
+
+
+def words(codes, bits, order=None):
+    """int32 along the last axis. Place i of a word, from its low end, has its code `order[i]`."""
+    count = 32 // bits
+    codes = np.pad(codes, ((0, 0), (0, -codes.shape[1] % count))).astype(np.uint32)
+    fields = [codes[:, j::count] << bits * i for i, j in enumerate(order or range(count))]
+    return torch.tensor(np.ascontiguousarray(sum(fields)).view(np.int32))
+
+
+def _scales(rng, shape, dtype, size):
+    return torch.tensor(rng.uniform(0.5, 2, shape) * size).to(dtype)
+
+
+def _spread(grid, block, shape):
+    return grid.repeat(block[0], 0).repeat(block[1], 1)[: shape[0], : shape[1]]
+
+
+def _integers(n, k, bits, size, is_symmetric, order, dtype, seed):
+    rng, count = np.random.default_rng(seed), -(-k // size)
+    codes, zeros = rng.integers(2**bits, size=(n, k)), rng.integers(2**bits, size=(n, count))
+    zeros[0], zeros[-1] = 0, 2**bits - 1
+    if is_symmetric:
+        zeros[:] = 2 ** (bits - 1)
+    groups = np.arange(k) // size
+    if order == "shuffled":
+        groups = rng.permutation(groups)
+    elif order == "uneven":  # and one group is empty
+        groups = rng.integers(1, count, size=k)
+    scales = _scales(rng, (n, count), dtype, 2.0 ** -(bits + 2))
+    weight = (codes - zeros[:, groups]) * wide(scales)[:, groups]
+    return codes, zeros, scales, torch.tensor(groups).int(), weight
+
+
+def gptq(n=40, k=128, bits=4, size=32, sym=False, order=None, version="gptq", seed=0):
+    width = k if size == -1 else size
+    codes, zeros, scales, groups, weight = _integers(
+        n, k, bits, width, sym, order, torch.half, seed
+    )
+    tensors = {
+        "qweight": words(codes, bits).T.contiguous(),
+        "qzeros": words((zeros.T - (version == "gptq")) % 2**bits, bits),
+        "scales": scales.T.contiguous(),
+        "g_idx": groups,
+    }
+    config = {"quant_method": "gptq", "bits": bits, "group_size": size, "sym": sym}
+    return Case(tensors, config | {"desc_act": bool(order), "checkpoint_format": version}, weight)
+
+
+def awq(n=40, k=128, size=32, seed=0):
+    codes, zeros, scales, _, weight = _integers(n, k, 4, size, False, None, torch.half, seed)
+    order = 0, 2, 4, 6, 1, 3, 5, 7
+    tensors = {
+        "qweight": words(codes.T, 4, order),
+        "qzeros": words(zeros.T, 4, order),
+        "scales": scales.T.contiguous(),
+    }
+    config = {"quant_method": "awq", "bits": 4, "group_size": size, "zero_point": True}
+    return Case(tensors, config | {"version": "GEMM"}, weight)
+
+
+def _compressed_config(format, **weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
+
+
+def pack_quantized(n=44, k=128, bits=4, size=32, sym=False, order=None, seed=0):
+    parts = _integers(n, k, bits, size or k, sym, order, torch.bfloat16, seed)
+    codes, zeros, scales, groups, weight = parts
+    tensors = {
+        "weight_packed": words(codes, bits),
+        "weight_scale": scales,
+        "weight_shape": torch.tensor([n, k]),
+    }
+    if not sym:
+        tensors["weight_zero_point"] = words(zeros.T, bits).T.contiguous()
+    if order:
+        tensors["weight_g_idx"] = groups
+    config = _compressed_config(
+        "pack-quantized",
+        type="int",
+        num_bits=bits,
+        symmetric=sym,
+        strategy="group" if size else "channel",
+        group_size=size,
+        actorder="group" if order else None,
+    )
+    return Case(tensors, config, weight)
+
+
+def _floats(n, k, block, dtype, seed):
+    rng = np.random.default_rng(seed)
+    values = torch.tensor(rng.normal(size=(n, k)) * 50).float().to(torch.float8_e4m3fn)
+    scales = _scales(rng, (-(-n // block[0]), -(-k // block[1])), dtype, 2.0**-9)
+    return values, scales, wide(values) * _spread(wide(scales), block, (n, k))
+
+
+def float_quantized(strategy, n=40, k=128, seed=0):
+    block = {"tensor": (n, k), "channel": (1, k), "block": (16, 64)}[strategy]
+    values, scales, weight = _floats(n, k, block, torch.bfloat16, seed)
+    config = _compressed_config(
+        "float-quantized", type="float", num_bits=8, strategy=strategy, block_structure=list(block)
+    )
+    scales = scales[0] if strategy == "tensor" else scales
+    return Case({"weight": values, "weight_scale": scales}, config, weight)
+
+
+def block_fp8(n=136, k=160, dtype=torch.float32, seed=0):
+    values, scales, weight = _floats(n, k, (128, 128), dtype, seed)
+    config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    return Case({"weight": values, "weight_scale_inv": scales}, config, weight)
+
+
+def nf4(n=40, k=128, nested=False, storage=torch.uint8, seed=0):
+    rng, count = np.random.default_rng(seed), -(-n * k // 64)
+    codes = rng.integers(16, size=n * k + n * k % 2, dtype=np.uint8)
+    state = {"quant_type": "nf4", "blocksize": 64, "dtype": "bfloat16", "shape": [n, k]}
+    tensors = {
+        "weight": torch.tensor(16 * codes[::2] + codes[1::2]).view(storage)[:, None],
+        "weight.absmax": _scales(rng, count, torch.float32, 0.25),
+        "weight.quant_map": torch.tensor(LEVELS[NF4]),
+    }
+    scales = wide(tensors["weight.absmax"])
+    if nested:
+        state |= {"nested_blocksize": 32, "nested_dtype": "float32", "nested_offset": 0.25}
+        inner = rng.integers(256, size=count, dtype=np.uint8)
+        outer = _scales(rng, -(-count // 32), torch.float32, 0.05)
+        levels = torch.tensor(np.sort(rng.uniform(-1, 1, 256))).float()
+        tensors["weight.absmax"] = torch.tensor(inner)
+        tensors |= {"weight.nested_absmax": outer, "weight.nested_quant_map": levels}
+        scales = wide(levels)[inner] * wide(outer).repeat(32)[:count] + 0.25
+    tensors[STATE] = torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8)
+    weight = np.array(LEVELS[NF4])[codes[: n * k]] * scales.repeat(64)[: n * k]
+    config = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    return Case(tensors, config, weight.reshape(n, k))
