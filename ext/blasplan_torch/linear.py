@@ -1,5 +1,6 @@
 """A linear layer that is one product, with a plain weight or a quantized one."""
 
+import copyreg
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -91,11 +92,15 @@ class _Weight(bp.Quantized):
 
     @property
     def dtype(self) -> Any:
-        return BY_NAME[super().dtype]
+        return BY_NAME[self._dtype]
 
     @property
     def device(self) -> Any:
         return self.values.device
+
+    def __reduce__(self) -> Any:
+        """As a plain `Quantized`, which `torch.load` accepts."""
+        return copyreg.dispatch_table[bp.Quantized](self.to())
 
 
 class QuantizedLinear(Linear):
@@ -112,7 +117,7 @@ class QuantizedLinear(Linear):
         weight, self.in_features, columns = repacked
         self.out_features, self.activation = weight.shape[0], _name(activation)
         self._scheme, self._padding = weight.scheme, weight.shape[1] - self.in_features
-        self._dtype = BY_NAME[bp.stored(weight).dtype]  # type: ignore[union-attr]
+        self._dtype = BY_NAME[weight.to().dtype]
         self._kept: tuple[torch.dtype, tuple[Any, ...], Any] | None = None
         for name, part in _PARTS.items():
             array = getattr(weight, part)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import pickle
 import weakref
 
@@ -165,6 +166,38 @@ def test_the_operand_is_made_once(monkeypatch):
     for rows in (1, 1, 5):
         layer(torch.randn(rows, 128))
     assert len(made) == 1
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_gradients_pass_through_a_quantized_layer(torch_lib, is_compiled):
+    case = formats.gptq(order="uneven").with_bias()
+    layer = case.layer(torch_lib, activation="silu").requires_grad_()
+    x = inputs(torch_lib, 128, torch.float32).requires_grad_()
+    grad = inputs(torch_lib, 40, torch.float32, seed=1)
+    y = (compiled(layer) if is_compiled else layer)(x)
+    assert_product(y, x, case.weight, layer.bias, "silu")
+    weight = torch.tensor(case.weight, device=x.device)
+    reference = nn.functional.silu(x.double() @ weight.T + layer.bias.double())
+    found = torch.autograd.grad(y, (x, layer.bias), grad)
+    expected = torch.autograd.grad(reference, (x, layer.bias), grad.double())
+    torch.testing.assert_close(found, expected, rtol=0, atol=2e-5)
+
+
+def test_a_quantized_layer_follows_autocast(torch_lib):
+    case, x = formats.gptq(), inputs(torch_lib, 128)
+    layer = case.layer(torch_lib)
+    with torch.autocast(device_of(torch_lib), torch.float16):
+        y = layer(x.float())
+    assert_product(y, x, case.weight)
+
+
+def test_the_weight_is_an_operand_like_any_other():
+    case, x, file = formats.awq(), torch.randn(3, 128), io.BytesIO()
+    layer = Linear.from_checkpoint(case.tensors, case.config).float()
+    torch.save(layer.weight, file)
+    file.seek(0)
+    assert_product(bp.matmul(x, bp.transpose(torch.load(file))), x, case.weight)
+    assert_product(compiled(lambda x: layer(x.to(layer.weight.dtype)))(x.double()), x, case.weight)
 
 
 def test_a_graph_captures_the_layer(torch_gpu):
