@@ -16,7 +16,7 @@ from nvmath.bindings import cublasLt
 
 import blasplan as bp
 
-from . import calls, device, fp8, lengths, programs, sweep
+from . import calls, device, fp8, lengths, llama, packed, programs, sweep
 
 Part = Callable[[Namespace], str]
 SECTIONS: dict[str, list[Part]] = {
@@ -25,6 +25,7 @@ SECTIONS: dict[str, list[Part]] = {
     "device": [device.run],
     "sweep": [sweep.run],
     "fp8": [fp8.products, fp8.conversions],
+    "packed": [packed.run, llama.run],
     "programs": [programs.run],
 }
 

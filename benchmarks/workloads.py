@@ -13,7 +13,7 @@ from .timing import Work
 Shape = tuple[int, ...]
 
 NT, TN = ("", "T"), ("T", "")
-_ROTATED_BYTES = 150e6  # three times the L2 cache
+ROTATED_BYTES = 150e6  # three times the L2 cache
 BANDWIDTH = 3.0e6  # bytes a microsecond
 TYPES = {
     "bf16": (torch.bfloat16, 790e6),  # and its operations a microsecond
@@ -56,7 +56,7 @@ class Workload(NamedTuple):
     def rotation(self) -> list[Operands]:
         """Enough sets of operands that none is in the cache when its turn comes again."""
         size = (math.prod(self.a) + math.prod(self.b)) * TYPES[self.dtype][0].itemsize
-        return [self.operands() for _ in range(min(max(2, math.ceil(_ROTATED_BYTES / size)), 64))]
+        return [self.operands() for _ in range(min(max(2, math.ceil(ROTATED_BYTES / size)), 64))]
 
     def limit(self) -> float:
         """The microseconds that an H100 needs for the bytes, or for the arithmetic."""

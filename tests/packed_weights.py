@@ -63,7 +63,7 @@ class Weights:
 
     def __init__(self, lib, name, shape, dtype, shift=0, seed=0):
         self.lib, self.shift, self.rng = lib, shift, np.random.default_rng(seed)
-        self.has_offsets = False
+        self.name, self.has_offsets = name, False
         if name in BARE:
             values = ref.random(self.rng, shape, name.removesuffix("-bare"))
             self.array, self.numbers = self._placed(values), ref.wide(values)
@@ -122,8 +122,8 @@ class Weights:
         return stored.astype(scheme.values_dtype), scales, scheme, extra
 
     def term_error(self, dtype):
-        """The scale and the weight are each rounded, and so is what an offset leaves over."""
-        roundings = 0 if dtype == "float32" else 4 if self.has_offsets else 2
+        """The scale and the weight are each rounded. So are NF4's levels, and what offsets leave."""
+        roundings = 0 if dtype == "float32" else 4 if self.has_offsets else 2 + (self.name == "nf4")
         return 1.01 * roundings * float(ml_dtypes.finfo(dtype).eps) / 2 + 2 * ref.TERM_ERROR["f32"]
 
 

@@ -31,11 +31,18 @@ class Tile(NamedTuple):
     n: int
     per_warp: int = 1  # how many times 16 of `n` one warp takes
     teams: int = 1  # of warps, which take turns along K
+    crews: int = 3  # that load weights, and take turns too
+    crew: int = 2  # the warps in one
 
     @property
     def warps(self) -> int:
-        """That multiply. Four more load."""
+        """That multiply."""
         return self.teams * self.n // (16 * self.per_warp)
+
+    @property
+    def threads(self) -> int:
+        """One more warp loads the activations. Registers are handed between fours of them."""
+        return 32 * (self.warps + max(4, self.crews * self.crew + 1))
 
     @property
     def band(self) -> int:
@@ -46,15 +53,15 @@ class Tile(NamedTuple):
 # By their height. A width in steps of 16 lets any N fill the GPU evenly. With few rows a warp has
 # little to do while it waits for shared memory, so there are as many as the registers allow.
 TILES = (
-    *(Tile("mma", m, n, 1, min(4, 24 * 16 // n)) for m in (8, 16) for n in range(32, 129, 16)),
+    *(Tile("mma", m, n, 1, 4) for m in (8, 16) for n in range(32, 129, 16)),
     *(
-        Tile(multiply, m, n, 1, 2)
+        Tile(multiply, m, n, 1, 1 if m * n > 4096 else 2)
         for m in (32, 64)
         for multiply in ("mma", "wgmma")
         for n in (64, 128)
     ),
-    *(Tile("wgmma", m, 128) for m in (128, 256)),
-    *(Tile("fma", 8, n, 2, 2) for n in (64, 128)),
+    *(Tile("wgmma", m, 128, crews=1) for m in (128, 256)),
+    *(Tile("fma", 8, n, 1, 2, crew=1) for n in (64, 128)),
 )
 
 
@@ -68,6 +75,7 @@ class Decoder(NamedTuple):
     pitch: int  # the bytes of shared memory from one row of codes to the next
     scale_pitch: int  # likewise for those words
     table: int  # bytes
+    is_light: bool  # one warp can keep up with the scales of a stage
 
 
 def _pitch(size: int) -> int:
@@ -86,7 +94,7 @@ def decoder_for(format: Format, views: Views) -> Decoder:
     words, size = ("scale" in views) + has_offset, value.nbytes(depth)
     pitches = size if size == 128 else _pitch(size), words and _pitch(4 * words * depth // group)
     table = _PAIR_TABLE * (is_paired and value in LEVELS)
-    return Decoder(depth, group, is_paired, words, *pitches, table)
+    return Decoder(depth, group, is_paired, words, *pitches, table, depth <= 4 * group)
 
 
 class Pipeline(NamedTuple):
@@ -132,12 +140,12 @@ def busy_time(shape: Shape, format: Format, tile: Tile, parts: int, machine: Mac
     # Large clusters leave some multiprocessors over, in each of the GPU's groups of them.
     waves = ceil_div(blocks, machine.multiprocessors * (100 if parts <= 2 else 85) // 100)
     terms = round_up(ceil_div(k, parts), 256)
-    decode = (1 + 16 / (tile.warps + 8)) / _DECODE_RATE
+    decode = (1 + 16 / (min(tile.warps, 24) + 8)) / _DECODE_RATE
     multiply = min(tile.m, max(m, 2) if tile.multiply == "fma" else tile.m) / _RATES[tile.multiply]
     pace = machine.speed * 132 / machine.multiprocessors
     work = tile.n * terms * math.hypot(decode, multiply) / pace
     loaded = terms * (tile.n * format.value.bits / 8 + 2 * min(m, tile.m)) / _LOAD_RATE
-    drain = ceil_div(min(m, tile.m), tile.band) * (0.4 if parts == 1 else 0.9)
+    drain = ceil_div(min(m, tile.m), tile.band) * (0.4 if parts == 1 else 0.5 + 0.15 * parts)
     restart = 2.5 * (parts > 1)  # only a block that has a tile to itself goes on to the next
     return waves * (math.hypot(work, loaded) + drain) + (waves - 1) * restart
 

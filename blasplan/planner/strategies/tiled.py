@@ -37,6 +37,7 @@ from .fold import folded
 HOPPER = 9, 0  # the only GPU on which it uses wgmma, the copy engine and clusters
 _FEW_ROWS = 64  # up to which the weights are never written out, whatever the estimates say
 _LEAST_PART = 512  # terms
+_MOST_THREADS = 1024  # in a block
 _OFFERS = 3  # of each multiply, for tuning
 # The types to which these modes allow float32 to be rounded.
 _NARROWED = {"fast_bf16": BF16, "fast_f16": F16}
@@ -80,9 +81,11 @@ def _staged(p: Product, inputs: DType) -> Rewrite:
 def _with_pipeline(
     tile: Tile, decoder: Decoder, inputs: DType, machine: Machine
 ) -> tuple[Tile, Pipeline]:
-    """With as many of its teams as shared memory has stages for."""
+    """With as many of its teams as a block has threads for, and shared memory has stages for."""
+    tile = tile._replace(crew=1) if decoder.is_light and tile.crews > 1 else tile
     for teams in range(tile.teams, 0, -1):
-        if pipeline := pipeline_for(fewer := tile._replace(teams=teams), decoder, inputs, machine):
+        pipeline = pipeline_for(fewer := tile._replace(teams=teams), decoder, inputs, machine)
+        if pipeline and fewer.threads <= _MOST_THREADS:
             return fewer, pipeline
     raise UnsupportedError(Refusal.DEVICE, "its tile needs more shared memory")
 

@@ -17,9 +17,9 @@ from . import epilogue, format
 from .format import in_pieces
 
 _MULTIPLIES = "wgmma", "mma", "fma"
-_LOADERS = 128  # threads
+_LINE = 128  # bytes
 _PANEL = 128  # the bytes of each row of activations that are swizzled together
-KNOBS: Constants = {"EARLY": 1, "TRIGGER": 1, "AHEAD": 1}
+KNOBS: Constants = {}
 
 
 def _grid_piece(view: View, step: Tiled, decoder: Decoder) -> int:
@@ -31,6 +31,10 @@ def _grid_piece(view: View, step: Tiled, decoder: Decoder) -> int:
         run = entry * decoder.depth // block
         return power_dividing(view.alignment(*view.strides[:-1]), run, entry * ceil_div(k, block))
     return power_dividing(view.alignment(*view.strides), entry)
+
+
+def _is_scattered(view: View) -> bool:
+    return view.dtype.nbytes(abs(view.strides[-1])) > _LINE
 
 
 def _tensor_map(
@@ -57,10 +61,11 @@ def for_tiled(step: Tiled) -> Launch:
     *outer, m, n, k = step.shape
     views, tile, pipeline = in_role_order(step.views), step.tile, step.pipeline
     a, codes, decoder = views["a"], views["codes"], decoder_for(step.format, views)
+    grids = [role for role in ("scale", "zero") if role in views]
     row_bytes = step.format.value.nbytes(k)
     piece = codes_alignment(codes, step.format, k)
     sizes = {"codes": piece if piece >= 4 else power_dividing(piece, row_bytes), "a": ALIGNMENT}
-    sizes |= {r: _grid_piece(views[r], step, decoder) for r in ("scale", "zero") if r in views}
+    sizes |= {r: _grid_piece(views[r], step, decoder) for r in grids}
     accesses = [
         in_pieces(role, view, sizes[role])
         if role in sizes
@@ -82,6 +87,9 @@ def for_tiled(step: Tiled) -> Launch:
     constants.update(PITCH=decoder.pitch, SCALE_PITCH=decoder.scale_pitch)
     constants.update({name.upper(): x for name, x in pipeline._asdict().items()})
     constants.update(USED_M=2 if tile.multiply == "fma" and m <= 2 else tile.m)
+    constants.update(CREW=tile.crew, CREWS=tile.crews, BLOCK=tile.threads)
+    # A load brings the next entries of its row along, unless they lie far away.
+    constants.update(PREFETCHES=any(_is_scattered(views[r]) for r in grids))
     constants.update(KNOBS)
 
     spare = max(0, MAPPED_BATCH_AXES - len(outer))  # one kernel serves the usual ranks
@@ -115,7 +123,7 @@ def for_tiled(step: Tiled) -> Launch:
     return started._replace(
         source=started.source._replace(arch_specific=tile.multiply == "wgmma"),
         grid=(tiles * step.parts if step.parts > 1 else min(tiles, step.blocks),),
-        block=(32 * tile.warps + _LOADERS,),
+        block=(tile.threads,),
         shared_bytes=pipeline.shared_bytes,
         cluster=(step.parts,) if step.parts > 1 else (),
         structs=[

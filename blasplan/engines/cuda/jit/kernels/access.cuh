@@ -175,4 +175,9 @@ inline void wait_for_turn() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+    // The next may then start too. Not on Blackwell, where some of cuBLASLt's kernels would read
+    // a scalar that this one has yet to write (CUB-10409).
+#if __CUDA_ARCH__ == 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }

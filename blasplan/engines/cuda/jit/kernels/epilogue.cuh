@@ -122,17 +122,16 @@ template <class Op> float factor_at(const Args &args, const Place &at, int j) {
     return read<Op, float>(args, offset_of<Op>(args, at) + step * args.strides[Op::slot][LANE]);
 }
 
-// The last factor brings nothing back, so it need not be looked at.
+// The host's factor comes first. The last brings nothing back, so it need not be looked at.
 inline bool stays_in_range(const Args &args, const Place &at, float host) {
-    bool stays = true;
+    const auto is_safe = [](float size) { return size >= 0x1p-94f && size <= 0x1p64f; };
+    bool stays = is_safe(fabsf(host));
 #pragma unroll
     for (int j = 0; j < V; ++j) {
-        float size = 1;
+        float size = fabsf(host);
         int left = SCALES + ALPHA::present;
         each_factor([&](auto op) {
-            if (--left == 0 && host == 1) return;
-            size *= fabsf(factor_at<decltype(op)>(args, at, j));
-            stays &= size >= 0x1p-94f && size <= 0x1p64f;
+            if (--left) stays &= is_safe(size *= fabsf(factor_at<decltype(op)>(args, at, j)));
         });
     }
     return stays;
@@ -164,8 +163,9 @@ template <class W> void apply_factors(W (&y)[V], const Args &args, const Place &
     const W host = FACTOR >= 0 ? host_scalar<W>(args, max(FACTOR, 0)) : W(1);
     if constexpr (NEEDS_CARE)
         if (!stays_in_range(args, at, host)) return scale_with_care(y, args, at, host);
+    if constexpr (FACTOR >= 0 && NEEDS_CARE) multiply(y, host);
     each_factor([&](auto op) { multiply_by<decltype(op)>(y, args, at); });
-    if constexpr (FACTOR >= 0) multiply(y, host);
+    if constexpr (FACTOR >= 0 && !NEEDS_CARE) multiply(y, host);
 }
 
 template <class W> void finish(W (&y)[V], const Args &args, const Place &at, Peak &peak) {

@@ -38,17 +38,21 @@ inline void drain(const Sums &sums, const Args &args, const Work &work, Peak &pe
         sync_parts<true>();
         const uint32 count = min(work.rows - first, BAND) * (TILE_N / V);
         const uint32 own = (threadIdx.x / 32 * PARTS + own_part()) * 32 + threadIdx.x % 32;
+        constexpr int sharers = CONSUMERS * PARTS, rounds = (BAND * TILE_N / V + sharers - 1) / sharers;
 #pragma unroll 1
-        for (uint32 item = own; item < count; item += CONSUMERS * PARTS) {
+        for (int round = 0; round < rounds; ++round) {
+            const uint32 item = round * sharers + own;
             const uint32 row = item / (TILE_N / V), column = item % (TILE_N / V) * V;
-            if (column >= work.columns) continue;
-            Math y[V] = {};
+            if (item >= count || column >= work.columns) continue;
+            Math y[V];
 #pragma unroll
             for (uint32 part = 0; part < TEAMS * PARTS; ++part) {
 #pragma unroll
                 for (int j = 0; j < V; j += 4) {
                     const float4 x = read_part(&shared().sums[part % TEAMS][row][column + j], part / TEAMS);
-                    y[j] += x.x, y[j + 1] += x.y, y[j + 2] += x.z, y[j + 3] += x.w;
+                    const float four[] = {x.x, x.y, x.z, x.w};
+#pragma unroll
+                    for (int i = 0; i < 4; ++i) y[j + i] = part ? y[j + i] + four[i] : four[i];
                 }
             }
             Place at = work.corner;

@@ -4,7 +4,6 @@ enum { WGMMA, MMA, FMA };  // a MULTIPLY
 
 using Input = A::Type;
 constexpr int TEAM_WARPS = TILE_N / (16 * PER_WARP), CONSUMERS = 32 * TEAMS * TEAM_WARPS;
-constexpr int LOADERS = 128;
 constexpr int SLAB = 64;  // the terms that are decoded, and then multiplied, at a time
 constexpr int GROUPS = DEPTH / GROUP;
 constexpr bool HAS_PAIR_TABLE = PAIRED && CODING == LEVELLED;
@@ -22,6 +21,7 @@ struct Barrier {
     void init(int count) {
         asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(in_shared(this)), "r"(count) : "memory");
     }
+    // A branch in place of `does` would make wgmma synchronous.
     void arrive(bool does = true) {
         asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }"
                      ::"r"(in_shared(this)), "r"(uint32(does)) : "memory");
@@ -47,6 +47,9 @@ struct Barrier {
     }
 };
 
+// Of the CREW warps that load one stage of weights.
+inline uint32 in_crew() { return (threadIdx.x - CONSUMERS) % (32 * CREW); }
+
 // A thread's place in a ring.
 template <int COUNT> struct Turn {
     uint32 slot = 0, lap = 0;
@@ -58,19 +61,12 @@ template <int COUNT> struct Turn {
 template <int COUNT> struct Ring {
     Barrier full[COUNT], empty[COUNT];
 
-    void init() {
-        for (int i = 0; i < COUNT; ++i) full[i].init(1), empty[i].init(TEAM_WARPS);
+    void init(int loaders) {
+        for (int i = 0; i < COUNT; ++i) full[i].init(32 * loaders), empty[i].init(32 * TEAM_WARPS);
     }
     Barrier &when_empty(Turn<COUNT> at) { return empty[at.slot].wait(at.lap ^ 1), full[at.slot]; }
     Barrier &when_full(Turn<COUNT> at) { return full[at.slot].wait(at.lap), empty[at.slot]; }
 };
-
-// For a whole warp, which has filled a stage or finished with it. A branch in place of `is_due`
-// would make wgmma synchronous.
-inline void signal(Barrier &barrier, bool is_due = true) {
-    __syncwarp();
-    barrier.arrive(is_due & lane() == 0);
-}
 
 // 128 bytes of each row of activations. Each row permutes its 16-byte pieces, as the copy engine
 // and wgmma do, so that a column of them lies in different banks.
@@ -92,13 +88,21 @@ struct Shared {
     float sums[TEAMS][BAND][TILE_N + 4];
     uint32 table[HAS_PAIR_TABLE ? 256 * 32 : 16];
     Ring<STAGES> weights;
-    Ring<A_STAGES> activations;
+    Ring<A_STAGES> slabs;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "pipeline_for() counts less than there is");
 
 inline Shared &shared() {
     extern __shared__ __align__(1024) char memory[];
     return *reinterpret_cast<Shared *>(memory);
+}
+
+// Many rows of activations come a slab at a time, in a ring of their own. A few come with their
+// weights.
+constexpr bool BY_SLAB = A_DEPTH < DEPTH;
+inline auto &activations() {
+    if constexpr (BY_SLAB) return shared().slabs;
+    else return shared().weights;
 }
 
 inline void sync_consumers() { asm volatile("bar.sync 1, %0;" ::"n"(CONSUMERS) : "memory"); }

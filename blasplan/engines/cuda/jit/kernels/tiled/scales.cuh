@@ -119,16 +119,17 @@ struct RowScales {
     }
 };
 
-// One warp's work on a stage. It holds as many rows at a time as its registers allow.
+// One crew's work on a stage. It holds as many rows at a time as its registers allow.
 struct ScaleLoader {
-    static constexpr int count = SCALE::present * (TILE_N + 31) / 32, row_words = (sizeof(RowScales::scales) + ZERO::present * sizeof(RowScales::zeros)) / 4;
+    static constexpr int across = 32 * CREW;
+    static constexpr int count = SCALE::present * (TILE_N + across - 1) / across, row_words = (sizeof(RowScales::scales) + ZERO::present * sizeof(RowScales::zeros)) / 4;
     static constexpr int held = count >= 3 && row_words <= 10 ? 4 : count >= 2 && row_words <= 20 ? 2 : 1;
     RowScales rows[held];
 
     static void prefetch(const Args &args, const Work &work, uint32 stage) {
 #pragma unroll
         for (int i = 0; i < count; ++i) {
-            if (const uint32 row = 32 * i + lane(); row < work.columns && stage < work.last) {
+            if (const uint32 row = across * i + in_crew(); row < work.columns && stage < work.last) {
                 decltype(RowScales::scales)::prefetch(args, work, row, stage);
                 if constexpr (ZERO::present) decltype(RowScales::zeros)::prefetch(args, work, row, stage);
             }
@@ -136,7 +137,7 @@ struct ScaleLoader {
     }
     void load(const Args &args, const Work &work, uint32 stage, int first = 0) {
 #pragma unroll
-        for (int i = 0; i < (count ? held : 0); ++i) rows[i].load(args, work, 32 * (first + i) + lane(), stage);
+        for (int i = 0; i < (count ? held : 0); ++i) rows[i].load(args, work, across * (first + i) + in_crew(), stage);
     }
     void store(const Args &args, const Work &work, uint32 stage, uint32 slot, float global) {
 #pragma unroll 1
@@ -144,7 +145,7 @@ struct ScaleLoader {
             if (first) load(args, work, stage, first);
 #pragma unroll
             for (int i = 0; i < held; ++i)
-                if (const uint32 row = 32 * (first + i) + lane(); TILE_N % (32 * held) == 0 || row < TILE_N)
+                if (const uint32 row = across * (first + i) + in_crew(); TILE_N % (across * held) == 0 || row < TILE_N)
                     rows[i].store(shared().scales[slot * TILE_N + row], global);
         }
     }

@@ -1,0 +1,68 @@
+"""Decoding with a Llama of 8B parameters and random weights, in bfloat16 and in 4 bits."""
+
+from argparse import Namespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import blasplan as bp
+import blasplan_torch
+
+from .report import table
+from .timing import graph_clock, medians, side_stream, wall_clock
+
+_SIZES = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+_CONTEXT, _PROMPT, _STEPS = 512, 128, 8
+
+
+def _quantize(model: nn.Module) -> None:
+    for parent in list(model.modules()):
+        for name, layer in list(parent.named_children()):
+            if type(layer) is nn.Linear:
+                weight = bp.quantize(layer.weight.detach(), bp.schemes.Q4_0)
+                setattr(parent, name, blasplan_torch.Linear.from_quantized(weight))
+
+
+def _measure(model: Any) -> tuple[float, ...]:
+    """One sequence. A static cache makes every step cost the same."""
+    from transformers import StaticCache
+
+    torch.cuda.reset_peak_memory_stats()
+    tokens = torch.randint(model.config.vocab_size, (1, _PROMPT + 1), device="cuda")
+    cache = StaticCache(model.config, max_cache_len=_CONTEXT)
+    model(tokens[:, :_PROMPT], past_key_values=cache)
+    position = torch.tensor([[_PROMPT]], device="cuda")
+    mask = (torch.arange(_CONTEXT, device="cuda") <= _PROMPT).view(1, 1, 1, -1)
+
+    def step() -> Tensor:
+        inputs = {"attention_mask": mask, "position_ids": position, "past_key_values": cache}
+        return model(tokens[:, _PROMPT:], **inputs).logits
+
+    if not step().isfinite().all():
+        raise AssertionError("the logits are not finite")
+    eager = wall_clock(lambda: [step() for _ in range(_STEPS)], _STEPS)
+    times = medians({"eager": eager, "graph": graph_clock([step])}, 3)
+    weights = sum(x.nbytes for x in model.state_dict().values())
+    peak = torch.cuda.max_memory_allocated()
+    return 1e6 / times["eager"], 1e6 / times["graph"], weights / 2**30, peak / 2**30
+
+
+def run(options: Namespace) -> str:
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    with side_stream(), torch.no_grad():
+        with torch.device("cuda"):
+            model = AutoModelForCausalLM.from_config(LlamaConfig(**_SIZES), dtype=torch.bfloat16)
+        lines = [("bfloat16, torch's layers", *_measure(model.eval()))]
+        _quantize(model)
+        lines.append(("Q4_0, blasplan's layers", *_measure(model)))
+    header = "Llama 8B", "Tokens a second: eager", "In a CUDA graph", "Weights, GiB", "Peak, GiB"
+    return table(header, lines)
