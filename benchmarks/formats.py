@@ -45,6 +45,8 @@ def random_weights(format: Format, n: int, k: int) -> bp.Quantized:
         scales = _bytes(scheme.scales_shape(shape))
         for byte in {record.d, record.m if record.sign else record.d}:
             scales.view(torch.float16)[..., byte // 2] = sizes / 64
+        if record.size not in (4, 8, 16):
+            scales = scales.transpose(0, 1).contiguous().transpose(0, 1)
     else:
         scales = sizes.to(getattr(torch, scheme.scale))
     return bp.Quantized(

@@ -15,7 +15,7 @@ from blasplan.plan.compiled import compile_problem
 from blasplan.planner.planning import Choice
 from blasplan.planner.strategies import tiled
 from blasplan.runtime import _call
-from blasplan.steps.tiled import TILES
+from blasplan.steps.tiles import TILES
 
 from . import reference as ref
 from .layouts import Maker, Placed, dense_strides
@@ -122,7 +122,7 @@ class Weights:
         return stored.astype(scheme.values_dtype), scales, scheme, extra
 
     def term_error(self, dtype):
-        """The scale and the weight are each rounded. So are NF4's levels, and what offsets leave."""
+        """The scale and the weight are each rounded. So are NF4's levels, and remainders."""
         roundings = 0 if dtype == "float32" else 4 if self.has_offsets else 2 + (self.name == "nf4")
         return 1.01 * roundings * float(ml_dtypes.finfo(dtype).eps) / 2 + 2 * ref.TERM_ERROR["f32"]
 

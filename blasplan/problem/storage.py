@@ -48,7 +48,9 @@ def check_packed(
     values, scales, overall = arrays[name], arrays[f"{name}_scales"], arrays.get(f"{name}_global")
     zeros, is_written = arrays.get(f"{name}_zeros"), name == "out"
     name = label or name
-    scheme.require_writable() if is_written else scheme.require_support()
+    if is_written:
+        scheme.require_writable()
+    scheme.require_support()
     if dtype.kind != "float" or dtype.bits < 16:
         raise TypeError(f"{name} stands for {dtype}; its dtype must be a float of 16 bits or more")
     scheme = with_scales(scheme, scales.dtype)
@@ -58,8 +60,7 @@ def check_packed(
             "view them as that type"
         )
     shape = scheme.logical_shape(values.shape, scales.shape)
-    if scheme.values_shape(shape) != values.shape and len(shape) == len(values.shape):
-        raise ValueError(f"the values of {name}, {values.shape}, end inside a block of {scheme}")
+    scheme.values_shape(shape)
     grid = scheme.scales_shape(shape)
     needed = functools.partial(scales_needed, scheme, shape)
     if not _has_type(scales, scheme.scales_dtype):
@@ -103,7 +104,8 @@ def _check_zero_points(
         )
     if not _fits_grid(zeros.shape, grid := scheme.zero_points_shape(shape)):
         raise ValueError(
-            f"the zero_points of {name} have shape {zeros.shape}, but need one for each block: {grid}"
+            f"the zero_points of {name} have shape {zeros.shape}, "
+            f"but need one for each block: {grid}"
         )
 
 
@@ -131,7 +133,7 @@ def _grid_view(dims: Shape, dtype: DType, slot: Slot, layout: Layout) -> View:
 
 
 def packed_views(name: str, operand: Operand, arrays: Mapping[str, tuple[Slot, Layout]]) -> Views:
-    """Views over the operand's own axes: `name`, and the same with "_blocks", "_zeros", "_global"."""
+    """Views over the operand's own axes: `name`, and it with "_blocks", "_zeros", "_global"."""
     scheme, shape = operand.scheme, operand.shape
     assert scheme is not None
     dims = scheme.block_dims(shape)

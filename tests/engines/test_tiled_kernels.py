@@ -6,7 +6,7 @@ import pytest
 
 import blasplan as bp
 from blasplan.engines.cuda.jit.geometry import geometry
-from blasplan.steps.tiled import TILES
+from blasplan.steps.tiles import TILES
 
 from ..backends import NumPy
 from ..packed_weights import FORMATS, Weights, plan_of

@@ -59,6 +59,13 @@ def test_batches(engine, left, right, m):
     check(engine, w, ref.random(w.rng, (*left, m, 1280), "bfloat16"))
 
 
+@pytest.mark.parametrize("name", ["Q4_0", "FP8_128x128"])
+def test_a_last_wave_that_would_leave_the_gpu_idle_gets_lower_tiles(engine, name):
+    w = Weights(engine, name, (140 * 128 - 3, 64), "bfloat16")
+    plan = check(engine, w, ref.random(w.rng, (250, 64), "bfloat16"), "wgmma 256x128/1")
+    assert [step.shape[-2] for step in plan.steps] == [132 * 128, 8 * 128 - 3]
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_random_layouts_and_epilogues(engine, seed):
     draw = random.Random(seed)
@@ -115,6 +122,21 @@ def test_the_same_call_gives_the_same_bits(engine):
     plan = bp.plan_matmul(x, bp.transpose(w.array), out_dtype="float32", strategy="tiled")
     assert not plan.route[0][1].endswith("/1")
     assert len({engine.host(plan(x, bp.transpose(w.array))).tobytes() for _ in range(20)}) == 1
+
+
+@pytest.mark.parametrize("m", [16, 64, 256])
+def test_no_stage_is_loaded_again_while_it_is_being_read(torch_gpu, m):
+    """That shows only when long rows keep the whole GPU busy."""
+    torch, (scheme, _), shape = torch_gpu.torch, GROUPED["uint4"], (28672, 8192)
+    x = torch.randn(m, shape[1], device="cuda", dtype=torch.bfloat16)
+    values, zeros = (
+        torch.randint(high, size, dtype=torch.uint8, device="cuda")
+        for high, size in ((256, scheme.values_shape(shape)), (16, scheme.scales_shape(shape)))
+    )
+    scales = torch.rand(zeros.shape, device="cuda", dtype=torch.float16)
+    w = bp.Quantized(values, scales, scheme, dtype=x.dtype, zero_points=zeros)
+    results = [bp.matmul(x, bp.transpose(w)) for _ in range(50)]
+    assert all(torch.equal(result, results[0]) for result in results)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

@@ -16,19 +16,9 @@ from ...operands.formats import Format
 from ...steps import decoding, passes
 from ...steps.cost import Machine
 from ...steps.steps import time_of
-from ...steps.tiled import (
-    LEAST_GROUP,
-    TILES,
-    Decoder,
-    Pipeline,
-    Tile,
-    Tiled,
-    busy_time,
-    decoder_for,
-    is_mappable,
-    pipeline_for,
-)
-from ..product import K, M, Product
+from ...steps.tiled import Tiled, busy_time, is_mappable, tail_of
+from ...steps.tiles import LEAST_GROUP, TILES, Tile, decoder_for, fitted
+from ..product import K, M, N, Product
 from ..proposal import Context, Proposal, Strategy
 from ..rewriting import Rewrite, rewriting
 from ..staging import copy_of, is_aligned
@@ -37,7 +27,6 @@ from .fold import folded
 HOPPER = 9, 0  # the only GPU on which it uses wgmma, the copy engine and clusters
 _FEW_ROWS = 64  # up to which the weights are never written out, whatever the estimates say
 _LEAST_PART = 512  # terms
-_MOST_THREADS = 1024  # in a block
 _OFFERS = 3  # of each multiply, for tuning
 # The types to which these modes allow float32 to be rounded.
 _NARROWED = {"fast_bf16": BF16, "fast_f16": F16}
@@ -53,7 +42,7 @@ def _weights_second(p: Product) -> Product:
         raise UnsupportedError(Refusal.QUANTIZED, "it needs one packed operand, and a plain result")
     if p.inputs[0] not in (F16, BF16, F32) or p.formula.math is not F32:
         raise UnsupportedError(Refusal.DTYPE, "it needs real numbers of 16 or 32 bits")
-    p = folded(p)
+    p = folded(p).coalesced()
     p = p.transposed() if _is_packed(p, "a") else p
     if not p.is_packed_along_k("b"):
         raise UnsupportedError(Refusal.LAYOUT, "it needs weights that are packed along K")
@@ -78,19 +67,7 @@ def _staged(p: Product, inputs: DType) -> Rewrite:
     return Rewrite([passes.copy(p.shape, a, copy)], [p.over(p.shape, p.views | {"a": copy})])
 
 
-def _with_pipeline(
-    tile: Tile, decoder: Decoder, inputs: DType, machine: Machine
-) -> tuple[Tile, Pipeline]:
-    """With as many of its teams as a block has threads for, and shared memory has stages for."""
-    tile = tile._replace(crew=1) if decoder.is_light and tile.crews > 1 else tile
-    for teams in range(tile.teams, 0, -1):
-        pipeline = pipeline_for(fewer := tile._replace(teams=teams), decoder, inputs, machine)
-        if pipeline and fewer.threads <= _MOST_THREADS:
-            return fewer, pipeline
-    raise UnsupportedError(Refusal.DEVICE, "its tile needs more shared memory")
-
-
-def _solve(p: Product, tile: Tile, parts: int, machine: Machine) -> Proposal:
+def _step(p: Product, tile: Tile, parts: int, machine: Machine) -> Tiled:
     format = _format(p)
     views = p.without(*decoding.parts_of("b")).views | decoding.packed(format, p.views, "b")
     decoder = decoder_for(format, views)
@@ -98,10 +75,22 @@ def _solve(p: Product, tile: Tile, parts: int, machine: Machine) -> Proposal:
         raise UnsupportedError(Refusal.SCHEME, "it needs blocks that are a multiple of 8 along K")
     if tile.multiply == "wgmma" and not is_mappable(views["a"]):
         raise UnsupportedError(Refusal.LAYOUT, "the copy engine cannot follow the activations")
-    tile, pipeline = _with_pipeline(tile, decoder, views["a"].dtype, machine)
+    if not (fit := fitted(tile, decoder, views["a"].dtype, machine)):
+        raise UnsupportedError(Refusal.DEVICE, "its tile needs more shared memory")
     blocks, is_hopper = machine.multiprocessors, machine.capability == HOPPER
-    step = Tiled(p.shape, views, p.formula, format, tile, pipeline, parts, blocks, is_hopper)
-    return Proposal(time_of([step], machine), lambda builder: builder.add(step))
+    return Tiled(p.shape, views, p.formula, format, *fit, parts, blocks, is_hopper)
+
+
+def _solve(p: Product, tile: Tile, parts: int, machine: Machine) -> Proposal:
+    pieces, tail = [(p, tile)], tail_of(p.shape, tile, parts, machine)
+    start = p.shape[N] - tail
+    if tail and not any(x.blocks and start % x.blocks[N] for x in p.views.values()):
+        pieces = [
+            (p.take(N, 0, start), tile),
+            (p.take(N, start, tail), tile._replace(m=tile.m // 2)),
+        ]
+    steps = [_step(*piece, parts, machine) for piece in pieces]
+    return Proposal(time_of(steps, machine), lambda builder: builder.add(*steps))
 
 
 @functools.cache

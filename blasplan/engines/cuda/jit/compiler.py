@@ -11,16 +11,16 @@ from ..driver import INSTALL, nvrtc
 from .source import Source
 
 _DIGEST_BYTES = 32
+_TILED = (
+    "pipeline", "schedule", "copies", "scales", "codes", "decoder", "wgmma", "multiply", "drain",
+)  # fmt: skip
 # What each kernel is made of, besides the types, its definitions and access.cuh.
 _PARTS = {
     "pass": ["epilogue"],
     "small": ["epilogue"],
     "small_general": ["epilogue"],
     "decode": ["format"],
-    "tiled": [
-        *("epilogue", "format", "tiled/pipeline", "tiled/schedule", "tiled/copies", "tiled/scales"),
-        *("tiled/decoder", "tiled/multiply", "tiled/drain"),
-    ],
+    "tiled": ["epilogue", "format", *(f"tiled/{name}" for name in _TILED)],
 }
 _TEGRA = (72, 87, 101)  # their binaries run on no other GPU
 

@@ -71,6 +71,10 @@ class TensorMap(NamedTuple):
     swizzled: bool
 
 
+# One more parameter, by value. A tensor map comes with the address that it is to describe.
+Struct = tuple[bytes | TensorMap, tuple[Slot, int] | None]
+
+
 class Launch(NamedTuple):
     source: Source
     grid: Shape  # up to three extents, as `block` and `cluster` have
@@ -79,8 +83,7 @@ class Launch(NamedTuple):
     block: Shape = (THREADS,)
     shared_bytes: int = 0  # of dynamic shared memory; the same for every launch of one source
     cluster: Shape = ()
-    # More parameters, by value. A tensor map comes with the address that it is to describe.
-    structs: Sequence[tuple["bytes | TensorMap", tuple[Slot, int] | None]] = ()
+    structs: Sequence[Struct] = ()
     quicker: "Quicker | None" = None
 
 

@@ -37,14 +37,16 @@ inline void scale(Math (&y)[V], const Args &args, const Place &at) {
             return width == 16 ? byte[0] | byte[1] << 8 : *byte >> position % 8 & (1 << width) - 1;
         });
 #pragma unroll
-        for (int j = 0; j < V; ++j) y[j] = HAS_MINIMA ? y[j] * by.scale + by.minimum : y[j] * by.scale;
+        for (int j = 0; j < V; ++j)
+            y[j] = HAS_MINIMA ? y[j] * by.scale + by.minimum : y[j] * by.scale;
     } else {
         Math zero = 0, factor;
 #pragma unroll
         for (int j = 0; j < V; ++j) {
             if (j == 0 || (BLOCK_COLUMNS % V && at.has(j))) {
                 factor = read<SCALE, Math>(args, entry_of<SCALE>(args, at, column + j));
-                if (ZERO::present) zero = read<ZERO, Math>(args, entry_of<ZERO>(args, at, column + j));
+                if (ZERO::present)
+                    zero = read<ZERO, Math>(args, entry_of<ZERO>(args, at, column + j));
             }
             y[j] = (y[j] - zero) * factor;
             if constexpr (GLOBAL::present) y[j] *= read<GLOBAL, Math>(args, 0);
@@ -66,10 +68,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     uint32 codes[V] = {};
     unrolled<PLANES>([&](auto p) {
         using P = Plane<p>;
-        const uint64 bytes = bytes_of<P>(args, at, row) >> (P::run > 1 ? P::shift(at.index[LANE]) : 0);
+        const uint64 bytes =
+            bytes_of<P>(args, at, row) >> (P::run > 1 ? P::shift(at.index[LANE]) : 0);
 #pragma unroll
         for (int j = 0; j < V; ++j)
-            codes[j] |= (uint32(bytes >> j * (P::run > 1 ? 8 : P::bits)) & (1 << P::bits) - 1) << P::low;
+            codes[j] |= (uint32(bytes >> j * (P::run > 1 ? 8 : P::bits)) & (1 << P::bits) - 1)
+                        << P::low;
     });
     Math y[V];
 #pragma unroll

@@ -1,6 +1,6 @@
 // Decoding a packed format, from the constants that stand for its rows in formats.py.
 
-enum { INTEGERS, LEVELLED, E4M3, E5M2 };  // a CODING
+enum { INTEGERS, LEVELLED, E4M3, E5M2 }; // a CODING
 
 constexpr int UNIT_BYTES = UNIT * CODE_BITS / 8;
 constexpr bool HAS_MINIMA = RECORD_SIGN != 0;
@@ -14,7 +14,7 @@ template <int COUNT, int I = 0, class Body> void unrolled(Body body) {
 
 template <int P> struct Plane {
     static constexpr int bits = PLANE_BITS[P], run = PLANE_RUNS[P], start = PLANE_STARTS[P];
-    static constexpr int low = P ? PLANE_BITS[0] : 0;  // where its bits go in a code
+    static constexpr int low = P ? PLANE_BITS[0] : 0; // where its bits go in a code
 
     // For value `i` of a row: its byte, as if the row had no gaps, and its place in that byte.
     template <class I> static constexpr I byte(I i) {
@@ -64,4 +64,5 @@ template <class I> I block_of(I column) {
 }
 
 template <int SIZE>
-using Unsigned = Either<SIZE == 1, uint8, Either<SIZE == 2, uint16, Either<SIZE == 4, uint32, uint64>>>;
+using Unsigned =
+    Either<SIZE == 1, uint8, Either<SIZE == 2, uint16, Either<SIZE == 4, uint32, uint64>>>;

@@ -1,8 +1,8 @@
-// A product with packed weights. Four warps load stages of K into shared memory; the others decode
+// A product with packed weights. Loader warps bring stages of K to shared memory. Consumers decode
 // the weights in registers, multiply, and finish each tile. Extents are arguments.
 
 // A warp with so many sums needs some of the loaders' registers.
-constexpr bool BORROWS = MULTIPLY == WGMMA && PER_WARP * TILE_M >= 256;
+constexpr bool BORROWS = MULTIPLY == WGMMA && TILE_M >= 256;
 
 // Several crews load weights, so that as many stages are always on their way. Each keeps to its own
 // slots of the ring, as a barrier tells only odd laps from even ones.
@@ -11,7 +11,8 @@ inline void load_weights(const Args &args, const TensorMap &map, uint32 own) {
     const Work ahead = work_at(args, first_tile());
     for (int i = 0; i < 2; ++i) ScaleLoader::prefetch(args, ahead, ahead.first + own + i * CREWS);
     if constexpr (MAPS_CODES)
-        if (in_crew() < 32 && is_elected()) Box<CODES, 1>(map, args, ahead).prefetch((ahead.first + own) * STAGE_BYTES);
+        if (in_crew() < 32 && is_elected())
+            Box<CODES, 1>(map, args, ahead).prefetch((ahead.first + own) * STAGE_BYTES);
     wait_for_turn();
     const float global = GLOBAL::present ? read<GLOBAL, float>(args, 0) : 1;
     Turn<STAGES> turn;
@@ -23,7 +24,6 @@ inline void load_weights(const Args &args, const TensorMap &map, uint32 own) {
             scales.load(args, work, stage);
             Barrier &full = shared().weights.when_empty(turn);
             load_codes(args, map, work, stage, turn.slot, full);
-            if (PREFETCHES) scales.prefetch(args, work, stage + 2 * CREWS);
             scales.store(args, work, stage, turn.slot, global);
             full.arrive();
         }
@@ -49,23 +49,25 @@ inline void consume(const Args &args) {
     Peak peak;
     each_tile(args, [&](const Work &work) {
         Multiply<MULTIPLY> multiply;
-        Barrier *running = shared().slabs.empty;  // a slab is given back once the next has started
+        Barrier *running = shared().slabs.empty; // a slab is given back once the next has started
         uint32 stage = work.first + skipped;
 #pragma unroll 1
         for (; stage < work.last; stage += TEAMS, turn.advance(TEAMS)) {
             Barrier &empty = shared().weights.when_full(turn);
+            Weights weights(turn.slot);
 #pragma unroll
             for (int slab = 0; slab < DEPTH / SLAB; ++slab) {
                 if constexpr (BY_SLAB) {
                     Barrier &next = shared().slabs.when_full(slab_turn);
-                    multiply.add(turn.slot, slab, shared().a[slab_turn.slot], 0);
+                    multiply.add(weights, slab, shared().a[slab_turn.slot], 0);
+                    finish_reading();
                     running->arrive(slab || stage > work.first);
                     running = &next, slab_turn.advance();
                 } else {
-                    multiply.add(turn.slot, slab, shared().a[turn.slot], slab * SLAB / Panel::terms);
+                    multiply.add(weights, slab, shared().a[turn.slot], slab * SLAB / Panel::terms);
                 }
             }
-            if constexpr (!BY_SLAB) multiply.wait();
+            if constexpr (!BY_SLAB) multiply.wait(), finish_reading();
             empty.arrive();
         }
         skipped = stage - work.last;

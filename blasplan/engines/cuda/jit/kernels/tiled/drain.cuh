@@ -4,7 +4,8 @@
 // The loaders of a cluster have one tile, and count as arrived once they have left.
 template <bool PUBLISHES> void sync_parts() {
     if constexpr (!CLUSTERED) sync_consumers();
-    else if constexpr (PUBLISHES) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    else if constexpr (PUBLISHES)
+        asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
     else asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
@@ -14,7 +15,8 @@ inline float4 read_part(const float *sums, uint32 part) {
     if constexpr (CLUSTERED)
         asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %4, %5;"
                      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [at]; }"
-                     : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w) : "r"(in_shared(sums)), "r"(part));
+                     : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w)
+                     : "r"(in_shared(sums)), "r"(part));
     return x;
 }
 
@@ -23,11 +25,9 @@ inline void stage_band(const Sums &sums, uint32 first) {
     unrolled<TILE_M / BAND>([&](auto number) {
         if (first != number * BAND) return;
 #pragma unroll
-        for (int i = 0; i < PER_WARP * BAND / 2; ++i) {
-            const int sixteen = i / (BAND / 2), j = i % (BAND / 2);
-            band[j / 4 * 8 + 2 * in_quad() + j % 2][first_row() + 16 * sixteen + j % 4 / 2 * 8] =
-                sums[sixteen][number * BAND / 2 + j];
-        }
+        for (int j = 0; j < BAND / 2; ++j)
+            band[j / 4 * 8 + 2 * in_quad() + j % 2][first_row() + j % 4 / 2 * 8] =
+                sums[number * BAND / 2 + j];
     });
 }
 
@@ -38,7 +38,8 @@ inline void drain(const Sums &sums, const Args &args, const Work &work, Peak &pe
         sync_parts<true>();
         const uint32 count = min(work.rows - first, BAND) * (TILE_N / V);
         const uint32 own = (threadIdx.x / 32 * PARTS + own_part()) * 32 + threadIdx.x % 32;
-        constexpr int sharers = CONSUMERS * PARTS, rounds = (BAND * TILE_N / V + sharers - 1) / sharers;
+        constexpr int sharers = CONSUMERS * PARTS,
+                      rounds = (BAND * TILE_N / V + sharers - 1) / sharers;
 #pragma unroll 1
         for (int round = 0; round < rounds; ++round) {
             const uint32 item = round * sharers + own;
@@ -49,7 +50,8 @@ inline void drain(const Sums &sums, const Args &args, const Work &work, Peak &pe
             for (uint32 part = 0; part < TEAMS * PARTS; ++part) {
 #pragma unroll
                 for (int j = 0; j < V; j += 4) {
-                    const float4 x = read_part(&shared().sums[part % TEAMS][row][column + j], part / TEAMS);
+                    const float4 x =
+                        read_part(&shared().sums[part % TEAMS][row][column + j], part / TEAMS);
                     const float four[] = {x.x, x.y, x.z, x.w};
 #pragma unroll
                     for (int i = 0; i < 4; ++i) y[j + i] = part ? y[j + i] + four[i] : four[i];

@@ -1,10 +1,10 @@
 // The block's threads, its shared memory, and the rings by which loaders hand stages on.
 
-enum { WGMMA, MMA, FMA };  // a MULTIPLY
+enum { WGMMA, MMA, FMA }; // a MULTIPLY
 
 using Input = A::Type;
-constexpr int TEAM_WARPS = TILE_N / (16 * PER_WARP), CONSUMERS = 32 * TEAMS * TEAM_WARPS;
-constexpr int SLAB = 64;  // the terms that are decoded, and then multiplied, at a time
+constexpr int TEAM_WARPS = TILE_N / 16, CONSUMERS = 32 * TEAMS * TEAM_WARPS;
+constexpr int SLAB = 64; // the terms that are decoded, and then multiplied, at a time
 constexpr int GROUPS = DEPTH / GROUP;
 constexpr bool HAS_PAIR_TABLE = PAIRED && CODING == LEVELLED;
 
@@ -19,18 +19,23 @@ struct Barrier {
     uint64 state;
 
     void init(int count) {
-        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(in_shared(this)), "r"(count) : "memory");
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(in_shared(this)), "r"(count)
+                     : "memory");
     }
     // A branch in place of `does` would make wgmma synchronous.
     void arrive(bool does = true) {
-        asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }"
-                     ::"r"(in_shared(this)), "r"(uint32(does)) : "memory");
+        asm volatile(
+            "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(
+                in_shared(this)),
+            "r"(uint32(does))
+            : "memory");
     }
     // Each of these holds the phase open: for so many bytes from the copy engine, or for all of
     // this thread's asynchronous copies so far.
     void expect(int bytes) {
 #if __CUDA_ARCH__ >= 900
-        asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(in_shared(this)), "r"(bytes) : "memory");
+        asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(in_shared(this)), "r"(bytes)
+                     : "memory");
 #endif
     }
     void expect_copies() {
@@ -43,7 +48,9 @@ struct Barrier {
 #define WAIT "test_wait"
 #endif
         asm volatile("{ .reg .pred p; again: mbarrier." WAIT ".parity.shared.b64 p, [%0], %1;"
-                     "@!p bra again; }" ::"r"(in_shared(this)), "r"(parity) : "memory");
+                     "@!p bra again; }" ::"r"(in_shared(this)),
+                     "r"(parity)
+                     : "memory");
     }
 };
 
@@ -103,6 +110,13 @@ constexpr bool BY_SLAB = A_DEPTH < DEPTH;
 inline auto &activations() {
     if constexpr (BY_SLAB) return shared().slabs;
     else return shared().weights;
+}
+
+// A barrier orders a thread's loads before other threads' stores, but not before the copy engine's.
+// wgmma needs no fence: it has waited for all that was loaded for it.
+inline void finish_reading() {
+    if constexpr ((MAPS_A || MAPS_CODES) && MULTIPLY != WGMMA)
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 inline void sync_consumers() { asm volatile("bar.sync 1, %0;" ::"n"(CONSUMERS) : "memory"); }

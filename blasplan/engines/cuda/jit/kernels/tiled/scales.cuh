@@ -3,12 +3,14 @@
 
 // This also brings the entries of the next stages to the L2 cache.
 template <int SIZE> void load_piece(uint32 *x, const char *source) {
-#define LOAD(form, targets, ...) asm volatile("ld.global.L2::256B." form " " targets : __VA_ARGS__ : "l"(source))
+#define LOAD(form, targets, ...)                                                                   \
+    asm volatile("ld.global.L2::256B." form " " targets : __VA_ARGS__ : "l"(source))
     if constexpr (SIZE == 1) LOAD("u8", "%0, [%1];", "=r"(x[0]));
     if constexpr (SIZE == 2) LOAD("u16", "%0, [%1];", "=r"(x[0]));
     if constexpr (SIZE == 4) LOAD("u32", "%0, [%1];", "=r"(x[0]));
     if constexpr (SIZE == 8) LOAD("v2.u32", "{%0, %1}, [%2];", "=r"(x[0]), "=r"(x[1]));
-    if constexpr (SIZE == 16) LOAD("v4.u32", "{%0, %1, %2, %3}, [%4];", "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]));
+    if constexpr (SIZE == 16)
+        LOAD("v4.u32", "{%0, %1, %2, %3}, [%4];", "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]));
 }
 
 // The entries of one row that a stage needs, as they were loaded: so nothing waits for them
@@ -16,7 +18,7 @@ template <int SIZE> void load_piece(uint32 *x, const char *source) {
 template <class Op, int ENTRY_BYTES> struct Entries {
     static constexpr int span = RECORD_BYTES ? BLOCK_COLUMNS : GROUP;
     static constexpr int bytes = DEPTH / span * ENTRY_BYTES, piece = Op::align;
-    static constexpr int held = piece < 4 ? piece : 4;  // the bytes in each word
+    static constexpr int held = piece < 4 ? piece : 4; // the bytes in each word
     uint32 words[bytes / held];
 
     static const char *address(const Args &args, const Work &work, uint32 row, uint32 term) {
@@ -58,7 +60,8 @@ template <class Op, int ENTRY_BYTES> struct Entries {
 
 inline uint32 pair_of(float low, float high) {
     uint32 pair;
-    if constexpr (same<Input, float16>) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    if constexpr (same<Input, float16>)
+        asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
     else asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
     return pair;
 }
@@ -74,7 +77,8 @@ constexpr float VALUE_UNIT = same<Input, float16> && SCALE::present ? LARGE_VALU
 
 struct RowScales {
     Entries<SCALE, RECORD_BYTES ? RECORD_BYTES : SCALE::bits / 8> scales;
-    Entries<Either<ZERO::present, ZERO, Operand<float, 0, SAME, 4, false, false>>, ZERO::bits / 8> zeros;
+    Entries<Either<ZERO::present, ZERO, Operand<float, 0, SAME, 4, false, false>>, ZERO::bits / 8>
+        zeros;
 
     void load(const Args &args, const Work &work, uint32 row, uint32 stage) {
         scales.load(args, work, row, stage);
@@ -84,8 +88,9 @@ struct RowScales {
     Scaling scaling(int group) const {
         if constexpr (RECORD_BYTES == 0) return {scales.number(group), 0};
         const int first = group / RECORD_PARTS * RECORD_BYTES * 8;
-        return scaling_of(group % RECORD_PARTS,
-                          [&](int position, int width) { return scales.bits(first + position, width); });
+        return scaling_of(group % RECORD_PARTS, [&](int position, int width) {
+            return scales.bits(first + position, width);
+        });
     }
 
     void store(char *target, float global) const {
@@ -109,9 +114,11 @@ struct RowScales {
                 // no larger than any weight. So rounding that costs a weight none of its digits.
                 constexpr float span = (1 << CODE_BITS) - 1;
                 const float zero = ZERO::present ? offset : __fdividef(-offset, scale);
-                const float code = fmaf(__saturatef((zero + CODE_BIAS) * (1 / span)), span, WHOLE) - WHOLE;
+                const float code =
+                    fmaf(__saturatef((zero + CODE_BIAS) * (1 / span)), span, WHOLE) - WHOLE;
                 const float nearest = code - CODE_BIAS, origin = (ORIGIN + nearest) / -VALUE_UNIT;
-                const float rest = ZERO::present ? (nearest - zero) * scale : fmaf(nearest, scale, offset);
+                const float rest =
+                    ZERO::present ? (nearest - zero) * scale : fmaf(nearest, scale, offset);
                 words[0] = pair_of(scale * VALUE_UNIT, rest), words[1] = pair_of(origin, origin);
             }
         }
@@ -122,22 +129,29 @@ struct RowScales {
 // One crew's work on a stage. It holds as many rows at a time as its registers allow.
 struct ScaleLoader {
     static constexpr int across = 32 * CREW;
-    static constexpr int count = SCALE::present * (TILE_N + across - 1) / across, row_words = (sizeof(RowScales::scales) + ZERO::present * sizeof(RowScales::zeros)) / 4;
-    static constexpr int held = count >= 3 && row_words <= 10 ? 4 : count >= 2 && row_words <= 20 ? 2 : 1;
+    static constexpr int count = SCALE::present * (TILE_N + across - 1) / across;
+    static constexpr int row_words =
+        (sizeof(RowScales::scales) + ZERO::present * sizeof(RowScales::zeros)) / 4;
+    static constexpr int held = count >= 3 && row_words <= 10   ? 4
+                                : count >= 2 && row_words <= 20 ? 2
+                                                                : 1;
     RowScales rows[held];
 
     static void prefetch(const Args &args, const Work &work, uint32 stage) {
 #pragma unroll
         for (int i = 0; i < count; ++i) {
-            if (const uint32 row = across * i + in_crew(); row < work.columns && stage < work.last) {
+            if (const uint32 row = across * i + in_crew();
+                row < work.columns && stage < work.last) {
                 decltype(RowScales::scales)::prefetch(args, work, row, stage);
-                if constexpr (ZERO::present) decltype(RowScales::zeros)::prefetch(args, work, row, stage);
+                if constexpr (ZERO::present)
+                    decltype(RowScales::zeros)::prefetch(args, work, row, stage);
             }
         }
     }
     void load(const Args &args, const Work &work, uint32 stage, int first = 0) {
 #pragma unroll
-        for (int i = 0; i < (count ? held : 0); ++i) rows[i].load(args, work, across * (first + i) + in_crew(), stage);
+        for (int i = 0; i < (count ? held : 0); ++i)
+            rows[i].load(args, work, across * (first + i) + in_crew(), stage);
     }
     void store(const Args &args, const Work &work, uint32 stage, uint32 slot, float global) {
 #pragma unroll 1
@@ -145,7 +159,8 @@ struct ScaleLoader {
             if (first) load(args, work, stage, first);
 #pragma unroll
             for (int i = 0; i < held; ++i)
-                if (const uint32 row = across * (first + i) + in_crew(); TILE_N % (across * held) == 0 || row < TILE_N)
+                if (const uint32 row = across * (first + i) + in_crew();
+                    TILE_N % (across * held) == 0 || row < TILE_N)
                     rows[i].store(shared().scales[slot * TILE_N + row], global);
         }
     }

@@ -6,8 +6,8 @@ inline uint32 own_part() { return blockIdx.x % PARTS; }
 
 struct Work {
     Place corner;
-    uint32 rows, columns;  // that lie inside the result
-    uint32 first, last;  // the stages of K
+    uint32 rows, columns; // that lie inside the result
+    uint32 first, last;   // the stages of K
 };
 
 inline Work work_at(const Args &args, Index tile) {
