@@ -13,8 +13,8 @@ from blasplan.operands.formats import LEVELS
 from blasplan.plan.cache import problem_of
 from blasplan.plan.compiled import compile_problem
 from blasplan.planner.planning import Choice
-from blasplan.planner.strategies import tiled
 from blasplan.runtime import _call
+from blasplan.steps.cost import Machine
 from blasplan.steps.tiles import TILES
 
 from . import reference as ref
@@ -149,7 +149,7 @@ def check(lib, w, x, variant=None):
 
 def as_before_hopper():
     """Have the planner do without the copy engine, clusters and wgmma."""
-    return mock.patch.object(tiled, "HOPPER", None)
+    return mock.patch.object(Machine, "is_hopper", False)
 
 
 # Each tile alone on K and in a cluster; and loaded by threads, as other GPUs do.

@@ -24,6 +24,11 @@ class Machine(NamedTuple):
         return self.capability >= (8, 9)
 
     @property
+    def is_hopper(self) -> bool:
+        """The only GPU on which our kernels use wgmma, the copy engine and clusters."""
+        return self.capability == (9, 0)
+
+    @property
     def shared_memory(self) -> int:
         """The bytes that a multiprocessor has for its blocks, each of which takes 1 KiB more."""
         if self.capability[0] in (9, 10, 11):

@@ -11,7 +11,6 @@ from .decoding import block_of
 SLAB = 64  # the terms that are decoded, and then multiplied, at a time
 LEAST_GROUP = 8  # the terms that must share a scale
 _MOST_GROUPS = 16  # in one stage
-_MOST_THREADS = 1024  # in a block
 _PAIR_TABLE = 256 * 32 * 4  # bytes: each pair of levels, once for each bank
 _BARRIERS = 1024  # bytes, with the table of single levels
 
@@ -46,12 +45,9 @@ class Tile(NamedTuple):
 # little to do while it waits for shared memory, so there are as many as the registers allow.
 TILES = (
     *(Tile("mma", m, n, 4) for m in (8, 16) for n in range(32, 129, 16)),
-    *(
-        Tile(multiply, m, n, 1 if m * n > 4096 else 2)
-        for m in (32, 64)
-        for multiply in ("mma", "wgmma")
-        for n in (64, 128)
-    ),
+    *(Tile("mma", 32, n, 2) for n in (64, 128)),
+    *(Tile("mma", 64, n, 128 // n, crew=1) for n in (64, 128)),
+    *(Tile("wgmma", m, n, 2 if m * n <= 4096 else 1) for m in (32, 64) for n in (64, 128)),
     *(Tile("wgmma", m, 128, crews=1) for m in (128, 256)),
     *(Tile("fma", 8, n, 3, crew=1) for n in (32, 64)),
 )
@@ -115,13 +111,23 @@ def _pipeline(tile: Tile, decoder: Decoder, inputs: DType, machine: Machine) -> 
     return None
 
 
+def _most_threads(tile: Tile, decoder: Decoder, machine: Machine) -> int:
+    """The more a block has, the fewer registers each gets."""
+    if not machine.is_hopper:
+        return 512
+    words = decoder.words * decoder.depth // decoder.group
+    return 1024 if decoder.is_light or (tile.m <= 8 and words <= 16) else 768
+
+
 def fitted(
     tile: Tile, decoder: Decoder, inputs: DType, machine: Machine
 ) -> tuple[Tile, Pipeline] | None:
     """With as many of its teams as a block has threads for, and shared memory has stages for."""
+    if tile.m >= 256 and decoder.words * SLAB > 8 * decoder.group:
+        return None  # the sums leave no registers for so many scales
     tile = tile._replace(crew=1) if decoder.is_light and tile.crews > 1 else tile
     for teams in range(tile.teams, 0, -1):
         pipeline = _pipeline(fewer := tile._replace(teams=teams), decoder, inputs, machine)
-        if pipeline and fewer.threads <= _MOST_THREADS:
+        if pipeline and fewer.threads <= _most_threads(tile, decoder, machine):
             return fewer, pipeline
     return None

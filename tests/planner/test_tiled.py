@@ -28,7 +28,7 @@ def test_every_format(engine, name, dtype, m):
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_single_weight_keeps_its_digits(engine, name):
     w = Weights(engine, name, (130, 256), "bfloat16")
-    check(engine, w, np.eye(256, dtype="bfloat16"), "wgmma 256x128/1")
+    check(engine, w, np.eye(256, dtype="bfloat16"), "wgmma 128x128/1")
 
 
 @pytest.mark.parametrize("name", [*GGUF, *GROUPED])

@@ -24,7 +24,6 @@ from ..rewriting import Rewrite, rewriting
 from ..staging import copy_of, is_aligned
 from .fold import folded
 
-HOPPER = 9, 0  # the only GPU on which it uses wgmma, the copy engine and clusters
 _FEW_ROWS = 64  # up to which the weights are never written out, whatever the estimates say
 _LEAST_PART = 512  # terms
 _OFFERS = 3  # of each multiply, for tuning
@@ -76,8 +75,8 @@ def _step(p: Product, tile: Tile, parts: int, machine: Machine) -> Tiled:
     if tile.multiply == "wgmma" and not is_mappable(views["a"]):
         raise UnsupportedError(Refusal.LAYOUT, "the copy engine cannot follow the activations")
     if not (fit := fitted(tile, decoder, views["a"].dtype, machine)):
-        raise UnsupportedError(Refusal.DEVICE, "its tile needs more shared memory")
-    blocks, is_hopper = machine.multiprocessors, machine.capability == HOPPER
+        raise UnsupportedError(Refusal.DEVICE, "its tile needs more shared memory or registers")
+    blocks, is_hopper = machine.multiprocessors, machine.is_hopper
     return Tiled(p.shape, views, p.formula, format, *fit, parts, blocks, is_hopper)
 
 
@@ -123,7 +122,7 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     if machine.capability < (8, 0):
         raise UnsupportedError(Refusal.DEVICE, "it needs compute capability 8.0")
     inputs = _NARROWED.get(p.compute, p.inputs[0])
-    variants = _variants(machine.capability == HOPPER, inputs is F32)
+    variants = _variants(machine.is_hopper, inputs is F32)
     names = _ranked(p, variants, machine) if context.variant is None else [context.variant]
     is_decisive = machine.is_estimating and p.shape[M] <= _FEW_ROWS
     offered: Counter[str] = Counter()

@@ -94,16 +94,14 @@ struct RowScales {
     }
 
     void store(char *target, float global) const {
-        struct alignas(16) {
-            uint32 words[GROUPS][GROUP_WORDS ? GROUP_WORDS : 1];
-        } row;
+        uint32 four[4] = {};
 #pragma unroll
         for (int group = 0; group < GROUPS; ++group) {
             auto [scale, offset] = scaling(group);
             if constexpr (GLOBAL::present) scale *= global;
             scale = flip<CODES>(scale);
             if constexpr (ZERO::present) offset = flip<CODES>(zeros.number(group));
-            uint32 *words = row.words[group];
+            uint32 *words = four + group * GROUP_WORDS % 4;
             if constexpr (!PAIRED) {
                 words[0] = word_of(scale);
                 if constexpr (GROUP_WORDS > 1) words[1] = word_of(offset);
@@ -121,8 +119,10 @@ struct RowScales {
                     ZERO::present ? (nearest - zero) * scale : fmaf(nearest, scale, offset);
                 words[0] = pair_of(scale * VALUE_UNIT, rest), words[1] = pair_of(origin, origin);
             }
+            if ((group + 1) * GROUP_WORDS % 4 == 0 || group + 1 == GROUPS)
+                reinterpret_cast<uint4 *>(target)[group * GROUP_WORDS / 4] = {four[0], four[1],
+                                                                              four[2], four[3]};
         }
-        *reinterpret_cast<decltype(row) *>(target) = row;
     }
 };
 
