@@ -69,6 +69,8 @@ def _staged(p: Product, inputs: DType) -> Rewrite:
 def _step(p: Product, tile: Tile, parts: int, machine: Machine) -> Tiled:
     format = _format(p)
     views = p.without(*decoding.parts_of("b")).views | decoding.packed(format, p.views, "b")
+    if views["a"].dtype is F32 and "global" in views:  # which spares each weight a rounding
+        views["b_global"] = views.pop("global")
     decoder = decoder_for(format, views)
     if decoder.group < LEAST_GROUP:
         raise UnsupportedError(Refusal.SCHEME, "it needs blocks that are a multiple of 8 along K")
