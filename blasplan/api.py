@@ -28,9 +28,13 @@ def matmul(a: Any, b: Any, /, **arguments: Unpack[Arguments]) -> Any:
     Args:
         out: Receives the result, and is returned. It may overlap an input.
         c, bias: Added to the product. They broadcast to the result.
-        alpha, beta: Python numbers, or 0-d arrays that are read when the kernel runs.
+        alpha, beta: Python numbers, or 0-d arrays that are read when the kernel runs. An array
+            as alpha may also broadcast to the product.
+        offsets: The running ends of the groups of a ragged product, read when the kernel runs.
+        a_index: Multiply `a[a_index]`, in place of `a`.
         activation: "relu", "gelu" (the tanh form), "gelu_erf" or "silu".
         activation_grad: Instead, multiply by that function's derivative at `aux`.
+        gated: Of the 2N columns `z`, give `activation(z[..., :N]) * z[..., N:]`.
         aux: The pre-activation, from `empty_aux`: written forward, and read backward.
         bias_grad: With `activation_grad`, receives the result summed over M.
         a_sum, b_sum: Receive `a` or `b` summed over K.
@@ -38,6 +42,7 @@ def matmul(a: Any, b: Any, /, **arguments: Unpack[Arguments]) -> Any:
         out_dtype: The result's type. By default that of `out`, or else of the operands.
         compute: "f32", "tf32", "fast_f16", "fast_bf16", "bf16x9", "f16", "f64" or "i32".
         fast_accum: Trade accuracy for speed in FP8 sums.
+        batch_invariant: Give a row the same bits whatever else is in the batch.
         strategy: The name of a strategy to pin.
         max_workspace: A bound on the plan's scratch, in bytes.
         stream, workspace: In place of the current stream, and of blasplan's own scratch.

@@ -40,7 +40,8 @@ I8 = DType("int8", "int", 8, np.dtype(np.int8), 0)
 I32 = DType("int32", "int", 32, np.dtype(np.int32), 0)
 E4M3 = DType("float8_e4m3fn", "float", 8, np.dtype(ml_dtypes.float8_e4m3fn), 10)
 E5M2 = DType("float8_e5m2", "float", 8, np.dtype(ml_dtypes.float8_e5m2), 12)
-# The rest only ever hold scales, packed values, masks and pointers.
+# The rest only ever hold scales, packed values, masks, indices and pointers.
+I64 = DType("int64", "raw", 64, np.dtype(np.int64), 0)
 E8M0 = DType("float8_e8m0fnu", "raw", 8, np.dtype(ml_dtypes.float8_e8m0fnu), 14)
 U8 = DType("uint8", "raw", 8, np.dtype(np.uint8), 1)
 U32 = DType("uint32", "raw", 32, np.dtype(np.uint32), 1)
@@ -55,7 +56,7 @@ NF4, IQ4 = (DType(name, "raw", 4, U8.numpy, None) for name in ("nf4", "iq4"))
 
 ALL = (
     F16, BF16, F32, F64, C64, C128, I8, I32, E4M3, E5M2, E8M0, U8, U32, POINTER, E2M1, I4, BIT,
-    I3, I5, I6, U2, U4, U5, NF4, IQ4,
+    I3, I5, I6, U2, U4, U5, NF4, IQ4, I64,
 )  # fmt: skip
 BY_NAME = {dtype.name: dtype for dtype in ALL}
 
@@ -78,10 +79,10 @@ def name_of(dtype: Any) -> str:
         return name
 
 
-def as_dtype(dtype: Any, owner: str) -> DType:
+def as_dtype(dtype: Any, owner: str, may_index: bool = False) -> DType:
     """The type of an array's elements. `owner` names the array in the error."""
     found = _OF_ARRAYS.get(dtype) or _OF_ARRAYS.get(name_of(dtype))
-    if found is None:
+    if found is None or (found is I64 and not may_index):
         usable = ", ".join(d.name for d in ALL if d.kind != "raw" and d.dlpack is not None)
         raise UnsupportedError(
             Refusal.DTYPE, f"{owner} has dtype {name_of(dtype)}; convert it to one of {usable}"

@@ -16,7 +16,8 @@ _GAP = 256  # elements; a multiple of every alignment that counts
 
 
 def _tied_extents(problem: Problem) -> list[int]:
-    """Those that fix other extents: what is packed or scaled in blocks, and a mask's columns."""
+    """Those that fix other extents: what is packed or scaled in blocks, and the columns of a mask
+    or a gate. The number of groups is no length either."""
     arrays = dict(problem.arrays)
     tied: list[int] = []
     for name in OPERANDS:
@@ -28,6 +29,10 @@ def _tied_extents(problem: Problem) -> list[int]:
                 tied += shape[first:]
     if "aux" in arrays and arrays["aux"].dtype.kind == "raw":
         tied += arrays["aux"].shape[-1:] + problem.out.shape[-1:]
+    if problem.options.gated:
+        tied += problem.out.shape[-1], problem.b.oriented_shape[-1]
+    if "offsets" in arrays:
+        tied += arrays["offsets"].shape
     return tied
 
 
@@ -39,11 +44,13 @@ def _aligned_run(problem: Problem) -> int:
 def _lengthening(problem: Problem) -> Callable[[int], int]:
     """Gives each extent its length in the fixed member. Equal extents stay equal."""
     tied = _tied_extents(problem)
-    layouts = [layout for _, layout in problem.arrays]
+    arrays = dict(problem.arrays)
+    layouts = [x for name, x in arrays.items() if name not in ("a_index", "alpha")]
     runs = [n for x in layouts for n, step in zip(x.shape, x.strides, strict=True) if step == 1]
     unit = _aligned_run(problem)
     # A short side decides between kernels, but tensor cores take the rows of `a` in eights.
     *rest, k = problem.a.oriented_shape
+    rest += arrays["a_index"].shape if "a_index" in arrays else ()
     rows = rest[-1:] if problem.a.dtype.bits <= 16 and k > MAX_SIDE else []
 
     def lengthen(extent: int) -> int:

@@ -8,18 +8,20 @@ from typing import NamedTuple
 from ..core.constants import Constant
 from ..core.dtypes import BIT, F32
 from ..core.views import Layout, Shape, Slot, View, Views, memory_order, scratch_view, with_entry
+from ..problem.irregular import ragged_axis
 from ..problem.problem import ZERO_ALPHA, Operand, Problem
 from ..problem.roles import ROLES, SUMS
 from ..problem.storage import packed_views
 from ..steps import passes
 from ..steps.cost import Machine
 from ..steps.formula import Formula
-from ..steps.steps import Pass
+from ..steps.indices import Check
+from ..steps.steps import Pass, Step
 from .product import K, M, N, Product, accumulator, input_types
 
 
 class Lowered(NamedTuple):
-    before: list[Pass]  # whatever the strategy
+    before: list[Step]  # whatever the strategy
     product: Product | None  # None when the result is empty
     sums: list[Pass]  # that do the product's sums afterwards, if no call fuses them
     after: list[Pass]  # whatever the strategy
@@ -87,13 +89,38 @@ def _formula(problem: Problem, may_unfuse: bool) -> Formula:
         "out_scale" in problem.host_scalars,
         Constant.highest(out) if out.is_fp8 else None,
         may_unfuse=may_unfuse,
+        gated=options.gated,
     )
+
+
+def _extents(problem: Problem) -> tuple[Shape, int | None, int | None]:
+    """The `shape`, `ragged` and `gathered` of its product."""
+    left, right, out = problem.a.oriented_shape, problem.b.oriented_shape, problem.out.shape
+    arrays, rows, columns = dict(problem.arrays), len(left) > 1, len(right) > 1
+    batch, ragged, gathered = out[: len(out) - rows - columns], None, None
+    if offsets := arrays.get("offsets"):
+        batch, ragged = offsets.shape, M + "MNK".index(ragged_axis(left, right))
+    if index := arrays.get("a_index"):
+        gathered, left = left[0], (*index.shape, left[1])
+    shape = (*batch, left[-2] if rows else 1, right[-1] if columns else 1, left[-1])
+    return shape, ragged, gathered
+
+
+def _checks(problem: Problem) -> list[Step]:
+    shape, ragged, gathered = _extents(problem)
+    arrays, steps = dict(problem.arrays), list[Step]()
+    if ragged:
+        steps.append(Check(view_of("offsets", arrays["offsets"]), shape[0], shape[ragged], True))
+    if gathered is not None:
+        steps.append(Check(view_of("a_index", arrays["a_index"]), shape[M], gathered, False))
+    return steps
 
 
 def lower(problem: Problem, machine: Machine, one_call: bool) -> Lowered:
     """`one_call` says that the caller prefers that to the last digits of an epilogue."""
     a, b, out, options = problem.a, problem.b, problem.out, problem.options
-    before, arrays = _snapshots(problem)
+    snapshots, arrays = _snapshots(problem)
+    before = [*([] if machine.is_gpu else _checks(problem)), *snapshots]
     rows, columns = len(a.shape) > 1, len(b.shape) > 1
     present = {"M": (M,) * rows, "N": (N,) * columns, "K": (K,)}
 
@@ -101,9 +128,7 @@ def lower(problem: Problem, machine: Machine, one_call: bool) -> Lowered:
         letters = ROLES[name].axes if name in ROLES else ""
         return tuple([axis for letter in letters for axis in present[letter]])
 
-    left, right = a.oriented_shape, b.oriented_shape
-    batch = out.shape[: len(out.shape) - rows - columns]
-    shape = (*batch, left[-2] if rows else 1, right[-1] if columns else 1, left[-1])
+    shape, ragged, gathered = _extents(problem)
     rank = len(shape)
 
     views = _operand_views("a", a, axes_of("a"), rank, arrays)
@@ -125,7 +150,7 @@ def lower(problem: Problem, machine: Machine, one_call: bool) -> Lowered:
 
     if amax := views.get("amax"):
         before.append(passes.clear(shape, amax._replace(dtype=F32)))
-    empty, is_unread = 0 in shape[:K], ZERO_ALPHA in problem.host_scalars
+    empty, is_unread = 0 in out.shape, ZERO_ALPHA in problem.host_scalars
     sums: list[Pass] = []
     after: list[Pass] = []
     for name in SUMS:
@@ -145,14 +170,19 @@ def lower(problem: Problem, machine: Machine, one_call: bool) -> Lowered:
 
     assert options.compute is not None
     schemes = {n: x.scheme for n, x in (("a", a), ("b", b), ("out", out)) if x.scheme}
-    if is_unread:
+    if is_unread or 0 in (gathered, *shape[:M]):  # no rows to gather, or no groups
         shape = with_entry(shape, K, 0)
     if shape[K] == 0:
         schemes = {name: scheme for name, scheme in schemes.items() if name == "out"}
         views = {r: v for r, v in views.items() if r[:2] not in ("a_", "b_") or r in SUMS}
+        gathered = None
+        if ragged == K:
+            ragged = None
+            del views["offsets"]
     inputs = input_types(a.dtype, b.dtype, options.compute, machine.has_fp8)
     formula = _formula(problem, machine.is_gpu and not one_call)
     p = Product(shape, views, formula, options.compute, inputs, options.fast_accum, schemes)
+    p = p._replace(ragged=ragged, gathered=gathered, batch_invariant=options.batch_invariant)
     return Lowered(before, (p if "out" in schemes else p.coalesced()).row_major(), sums, after)
 
 

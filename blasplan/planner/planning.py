@@ -134,6 +134,8 @@ def schedule_like(problem: Problem, engine: Engine, model: Schedule) -> Schedule
 def choices(problem: Problem, engine: Engine) -> Iterator[Choice]:
     """Choices worth trying, best guess first. Some may be refused, or repeat another."""
     yield Choice()
+    if problem.options.batch_invariant:  # any other would give other bits
+        return
     pinned = _pin(problem)
     found: list[tuple[float, Choice]] = []
     for strategy in [pinned] if pinned else STRATEGIES.values():

@@ -19,7 +19,7 @@ FREE_AXIS = {"a": M, "b": N}
 _MIRRORED = {
     f"{this}{suffix}": f"{that}{suffix}"
     for this, that in ("ab", "ba")
-    for suffix in ("", "_scale", "_global", "_blocks", "_zeros", "_sum")
+    for suffix in ("", "_scale", "_global", "_blocks", "_zeros", "_sum", "_index")
 }
 
 
@@ -29,6 +29,11 @@ class Product(NamedTuple):
     Each view has stride 0 along the axes that it does not have: `a` along N, `out` along K, a
     bias along M. So folding, slicing and transposing treat them all alike. An output with stride 0
     along an axis is summed over it.
+
+    A ragged product has the shape `(G, M, N, K)`, and its view "offsets" has the running ends of
+    the G parts of the axis `ragged`. A view "a_index" or "b_index" varies along that operand's free
+    axis, and says which of its `gathered` rows stands there. A gated product has all 2N columns in
+    its shape and its views, but for `out`.
     """
 
     shape: Shape
@@ -39,11 +44,29 @@ class Product(NamedTuple):
     fast_accum: bool = False
     schemes: Mapping[str, QuantScheme] = {}  # of the operands that are still quantized
     block_modes: tuple[str, str] | None = None  # once the "_blocks" views are laid out for cuBLASLt
+    ragged: int | None = None  # M, N or K
+    gathered: int | None = None
+    batch_invariant: bool = False
 
     @property
     def is_plain(self) -> bool:
         """Whether the views of a, b and out hold the numbers to multiply. Ask this first."""
         return not self.schemes
+
+    @property
+    def is_irregular(self) -> bool:
+        """Whether it is ragged, gathered, gated or batch-invariant. Ask this first too."""
+        return bool(self.ragged or self.gathered or self.formula.gated or self.batch_invariant)
+
+    @property
+    def gathered_role(self) -> str | None:
+        return None if not self.gathered else "a" if "a_index" in self.views else "b"
+
+    @property
+    def out_shape(self) -> Shape:
+        """The extents of `out`: groups of rows or columns share one matrix, and a gate halves N."""
+        shape = with_entry(self.shape, 0, 1) if self.ragged in (M, N) else self.shape
+        return with_entry(shape, N, shape[N] // 2) if self.formula.gated else shape
 
     @property
     def has_sums(self) -> bool:
@@ -87,6 +110,19 @@ class Product(NamedTuple):
         zero = Constant.zero(self.formula.math)
         return Pass(purpose, with_entry(self.shape, K, terms), views, self.formula, zero)
 
+    def may_cut(self, axis: int) -> bool:
+        """Whether a part along this axis is a product of the same kind."""
+        whole = [-4, self.ragged] if self.ragged else []
+        if self.formula.gated:
+            whole.append(N)
+        if (role := self.gathered_role) and role in self.schemes:
+            whole.append(FREE_AXIS[role])
+        return axis % len(self.shape) - len(self.shape) not in whole
+
+    def stays(self, role: str, axis: int) -> bool:
+        """Whether this view is the same in each part along an axis, where its index moves."""
+        return role == self.gathered_role and (axis - FREE_AXIS[role]) % len(self.shape) == 0
+
     def take(self, axis: int, start: int, size: int) -> "Product":
         """The part from `start` along one axis."""
         views = self.views
@@ -96,15 +132,20 @@ class Product(NamedTuple):
             views = {
                 r: v.restride(with_entry(v.strides, axis, 0), v.blocks) for r, v in views.items()
             }
+        if (role := self.gathered_role) and self.stays(role, axis):
+            views = views | {role: self.views[role]}
         return self.over(with_entry(self.shape, axis, size), views)
 
     def coalesced(self) -> "Product":
         """With as few batch axes as the strides allow."""
+        if self.ragged:
+            return self
         shape, views = coalesce(self.shape, self.views, 3, "out")
         return self if views is self.views else self.over(shape, views)
 
     def transposed(self) -> "Product":
         """The same numbers, as `out.T = b.T @ a.T`."""
+        assert not self.formula.gated
         axes = [*range(len(self.shape) - 3), N, M, K]
         return Product(
             tuple([self.shape[axis] for axis in axes]),
@@ -115,12 +156,17 @@ class Product(NamedTuple):
             self.fast_accum,
             {_MIRRORED.get(role, role): scheme for role, scheme in self.schemes.items()},
             self.block_modes,
+            M + N - self.ragged if self.ragged and self.ragged != K else self.ragged,
+            self.gathered,
+            self.batch_invariant,
         )
 
     def row_major(self) -> "Product":
         """Transposed if need be, so that N is the axis along which the result lies closest."""
         aux = self.views.get("aux")
         lead = aux if aux and aux.dtype is BIT else self.views["out"]
+        if self.formula.gated or (self.batch_invariant and lead is not aux):
+            return self
         rows, columns = abs(lead.strides[M]), abs(lead.strides[N])
         flip = (0 < rows < columns or (rows == 1 and not columns)) and "out" not in self.schemes
         return self.transposed() if flip else self

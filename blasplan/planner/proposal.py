@@ -40,9 +40,12 @@ class Strategy(NamedTuple):
     # What is quantized in the products that it is for. Only these are ever shown such a product.
     quantized: Literal["", "operands", "result"] = ""
     takes_plain: bool = False  # it is shown plain products as well
+    # Whether it is shown ragged, gathered, gated and batch-invariant products; and if "only", it is
+    # shown no others unless it is pinned. For a batch-invariant one, the first to propose wins.
+    irregular: Literal["", "also", "only"] = ""
     hands_on: bool = False  # it leaves a plainer product to the strategies that follow
     adds_no_step: bool = False  # so it may lead to a strategy that is pinned to one call
     is_one_call: bool = False  # pinning it rules out every copy, and every pass that can be fused
     fuses_sums: bool = False
-    is_general: bool = False  # it serves every plain product, those without any terms too
+    is_general: bool = False  # it serves every plain product of its kind, those without terms too
     is_for_gpus: bool = False  # the host takes it only when it is pinned

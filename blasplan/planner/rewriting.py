@@ -96,6 +96,8 @@ def _tile(p: Product, room: int, size_of: Callable[[Product], int]) -> Shape:
 
 def _half(p: Product, axis: int) -> int | None:
     """About half of an extent, on a boundary that keeps alignment, blocks and bytes whole."""
+    if not p.may_cut(axis):
+        return None
     extent = p.shape[axis]
     in_matrix = axis >= len(p.shape) - 3
     unit = 1 if not in_matrix else 128 if extent > 256 else 16 if extent > 16 else 1
@@ -126,7 +128,8 @@ def in_tiles(
         advances: dict[Slot, int] = {}
         views = {}
         for role, view in p.views.items():
-            advances[view.slot] = advance = view.distance(axis, size) * view.dtype.bits // 8
+            distance = 0 if p.stays(role, axis) else view.distance(axis, size)
+            advances[view.slot] = advance = distance * view.dtype.bits // 8
             views[role] = first.views[role]._replace(align=power_dividing(view.align, advance))
         body = first.over(first.shape, views)
         builder.loop(count, advances, lambda b: in_tiles(body, tile, b, emit))

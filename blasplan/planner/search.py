@@ -16,8 +16,10 @@ def _takes_plain(strategy: Strategy) -> bool:
     return strategy.takes_plain or not strategy.quantized
 
 
-_QUANTIZED = [strategy for strategy in STRATEGIES.values() if strategy.quantized]
-_PLAIN = [strategy for strategy in STRATEGIES.values() if _takes_plain(strategy)]
+_IRREGULAR = [strategy for strategy in STRATEGIES.values() if strategy.irregular]
+_REGULAR = [strategy for strategy in STRATEGIES.values() if strategy.irregular != "only"]
+_QUANTIZED = [strategy for strategy in _REGULAR if strategy.quantized]
+_PLAIN = [strategy for strategy in _REGULAR if _takes_plain(strategy)]
 _FOLLOWING = {strategy.name: _PLAIN[i + 1 :] for i, strategy in enumerate(_PLAIN)}
 
 
@@ -42,16 +44,30 @@ def _may_see(strategy: Strategy, p: Product) -> bool:
     """So packed bytes are never read as numbers, and no output is left unwritten."""
     if p.has_sums and not (strategy.fuses_sums and p.shape[K]):
         return False
+    if p.is_irregular and not strategy.irregular:
+        return False
     if not p.is_plain:
         return bool(strategy.quantized)
     return _takes_plain(strategy) and (strategy.is_general or p.shape[K] > 0)
 
 
 def _leads_to(pin: Strategy, strategy: Strategy, p: Product) -> bool:
-    """Whether a quantized product may go through `strategy`, to reach `pin` in a plainer form."""
+    """Whether a product may go through `strategy`, to reach `pin` in a plainer form."""
+    if strategy.irregular == "only":
+        return strategy.hands_on and strategy is not pin and not pin.is_one_call
     if pin.quantized:
         return strategy is not pin and strategy.quantized == "result" and "out" in p.schemes
     return strategy.hands_on and (strategy.adds_no_step or not pin.is_one_call)
+
+
+def _for_irregular(p: Product, pin: Strategy | None) -> list[Strategy]:
+    if pin is None or (p.is_plain and p.shape[K] == 0):
+        return _IRREGULAR
+    if not pin.irregular and (p.ragged or p.batch_invariant or pin.is_one_call):
+        causes = {"offsets": p.ragged, "batch_invariant": p.batch_invariant, "a_index": p.gathered}
+        name = next((name for name, is_given in causes.items() if is_given), "gated")
+        raise UnsupportedError(Refusal.SHAPE, f"it does not take {name}")
+    return [pin, *(strategy for strategy in _IRREGULAR if _leads_to(pin, strategy, p))]
 
 
 def _noted(strategy: Strategy, proposal: Proposal, builder: Builder) -> None:
@@ -77,7 +93,9 @@ class Search:
     def _eligible(
         self, p: Product, plain: Sequence[Strategy], pin: Strategy | None
     ) -> list[Strategy]:
-        if not p.is_plain:
+        if p.is_irregular:
+            asked = _for_irregular(p, pin)
+        elif not p.is_plain:
             asked = [pin, *(s for s in _QUANTIZED if _leads_to(pin, s, p))] if pin else _QUANTIZED
         elif p.shape[K] == 0:
             asked = _PLAIN
@@ -101,7 +119,7 @@ class Search:
                     proposed = True
             except UnsupportedError as error:
                 refusal = refusal if refusal and pin else error.with_traceback(None)
-            if found and (found[-1].decisive or pin):
+            if found and (found[-1].decisive or pin or p.batch_invariant):
                 yield from sorted(found, key=lambda proposal: proposal.cost)
                 found = []
         yield from sorted(found, key=lambda proposal: proposal.cost)

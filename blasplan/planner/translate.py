@@ -182,6 +182,8 @@ def _device_scalars(p: Product, matrices: dict[str, Matrix]) -> list[Pass]:
     """Add the scalars that cuBLASLt reads on the device, staging any that it cannot read as is."""
     views = p.views
     wanted: dict[str, tuple[View | str | None, DType]] = {}
+    if "alpha" in views and any(views["alpha"].strides):
+        raise _unfused("cuBLASLt takes one alpha for the whole call")
     if "alpha" in views or "beta" in views:  # one pointer mode serves both
         wanted["alpha"] = views.get("alpha", "alpha"), p.accumulator
         wanted["beta"] = views.get("beta", "beta" if "c" in views else None), p.accumulator

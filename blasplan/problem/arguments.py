@@ -17,6 +17,8 @@ class CallArguments(TypedDict, total=False):
     alpha: Any
     beta: Any
     bias: Any
+    offsets: Any
+    a_index: Any
     aux: Any
     bias_grad: Any
     a_sum: Any
@@ -37,6 +39,8 @@ class Arguments(CallArguments, total=False):
     fast_accum: bool
     strategy: str | None
     max_workspace: int | None
+    gated: bool
+    batch_invariant: bool
 
 
 class Options(NamedTuple):
@@ -49,6 +53,8 @@ class Options(NamedTuple):
     fast_accum: bool = False
     strategy: str | None = None
     max_workspace: int | None = None
+    gated: bool = False
+    batch_invariant: bool = False
 
 
 ACTIVATIONS = ("relu", "gelu", "gelu_erf", "silu")
@@ -103,9 +109,9 @@ def _byte_count(value: Any) -> int:
     return operator.index(value)
 
 
-def _flag(value: Any) -> bool:
+def _flag(name: str, value: Any) -> bool:
     if value not in (False, True):
-        raise TypeError(f"fast_accum is {value!r}; it must be True or False")
+        raise TypeError(f"{name} is {value!r}; it must be True or False")
     return bool(value)
 
 
@@ -114,9 +120,9 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "activation_grad": activation_name,
     "out_dtype": lambda value: as_dtype(value, "the result"),
     "compute": lambda value: one_of("compute", value, COMPUTE_MODES),
-    "fast_accum": _flag,
     "strategy": str,  # the planner, which knows the names, checks it
     "max_workspace": _byte_count,
+    **{name: functools.partial(_flag, name) for name in ("fast_accum", "gated", "batch_invariant")},
 }
 
 

@@ -7,16 +7,22 @@ from ..core.errors import Refusal, UnsupportedError
 from ..core.limits import MAX_BATCH, MAX_BYTES
 from ..core.views import Layout, Shape, contiguous_strides
 from .epilogue import check_epilogue
+from .irregular import check_irregular, gated_shape, length_of, product_shape
 from .overlap import overlapped_inputs
 from .problem import ZERO_ALPHA, Operand, Problem, Reading
-from .result import compute_mode, result_shape, result_type
+from .result import compute_mode, result_type
 from .storage import check_packed
 
 
 def describe(reading: Reading) -> Problem:
     arrays, options = dict(reading.arrays), reading.options
     a, b = _operand("a", reading, reading.trans[0]), _operand("b", reading, reading.trans[1])
-    shape = result_shape(a, b)
+    groups, rows = [length_of(name, arrays.get(name)) for name in ("offsets", "a_index")]
+    shape = product = product_shape(a, b, groups, rows)
+    if options.gated:
+        if not options.activation:
+            raise ValueError("gated was given, but it needs activation")
+        shape = gated_shape(product, b.shape)
     _check_batch(a, b, shape)
     out = _result(a, b, shape, reading)
     if "out" not in arrays:
@@ -28,7 +34,8 @@ def describe(reading: Reading) -> Problem:
         strides = (0,) * len(shape) if 0 in shape else contiguous_strides(shape)
         arrays = {"out": Layout(out.dtype, shape, strides), **arrays}
     if len(arrays) > 3 or reading.scalars or options.activation or options.activation_grad:
-        check_epilogue(reading, {"a": a, "b": b, "out": out})
+        check_epilogue(reading, {"a": a, "b": b, "out": out._replace(shape=product)})
+    check_irregular(reading, a, b, out)
     compute = compute_mode(reading, promote(a.dtype, b.dtype))
     return Problem(
         reading.device,

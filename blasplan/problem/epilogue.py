@@ -5,11 +5,12 @@ from collections.abc import Callable
 from ..core.dtypes import F32, I32, U8, DType
 from ..core.errors import Refusal, UnsupportedError
 from ..core.views import Layout, Shape, ceil_div
+from .irregular import ragged_axis
 from .problem import Operand, Reading
 from .result import holds
 from .roles import ROLES
 
-Operands = dict[str, Operand]
+Operands = dict[str, Operand]  # where `out` has its shape ahead of any gate
 
 
 def mask_shape(shape: Shape) -> Shape:
@@ -22,7 +23,7 @@ def check_epilogue(reading: Reading, operands: Operands) -> None:
     for name, kind in reading.scalars.items():
         _check_taken(name, kind, operands)
     for name, layout in reading.arrays.items():
-        if (role := ROLES.get(name)) and role.form != "operand":
+        if (role := ROLES.get(name)) and role.form not in ("operand", "indices"):
             _CHECKS[role.form](name, layout, operands, reading)
 
 
@@ -61,7 +62,13 @@ def _check_taken(name: str, found: DType | str, operands: Operands) -> None:
 
 def _check_term(name: str, layout: Layout, operands: Operands, reading: Reading) -> None:
     _check_taken(name, layout.dtype, operands)
-    if not _broadcasts(layout.shape, shape := operands["out"].shape):
+    shape = operands["out"].shape
+    if name == "bias" and "offsets" in reading.arrays and (len(layout.shape), len(shape)) == (3, 2):
+        by_rows = ragged_axis(operands["a"].shape, operands["b"].shape) == "M"
+        shape = (*reading.arrays["offsets"].shape, *((1, shape[1]) if by_rows else (shape[0], 1)))
+        if not _broadcasts(layout.shape, shape):
+            raise ValueError(f"bias has shape {layout.shape}, but one for each group is {shape}")
+    elif not _broadcasts(layout.shape, shape):
         raise ValueError(
             f"{name} has shape {layout.shape}, which does not broadcast to the result's "
             f"{shape}; align its axes with the result's last ones"
@@ -74,6 +81,11 @@ def _check_scalar(name: str, layout: Layout, operands: Operands, reading: Readin
         raise ValueError(f"{name} has shape {layout.shape}, but must be one number: shape ()")
 
 
+def _check_factor(name: str, layout: Layout, operands: Operands, reading: Reading) -> None:
+    is_scalar = all(extent == 1 for extent in layout.shape)
+    (_check_scalar if is_scalar else _check_term)(name, layout, operands, reading)
+
+
 def _check_peak(name: str, layout: Layout, operands: Operands, reading: Reading) -> None:
     _check_scalar(name, layout, operands, reading)
     if layout.dtype is not F32:
@@ -82,12 +94,15 @@ def _check_peak(name: str, layout: Layout, operands: Operands, reading: Reading)
 
 def _check_saved(name: str, aux: Layout, operands: Operands, reading: Reading) -> None:
     activation = reading.options.activation or reading.options.activation_grad
-    masked = activation == "relu"
+    gated = reading.options.gated
+    masked = activation == "relu" and not gated
     shape = mask_shape(operands["out"].shape) if masked else operands["out"].shape
     needed = (
         f"{activation} needs a {'uint8 mask' if masked else 'floating array'} of shape {shape}; "
         f"blasplan.empty_aux(out, {activation!r}) makes one"
     )
+    if gated:
+        needed = f"a gate needs a floating array of shape {shape}, with both halves"
     if not (aux.dtype is U8 if masked else aux.dtype.kind == "float" and aux.dtype.bits > 8):
         raise TypeError(f"{name} is {aux.dtype}, but {needed}")
     if aux.shape != shape:
@@ -119,6 +134,7 @@ def _check_sum(name: str, layout: Layout, operands: Operands, reading: Reading) 
 _CHECKS: dict[str, Callable[[str, Layout, Operands, Reading], None]] = {
     "term": _check_term,
     "scalar": _check_scalar,
+    "factor": _check_factor,
     "peak": _check_peak,
     "saved": _check_saved,
     "sum": _check_sum,

@@ -21,17 +21,19 @@ class Role(NamedTuple):
     - "operand": as `matmul` says, plain or quantized;
     - "term": any shape that broadcasts to the result, in a type that the result can take;
     - "scalar": one element of such a type, or a Python number;
+    - "factor": a scalar, or an array that is as a term;
+    - "indices": one axis of int32 or int64;
     - "peak": one float32;
     - "saved": the result's shape in a floating type, or for ReLU its mask;
     - "sum": the operand `summed` added up along its other axis, in a type that can hold that.
     """
 
-    form: Literal["operand", "term", "scalar", "peak", "saved", "sum"]
+    form: Literal["operand", "term", "scalar", "factor", "indices", "peak", "saved", "sum"]
     axes: str = ""
     is_written: bool = False
     needs: Need | None = None
     summed: str | None = None
-    is_trainable: bool = False  # a product with it has a gradient, though a scalar gets none
+    is_trainable: bool = False  # a product with it has a gradient, though beta itself gets none
 
 
 _C = Need("c", lambda options, dtype, given: "c" in given)
@@ -46,7 +48,7 @@ ROLES = {
     "a": Role("operand", "MK", is_trainable=True),
     "b": Role("operand", "KN", is_trainable=True),
     "out": Role("operand", "MN", True),
-    "alpha": Role("scalar", is_trainable=True),
+    "alpha": Role("factor", "MN", is_trainable=True),
     "beta": Role("scalar", needs=_C, is_trainable=True),
     "out_scale": Role("scalar", needs=_FP8),
     "c": Role("term", "MN", is_trainable=True),
@@ -56,11 +58,13 @@ ROLES = {
     "bias_grad": Role("sum", "N", True, _BACKWARD, "out"),
     "a_sum": Role("sum", "M", True, summed="a"),
     "b_sum": Role("sum", "N", True, summed="b"),
+    "offsets": Role("indices"),
+    "a_index": Role("indices", "M"),
 }
 
-OPERANDS, SCALARS, SUMS = (
-    tuple(name for name, role in ROLES.items() if role.form == form)
-    for form in ("operand", "scalar", "sum")
+OPERANDS, SCALARS, SUMS, INDICES = (
+    tuple(name for name, role in ROLES.items() if role.form in forms)
+    for forms in (["operand"], ["factor", "scalar"], ["sum"], ["indices"])
 )
 # Every array of a call has a slot, by which steps name it. A quantized operand fills up to
 # four: its own with the values, and one for each other part.

@@ -16,7 +16,7 @@ from ..core import dtypes, limits
 from ..core.errors import Refusal, UnsupportedError
 from ..operands import hooks, libraries
 from ..problem.arguments import Options, options_of
-from ..problem.roles import OPERANDS, ROLES, SCALARS, SLOTS
+from ..problem.roles import INDICES, OPERANDS, ROLES, SCALARS, SLOTS
 
 cdef enum:
     STREAM = 100  # among the slots' numbers, as is OPTION
@@ -28,6 +28,7 @@ cdef int OUT = 2, AUX = SLOTS.index("aux")
 cdef int SCALES = SLOTS.index("a_scales"), GLOBAL = SLOTS.index("a_global")
 cdef int ZEROS = SLOTS.index("a_zeros")
 cdef int ALPHA = SLOTS.index(SCALARS[0])
+cdef int INT64 = dtypes.ALL.index(dtypes.I64)
 cdef uintptr_t ALIGNMENT = limits.ALIGNMENT, SCRATCH_ALIGNMENT = limits.SCRATCH_ALIGNMENT
 cdef tuple FLAGS = hooks.FLAGS
 cdef tuple NUMBERS = (numbers.Complex, *[t.numpy.type for t in dtypes.ALL if t.kind == "float"])
@@ -181,6 +182,8 @@ cdef class Call(Signature):
             raise not_an_array(name, x)
         array.shape = self.words + self.length + 1
         reader.read(x, &array, name)
+        if array.dtype == INT64:
+            dtypes.as_dtype("int64", name, name in INDICES)
         if array.device != self.device and array.device != ANY_DEVICE:
             if self.device != ANY_DEVICE:
                 raise ValueError(

@@ -9,6 +9,7 @@ from ..core import dtypes, limits
 from ..core.errors import Refusal, UnsupportedError
 from ..operands import hooks, libraries, wrappers
 from ..operands.spec import Spec
+from ..problem.roles import INDICES
 
 assert (RANK, HOST, ANY_DEVICE) == (limits.MAX_RANK, libraries.HOST, libraries.ANY_DEVICE)
 
@@ -67,7 +68,7 @@ cdef class Reader:
         if rank > RANK:
             raise past_limit(name, f"{rank} axes", RANK)
         array.pointer = <char *><uintptr_t>view.pointer
-        array.dtype = NUMBER_OF[dtypes.as_dtype(view.dtype, name).numpy]
+        array.dtype = NUMBER_OF[dtypes.as_dtype(view.dtype, name, name in INDICES).numpy]
         array.device = libraries.device_index(view.device)
         array.rank = rank
         array.flags = CONJ * bool(view.conj) + NEG * bool(view.neg) + READONLY * bool(view.readonly)

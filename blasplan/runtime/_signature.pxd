@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t, uint32_t
 from ._reader cimport Array
 
 cdef enum:
-    NAMED = 24  # room for SLOTS, and the workspace after them
+    NAMED = 25  # room for SLOTS, and the workspace after them
 
 cdef tuple NAMES
 cdef int WORKSPACE

@@ -17,10 +17,12 @@ class Formula(NamedTuple):
 
         y = x * factors + beta * c + bias
         y = activation(y), with y saved in aux; or y * activation'(aux) for a gradient
+        y = y * up
         amax = max(amax, |y|)
         out = y * out_scale, saturated
 
-    A term whose view is absent is left out. `beta` is the host's unless it has a view.
+    A term whose view is absent is left out. `beta` is the host's unless it has a view. In a
+    `gated` one, `up` is no view but the second half of the columns of y, which `out` lacks.
     """
 
     math: DType
@@ -31,6 +33,7 @@ class Formula(NamedTuple):
     limit: Constant | None = None  # the magnitude at which `out` saturates
     finite_amax: bool = False  # leave infinities out of amax
     may_unfuse: bool = False  # where cuBLASLt's own epilogue is less exact than a pass
+    gated: bool = False
 
 
 def traffic(shape: Shape, views: Views) -> int:
@@ -57,4 +60,5 @@ def applied(views: Views, formula: Formula) -> str:
     if formula.activation:
         names.append(formula.activation + "'" * formula.gradient)
     names += [role for role in ("aux", "amax", "out_scale") if role in views]
+    names += ["a gate"] * (formula.gated or "up" in views)
     return f", with {', '.join(names)}" if names else ""

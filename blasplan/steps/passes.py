@@ -4,7 +4,7 @@ import functools
 import math
 
 from ..core.constants import Constant
-from ..core.dtypes import F32, I32, U8, U32, DType, promote
+from ..core.dtypes import F32, I32, I64, U8, U32, DType, promote
 from ..core.views import Shape, View, coalesce, memory_order, scratch_view, split, with_entry
 from .formula import Formula
 from .steps import Pass
@@ -18,7 +18,7 @@ _ENOUGH_OUTPUTS = 1 << 17
 def math_type(*dtypes: DType) -> DType:
     """The type in which to compute with elements of these types."""
     if all(dtype.kind in ("int", "raw") for dtype in dtypes):
-        return I32
+        return I64 if I64 in dtypes else I32
     wide = F32
     for dtype in dtypes:
         wide = promote(wide, dtype)

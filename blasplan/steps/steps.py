@@ -15,6 +15,8 @@ from .cost import LAUNCH, Machine
 from .decoding import Decode
 from .formula import Formula, applied, array_text, sweep_text, sweep_time, traffic
 from .gemm import Gemm
+from .indices import Check, Gather
+from .ordered import Ordered
 from .tiled import Tiled
 
 _PER_TERM = 0.1  # microseconds that a thread of the small kernel waits for memory
@@ -154,7 +156,7 @@ class Loop(NamedTuple):
         return f"{self.repeats} times:"
 
 
-Step = Pass | Small | Quantize | Decode | Tiled | Table | Gemm | Loop
+Step = Pass | Small | Quantize | Decode | Tiled | Ordered | Gather | Check | Table | Gemm | Loop
 
 
 def time_of(steps: Iterable[Step], machine: Machine) -> float:

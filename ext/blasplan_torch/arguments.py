@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import blasplan as bp
+from blasplan.problem import roles
 from blasplan.problem.arguments import Options
 from blasplan.problem.roles import ROLES
 
@@ -14,9 +15,10 @@ from .memory import on_stream
 from .packed import Operand, PackedOperand
 from .subclasses import BARE
 
-OPTIONS = tuple(name for name in Options._fields if name != "activation_grad")
+FLAGS = ("gated", "batch_invariant")  # which the plain operators do not take
+OPTIONS = tuple(name for name in Options._fields if name not in ("activation_grad", *FLAGS))
 ADDENDS = tuple(name for name, role in ROLES.items() if role.is_trainable and role.form == "term")
-SCALARS = tuple(name for name, role in ROLES.items() if role.is_trainable and role.form == "scalar")
+SCALARS = tuple(name for name in roles.SCALARS if ROLES[name].is_trainable)
 _DIFFERENTIABLE = (*ADDENDS, *SCALARS, *OPTIONS)
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _Wrapper = type(bp.transpose(bp.Spec((1, 1), "float32")))
@@ -40,12 +42,13 @@ def oriented(flag: str, parent: Tensor) -> Tensor:
     return parent.conj() if flag in "RC" else parent
 
 
+def _stated(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in arguments.items() if x is not None and (name not in FLAGS or x)}
+
+
 def completed(arguments: dict[str, Any], plan: bp.Plan | None) -> dict[str, Any]:
-    """The arguments with which `matmul` means the same as this call, less those that are None."""
-    given = {name: value for name, value in arguments.items() if value is not None}
-    if plan is None:
-        return given
-    return {**{name: value for name, value in plan.options.items() if value is not None}, **given}
+    """The arguments with which `matmul` means the same as this call, less any that say nothing."""
+    return _stated(arguments) if plan is None else {**_stated(plan.options), **_stated(arguments)}
 
 
 def obstacles(given: dict[str, Any]) -> list[str]:

@@ -9,6 +9,7 @@ import blasplan as bp
 from blasplan.engines.cuda.jit.geometry import geometry, passes, small
 from blasplan.engines.cuda.jit.source import Source
 from blasplan.steps.gemm import Gemm
+from blasplan.steps.indices import Check
 from blasplan.steps.steps import Loop, Small
 
 from .. import problems, quantized_problems
@@ -26,7 +27,7 @@ def sources(steps):
     for step in steps:
         if isinstance(step, Loop):
             yield from sources(step.body)
-        elif not isinstance(step, Gemm):
+        elif not isinstance(step, Gemm | Check):
             yield geometry(step).source
 
 

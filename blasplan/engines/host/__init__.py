@@ -17,12 +17,14 @@ from ...runtime._program import HostProgram, Program
 from ...steps.cost import Machine
 from ...steps.decoding import Decode
 from ...steps.gemm import Algorithm, Gemm, Kernel
+from ...steps.indices import Check, Gather
+from ...steps.ordered import Ordered
 from ...steps.schedule import Schedule
 from ...steps.steps import Loop, Pass, Quantize, Small, Step, Table
 from ...steps.tiled import Tiled
 from .. import rules
 from ..interface import Bench, Bytes, Make
-from . import decoding, gemm, kernels
+from . import decoding, gemm, indices, kernels, ordered
 from .memory import Memory, raw_bytes
 
 
@@ -45,6 +47,9 @@ _RUNNERS: dict[type, Callable[[Any, Memory], None]] = {
     Quantize: kernels.run_quantize,
     Decode: decoding.run_decode,
     Tiled: decoding.run_tiled,
+    Ordered: ordered.run_ordered,
+    Gather: indices.run_gather,
+    Check: indices.run_check,
     Table: kernels.run_table,
 }
 

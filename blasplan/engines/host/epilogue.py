@@ -98,6 +98,8 @@ def finish(y: Array, shape: Shape, views: Views, formula: Formula, memory: Memor
         y = y + memory.load(views["bias"], shape, wide)
     if formula.activation:
         y = _activate(y, shape, views, formula, memory)
+    if "up" in views:
+        y = y * memory.load(views["up"], shape, wide)
     if amax := views.get("amax"):
         size = np.abs(np.broadcast_to(y, shape))
         size = np.where(np.isinf(size), 0, size) if formula.finite_amax else size

@@ -46,6 +46,15 @@ def _packed(codes: Array, bits: int) -> Array:
     return np.asarray(codes[..., ::2] | codes[..., 1::2] << 4)
 
 
+def numbers(values: Array, view: View, dtype: DType) -> Array:
+    """What these elements of a view's memory mean, as `dtype`."""
+    if view.dtype.kind == "float" and view.dtype.bits <= 8 and dtype.kind == "float":
+        values = _decoded(view.dtype, dtype)[values.view(np.uint8)]
+    values = values.astype(dtype.numpy, copy=False)
+    values = values.conj() if view.conj else values
+    return -values if view.neg else values
+
+
 class Memory(NamedTuple):
     """The addresses and the host scalars of one call."""
 
@@ -86,11 +95,7 @@ class Memory(NamedTuple):
         else:
             codes = self._window(view, view.extents(shape))[2]
             values = codes.view(np.int8) - 8 if view.dtype is I4 else codes.view(view.dtype.numpy)
-        if view.dtype.kind == "float" and view.dtype.bits <= 8 and dtype.kind == "float":
-            values = _decoded(view.dtype, dtype)[values.view(np.uint8)]
-        values = values.astype(dtype.numpy, copy=False)
-        values = values.conj() if view.conj else values
-        return -values if view.neg else values
+        return numbers(values, view, dtype)
 
     def store(self, view: View, shape: Shape, values: Array) -> None:
         dtype = view.dtype

@@ -80,6 +80,8 @@ def _key(problem: Problem) -> dict[str, Any]:
         "fast_accum": options.fast_accum,
         "strategy": options.strategy,
         "max_workspace": options.max_workspace,
+        # An option that came later is left out at its default, so that earlier keys still hold.
+        **{name: True for name in ("gated", "batch_invariant") if getattr(options, name)},
     }
 
 

@@ -7,10 +7,11 @@ import numpy as np
 
 from ...core.dtypes import BY_NAME, E8M0, I32, DType
 from ...core.limits import ALIGNMENT
-from ...core.views import span
+from ...core.views import Layout, span
 from ...engines import Bench
+from ...problem.irregular import ragged_axis
 from ...problem.problem import Problem
-from ...problem.roles import written_slots
+from ...problem.roles import INDICES, written_slots
 from ..compiled import Compiled
 
 _PATTERN = 65537  # elements; a prime, so that rows do not repeat
@@ -35,6 +36,23 @@ def _pattern(rng: np.random.Generator, dtype: DType, is_scale: bool) -> np.ndarr
     return np.asarray(values.astype(dtype.numpy).view(np.uint8))
 
 
+def _indices(
+    rng: np.random.Generator, name: str, layout: Layout, problem: Problem
+) -> np.ndarray[Any, Any]:
+    """Any rows of `a`; or the ends of groups as a router without favourites would fill them."""
+    (count,), a = layout.shape, problem.a.oriented_shape
+    if name == "a_index":
+        values = rng.integers(0, max(1, a[0]), count)
+    else:
+        axis = ragged_axis(a, problem.b.shape)
+        total = a[1] if axis == "K" else problem.out.shape["MN".index(axis)]
+        values = rng.multinomial(total, np.full(count, 1 / count)).cumsum()
+    low, high = span(layout)
+    memory = np.zeros(high - low, layout.dtype.numpy)
+    memory[np.arange(count) * layout.strides[0] - low] = -values if layout.neg else values
+    return memory.view(np.uint8)
+
+
 class Workload:
     def __init__(self, problem: Problem, bench: Bench) -> None:
         self._bench, self._problem = bench, problem
@@ -53,6 +71,8 @@ class Workload:
             self._pointers[name] = start + first
             if name in written:
                 self._outputs[name] = _Buffer(start, high - low, dtype)
+            elif name in INDICES and high > low:
+                bench.fill(start, dtype.nbytes(high - low), _indices(rng, name, layout, problem))
             else:
                 pattern = _pattern(rng, dtype, part in ("scales", "global"))
                 bench.fill(start, dtype.nbytes(high - low), pattern)

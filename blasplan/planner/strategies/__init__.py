@@ -9,7 +9,10 @@ from . import (
     dequantize,
     direct,
     fold,
+    gate,
+    gather,
     general,
+    ordered,
     pad,
     pointer_array,
     quantize,
@@ -20,6 +23,9 @@ from . import (
 )
 
 _QUANTIZED = scaled, blockwise, quantize, tiled, dequantize
+_IRREGULAR = gate, gather, ordered
 _PLAIN = fold, small, split_k, pad, direct, pointer_array, general
-STRATEGIES: dict[str, Strategy] = {m.STRATEGY.name: m.STRATEGY for m in (*_QUANTIZED, *_PLAIN)}
-GENERAL = next(strategy for strategy in STRATEGIES.values() if strategy.is_general)
+STRATEGIES: dict[str, Strategy] = {
+    m.STRATEGY.name: m.STRATEGY for m in (*_QUANTIZED, *_IRREGULAR, *_PLAIN)
+}
+GENERAL = general.STRATEGY

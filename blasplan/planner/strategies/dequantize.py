@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ...core.errors import Refusal, UnsupportedError
-from ...core.views import scratch_view
+from ...core.views import scratch_view, with_entry
 from ...steps import decoding
 from ...steps.steps import Step
 from ..product import FREE_AXIS, K, M, Product
@@ -19,9 +19,12 @@ def _expanded(p: Product) -> Rewrite:
         batch = [a for a in range(len(p.shape) + M) if any(x.strides[a] for x in parts)]
         free = FREE_AXIS[role]
         order = [*batch, *((free, K) if p.is_packed_along_k(role) else (K, free))]
-        views[role] = scratch_view(f"plain {parts[0].slot}", p.inputs[0], p.shape, order)
+        whole = p.shape
+        if p.gathered and role == p.gathered_role:
+            whole = with_entry(whole, free, p.gathered)
+        views[role] = scratch_view(f"plain {parts[0].slot}", p.inputs[0], whole, order)
         own = {name: view.pick(order) for name, view in p.views.items()}
-        shape, target = tuple([p.shape[axis] for axis in order]), views[role].pick(order)
+        shape, target = tuple([whole[axis] for axis in order]), views[role].pick(order)
         steps.append(decoding.dequantize(shape, scheme, own, role, target))
     return Rewrite(steps, [p._replace(views=views, schemes={}).coalesced()])
 
@@ -29,10 +32,12 @@ def _expanded(p: Product) -> Rewrite:
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
     if "out" in p.schemes:
         raise UnsupportedError(Refusal.QUANTIZED, "it needs a plain result")
+    if p.formula.gated:  # which would rule out chunks of columns
+        raise UnsupportedError(Refusal.EPILOGUE, "it needs the gate taken off first")
     names = " and ".join(sorted(f"{p.views[role].slot} ({s})" for role, s in p.schemes.items()))
     yield rewriting(p, _expanded, context.solve, context.machine)._replace(
         why=f"{names} dequantized to {p.inputs[0]} in scratch, for want of a faster route"
     )
 
 
-STRATEGY = Strategy("dequantize", propose, quantized="operands", hands_on=True)
+STRATEGY = Strategy("dequantize", propose, quantized="operands", irregular="also", hands_on=True)

@@ -14,10 +14,10 @@ _PARTS = ("out", "out_blocks", "out_global")
 
 
 def _through_scratch(p: Product) -> Rewrite:
-    axes = list(range(len(p.shape) - 1))
-    result = scratch_view("plain result", F64 if p.formula.math is F64 else F32, p.shape, axes)
+    axes, shape = list(range(len(p.shape) - 1)), p.out_shape
+    result = scratch_view("plain result", F64 if p.formula.math is F64 else F32, shape, axes)
     packed = {role: p.views[role].pick(axes) for role in _PARTS if role in p.views}
-    after = quantization.quantize(p.shape[:-1], p.schemes["out"], result.pick(axes), packed)
+    after = quantization.quantize(shape[:-1], p.schemes["out"], result.pick(axes), packed)
     core = p._replace(
         views={**p.without(*_PARTS).views, "out": result},
         schemes={role: scheme for role, scheme in p.schemes.items() if role != "out"},
@@ -32,10 +32,10 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     # A chunk must hold whole blocks, and a scale for the whole array needs the whole result.
     chunks = scheme.block is not None and not scheme.global_scale
     if chunks:
-        scales = scales._replace(blocks=(*scheme.block_dims(p.shape[:-1]), 1))
+        scales = scales._replace(blocks=(*scheme.block_dims(p.out_shape[:-1]), 1))
         p = p.over(p.shape, {**p.views, "out_blocks": scales})
     proposal = rewriting(p, _through_scratch, context.solve, context.machine, chunks=chunks)
     yield proposal._replace(why=f"the result is quantized to {scheme} afterwards")
 
 
-STRATEGY = Strategy("quantize", propose, quantized="result", hands_on=True)
+STRATEGY = Strategy("quantize", propose, quantized="result", irregular="also", hands_on=True)

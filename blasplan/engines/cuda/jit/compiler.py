@@ -19,6 +19,7 @@ _PARTS = {
     "pass": ["epilogue"],
     "small": ["epilogue"],
     "small_general": ["epilogue"],
+    "ordered": ["epilogue", "groups"],
     "decode": ["format"],
     "tiled": ["epilogue", "format", *(f"tiled/{name}" for name in _TILED)],
 }

@@ -8,10 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 from .....steps.decoding import Decode
+from .....steps.indices import Gather
+from .....steps.ordered import Ordered
 from .....steps.steps import Pass, Quantize, Small, Step, Table
 from .....steps.tiled import Tiled
 from ..source import Launch
 from .decode import for_decode
+from .gather import for_gather
+from .ordered import for_ordered
 from .passes import for_pass
 from .quantize import for_quantize
 from .small import for_small
@@ -24,6 +28,8 @@ GEOMETRIES: dict[type, Callable[[Any], Launch]] = {
     Quantize: for_quantize,
     Decode: for_decode,
     Tiled: for_tiled,
+    Ordered: for_ordered,
+    Gather: for_gather,
     Table: for_table,
 }
 

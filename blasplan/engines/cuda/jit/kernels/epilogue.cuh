@@ -176,6 +176,7 @@ template <class W> void finish(W (&y)[V], const Args &args, const Place &at, Pea
     }
     if constexpr (BIAS::present) add<BIAS>(y, W(1), args, at);
     if constexpr (ACTIVATION >= 0) activate(y, args, at);
+    multiply_by<UP>(y, args, at);
     if constexpr (AMAX::present) peak.add(y, args, at);
     multiply_by<OUT_SCALE>(y, args, at);
     if constexpr (HOST_OUT_SCALE) multiply(y, host_scalar<W>(args, 2));
