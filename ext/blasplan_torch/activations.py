@@ -1,5 +1,7 @@
 """torch's functions for the activations that blasplan has."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +15,10 @@ ACTIVATIONS = (
     (functional.gelu, "gelu_erf"),
     (functional.silu, "silu"),
 )
+FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    **{name: function for function, name in ACTIVATIONS},
+    "gelu": functools.partial(functional.gelu, approximate="tanh"),
+}
 
 
 def name_of(activation: Any) -> Any:

@@ -15,7 +15,8 @@ from .memory import on_stream
 from .packed import Operand, PackedOperand
 from .subclasses import BARE
 
-FLAGS = ("gated", "batch_invariant")  # which the plain operators do not take
+FLAGS = ("gated", "batch_invariant")
+IRREGULAR = (*roles.INDICES, *FLAGS)  # which only blasplan::irregular_matmul takes
 OPTIONS = tuple(name for name in Options._fields if name not in ("activation_grad", *FLAGS))
 ADDENDS = tuple(name for name, role in ROLES.items() if role.is_trainable and role.form == "term")
 SCALARS = tuple(name for name in roles.SCALARS if ROLES[name].is_trainable)
@@ -42,23 +43,41 @@ def oriented(flag: str, parent: Tensor) -> Tensor:
     return parent.conj() if flag in "RC" else parent
 
 
-def _stated(arguments: dict[str, Any]) -> dict[str, Any]:
-    return {name: x for name, x in arguments.items() if x is not None and (name not in FLAGS or x)}
-
-
 def completed(arguments: dict[str, Any], plan: bp.Plan | None) -> dict[str, Any]:
-    """The arguments with which `matmul` means the same as this call, less any that say nothing."""
-    return _stated(arguments) if plan is None else {**_stated(plan.options), **_stated(arguments)}
+    """The arguments with which `matmul` means the same as this call, less those that are None."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    if plan is None:
+        return given
+    planned = {name: x for name, x in plan.options.items() if x is not None and x is not False}
+    return {**planned, **given}
 
 
 def obstacles(given: dict[str, Any]) -> list[str]:
-    """The names of the arguments that stand in the way of a gradient."""
+    """The names of the arguments that stand in the way of a regular product's gradient."""
     return [
         name
         for name, value in given.items()
-        if name not in _DIFFERENTIABLE
-        or (name in SCALARS and isinstance(value, Tensor) and value.requires_grad)
+        if (name not in _DIFFERENTIABLE and (name not in FLAGS or value))
+        or (name in SCALARS and isinstance(value, Tensor) and _is_no_number(name, value))
     ]
+
+
+def _is_no_number(name: str, x: Tensor) -> bool:
+    return x.requires_grad or (name == "alpha" and x.ndim > 0)
+
+
+def is_irregular(given: dict[str, Any]) -> bool:
+    """Whether a product is ragged, gathered, gated or batch-invariant, or has axes in its alpha."""
+    alpha = given.get("alpha")
+    return (
+        any(name in given for name in roles.INDICES)
+        or any(given.get(name) for name in FLAGS)
+        or (isinstance(alpha, Tensor) and alpha.ndim > 0)
+    )
+
+
+def irregular_obstacles(given: dict[str, Any]) -> list[str]:
+    return [name for name in obstacles(given) if name not in (*IRREGULAR, "alpha")]
 
 
 def autocasts(a: Operand, given: dict[str, Any], plan: bp.Plan | None) -> bool:

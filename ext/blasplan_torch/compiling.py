@@ -8,16 +8,20 @@ import torch
 from torch import Tensor
 
 import blasplan as bp
+from blasplan.problem.roles import INDICES
 
-from . import ops, packed, packed_ops
+from . import irregular_ops, ops, packed, packed_ops
 from .activations import registered_name
 from .arguments import (
     ADDENDS,
+    FLAGS,
     OPTIONS,
     SCALARS,
     autocast,
     autocasts,
     completed,
+    irregular_obstacles,
+    is_irregular,
     needs_gradient,
     obstacles,
     oriented,
@@ -69,8 +73,8 @@ def _is_quantized(cls: type) -> bool:
 
 
 @torch.compiler.disable(  # type: ignore[untyped-decorator]
-    reason="only a product of tensors or Quantized with c, bias, alpha, beta and a plain out is an "
-    "operator, and a plan's must be plain and as planned"
+    reason="only a product of tensors or Quantized with c, bias, alpha, beta, offsets, a_index and "
+    "a plain out is an operator, and a plan's must be plain and as planned"
 )
 def outside_the_graph(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     # A NumPy scalar that has been through a graph comes out of it as an array.
@@ -91,7 +95,7 @@ def _is_as_planned(plan: bp.Plan, arguments: dict[str, Any]) -> bool:
         x = tensors.pop(name, None)
         if x is None or tuple(x.shape) != shape or x.dtype != getattr(torch, dtype):
             return False
-    options = [name for name in OPTIONS if arguments.get(name) is not None]
+    options = [name for name in (*OPTIONS, *FLAGS) if arguments.get(name) is not None]
     return not options and list(tensors) in ([], ["out"])
 
 
@@ -105,15 +109,17 @@ def _call_operator(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | No
         right = packed.from_traced(right, flag_b) if _is_quantized(type(right)) else right
     frozen = packed.arrays_in(left, right)
     arrays = [x for x in (left, right) if not isinstance(x, packed.PackedOperand)]
-    arrays += [*frozen, *[given[name] for name in (*ADDENDS, "out") if name in given]]
-    needs_grad = needs_gradient(*arrays)
+    arrays += [*frozen, *[given[name] for name in (*ADDENDS, *INDICES, "out") if name in given]]
+    irregular = is_irregular(given)
+    needs_grad = needs_gradient(*arrays, given.get("alpha") if irregular else None)
+    hindrances = irregular_obstacles(given) if irregular else obstacles(given)
     if (
         not all(isinstance(x, Tensor) for x in arrays)
         or needs_gradient(*frozen)
         or any(_needs_reading(type(x)) for x in (*arrays, *_scalar_tensors(given)))
         or (plan is not None and (flag_a, flag_b) != (plan.trans_a, plan.trans_b))
         or (plan is not None and not _is_as_planned(plan, {**arguments, "a": left, "b": right}))
-        or obstacles(given) != ([] if out is None or needs_grad else ["out"])
+        or hindrances != ([] if out is None or needs_grad else ["out"])
     ):
         return None
     for name in SCALARS:
@@ -127,7 +133,8 @@ def _call_operator(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | No
         given = {"out_dtype": out.dtype, **given}
     if not takes(left, right, given):
         return None
-    result = (packed_ops if frozen else ops).call_matmul(left, right, given, needs_grad)
+    operator = irregular_ops if irregular else packed_ops if frozen else ops
+    result = operator.call_matmul(left, right, given, needs_grad)
     if out is None:
         return result
     return out.copy_(result) if (result.shape, result.dtype) == (out.shape, out.dtype) else None

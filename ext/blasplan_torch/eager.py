@@ -12,7 +12,16 @@ from torch.autograd import forward_ad
 
 import blasplan as bp
 
-from . import gradients, ops, packed, packed_gradients, packed_ops, products
+from . import (
+    gradients,
+    irregular_gradients,
+    irregular_ops,
+    ops,
+    packed,
+    packed_gradients,
+    packed_ops,
+    products,
+)
 from .activations import name_of
 from .arguments import (
     ADDENDS,
@@ -20,6 +29,8 @@ from .arguments import (
     autocast,
     autocasts,
     completed,
+    irregular_obstacles,
+    is_irregular,
     needs_gradient,
     obstacles,
     oriented,
@@ -156,6 +167,8 @@ def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -
     if _is_autocast_enabled() and autocasts(left, given, plan):
         a, b, arguments = left, right, given = autocast(left, right, given)
     hindrances = obstacles(given)
+    if irregular := hindrances and is_irregular(given):
+        hindrances = irregular_obstacles(given)
     if hindrances and needs_gradient(*_tensors(left, right, *given.values())):
         raise bp.UnsupportedError(
             bp.Refusal.GRADIENT,
@@ -168,10 +181,19 @@ def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -
         )
     c, bias = given.get("c"), given.get("bias")
     needs_grad = needs_gradient(left, right, c, bias)
+    if irregular:
+        needs_grad = needs_grad or needs_gradient(given.get("alpha"))
     if _count_modes() and plan is None and not hindrances and _suits_operator(left, right, given):
         # A mode sees only operators. Selective checkpointing can then keep the result.
-        return (ops if is_plain else packed_ops).call_matmul(left, right, given, needs_grad)
+        operator = irregular_ops if irregular else ops if is_plain else packed_ops
+        return operator.call_matmul(left, right, given, needs_grad)
     if needs_grad:
-        apply = _apply if is_plain else packed_gradients.apply
+        apply = (
+            irregular_gradients.apply
+            if irregular
+            else _apply
+            if is_plain
+            else packed_gradients.apply
+        )
         return apply(left, right, c, bias, (function, (a, b), arguments, given))
     return bypass(function, a, b, **arguments)

@@ -67,7 +67,7 @@ def _batch_into_k(x: Tensor, y: Tensor, batch: torch.Size) -> tuple[Tensor, Tens
     return x, y
 
 
-def _gradient(
+def of_operand(
     calls: ModuleType,
     x: Tensor,
     y: Tensor,
@@ -151,7 +151,7 @@ def backward(
     *batch, _, columns = full.shape
     if needs_a:
         *own, _, _ = left.shape
-        grad_a, _ = _gradient(calls, full, right.mH, left, own != batch, options)
+        grad_a, _ = of_operand(calls, full, right.mH, left, own != batch, options)
     if needs_b:
         *own, _, _ = right.shape
         sum_shape = None
@@ -162,7 +162,7 @@ def backward(
             if is_rows and a.dtype is b.dtype is grad.dtype is dtype and dtype.itemsize > 1:
                 summed = own if own == batch else [extent for extent in own if extent != 1]
                 sum_shape = (*summed, columns)
-        grad_b, total = _gradient(calls, left.mH, full, right, own != batch, options, sum_shape)
+        grad_b, total = of_operand(calls, left.mH, full, right, own != batch, options, sum_shape)
         if total is not None:
             grad_bias, needs_bias = total.view(*shape) if shape else total.view(()), False
     if has_vector:

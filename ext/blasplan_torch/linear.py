@@ -31,11 +31,18 @@ def _name(activation: Activation) -> str | None:
     return _MODULES.get(type(activation)) or activation_name(name_of(activation))
 
 
+def _gated_matmul(a: Any, b: Any, /, **arguments: Any) -> Any:
+    return bp.matmul(a, b, gated=True, **arguments)
+
+
 class Linear(nn.Linear):
     """A `torch.nn.Linear` whose bias and `activation` are fused into its product.
 
-    The result has the type of the input.
+    The result has the type of the input. If it is `gated`, the first half of the `out_features`
+    is activated and multiplies the second, so the result has half as many.
     """
+
+    gated = False  # also of a layer that was saved without this
 
     def __init__(
         self,
@@ -46,27 +53,43 @@ class Linear(nn.Linear):
         dtype: Any = None,
         *,
         activation: Activation = None,
+        gated: bool = False,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.activation = _name(activation)
+        self._fuse(activation, gated)
+
+    def _fuse(self, activation: Activation, gated: bool) -> None:
+        if gated and activation is None:
+            raise ValueError("gated was given, but it needs activation")
+        if gated and self.out_features % 2:
+            raise ValueError(f"gated needs an even out_features, not {self.out_features}")
+        self.activation, self.gated = _name(activation), bool(gated)
 
     @staticmethod
     def from_quantized(
-        weight: bp.Quantized, bias: Tensor | None = None, *, activation: Activation = None
+        weight: bp.Quantized,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation = None,
+        gated: bool = False,
     ) -> "Linear":
         """A layer with a frozen weight of `(out_features, in_features)`, whose memory it shares."""
         if not isinstance(weight, bp.Quantized) or not isinstance(weight.values, Tensor):
             raise TypeError("weight must be a blasplan.Quantized that holds torch tensors")
         if weight.ndim != 2:
             raise ValueError(f"weight has shape {weight.shape}, but must be a matrix")
-        return QuantizedLinear(Repacked(weight, weight.shape[1]), bias, activation)
+        return QuantizedLinear(Repacked(weight, weight.shape[1]), bias, activation, gated)
 
     @staticmethod
     def from_checkpoint(
-        tensors: Mapping[str, Tensor], config: Mapping[str, Any], *, activation: Activation = None
+        tensors: Mapping[str, Tensor],
+        config: Mapping[str, Any],
+        *,
+        activation: Activation = None,
+        gated: bool = False,
     ) -> "Linear":
         """A layer from its tensors in a checkpoint, and the model's `quantization_config`."""
-        return QuantizedLinear(*read_layer(Layer(tensors), config), activation)
+        return QuantizedLinear(*read_layer(Layer(tensors), config), activation, gated)
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
@@ -75,13 +98,14 @@ class Linear(nn.Linear):
         return self._product(input, bp.transpose(weight), input.dtype)
 
     def _product(self, x: Tensor, operand: Any, dtype: torch.dtype | None = None) -> Tensor:
-        result: Tensor = bp.matmul(
-            x, operand, bias=self.bias, activation=self.activation, out_dtype=dtype
-        )
+        bias, activation = self.bias, self.activation
+        matmul = _gated_matmul if self.gated else bp.matmul  # even a false flag takes host time
+        result: Tensor = matmul(x, operand, bias=bias, activation=activation, out_dtype=dtype)
         return result
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + (f", activation={self.activation}" if self.activation else "")
+        fused = f", activation={self.activation}" if self.activation else ""
+        return super().extra_repr() + fused + ", gated=True" * self.gated
 
 
 class _Weight(bp.Quantized):
@@ -112,10 +136,13 @@ class QuantizedLinear(Linear):
     weight_values: Tensor
     columns: Tensor | None
 
-    def __init__(self, repacked: Repacked, bias: Tensor | None, activation: Activation) -> None:
+    def __init__(
+        self, repacked: Repacked, bias: Tensor | None, activation: Activation, gated: bool = False
+    ) -> None:
         nn.Module.__init__(self)  # the classes between would allocate a plain weight
         weight, self.in_features, columns = repacked
-        self.out_features, self.activation = weight.shape[0], _name(activation)
+        self.out_features = weight.shape[0]
+        self._fuse(activation, gated)
         self._scheme, self._padding = weight.scheme, weight.shape[1] - self.in_features
         self._dtype = BY_NAME[weight.to().dtype]
         self._kept: tuple[torch.dtype, tuple[Any, ...], Any] | None = None

@@ -10,7 +10,7 @@ import blasplan as bp
 
 from . import products
 from .activations import name_of
-from .arguments import OPTIONS, SCALARS
+from .arguments import FLAGS, OPTIONS, SCALARS
 from .bypass import bypass
 from .dtypes import BY_NAME, NAMES, result_dtype
 from .packed import Operand
@@ -23,13 +23,13 @@ INPUTS = (
 _SCHEMA_TYPES: dict[str, Any] = {
     **dict.fromkeys(SCALARS, (Tensor, int, float, complex)),
     "compute": str,
-    "fast_accum": bool,
+    **dict.fromkeys(("fast_accum", *FLAGS), bool),
     "strategy": str,
     "max_workspace": int,
 }
 
 
-def _scalar(array: Tensor | None, number: Any, by_value: bool) -> Any:
+def scalar(array: Tensor | None, number: Any, by_value: bool) -> Any:
     if array is None:
         return number
     return array.item() if by_value and array.is_cpu else array
@@ -51,8 +51,8 @@ def run(*inputs: Any) -> tuple[Tensor, Tensor]:
         b,
         c=c,
         bias=bias,
-        alpha=_scalar(alpha_array, alpha, by_value),
-        beta=_scalar(beta_array, beta, by_value),
+        alpha=scalar(alpha_array, alpha, by_value),
+        beta=scalar(beta_array, beta, by_value),
         aux=aux,
         **options,
     )

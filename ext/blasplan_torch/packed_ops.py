@@ -14,6 +14,7 @@ from .packed import FIELDS, Operand, PackedOperand
 _COUNT = len(FIELDS) - 1
 _PLAIN = (None, None, None, None, None, False)
 _MORE = [f"{kind} {x}_{name}" for x in "ab" for name, kind in [*FIELDS.items()][1:]]
+INPUTS = ", ".join([ops.INPUTS, *_MORE])
 
 
 def _fields(x: Operand) -> tuple[Any, ...]:
@@ -33,7 +34,7 @@ def gathered(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 @torch.library.custom_op(
     "blasplan::quantized_matmul",
     mutates_args=(),
-    schema=f"({ops.INPUTS}, {', '.join(_MORE)}) -> (Tensor, Tensor)",
+    schema=f"({INPUTS}) -> (Tensor, Tensor)",
 )
 def quantized_matmul(*inputs: Any) -> tuple[Tensor, Tensor]:
     return ops.run(*gathered(inputs))
@@ -44,9 +45,13 @@ def _(*inputs: Any) -> tuple[Tensor, Tensor]:
     return ops.fake(*gathered(inputs))
 
 
-def call_matmul(a: Operand, b: Operand, given: dict[str, Any], keep_aux: bool) -> Tensor:
+def inputs_of(a: Operand, b: Operand, given: dict[str, Any], keep_aux: bool) -> tuple[Any, ...]:
     left, right, rest = _fields(a), _fields(b), ops.other_inputs(a, b, given, keep_aux)
-    out: Tensor = quantized_matmul(left[0], right[0], *rest, *left[1:], *right[1:])[0]
+    return left[0], right[0], *rest, *left[1:], *right[1:]
+
+
+def call_matmul(a: Operand, b: Operand, given: dict[str, Any], keep_aux: bool) -> Tensor:
+    out: Tensor = quantized_matmul(*inputs_of(a, b, given, keep_aux))[0]
     return out
 
 
