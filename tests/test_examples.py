@@ -23,6 +23,10 @@ def test_extending(engine, name):
     assert "matches" in run_example(engine, name)
 
 
+def test_experts(engine):
+    assert "matches" in run_example(engine, "experts.py")
+
+
 def test_dask(engine):
     pytest.importorskip("dask.distributed", reason="dask is not installed")
     assert "2 worker processes" in run_example(engine, "dask_batch.py")

@@ -1,0 +1,53 @@
+"""A mixture-of-experts layer with its router, in two ragged products."""
+
+from typing import Any
+
+import numpy as np
+from device import check, xp
+
+import blasplan as bp
+
+TOKENS, WIDTH, HIDDEN, EXPERTS, CHOSEN = 50, 64, 96, 8, 2
+
+
+def route(scores: Any) -> tuple[Any, Any]:
+    """Each token's best experts, and their weights, which add up to 1."""
+    experts = xp.argsort(-scores, axis=1)[:, :CHOSEN]
+    best = xp.take_along_axis(scores, experts, 1)
+    weights = xp.exp(best - best[:, :1])
+    return experts, weights / weights.sum(1, keepdims=True)
+
+
+def layer(x: Any, w13: Any, w2: Any, experts: Any, weights: Any) -> Any:
+    """No step needs the groups' sizes on the host."""
+    order = xp.argsort(experts.ravel())  # the (token, choice) pairs, by expert
+    ends = xp.searchsorted(experts.ravel()[order], xp.arange(EXPERTS), side="right")
+    token, routing = order // CHOSEN, weights.ravel()[order]
+
+    up, down = bp.batched_transpose(w13), bp.batched_transpose(w2)
+    h = bp.matmul(x, up, offsets=ends, a_index=token, activation="silu", gated=True)
+    y = bp.matmul(h, down, offsets=ends, alpha=routing[:, None])
+    return y[xp.argsort(order)].reshape(TOKENS, CHOSEN, WIDTH).sum(1)
+
+
+def by_loop(x: Any, w13: Any, w2: Any, experts: Any, weights: Any) -> Any:
+    """The same on the host, one expert at a time."""
+    total = np.zeros_like(x)
+    for expert in range(EXPERTS):
+        tokens, choices = np.nonzero(experts == expert)
+        gate, up = np.split(x[tokens] @ w13[expert].T, 2, axis=1)
+        h = gate / (1 + np.exp(-gate)) * up
+        total[tokens] += weights[tokens, choices, None] * (h @ w2[expert].T)
+    return total
+
+
+rng = np.random.default_rng(0)
+x = rng.normal(size=(TOKENS, WIDTH))
+w13 = rng.normal(size=(EXPERTS, 2 * HIDDEN, WIDTH)) / WIDTH**0.5  # the gate's rows come first
+w2 = rng.normal(size=(EXPERTS, WIDTH, HIDDEN)) / HIDDEN**0.5
+router = xp.asarray(rng.normal(size=(WIDTH, EXPERTS)) / WIDTH**0.5, "float32")
+
+arrays = [xp.asarray(array, "float32") for array in (x, w13, w2)]
+experts, weights = route(bp.matmul(arrays[0], router))
+found = layer(arrays[0], arrays[1], arrays[2], experts, weights)
+check(found, by_loop(x, w13, w2, np.array(experts.tolist()), np.array(weights.tolist())))
