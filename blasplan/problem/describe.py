@@ -33,9 +33,9 @@ def describe(reading: Reading) -> Problem:
             )
         strides = (0,) * len(shape) if 0 in shape else contiguous_strides(shape)
         arrays = {"out": Layout(out.dtype, shape, strides), **arrays}
+    check_irregular(reading, a, b, out)
     if len(arrays) > 3 or reading.scalars or options.activation or options.activation_grad:
         check_epilogue(reading, {"a": a, "b": b, "out": out._replace(shape=product)})
-    check_irregular(reading, a, b, out)
     compute = compute_mode(reading, promote(a.dtype, b.dtype))
     return Problem(
         reading.device,

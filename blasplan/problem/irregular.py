@@ -1,6 +1,6 @@
 """What `offsets`, `a_index`, `gated` and `batch_invariant` ask of a call, and do to its shape."""
 
-from ..core.dtypes import I32, I64, U8
+from ..core.dtypes import I32, I64
 from ..core.errors import Refusal, UnsupportedError
 from ..core.limits import MAX_GROUPS
 from ..core.views import Layout, Shape
@@ -69,7 +69,7 @@ def check_irregular(reading: Reading, a: Operand, b: Operand, out: Operand) -> N
             raise UnsupportedError(
                 Refusal.EPILOGUE, f"{found[0]} does not go with {index}; sum in a call of its own"
             )
-    writes_mask = options.activation and "aux" in arrays and arrays["aux"].dtype is U8
+    writes_mask = options.activation == "relu" and "aux" in arrays and not options.gated
     if writes_mask and "offsets" in arrays and ragged_axis(a.shape, b.shape) == "N":
         raise UnsupportedError(
             Refusal.EPILOGUE,

@@ -12,7 +12,7 @@ from blasplan.steps.gemm import Gemm
 from blasplan.steps.indices import Check
 from blasplan.steps.steps import Loop, Small
 
-from .. import problems, quantized_problems
+from .. import problems, quantized_problems, ragged_problems
 from .. import reference as ref
 from ..backends import NumPy
 from ..layouts import Maker
@@ -66,6 +66,28 @@ def test_the_kernels_for_large_problems_compile(capability):
     found |= sources_of(rows, bp.transpose(rows), activation="silu")
     assert {source.kernel for source in found} == {"small", "pass"}
     assert all(compiler.binary_of(source, capability).startswith(b"\x7fELF") for source in found)
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0)], ids=str)
+def test_the_kernels_of_ragged_problems_compile(capability):
+    draw, found = random.Random(capability[0]), set()
+    cases = [("ordered", {"form": form}) for form in (*ragged_problems.FORMS, None)]
+    for strategy, fixed in [*cases, ("gate", {}), ("gather", {})]:
+        problem = ragged_problems.RandomRaggedProblem(
+            draw, NumPy(), strategy, extents=(9, 8, 7), sizes=[2, 3], **fixed
+        )
+        found |= sources_of(problem.a, problem.b, **problem.arguments | {"max_workspace": None})
+    assert {"ordered", "gather", "pass"} <= {source.kernel for source in found}
+    assert all(compiler.binary_of(source, capability).startswith(b"\x7fELF") for source in found)
+
+
+def test_no_layout_or_length_makes_another_batch_invariant_kernel():
+    def kernels(m, strides, align):
+        a, out = (bp.Spec((m, 8), "float16", strides=strides, align=align) for _ in range(2))
+        b, bias = empty("float16", 8, 8), empty("float16", 8)
+        return sources_of(a, b, out=out, bias=bias, batch_invariant=True, strategy="ordered")
+
+    assert kernels(1, (8, 1), 16) == kernels(999, (1, 999), 2) == kernels(64, (9, 1), 4)
 
 
 def empty(dtype, *shape):
