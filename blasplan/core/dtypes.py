@@ -79,11 +79,12 @@ def name_of(dtype: Any) -> str:
         return name
 
 
-def as_dtype(dtype: Any, owner: str, may_index: bool = False) -> DType:
+def as_dtype(dtype: Any, owner: str, are_indices: bool = False) -> DType:
     """The type of an array's elements. `owner` names the array in the error."""
     found = _OF_ARRAYS.get(dtype) or _OF_ARRAYS.get(name_of(dtype))
-    if found is None or (found is I64 and not may_index):
+    if found is None or (found is I64 and not are_indices):
         usable = ", ".join(d.name for d in ALL if d.kind != "raw" and d.dlpack is not None)
+        usable = "int32, int64" if are_indices else usable
         raise UnsupportedError(
             Refusal.DTYPE, f"{owner} has dtype {name_of(dtype)}; convert it to one of {usable}"
         )
