@@ -17,7 +17,9 @@ class Format(NamedTuple):
     @property
     def width(self) -> str:
         bits = self.scheme.value_type.bits
-        return {4: "4 bits", 5: "5 and 6 bits", 6: "5 and 6 bits", 8: "8 bits"}.get(bits, "under 4 bits")
+        return {4: "4 bits", 5: "5 and 6 bits", 6: "5 and 6 bits", 8: "8 bits"}.get(
+            bits, "under 4 bits"
+        )
 
 
 _NAMED = "Q4_0", "MXFP4", "NVFP4", "Q8_0", "Q8_1", "INT8_ROW", "FP8_ROW", "FP8_128x128", "MXFP8"

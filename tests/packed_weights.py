@@ -127,10 +127,10 @@ class Weights:
         return 1.01 * roundings * float(ml_dtypes.finfo(dtype).eps) / 2 + 2 * ref.TERM_ERROR["f32"]
 
 
-def plan_of(a, b, variant=None, **arguments):
-    """The tiled kernel's plan, with this very tile if one is named."""
-    call = _call.read(a, b, arguments | {"strategy": "tiled"})
-    compiled = compile_problem(problem_of(call), Choice("tiled", variant))
+def plan_of(a, b, variant=None, strategy="tiled", **arguments):
+    """The plan of one of our tensor-core kernels, with this very tile if one is named."""
+    call = _call.read(a, b, arguments | {"strategy": strategy})
+    compiled = compile_problem(problem_of(call), Choice(strategy, variant))
     return bp.Plan(compiled, call.has_out, call.scalars)
 
 

@@ -13,6 +13,7 @@ from ..core.limits import MAX_SIDE
 from ..core.views import Buffer, Shape, Slot, View, Views, extents_text
 from .cost import LAUNCH, Machine
 from .decoding import Decode
+from .dense import Dense
 from .formula import Formula, applied, array_text, sweep_text, sweep_time, traffic
 from .gemm import Gemm
 from .indices import Check, Gather
@@ -156,7 +157,20 @@ class Loop(NamedTuple):
         return f"{self.repeats} times:"
 
 
-Step = Pass | Small | Quantize | Decode | Tiled | Ordered | Gather | Check | Table | Gemm | Loop
+Step = (
+    Pass
+    | Small
+    | Quantize
+    | Decode
+    | Tiled
+    | Dense
+    | Ordered
+    | Gather
+    | Check
+    | Table
+    | Gemm
+    | Loop
+)
 
 
 def time_of(steps: Iterable[Step], machine: Machine) -> float:

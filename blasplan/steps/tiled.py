@@ -10,6 +10,7 @@ from ..operands.formats import Format
 from .cost import LAUNCH, Machine
 from .decoding import PACKED_ROLES, codes_alignment, packed_traffic
 from .formula import Formula, applied, array_text, traffic
+from .groups import as_batch
 from .tiles import Pipeline, Tile
 
 MAPPED_BATCH_AXES = 2  # that a tensor map has
@@ -76,6 +77,7 @@ class Tiled(NamedTuple):
     parts: int
     blocks: int  # the most that the GPU runs at once
     has_copy_engine: bool
+    ragged: int | None  # as in `Ordered`, but only along M
 
     @property
     def arrays(self) -> Mapping[str, Buffer]:
@@ -83,8 +85,9 @@ class Tiled(NamedTuple):
 
     def time(self, machine: Machine) -> float:
         plain = {role: x for role, x in self.views.items() if role not in PACKED_ROLES}
-        size = packed_traffic(self.shape, self.views, self.format) + traffic(self.shape, plain)
-        busy = busy_time(self.shape, self.format, self.tile, self.parts, machine)
+        shape = as_batch(self.shape, self.ragged)
+        size = packed_traffic(shape, self.views, self.format) + traffic(self.shape, plain)
+        busy = busy_time(shape, self.format, self.tile, self.parts, machine)
         if codes_alignment(self.views["codes"], self.format, self.shape[-1]) < 4:
             size *= _UNALIGNED
         # The larger bound rules, but bounds that are alike do not quite hide behind each other.
@@ -93,10 +96,11 @@ class Tiled(NamedTuple):
     def text(self) -> str:
         *batch, m, n, k = self.shape
         tile, views = self.tile, self.views
+        count = f"{batch[0]} groups in" if self.ragged else f"{math.prod(batch)} x"
         parts = f", K in {self.parts} parts" * (self.parts > 1)
         return (
             f"tiled kernel, {tile.multiply} on tiles of {tile.m} x {tile.n}{parts}: "
-            f"{math.prod(batch)} x ({m} x {k}) @ ({k} x {n}), {array_text(views['a'])} @ "
+            f"{count} ({m} x {k}) @ ({k} x {n}), {array_text(views['a'])} @ "
             f"{views['codes'].slot} ({self.format.value}) -> {array_text(views['out'])}"
             f"{applied(views, self.formula)}"
         )

@@ -41,7 +41,7 @@ def source_of(capability, tile, name, dtype, parts=1):
 
 def faults_of(source, capability):
     """What the assembler reports of spills, and of wgmma that it had to make synchronous."""
-    options = compiler.options_for(compiler.architecture_for(source, capability))
+    options = compiler.options_for(source, capability)
     options += [b"--ptxas-options=-v", b"-no-cache"]
     _, program = nvrtc.nvrtcCreateProgram(compiler.text_of(source).encode(), b"tiled.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

@@ -27,7 +27,7 @@ from ..ragged_problems import (
 )
 
 T = bp.batched_transpose
-PINS = [None]  # the strategies that the cases below are tried with
+PINS = [None, "ordered", "dense"]  # the strategies that the cases below are tried with
 PLAIN = dict.fromkeys(FEATURES, False) | {"types": ("bfloat16",) * 3 + (None,), "bare": True}
 
 
@@ -90,11 +90,10 @@ def test_every_split(engine, strategy, form, split):
     assert run(RandomRaggedProblem(random.Random(0), engine, strategy, **fixed))
 
 
-@pytest.mark.parametrize("strategy", PINS)
 @pytest.mark.parametrize("types", dict.fromkeys(problems.TYPES), ids=str)
-def test_every_type(engine, strategy, types):
+def test_every_type(engine, types):
     fixed = PLAIN | {"types": types, "form": "M", "sizes": [3, 0, 66], "extents": (0, 19, 21)}
-    assert run(RandomRaggedProblem(random.Random(0), engine, strategy, **fixed))
+    assert run(RandomRaggedProblem(random.Random(0), engine, **fixed))
 
 
 @pytest.mark.parametrize("strategy", PINS)
@@ -128,10 +127,15 @@ def test_a_captured_graph_follows_new_routing(gpu, strategy):
         ref.assert_within(out.read(), ragged_product("M", left, right, split), error)
 
 
-@pytest.mark.parametrize("strategy", PINS)
 @pytest.mark.parametrize(
-    "dtype, scheme, gated",
-    [("float16", None, False), ("float32", None, True), ("bfloat16", bp.schemes.Q4_0, False)],
+    "strategy, dtype, scheme, gated",
+    [
+        (None, "float16", None, False),
+        ("ordered", "float16", None, False),
+        ("dense", "bfloat16", None, True),
+        (None, "float32", None, True),
+        (None, "bfloat16", bp.schemes.Q4_0, False),
+    ],
     ids=str,
 )
 def test_a_row_has_the_same_bits_in_any_batch(engine, strategy, dtype, scheme, gated):

@@ -11,9 +11,20 @@ from blasplan import schemes as s
 from .. import quantized_problems
 from .. import reference as ref
 from ..layouts import Maker
-from ..packed_weights import EDGES, FORMATS, GGUF, GROUPED, Weights, check, check_edges, least_k
+from ..packed_weights import (
+    EDGES,
+    FORMATS,
+    GGUF,
+    GROUPED,
+    Weights,
+    check,
+    check_edges,
+    least_k,
+    plan_of,
+)
 from ..problems import E4M3
 from ..quantized_problems import NAMED, RandomQuantizedProblem, each, planning_for
+from ..ragged_problems import ragged_product
 
 GENERATIONS = (8, 0), (8, 9), (9, 0), (10, 0), (12, 0)
 
@@ -177,3 +188,22 @@ def test_what_it_cannot_take_is_dequantized(dtype, wrap, capability, reason):
         with pytest.raises(bp.UnsupportedError) as refused:
             bp.plan_matmul(x, w, strategy="tiled")
     assert refused.value.reason is reason
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q6_K", "FP8_128x128"])
+@pytest.mark.parametrize("variant", [None, "mma 8x64/1", "wgmma 64x128/1", "fma 8x32/1"])
+def test_packed_experts(engine, name, variant):
+    """With empty groups, one of several tiles, rows in none, and a bias for each."""
+    new, dtype = Maker(engine), "float32" if "fma" in str(variant) else "bfloat16"
+    ends, w = [0, 1, 1, 150, 157], Weights(engine, name, (5, 200, 768), dtype)
+    x, bias = new.random((170, 768), dtype), new.random((5, 1, 200), dtype)
+    out = new.poisoned((170, 200), "float32")
+    given = {"offsets": engine.array(ends, "int32"), "bias": bias.array, "out": out.array}
+    b = bp.batched_transpose(w.array)
+    plan = plan_of(x.array, b, variant, **given)
+    plan(x.array, b, **given)
+    left, right = ref.wide(x.values), w.numbers.swapaxes(1, 2)
+    added = ragged_product("M", np.ones((170, 1)), ref.wide(bias.values), ends)
+    size = ragged_product("M", abs(left), abs(right), ends) + abs(added)
+    error = w.term_error(dtype) * size
+    ref.assert_within(out.read(), ragged_product("M", left, right, ends) + added, error)

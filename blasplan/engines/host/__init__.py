@@ -16,6 +16,7 @@ from ...problem.roles import SCALARS
 from ...runtime._program import HostProgram, Program
 from ...steps.cost import Machine
 from ...steps.decoding import Decode
+from ...steps.dense import Dense
 from ...steps.gemm import Algorithm, Gemm, Kernel
 from ...steps.indices import Check, Gather
 from ...steps.ordered import Ordered
@@ -47,6 +48,7 @@ _RUNNERS: dict[type, Callable[[Any, Memory], None]] = {
     Quantize: kernels.run_quantize,
     Decode: decoding.run_decode,
     Tiled: decoding.run_tiled,
+    Dense: ordered.run_ordered,
     Ordered: ordered.run_ordered,
     Gather: indices.run_gather,
     Check: indices.run_check,

@@ -12,6 +12,7 @@ from ...operands.formats import BIASES, LEVELS, Field, Format, Record
 from ...steps.decoding import PACKED_ROLES, Decode, block_of, segment_of
 from ...steps.tiled import Tiled
 from .epilogue import finish
+from .indices import by_groups
 from .memory import Array, Memory
 from .pieces import Piece, cut
 
@@ -137,11 +138,11 @@ def run_decode(step: Decode, memory: Memory) -> None:
         memory.store(piece.view(out), piece.shape, y)
 
 
-def run_tiled(step: Tiled, memory: Memory) -> None:
-    *batch, m, n, k = step.shape
+def _multiply(step: Tiled, memory: Memory, shape: Shape, whole: Views) -> None:
+    *batch, m, n, k = shape
     axes = [*range(len(batch)), -2, -1]
-    weights = {role: x.pick(axes) for role, x in step.views.items() if role in PACKED_ROLES}
-    plain = {role: x for role, x in step.views.items() if role not in PACKED_ROLES}
+    weights = {role: x.pick(axes) for role, x in whole.items() if role in PACKED_ROLES}
+    plain = {role: x for role, x in whole.items() if role not in PACKED_ROLES}
     # Eight rows of weights at least, which are a whole byte of a mask.
     for start, extents in cut((*batch, -(-n // 8), 8 * k), range(len(batch) + 1)):
         first = 8 * start[-2]
@@ -156,3 +157,8 @@ def run_tiled(step: Tiled, memory: Memory) -> None:
                 step.formula.math.numpy
             )
             finish(y, with_entry(piece.shape, -1, 1), views, step.formula, memory)
+
+
+def run_tiled(step: Tiled, memory: Memory) -> None:
+    multiply = functools.partial(_multiply, step, memory)
+    by_groups(step.shape, step.views, step.ragged, step.formula, memory, multiply)

@@ -51,7 +51,7 @@ def _activate(y: Array, shape: Shape, views: Views, formula: Formula, memory: Me
         gate = _GATES[name][0](x)
         return np.asarray(y * (gate + x * _GATES[name][1](x, gate)))
     if aux:
-        memory.store(aux, shape, y >= 0 if name == "relu" else y)
+        memory.store(aux, shape, y >= 0 if aux.dtype is BIT else y)
     return np.asarray(np.maximum(y, 0) if name == "relu" else y * _GATES[name][0](y))
 
 
@@ -88,18 +88,31 @@ def _apply_factors(y: Array, shape: Shape, views: Views, formula: Formula, memor
         return in_turn(y.astype(np.float64), F64).astype(np.float32)
 
 
-def finish(y: Array, shape: Shape, views: Views, formula: Formula, memory: Memory) -> Array:
-    """Apply a formula to the values `y`, store them, and return them. Give it a piece at a time."""
+def complete(y: Array, shape: Shape, views: Views, formula: Formula, memory: Memory) -> Array:
+    """What comes before the activation."""
     wide = formula.math
     y = _apply_factors(y, shape, views, formula, memory)
     if "c" in views and (beta := scalar("beta", shape, views, wide, memory)).any():
         y = y + _weighted(memory.load(views["c"], shape, wide), beta)
     if "bias" in views:
         y = y + memory.load(views["bias"], shape, wide)
+    return y
+
+
+def finish(
+    y: Array, shape: Shape, views: Views, formula: Formula, memory: Memory, up: Array | None = None
+) -> Array:
+    """Apply a formula to the values `y`, store them, and return them. Give it a piece at a time.
+
+    A gated one needs `up`, its second half.
+    """
+    wide, y = formula.math, complete(y, shape, views, formula, memory)
     if formula.activation:
         y = _activate(y, shape, views, formula, memory)
     if "up" in views:
-        y = y * memory.load(views["up"], shape, wide)
+        up = memory.load(views["up"], shape, wide)
+    if up is not None:
+        y = y * up
     if amax := views.get("amax"):
         size = np.abs(np.broadcast_to(y, shape))
         size = np.where(np.isinf(size), 0, size) if formula.finite_amax else size

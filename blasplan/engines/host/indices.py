@@ -1,23 +1,56 @@
 """Following `offsets` and `a_index`, in NumPy. Only the check raises: the rest do as a GPU does."""
 
+import itertools
+from collections.abc import Callable
+
 import numpy as np
 
 from ...core.dtypes import I64, DType
-from ...core.views import Shape, View
+from ...core.views import Shape, View, Views, with_entry
+from ...steps.formula import Formula
 from ...steps.indices import Check, Gather
 from ...steps.passes import math_type
 from .memory import Array, Memory, numbers
-from .pieces import cut
+from .pieces import cut, pieces
 
 
 def integers(view: View, axis: int, count: int, memory: Memory) -> Array:
     return np.broadcast_to(memory.load(view.pick([axis]), (count,), I64), count)
 
 
-def group_bounds(offsets: View, groups: int, total: int, memory: Memory) -> list[int]:
+def _group_bounds(offsets: View, groups: int, total: int, memory: Memory) -> list[int]:
     """0, and each group's end: the running maximum of `offsets`, kept within 0 to `total`."""
     ends = np.clip(integers(offsets, 0, groups, memory), 0, total)
     return [0, *np.maximum.accumulate(ends).tolist()]
+
+
+def _clear(shape: Shape, view: View, memory: Memory) -> None:
+    for piece in pieces(shape, view):
+        memory.store(piece.view(view), piece.shape, np.zeros((), np.int8))
+
+
+def by_groups(
+    shape: Shape,
+    views: Views,
+    axis: int | None,
+    formula: Formula,
+    memory: Memory,
+    multiply: Callable[[Shape, Views], None],
+) -> None:
+    """Multiply each group along `axis`, if the product is ragged, and clear what is in none."""
+    if axis is None:
+        multiply(shape, views)
+        return
+    bounds = _group_bounds(views["offsets"], shape[0], shape[axis], memory)
+    for group, (start, end) in enumerate(itertools.pairwise(bounds)):
+        if end > start or axis == -1:
+            own = {role: view.skip(0, group).skip(axis, start) for role, view in views.items()}
+            multiply(with_entry((1, *shape[1:]), axis, end - start), own)
+    if axis != -1 and (rest := shape[axis] - bounds[-1]):
+        _, m, n, _ = with_entry(shape, axis, rest)
+        for role in views.keys() & (("out",) if formula.gradient else ("out", "aux")):
+            width = n // 2 if formula.gated and role == "out" else n
+            _clear((1, m, width, 1), views[role].skip(axis, bounds[-1]), memory)
 
 
 def gathered_rows(matrix: View, shape: Shape, index: Array, dtype: DType, memory: Memory) -> Array:

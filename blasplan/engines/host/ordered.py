@@ -1,23 +1,23 @@
-"""The ordered kernel, in NumPy."""
+"""The ordered and the dense kernel, in NumPy."""
 
-import itertools
 import math
+from functools import partial
 
 import numpy as np
 
-from ...core.views import Shape, View, Views, with_entry
+from ...core.views import Shape, Views, with_entry
+from ...steps.dense import Dense
 from ...steps.ordered import Ordered
-from .epilogue import finish
-from .indices import gathered_rows, group_bounds, integers
+from .epilogue import complete, finish
+from .indices import by_groups, gathered_rows, integers
 from .memory import Array, Memory
 from .pieces import PIECE, pieces
 
 _M, _N, _K = -3, -2, -1
+Step = Ordered | Dense
 
 
-def _terms(
-    step: Ordered, role: str, shape: Shape, views: Views, first: int, memory: Memory
-) -> Array:
+def _terms(step: Step, role: str, shape: Shape, views: Views, first: int, memory: Memory) -> Array:
     """An operand's terms from `first` on, over `(*batch, M or N, K)`."""
     free = _M if role == "a" else _N
     view = views[role].skip(_K, first)
@@ -30,7 +30,7 @@ def _terms(
     return np.broadcast_to(values, (*values.shape[:-2], shape[free], shape[_K]))
 
 
-def _product(step: Ordered, shape: Shape, views: Views, memory: Memory) -> Array:
+def _product(step: Step, shape: Shape, views: Views, memory: Memory) -> Array:
     total = np.zeros(shape[:_K], step.sums.numpy)
     depth = max(1, 2 * PIECE // (math.prod(shape[:_M]) * max(shape[_M:_K])))
     for first in range(0, shape[_K], depth):
@@ -44,32 +44,26 @@ def _product(step: Ordered, shape: Shape, views: Views, memory: Memory) -> Array
     return total[..., None].astype(step.formula.math.numpy, copy=False)
 
 
-def _multiply(step: Ordered, shape: Shape, views: Views, memory: Memory) -> None:
-    for piece in pieces(with_entry(shape, _K, 1), views["out"], 1):
-        own = piece.views(views)
-        y = _product(step, with_entry(piece.shape, _K, shape[_K]), own, memory)
-        finish(y, piece.shape, own, step.formula, memory)
+def _multiply(step: Step, memory: Memory, shape: Shape, views: Views) -> None:
+    formula = step.formula
+    width = shape[_N] // 2 if formula.gated else shape[_N]
+    for piece in pieces((*shape[:_N], width, 1), views["out"], 1):
+        own, terms, up = piece.views(views), with_entry(piece.shape, _K, shape[_K]), None
+        if formula.gated:
+            second = {role: view.skip(_N, width) for role, view in own.items()}
+            up = complete(
+                _product(step, terms, second, memory), piece.shape, second, formula, memory
+            )
+            if "aux" in second:
+                memory.store(second["aux"], piece.shape, up)
+        finish(_product(step, terms, own, memory), piece.shape, own, formula, memory, up)
 
 
-def _clear(shape: Shape, view: View, memory: Memory) -> None:
-    for piece in pieces(shape, view):
-        memory.store(piece.view(view), piece.shape, np.zeros((), np.int8))
-
-
-def run_ordered(step: Ordered, memory: Memory) -> None:
-    shape, views, axis = step.shape, dict(step.views), step.ragged
+def run_ordered(step: Step, memory: Memory) -> None:
+    views = dict(step.views)
     for role, free in ("a", _M), ("b", _N):
         if f"{role}_index" in views:  # so that only the index moves from one part to the next
             views[role] = views[role].restride(with_entry(views[role].strides, free, 0))
-    if axis is None:
-        _multiply(step, shape, views, memory)
-        return
-    bounds = group_bounds(views["offsets"], shape[0], shape[axis], memory)
-    for group, (start, end) in enumerate(itertools.pairwise(bounds)):
-        if end > start or axis == _K:
-            own = {role: view.skip(0, group).skip(axis, start) for role, view in views.items()}
-            _multiply(step, with_entry((1, *shape[1:]), axis, end - start), own, memory)
-    if axis != _K and (rest := shape[axis] - bounds[-1]):
-        unowned = with_entry((1, *shape[_M:_K], 1), axis, rest)
-        for role in views.keys() & (("out",) if step.formula.gradient else ("out", "aux")):
-            _clear(unowned, views[role].skip(axis, bounds[-1]), memory)
+    by_groups(
+        step.shape, views, step.ragged, step.formula, memory, partial(_multiply, step, memory)
+    )

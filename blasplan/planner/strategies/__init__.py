@@ -6,6 +6,7 @@ A strategy may rewrite a product and hand it on to those that follow it.
 from ..proposal import Strategy
 from . import (
     blockwise,
+    dense,
     dequantize,
     direct,
     fold,
@@ -23,7 +24,7 @@ from . import (
 )
 
 _QUANTIZED = scaled, blockwise, quantize, tiled, dequantize
-_IRREGULAR = gate, gather, ordered
+_IRREGULAR = dense, gate, gather, ordered
 _PLAIN = fold, small, split_k, pad, direct, pointer_array, general
 STRATEGIES: dict[str, Strategy] = {
     m.STRATEGY.name: m.STRATEGY for m in (*_QUANTIZED, *_IRREGULAR, *_PLAIN)

@@ -58,9 +58,11 @@ def _own_axes(p: Product, role: str) -> list[int]:
 
 def folded(p: Product) -> Product:
     """`p` with every axis folded that can be without a copy."""
+    if p.ragged or p.gathered:
+        return p
     original = p
     for role, free in FREE_AXIS.items():
-        for axis in reversed(_own_axes(p, role)):
+        for axis in reversed(_own_axes(p, role) if p.may_cut(free) else []):
             p = _merge(p, axis, free) or p
     return p if p is original else p.coalesced().row_major()
 

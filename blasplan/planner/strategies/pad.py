@@ -45,9 +45,14 @@ def _is_fast(p: Product) -> bool:
     return True
 
 
+def is_slowed(p: Product) -> bool:
+    """Whether cuBLASLt would be faster with everything aligned."""
+    return _needs_alignment(p) and not _is_fast(p)
+
+
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
     *_, m, n, _ = p.shape
-    if not context.pinned and (not _needs_alignment(p) or _is_fast(p)):
+    if not context.pinned and not is_slowed(p):
         return
     if (
         n % 8

@@ -15,6 +15,7 @@ from ...core.views import round_up, with_entry
 from ...operands.formats import Format
 from ...steps import decoding, passes
 from ...steps.cost import Machine
+from ...steps.groups import as_batch
 from ...steps.steps import time_of
 from ...steps.tiled import Tiled, busy_time, is_mappable, tail_of
 from ...steps.tiles import LEAST_GROUP, TILES, Tile, decoder_for, fitted
@@ -41,8 +42,12 @@ def _weights_second(p: Product) -> Product:
         raise UnsupportedError(Refusal.QUANTIZED, "it needs one packed operand, and a plain result")
     if p.inputs[0] not in (F16, BF16, F32) or p.formula.math is not F32:
         raise UnsupportedError(Refusal.DTYPE, "it needs real numbers of 16 or 32 bits")
+    if p.gathered or p.formula.gated or p.batch_invariant:
+        raise UnsupportedError(Refusal.SHAPE, "it takes no a_index, gated or batch_invariant")
     p = folded(p).coalesced()
     p = p.transposed() if _is_packed(p, "a") else p
+    if p.ragged not in (None, M):
+        raise UnsupportedError(Refusal.SHAPE, "it needs one packed matrix for each group")
     if not p.is_packed_along_k("b"):
         raise UnsupportedError(Refusal.LAYOUT, "it needs weights that are packed along K")
     aux = p.views.get("aux")
@@ -74,12 +79,14 @@ def _step(p: Product, tile: Tile, parts: int, machine: Machine) -> Tiled:
     decoder = decoder_for(format, views)
     if decoder.group < LEAST_GROUP:
         raise UnsupportedError(Refusal.SCHEME, "it needs blocks that are a multiple of 8 along K")
+    if p.ragged and parts > 1:
+        raise UnsupportedError(Refusal.SHAPE, "groups need whole sums")
     if tile.multiply == "wgmma" and not is_mappable(views["a"]):
         raise UnsupportedError(Refusal.LAYOUT, "the copy engine cannot follow the activations")
     if not (fit := fitted(tile, decoder, views["a"].dtype, machine)):
         raise UnsupportedError(Refusal.DEVICE, "its tile needs more shared memory or registers")
     blocks, is_hopper = machine.multiprocessors, machine.is_hopper
-    return Tiled(p.shape, views, p.formula, format, *fit, parts, blocks, is_hopper)
+    return Tiled(p.shape, views, p.formula, format, *fit, parts, blocks, is_hopper, p.ragged)
 
 
 def _solve(p: Product, tile: Tile, parts: int, machine: Machine) -> Proposal:
@@ -107,14 +114,17 @@ def _variants(is_hopper: bool, is_single: bool) -> dict[str, tuple[Tile, int]]:
 
 def _ranked(p: Product, variants: dict[str, tuple[Tile, int]], machine: Machine) -> list[str]:
     """For each multiply, those whose tiles are no taller than they need be. The best come first."""
+    shape = as_batch(p.shape, p.ragged)
+    if p.ragged:  # a group that is longer than its tile would have its weights decoded again
+        shape = with_entry(shape, M, min(p.shape[M], 2 * shape[M]))
     heights = {tile.multiply: tile.m for tile in TILES}
-    heights |= {tile.multiply: tile.m for tile in reversed(TILES) if tile.m >= p.shape[M]}
+    heights |= {tile.multiply: tile.m for tile in reversed(TILES) if tile.m >= shape[M]}
     times = {
-        name: busy_time(p.shape, _format(p), tile, parts, machine)
+        name: busy_time(shape, _format(p), tile, parts, machine)
         for name, (tile, parts) in variants.items()
         if heights[tile.multiply] // 2 <= tile.m <= heights[tile.multiply]
         and (tile.m == heights[tile.multiply] or tile.m > _FEW_ROWS // 2)
-        and parts <= max(1, p.shape[K] // _LEAST_PART)
+        and parts <= max(1, shape[K] // _LEAST_PART * (not p.ragged))
     }
     return sorted(times, key=times.__getitem__)
 
@@ -126,7 +136,7 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     inputs = _NARROWED.get(p.compute, p.inputs[0])
     variants = _variants(machine.is_hopper, inputs is F32)
     names = _ranked(p, variants, machine) if context.variant is None else [context.variant]
-    is_decisive = machine.is_estimating and p.shape[M] <= _FEW_ROWS
+    is_decisive = machine.is_estimating and as_batch(p.shape, p.ragged)[M] <= _FEW_ROWS
     offered: Counter[str] = Counter()
     refusal = None
     for name in filter(variants.__contains__, names):
@@ -146,4 +156,6 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
         raise refusal
 
 
-STRATEGY = Strategy("tiled", propose, quantized="operands", takes_plain=True, is_for_gpus=True)
+STRATEGY = Strategy(
+    "tiled", propose, quantized="operands", takes_plain=True, irregular="also", is_for_gpus=True
+)

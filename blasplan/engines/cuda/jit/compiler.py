@@ -11,9 +11,13 @@ from ..driver import INSTALL, nvrtc
 from .source import Source
 
 _DIGEST_BYTES = 32
-_TILED = (
-    "pipeline", "schedule", "copies", "scales", "codes", "decoder", "wgmma", "multiply", "drain",
-)  # fmt: skip
+_TENSOR = (
+    "epilogue",
+    "groups",
+    *(f"tensor/{x}" for x in ("rings", "instructions", "schedule", "transfers")),
+)
+_TILED = "pipeline", "copies", "scales", "codes", "decoder", "multiply", "drain"
+_DENSE = "pipeline", "loaders", "multiply", "drain"
 # What each kernel is made of, besides the types, its definitions and access.cuh.
 _PARTS = {
     "pass": ["epilogue"],
@@ -21,7 +25,8 @@ _PARTS = {
     "small_general": ["epilogue"],
     "ordered": ["epilogue", "groups"],
     "decode": ["format"],
-    "tiled": ["epilogue", "format", *(f"tiled/{name}" for name in _TILED)],
+    "tiled": [*_TENSOR, "format", *(f"tiled/{name}" for name in _TILED)],
+    "dense": [*_TENSOR, *(f"dense/{name}" for name in _DENSE)],
 }
 _TEGRA = (72, 87, 101)  # their binaries run on no other GPU
 
@@ -68,18 +73,21 @@ def architecture_for(source: Source, capability: tuple[int, int]) -> str:
     )
 
 
-def options_for(architecture: str) -> list[bytes]:
-    return [f"-arch={architecture}".encode(), b"-std=c++17", b"-default-device", b"-minimal"]
+def options_for(source: Source, capability: tuple[int, int]) -> list[bytes]:
+    target = f"-arch={architecture_for(source, capability)}".encode()
+    exact = [] if source.may_contract else [b"-fmad=false"]
+    return [target, b"-std=c++17", b"-default-device", b"-minimal", *exact]
 
 
-def _compile(text: str, architecture: str) -> bytes:
+def _compile(text: str, options: list[bytes]) -> bytes:
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"blasplan.cu", 0, [], [])
     try:
-        options = options_for(architecture)
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
             nvrtc.nvrtcGetProgramLog(program, log)
-            raise CudaError(f"NVRTC {_version()} failed for {architecture}:\n{log.decode()}")
+            raise CudaError(
+                f"NVRTC {_version()} failed with {options[0].decode()}:\n{log.decode()}"
+            )
         binary: bytes = b" " * nvrtc.nvrtcGetCUBINSize(program)[1]
         nvrtc.nvrtcGetCUBIN(program, binary)
         return binary
@@ -89,14 +97,14 @@ def _compile(text: str, architecture: str) -> bytes:
 
 def binary_of(source: Source, capability: tuple[int, int]) -> bytes:
     """The kernel's cubin. A cached one starts with its own digest, so damage is only a miss."""
-    text, architecture = text_of(source), architecture_for(source, capability)
-    name = hashlib.sha256(f"{_version()} {architecture} {text}".encode()).hexdigest()[:32]
+    text, options = text_of(source), options_for(source, capability)
+    name = hashlib.sha256(f"{_version()} {options} {text}".encode()).hexdigest()[:32]
     path = cache_folder("kernels") / f"{name}.bin"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return stored[_DIGEST_BYTES:]
-    binary = _compile(text, architecture)
+    binary = _compile(text, options)
     with contextlib.suppress(OSError):
         write_atomically(path, hashlib.sha256(binary).digest() + binary)
     return binary

@@ -41,6 +41,7 @@ class Source(NamedTuple):
     accesses: tuple[Access, ...]
     constants: tuple[tuple[str, Value], ...]
     arch_specific: bool = False  # it uses what only one architecture has, as wgmma needs sm_90a
+    may_contract: bool = True  # a product and a sum into one rounding, where the compiler likes
 
     def definitions(self) -> str:
         lines = []

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 from .....steps.decoding import Decode
+from .....steps.dense import Dense
 from .....steps.indices import Gather
 from .....steps.ordered import Ordered
 from .....steps.steps import Pass, Quantize, Small, Step, Table
 from .....steps.tiled import Tiled
 from ..source import Launch
 from .decode import for_decode
+from .dense import for_dense
 from .gather import for_gather
 from .ordered import for_ordered
 from .passes import for_pass
@@ -28,6 +30,7 @@ GEOMETRIES: dict[type, Callable[[Any], Launch]] = {
     Quantize: for_quantize,
     Decode: for_decode,
     Tiled: for_tiled,
+    Dense: for_dense,
     Ordered: for_ordered,
     Gather: for_gather,
     Table: for_table,

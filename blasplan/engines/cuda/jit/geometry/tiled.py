@@ -2,19 +2,16 @@
 
 from .....core.dtypes import DType
 from .....core.limits import ALIGNMENT
-from .....core.views import Shape, View, Views, ceil_div, power_dividing
+from .....core.views import View, Views, ceil_div, power_dividing
 from .....operands.formats import LEVELS
 from .....steps.decoding import block_of, codes_alignment, has_gaps
-from .....steps.tiled import MAPPED_BATCH_AXES, Tiled, is_mappable
+from .....steps.tiled import Tiled, is_mappable
 from .....steps.tiles import Decoder, decoder_for
-from ..source import Access, Constants, Launch, Struct, TensorMap, access, in_role_order, launch
-from . import epilogue, format
+from ..source import Access, Constants, Launch, Struct, access, in_role_order
+from . import epilogue, format, tensor
 from .format import in_pieces
 
-_MULTIPLIES = "wgmma", "mma", "fma"
-_PANEL = 128  # the bytes of each row of activations that are swizzled together
 _WIDTH = 8  # the results that a thread finishes at a time
-_NO_MAP = bytes(128), None
 
 
 def _grid_piece(view: View, step: Tiled, decoder: Decoder) -> int:
@@ -28,17 +25,6 @@ def _grid_piece(view: View, step: Tiled, decoder: Decoder) -> int:
     return power_dividing(view.alignment(*view.strides), entry)
 
 
-def _mapped(view: View, shape: Shape, axis: int, length: int, box: Shape) -> Struct:
-    """A tensor map over K, which has `length` elements, then `axis`, then the batch."""
-    size, axes = view.dtype.nbytes(1), [axis, *reversed(range(len(shape) - 3))]
-    spare = 1 + MAPPED_BATCH_AXES - len(axes)
-    extents = length, *[shape[a] if view.strides[a] else 1 for a in axes], *[1] * spare
-    strides = *[size * view.strides[a] or ALIGNMENT for a in axes], *[ALIGNMENT] * spare
-    box = *box, *[1] * MAPPED_BATCH_AXES
-    found = TensorMap(size, extents, strides, box, size * box[0] == _PANEL)
-    return found, (view.slot, size * view.offset)
-
-
 def _tensor_maps(step: Tiled, decoder: Decoder) -> tuple[Struct | None, Struct | None]:
     """Of the activations and of the codes, where the copy engine can load them."""
     shape, tile, a, codes = step.shape, step.tile, step.views["a"], step.views["codes"]
@@ -46,10 +32,10 @@ def _tensor_maps(step: Tiled, decoder: Decoder) -> tuple[Struct | None, Struct |
         return None, None
     *_, n, k = shape
     are_dense = not has_gaps(codes, step.format, k) and (codes.strides[-2] != 0 or n == 1)
-    panel, stage = (_PANEL // a.dtype.nbytes(1), tile.m), (decoder.pitch, tile.n)
+    panel, stage = (tensor.SWIZZLED // a.dtype.nbytes(1), tile.m), (decoder.pitch, tile.n)
     return (
-        _mapped(a, shape, -3, k, panel) if is_mappable(a) else None,
-        _mapped(codes, shape, -2, step.format.value.nbytes(k), stage)
+        tensor.mapped(a, shape, -3, k, panel) if is_mappable(a) else None,
+        tensor.mapped(codes, shape, -2, step.format.value.nbytes(k), stage)
         if are_dense and is_mappable(codes)
         else None,
     )
@@ -83,8 +69,8 @@ def _constants(step: Tiled, decoder: Decoder) -> Constants:
     constants = epilogue.constants_of(step.formula) | format.constants_of(
         step.format, step.views, k
     )
-    constants.update(V=_WIDTH, LANE=1, MULTIPLY=_MULTIPLIES.index(tile.multiply), BAND=tile.band)
-    constants.update(TILE_M=tile.m, TILE_N=tile.n, TEAMS=tile.teams, PARTS=step.parts)
+    constants.update(V=_WIDTH, LANE=1, BAND=tile.band)
+    constants.update(TEAMS=tile.teams, PARTS=step.parts)
     constants.update(CREW=tile.crew, CREWS=tile.crews, BLOCK=tile.threads)
     constants.update(USED_M=2 if tile.multiply == "fma" and m <= 2 else tile.m)
     constants.update(PAIRED=decoder.is_paired, LARGE_VALUE=_large_value(step.format.value))
@@ -94,31 +80,16 @@ def _constants(step: Tiled, decoder: Decoder) -> Constants:
 
 
 def for_tiled(step: Tiled) -> Launch:
-    """The kernel's axes count tiles, and their valid extents elements."""
-    *outer, m, n, k = step.shape
     views, tile, parts = in_role_order(step.views), step.tile, step.parts
     decoder = decoder_for(step.format, views)
     maps, constants = _tensor_maps(step, decoder), _constants(step, decoder)
-    constants.update(MAPS_A=maps[0] is not None, MAPS_CODES=maps[1] is not None)
-    spare = max(0, MAPPED_BATCH_AXES - len(outer))  # one kernel serves the usual ranks
-    batch = [*reversed(outer), *[1] * spare]
-    started = launch(
-        "tiled",
-        views,
-        _accesses(step, views, decoder),
-        [-3, -2, *reversed(range(len(outer))), *[None] * spare, -1],
-        [ceil_div(m, tile.m), ceil_div(n, tile.n), *batch],
-        constants,
-        valid=[m, n, *batch],
-        numbers=(n, k),
-        per_block=1,
-    )
+    constants.update(MAPS_A=maps[0] is not None, MAPS_CODES=maps[1] is not None, STRIP=0)
+    accesses = _accesses(step, views, decoder)
+    started = tensor.launch_in_tiles("tiled", step, views, accesses, constants, maps)
     (tiles,) = started.grid
     return started._replace(
-        source=started.source._replace(arch_specific=tile.multiply == "wgmma"),
         grid=(tiles * parts if parts > 1 else min(tiles, step.blocks),),
         block=(tile.threads,),
         shared_bytes=step.pipeline.shared_bytes,
         cluster=(parts,) if parts > 1 else (),
-        structs=[x or _NO_MAP for x in maps],
     )

@@ -168,15 +168,18 @@ template <class W> void apply_factors(W (&y)[V], const Args &args, const Place &
     if constexpr (FACTOR >= 0 && !NEEDS_CARE) multiply(y, host);
 }
 
-template <class W> void finish(W (&y)[V], const Args &args, const Place &at, Peak &peak) {
+// What comes before the activation.
+template <class W> void complete(W (&y)[V], const Args &args, const Place &at) {
     apply_factors(y, args, at);
     if constexpr (C::present) {
         W beta = BETA::present ? read<BETA, W>(args, 0) : host_scalar<W>(args, 1);
         if (!(beta == W(0))) add<C>(y, beta, args, at);
     }
     if constexpr (BIAS::present) add<BIAS>(y, W(1), args, at);
-    if constexpr (ACTIVATION >= 0) activate(y, args, at);
-    multiply_by<UP>(y, args, at);
+}
+
+// What comes after it, and after the gate.
+template <class W> void deliver(W (&y)[V], const Args &args, const Place &at, Peak &peak) {
     if constexpr (AMAX::present) peak.add(y, args, at);
     multiply_by<OUT_SCALE>(y, args, at);
     if constexpr (HOST_OUT_SCALE) multiply(y, host_scalar<W>(args, 2));
@@ -185,4 +188,34 @@ template <class W> void finish(W (&y)[V], const Args &args, const Place &at, Pea
         for (int j = 0; j < V; ++j) y[j] = clamp<W>(y[j], -LIMIT, LIMIT);
     }
     if constexpr (OUT::present) store<OUT>(y, args, at);
+}
+
+template <class W> void finish(W (&y)[V], const Args &args, const Place &at, Peak &peak) {
+    complete(y, args, at);
+    if constexpr (ACTIVATION >= 0) activate(y, args, at);
+    multiply_by<UP>(y, args, at);
+    deliver(y, args, at, peak);
+}
+
+// Under a gate, with the sums of the second half and their place.
+template <class W>
+void finish(W (&y)[V], W (&up)[V], const Args &args, const Place &at, const Place &second, Peak &peak) {
+    complete(y, args, at), complete(up, args, second);
+    activate(y, args, at);
+    if constexpr (AUX::present) store<AUX>(up, args, second);
+#pragma unroll
+    for (int j = 0; j < V; ++j) y[j] *= up[j];
+    deliver(y, args, at, peak);
+}
+
+// For what lies in no group of a ragged product.
+template <class Op> void store_zeros(const Args &args, const Place &at) {
+    Math zeros[V];
+#pragma unroll
+    for (int j = 0; j < V; ++j) zeros[j] = Math(Op::bits == 1 ? -1 : 0);  // 0 sets a mask's bit
+    if constexpr (Op::present) store<Op>(zeros, args, at);
+}
+inline void clear(const Args &args, const Place &at) {
+    store_zeros<OUT>(args, at);
+    if constexpr (!GRADIENT) store_zeros<AUX>(args, at);
 }

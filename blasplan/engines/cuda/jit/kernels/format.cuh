@@ -5,13 +5,6 @@ enum { INTEGERS, LEVELLED, E4M3, E5M2 }; // a CODING
 constexpr int UNIT_BYTES = UNIT * CODE_BITS / 8;
 constexpr bool HAS_MINIMA = RECORD_SIGN != 0;
 
-template <int I> struct Int {
-    constexpr operator int() const { return I; }
-};
-template <int COUNT, int I = 0, class Body> void unrolled(Body body) {
-    if constexpr (I < COUNT) body(Int<I>()), unrolled<COUNT, I + 1>(body);
-}
-
 template <int P> struct Plane {
     static constexpr int bits = PLANE_BITS[P], run = PLANE_RUNS[P], start = PLANE_STARTS[P];
     static constexpr int low = P ? PLANE_BITS[0] : 0; // where its bits go in a code
@@ -63,6 +56,3 @@ template <class I> I block_of(I column) {
     else return column / BLOCK_COLUMNS;
 }
 
-template <int SIZE>
-using Unsigned =
-    Either<SIZE == 1, uint8, Either<SIZE == 2, uint16, Either<SIZE == 4, uint32, uint64>>>;

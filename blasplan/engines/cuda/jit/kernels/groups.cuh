@@ -52,15 +52,22 @@ struct Groups {
     }
 
     // Each group is cut into tiles from its start. There are at most `count` more than `total`
-    // alone would make, and past the last the span is empty.
-    Span tile(uint32 index) {
+    // alone would make. This finds a tile's group, and the tiles before that group's. Past the last
+    // the span is empty.
+    Span owner(uint32 index, uint32 &before) {
         while (__shfl_sync(~0u, tiles, 31) <= index) {
-            if (first + 32 > count) return {count, total, total};
+            if (first + 32 > count) return before = index, Span{count, total, total};
             advance();
         }
         const int lane = __ffs(__ballot_sync(~0u, tiles > index)) - 1;
-        Span span = of_lane(lane);
-        span.start += (index - __shfl_sync(~0u, tiles - own_tiles(), lane)) * tile_size;
+        before = __shfl_sync(~0u, tiles - own_tiles(), lane);
+        return of_lane(lane);
+    }
+
+    Span tile(uint32 index) {
+        uint32 before;
+        Span span = owner(index, before);
+        span.start += (index - before) * tile_size;
         span.end = span.start + min(uint32(span.end - span.start), tile_size);
         return span;
     }

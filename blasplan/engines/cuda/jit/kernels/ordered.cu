@@ -97,13 +97,6 @@ inline void add_up(Sum (&sums)[ROWS][V], const Args &args, const Work &work) {
     }
 }
 
-template <class Op> void clear(const Args &args, const Place &at) {
-    Math zeros[V];
-#pragma unroll
-    for (int j = 0; j < V; ++j) zeros[j] = Math(Op::bits == 1 ? -1 : 0);  // 0 sets a mask's bit
-    store<Op>(zeros, args, at);
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS)
     blasplan_ordered(const __grid_constant__ Args args) {
     wait_for_turn();
@@ -130,12 +123,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
                 for (int next = 1; next < ROWS; ++next) sums[next - 1][j] = sums[next][j];
             }
-            if (work.is_unowned) {
-                clear<OUT>(args, at);
-                if constexpr (AUX::present && !GRADIENT) clear<AUX>(args, at);
-            } else {
-                finish(y, args, at, peak);
-            }
+            if (work.is_unowned) clear(args, at);
+            else finish(y, args, at, peak);
         }
     }
     peak.close();

@@ -8,11 +8,14 @@ constexpr bool BORROWS = MULTIPLY == WGMMA && TILE_M >= 256;
 // slots of the ring, as a barrier tells only odd laps from even ones.
 inline void load_weights(const Args &args, const TensorMap &map, uint32 own) {
     // The cache may be filled while the kernel ahead still runs: what that writes goes there too.
-    const Work ahead = work_at(args, first_tile());
-    for (int i = 0; i < 2; ++i) ScaleLoader::prefetch(args, ahead, ahead.first + own + i * CREWS);
-    if constexpr (MAPS_CODES)
-        if (in_crew() < 32 && is_elected())
-            Box<CODES, 1>(map, args, ahead).prefetch((ahead.first + own) * STAGE_BYTES);
+    if constexpr (RAGGED == NO_GROUPS) {
+        const Work ahead = Schedule(args).work_at(first_tile());
+        for (int i = 0; i < 2; ++i)
+            ScaleLoader::prefetch(args, ahead, ahead.first + own + i * CREWS);
+        if constexpr (MAPS_CODES)
+            if (in_crew() < 32 && is_elected())
+                Box<CODES, 1>(map, args, ahead).prefetch((ahead.first + own) * STAGE_BYTES);
+    }
     wait_for_turn();
     const float global = GLOBAL::present ? read<GLOBAL, float>(args, 0) : 1;
     Turn<STAGES> turn;
@@ -81,8 +84,8 @@ inline void consume(const Args &args) {
 extern "C" __global__ void __launch_bounds__(BLOCK, 1)
     blasplan_tiled(const __grid_constant__ Args args, const __grid_constant__ TensorMap a,
                    const __grid_constant__ TensorMap codes) {
-    if (threadIdx.x == 0) shared().weights.init(CREW + !BY_SLAB);
-    if (threadIdx.x == 32 && BY_SLAB) shared().slabs.init(1);
+    if (threadIdx.x == 0) shared().weights.init(CREW + !BY_SLAB, TEAM_WARPS);
+    if (threadIdx.x == 32 && BY_SLAB) shared().slabs.init(1, TEAM_WARPS);
     if constexpr (MAPS_A || MAPS_CODES) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncthreads();
     if (const int loader = warp() - CONSUMERS / 32; loader >= 0) {

@@ -57,6 +57,10 @@ template <class T, class U> struct Choice<false, T, U> {
 };
 template <bool FIRST, class T, class U> using Either = typename Choice<FIRST, T, U>::Type;
 
+template <int SIZE>
+using Unsigned =
+    Either<SIZE == 1, uint8, Either<SIZE == 2, uint16, Either<SIZE == 4, uint32, uint64>>>;
+
 // The bits of a float32 or a float64, and back.
 template <class R> using Word = Either<same<R, double>, uint64, uint32>;
 inline uint32 word_of(float x) { return __float_as_uint(x); }
@@ -170,3 +174,11 @@ template <class T, int SLOT, Mode MODE, int ALIGN, bool CONJ, bool NEG> struct O
 struct Absent : Operand<float, 0, SAME, 0, false, false> {
     static constexpr bool present = false;
 };
+
+// A loop whose counter is a constant in its body.
+template <int I> struct Int {
+    constexpr operator int() const { return I; }
+};
+template <int COUNT, int I = 0, class Body> void unrolled(Body body) {
+    if constexpr (I < COUNT) body(Int<I>()), unrolled<COUNT, I + 1>(body);
+}

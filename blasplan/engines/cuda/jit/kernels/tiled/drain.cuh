@@ -59,7 +59,8 @@ inline void drain(const Sums &sums, const Args &args, const Work &work, Peak &pe
             }
             Place at = work.corner;
             at.index[0] += first + row, at.index[1] += column;
-            finish(y, args, at, peak);
+            if (work.is_unowned) clear(args, at);
+            else finish(y, args, at, peak);
         }
         sync_parts<false>();
     }

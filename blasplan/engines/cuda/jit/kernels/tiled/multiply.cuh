@@ -12,16 +12,6 @@ template <int KIND> struct Multiply;
 template <> struct Multiply<MMA> {
     Sums sums = {};
 
-    static void mma(float *d, const Weights::Fragment &w, uint32 b0, uint32 b1) {
-#define MMA_OF(type)                                                                               \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3},"            \
-        "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                            \
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                           \
-        : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(b0), "r"(b1))
-        if constexpr (same<Input, float16>) MMA_OF("f16");
-        else MMA_OF("bf16");
-    }
-
     void add(Weights &weights, int slab, Panel *a, int first) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -47,12 +37,7 @@ template <> struct Multiply<MMA> {
 template <> struct Multiply<WGMMA> {
     Sums sums = {};
 
-    // A copy of the sums while they are being added to would make wgmma synchronous.
-    void pin() {
-#pragma unroll
-        for (int i = 0; i < TILE_M / 2; ++i) asm volatile("" : "+f"(sums[i]));
-    }
-    Multiply() { pin(); }
+    Multiply() { pin(sums); }
 
     void add(Weights &weights, int slab, Panel *a, int first) {
         // Shared memory is slow to answer while wgmma reads it, so long slabs fetch one ahead.
@@ -70,7 +55,7 @@ template <> struct Multiply<WGMMA> {
     }
     void wait() {
         asm volatile("wgmma.wait_group.sync.aligned 0;");
-        pin();
+        pin(sums);
     }
     Sums &finished() { return wait(), sums; }
 };

@@ -1,87 +1,14 @@
 // The block's threads, its shared memory, and the rings by which loaders hand stages on.
 
-enum { WGMMA, MMA, FMA }; // a MULTIPLY
-
-using Input = A::Type;
 constexpr int TEAM_WARPS = TILE_N / 16, CONSUMERS = 32 * TEAMS * TEAM_WARPS;
 constexpr int SLAB = 64; // the terms that are decoded, and then multiplied, at a time
 constexpr int GROUPS = DEPTH / GROUP;
 constexpr bool HAS_PAIR_TABLE = PAIRED && CODING == LEVELLED;
 
-inline uint32 in_shared(const void *pointer) { return __cvta_generic_to_shared(pointer); }
-
-// The shuffle tells the compiler that a whole warp agrees.
-inline uint32 warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
-
-inline uint32 lane() { return threadIdx.x % 32; }
-
-struct Barrier {
-    uint64 state;
-
-    void init(int count) {
-        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(in_shared(this)), "r"(count)
-                     : "memory");
-    }
-    // A branch in place of `does` would make wgmma synchronous.
-    void arrive(bool does = true) {
-        asm volatile(
-            "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(
-                in_shared(this)),
-            "r"(uint32(does))
-            : "memory");
-    }
-    // Each of these holds the phase open: for so many bytes from the copy engine, or for all of
-    // this thread's asynchronous copies so far.
-    void expect(int bytes) {
-#if __CUDA_ARCH__ >= 900
-        asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(in_shared(this)), "r"(bytes)
-                     : "memory");
-#endif
-    }
-    void expect_copies() {
-        asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(in_shared(this)) : "memory");
-    }
-    void wait(uint32 parity) {
-#if __CUDA_ARCH__ >= 900
-#define WAIT "try_wait"
-#else
-#define WAIT "test_wait"
-#endif
-        asm volatile("{ .reg .pred p; again: mbarrier." WAIT ".parity.shared.b64 p, [%0], %1;"
-                     "@!p bra again; }" ::"r"(in_shared(this)),
-                     "r"(parity)
-                     : "memory");
-    }
-};
-
 // Of the CREW warps that load one stage of weights.
 inline uint32 in_crew() { return (threadIdx.x - CONSUMERS) % (32 * CREW); }
 
-// A thread's place in a ring.
-template <int COUNT> struct Turn {
-    uint32 slot = 0, lap = 0;
-    void advance(int by = 1) {
-        if ((slot += by) >= COUNT) slot -= COUNT, lap ^= 1;
-    }
-};
-
-template <int COUNT> struct Ring {
-    Barrier full[COUNT], empty[COUNT];
-
-    void init(int loaders) {
-        for (int i = 0; i < COUNT; ++i) full[i].init(32 * loaders), empty[i].init(32 * TEAM_WARPS);
-    }
-    Barrier &when_empty(Turn<COUNT> at) { return empty[at.slot].wait(at.lap ^ 1), full[at.slot]; }
-    Barrier &when_full(Turn<COUNT> at) { return full[at.slot].wait(at.lap), empty[at.slot]; }
-};
-
-// 128 bytes of each row of activations. Each row permutes its 16-byte pieces, as the copy engine
-// and wgmma do, so that a column of them lies in different banks.
-struct Panel {
-    static constexpr int terms = 128 / sizeof(Input);
-    char rows[TILE_M][128];
-    char *piece(int row, int number) { return &rows[row][16 * (number ^ row % 8)]; }
-};
+using Panel = Swizzled<TILE_M>; // of activations
 
 // Rows of codes are permuted likewise if they have 128 bytes, and else they are padded.
 inline uint32 place_of_code(uint32 row, uint32 byte) {

@@ -1,0 +1,65 @@
+"""The geometry of dense.cu."""
+
+from .....core.limits import ALIGNMENT
+from .....core.views import Views
+from .....steps.dense import PANEL, Dense, Loading
+from ..source import Access, Constants, Launch, Struct, access, in_role_order
+from . import epilogue, tensor
+
+_METHODS = "mapped", "copied", "singly"
+_WIDTH = 8  # the results that a thread finishes at a time
+_STRIP = 2048  # the rows whose tiles run together
+_M, _N, _K = -3, -2, -1
+
+
+def _tensor_map(step: Dense, role: str, free: int, loading: Loading) -> Struct | None:
+    if loading.method != "mapped":
+        return None
+    inner, outer = (free, _K) if loading.across else (_K, free)
+    return tensor.mapped(step.views[role], step.shape, outer, step.shape[inner], (PANEL, PANEL))
+
+
+def _along_rows(step: Dense, role: str) -> Access:
+    """Under a gate, it has to suit both halves."""
+    view, half = step.views[role], step.shape[_N] // 2 * (step.formula.gated and role != "out")
+    each = [access(role, x, _N, _WIDTH, coarse=True) for x in (view, view.skip(_N, half))]
+    return min(each, key=lambda found: found.align)
+
+
+def _accesses(step: Dense, views: Views) -> tuple[list[Access], int]:
+    """With the kernel's axis along which a thread's results lie."""
+    out = views["out"]
+    is_aligned = _along_rows(step, "out").align >= min(ALIGNMENT, out.dtype.nbytes(_WIDTH))
+    lane = is_aligned or out.strides[_N] != 1 or epilogue.writes_mask(views, step.formula)
+    return [
+        access(role, view, _K, 1)
+        if role in ("a", "b", "offsets", "a_index", "b_index")
+        else _along_rows(step, role)
+        if lane
+        else access(role, view, _M, _WIDTH, blocked=False)
+        for role, view in views.items()
+    ], int(lane)
+
+
+def for_dense(step: Dense) -> Launch:
+    views, tile, (a, b) = in_role_order(step.views), step.tile, step.loadings
+    accesses, lane = _accesses(step, views)
+    crew = 1 if a.method == b.method == "mapped" and step.ragged != _K else 4
+    # Registers are handed between fours of warps.
+    loaders = max(crew * step.crews, 4 * (tile.m * tile.n > 128 * 128))
+    threads, size = 2 * tile.m + 32 * loaders, tile.shared_bytes(step.stages)
+    constants: Constants = epilogue.constants_of(step.formula)
+    constants.update(V=_WIDTH, LANE=lane, DEPTH=PANEL, PARTS=1, STRIP=_STRIP // tile.m)
+    constants.update(STAGES=step.stages, SHARED_BYTES=size, RESIDENTS=tile.residents)
+    constants.update(BLOCK=threads, CREW=crew, CREWS=step.crews)
+    constants.update(A_METHOD=_METHODS.index(a.method), A_ACROSS=a.across)
+    constants.update(B_METHOD=_METHODS.index(b.method), B_ACROSS=b.across)
+    maps = _tensor_map(step, "a", _M, a), _tensor_map(step, "b", _N, b)
+    started = tensor.launch_in_tiles("dense", step, views, accesses, constants, maps, step.gathered)
+    return started._replace(
+        # Else the kernels for two layouts might round an epilogue differently.
+        source=started.source._replace(may_contract=not step.batch_invariant),
+        grid=(min(started.grid[0], step.blocks),),
+        block=(threads,),
+        shared_bytes=size,
+    )

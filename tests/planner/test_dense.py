@@ -1,0 +1,108 @@
+"""The dense kernel, with each tile and each way to load, against float64."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+import blasplan as bp
+from blasplan.steps.dense import DENSE_TILES
+
+from .. import reference as ref
+from ..layouts import Maker
+from ..packed_weights import plan_of
+from ..quantized_problems import planning_for
+from ..ragged_problems import RandomRaggedProblem, ragged_product, run
+
+T = bp.batched_transpose
+ENDS = [3, 3, 200, 264, 329]  # of 344
+every_tile = pytest.mark.parametrize("tile", DENSE_TILES, ids=lambda tile: tile.name)
+
+
+def oriented(new, shape, dtype, is_flipped, shift):
+    """Random values, and an operand that has them."""
+    x = new.of(
+        ref.random(new.rng, (*shape[:-2], *shape[-2:][:: -1 if is_flipped else 1]), dtype),
+        None,
+        shift,
+    )
+    values = ref.wide(x.values)
+    return (values.swapaxes(-1, -2), T(x.array)) if is_flipped else (values, x.array)
+
+
+@every_tile
+@pytest.mark.parametrize("form", [None, "M", "K"])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_every_tile_and_orientation(engine, tile, form, shift):
+    """More stages than a ring has, and edges inside a panel."""
+    new, (m, n, k) = Maker(engine), (344, 328, 344 if form == "K" else 840)
+    dtype = ("bfloat16", "float16")[DENSE_TILES.index(tile) % 2]
+    batches = {None: ((2,), (2,)), "M": ((), (len(ENDS),)), "K": ((), ())}[form]
+    given = {"offsets": engine.array(ENDS, "int32")} if form else {}
+    for flips in itertools.product([False, True], repeat=2):
+        left, a = oriented(new, (*batches[0], m, k), dtype, flips[0], shift)
+        right, b = oriented(new, (*batches[1], k, n), dtype, flips[1], shift)
+        expected, size = (
+            ragged_product(form, x, y, ENDS) if form else x @ y
+            for x, y in ((left, right), (abs(left), abs(right)))
+        )
+        out = new.poisoned(expected.shape, "float32", None, shift)
+        plan = plan_of(a, b, tile.name, "dense", out=out.array, **given)
+        plan(a, b, out=out.array, **given)
+        ref.assert_within(out.read(), expected, ref.TERM_ERROR["f32"] * size)
+
+
+@every_tile
+@pytest.mark.parametrize("seed", range(6))
+def test_random_problems_with_every_tile(engine, tile, seed):
+    draw = random.Random(f"{tile.name} {seed}")
+    dtype = draw.choice(["bfloat16", "float16"])
+    fixed = {"types": (dtype, dtype, draw.choice([dtype, "float32"]), None), "invariant": False}
+    fixed |= {"form": [None, "M", "K"][seed % 3], "gated": seed > 2 and tile.n > 64}
+    problem = RandomRaggedProblem(draw, engine, "dense", extents=(136, 272, 200), **fixed)
+    problem.arguments.pop("max_workspace", None)
+    assert run(problem, plan_of(problem.a, problem.b, tile.name, **problem.arguments))
+
+
+@pytest.mark.parametrize("form", ["M", "K"])
+def test_no_group_sees_the_values_of_another(engine, form):
+    new = Maker(engine)
+    x, y = (ref.random(new.rng, (344, n), "bfloat16") for n in (72, 136))
+    x[200:264] = y[200:264] = x[329:] = y[329:] = np.nan
+    w = new.random((len(ENDS), 72, 136), "bfloat16")
+    operands = (new.of(x).array, w.array) if form == "M" else (T(new.of(x).array), new.of(y).array)
+    out = new.poisoned((344, 136) if form == "M" else w.values.shape, "float32")
+    bp.matmul(*operands, offsets=engine.array(ENDS, "int32"), out=out.array, strategy="dense")
+    lost = np.isnan(out.read()).reshape(len(out.values), -1).any(1)
+    assert np.flatnonzero(lost).tolist() == (list(range(200, 264)) if form == "M" else [3])
+
+
+def test_every_tile_gives_the_same_bits(engine):
+    new = Maker(engine)
+    a, b, bias = (new.random(shape, "bfloat16") for shape in ((130, 520), (520, 264), (264,)))
+    given = {"bias": bias.array, "alpha": 0.3}
+    found = set()
+    for tile in (x for x in DENSE_TILES if x.multiply == "wgmma"):
+        out = new.poisoned((130, 264), "float32")
+        options = {"out": out.array, "activation": "gelu", "batch_invariant": True}
+        plan_of(a.array, b.array, tile.name, "dense", **given, **options)(
+            a.array, b.array, out=out.array, **given
+        )
+        found.add(out.read().tobytes())
+    assert len(found) == 1
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0), (12, 0)], ids=str)
+def test_an_expert_layer_is_two_launches(capability):
+    x, h, w13, w2 = (
+        bp.Spec(shape, "bfloat16", device="cpu")
+        for shape in ((100, 512), (400, 384), (16, 768, 512), (16, 512, 384))
+    )
+    ends, token, weights = bp.Spec(16, "int32"), bp.Spec(400, "int64"), bp.Spec((400, 1), "float32")
+    with planning_for(capability):
+        plans = [
+            bp.plan_matmul(x, T(w13), offsets=ends, a_index=token, activation="silu", gated=True),
+            bp.plan_matmul(h, T(w2), offsets=ends, alpha=weights),
+        ]
+    assert [(x.strategy, len(x.steps), x.workspace_size) for x in plans] == [("dense", 1, 0)] * 2
