@@ -18,7 +18,7 @@ import numpy as np
 
 import blasplan as bp
 
-from . import layouts, packed_weights, problems, quantized_problems
+from . import layouts, packed_weights, problems, quantized_problems, ragged_problems
 from .backends import backend
 from .crowd import crowd
 
@@ -26,12 +26,14 @@ MIB = 1 << 20
 
 
 def _problems(library, seeds):
-    """Every fourth is quantized. Counts the strategies that ran, and prints what goes wrong."""
+    """Some are quantized or ragged. Counts the strategies that ran, and prints what goes wrong."""
     counts = collections.Counter()
     for seed in seeds:
         draw = random.Random(seed)
         module, kind = problems, problems.RandomProblem
-        if seed % 4 == 3:
+        if seed % 5 == 4:
+            module, kind = ragged_problems, ragged_problems.RandomRaggedProblem
+        elif seed % 5 == 3:
             module, kind = quantized_problems, quantized_problems.RandomQuantizedProblem
         problem = kind(draw, backend(library), draw.choice([None] * 4 + [*module.STRATEGIES]))
         try:
@@ -85,6 +87,17 @@ def tiles_under_sanitizer(start, step):
         packed_weights.check_edges(lib, number)
 
 
+def groups_under_sanitizer(start, count):
+    """With offsets and indices that name what is not there."""
+    lib = _unguarded()
+    for seed in range(start, start + count):
+        draw = random.Random(seed)
+        fixed = {"corrupt": True, "form": ["M", "K", "M", "N", None][seed % 5], "packed_out": False}
+        strategy = draw.choice(["dense", "dense", "ordered", None])
+        fixed |= {} if strategy else {"packed": True}
+        ragged_problems.run(ragged_problems.RandomRaggedProblem(draw, lib, strategy, **fixed))
+
+
 def sanitizer(options):
     def run(tool, call):
         command = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
@@ -100,6 +113,7 @@ def sanitizer(options):
         for i in range(4)
         for call in (
             f"tiles_under_sanitizer({i}, 4)",
+            f"groups_under_sanitizer({options.seed + 200 * i}, {count // 2})",
             f"under_sanitizer({options.seed + 200 * i}, {count})",
         )
     ]

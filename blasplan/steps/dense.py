@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from ..core.dtypes import F32, DType
+from ..core.dtypes import BF16, F16, F32, DType
 from ..core.limits import ALIGNMENT
 from ..core.views import Buffer, Shape, Views, ceil_div, with_entry
 from .cost import LAUNCH, Machine
@@ -13,12 +13,15 @@ from .groups import as_batch
 from .tiled import is_mappable
 
 PANEL = 64  # the lines, and the terms, that are loaded together
+OPERAND_ROLES = "a", "b", "offsets", "a_index", "b_index"
 _M, _N, _K = -3, -2, -1
-_BAND = 8 * 64 * 4  # bytes, for each warp that multiplies
 _BARRIERS, _MOST_STAGES = 256, 12
-# What one multiprocessor of an H100 does in a microsecond: multiply-adds, and bytes.
-_RATES, _LOAD_RATE = {"wgmma": 2.9e6, "mma": 0.9e6}, 90e3
-_SINGLY = 0.9  # microseconds that a crew takes for one panel, an element at a time
+# What one multiprocessor of an H100 does in a microsecond: multiply-adds, and bytes. When they all
+# load, the cache's own rate is the lower.
+_RATES, _LOAD_RATE, _CACHE_RATE = {"wgmma": 3.3e6, "mma": 0.9e6}, 100e3, 9e6
+# Microseconds for a panel that is loaded an element at a time: of a multiprocessor, and of a crew.
+_SINGLY, _SINGLY_WAIT = 0.35, 0.5
+_LONGEST = 3  # a group, against the mean
 
 
 class DenseTile(NamedTuple):
@@ -33,8 +36,13 @@ class DenseTile(NamedTuple):
     def name(self) -> str:
         return f"{self.multiply} {self.m}x{self.n}x{self.residents}"
 
+    @property
+    def band_bytes(self) -> int:
+        """For each warp's results on their way out: eight rows in 16 bits, or 64 sums of each."""
+        return 8 * max(2 * self.n + 16, 64 * 4)
+
     def shared_bytes(self, stages: int) -> int:
-        return stages * 2 * PANEL * (self.m + self.n) + self.m // 16 * _BAND + _BARRIERS
+        return stages * 2 * PANEL * (self.m + self.n) + self.m // 16 * self.band_bytes + _BARRIERS
 
     def stages(self, machine: Machine) -> int:
         room = machine.shared_memory // self.residents - 1024 - self.shared_bytes(0)
@@ -45,7 +53,7 @@ DENSE_TILES = (
     DenseTile("wgmma", 128, 256),
     DenseTile("wgmma", 128, 128),
     DenseTile("wgmma", 64, 128),
-    DenseTile("wgmma", 64, 128, 2),
+    DenseTile("wgmma", 64, 64, 2),
     DenseTile("wgmma", 64, 64, 3),
     DenseTile("mma", 128, 128),
     DenseTile("mma", 64, 128),
@@ -111,7 +119,19 @@ class Dense(NamedTuple):
     def crews(self) -> int:
         """Of loaders, which take turns. Only those that load through registers wait for memory."""
         tile, is_single = self.tile, any(x.method == "singly" for x in self.loadings)
-        return 1 + (is_single and tile.residents == 1 and tile.n <= 128)
+        return 1 + (
+            is_single and tile.multiply == "wgmma" and tile.residents == 1 and tile.n <= 128
+        )
+
+    @property
+    def is_light(self) -> bool:
+        """Whether its results can be finished in registers, and then stored in aligned pieces."""
+        out = self.views["out"]
+        return (
+            self.views.keys() <= {*OPERAND_ROLES, "out", "alpha", "bias"}
+            and (out.dtype in (F16, BF16) and out.strides[_N] == 1 and not out.neg)
+            and not (self.formula.host_out_scale or self.formula.limit)
+        )
 
     def _traffic(self, shape: Shape) -> int:
         """Over an even batch, along which the views of a ragged axis vary as well."""
@@ -122,31 +142,35 @@ class Dense(NamedTuple):
             total += view.dtype.nbytes(math.prod((shape[0], *extents[1:]) if is_cut else extents))
         return total
 
-    def _tile_time(self, m: int, k: int, machine: Machine) -> float:
-        """For one block that has a multiprocessor to itself."""
-        tile, rows = self.tile, min(self.tile.m, PANEL * ceil_div(m, PANEL))
-        pace = machine.speed * 132 / machine.multiprocessors
-        work = rows * tile.n * PANEL / (_RATES[tile.multiply] * pace)
-        loaded = 2 * PANEL * (rows + tile.n) / _LOAD_RATE
-        sides = zip(self.loadings, (rows, tile.n), strict=True)
+    def _tile_times(self, k: int, busy: float, machine: Machine) -> tuple[float, float]:
+        """What a tile costs its multiprocessor, if so many are busy; and how long it lasts."""
+        tile, pace = self.tile, machine.speed * 132 / machine.multiprocessors
+        work = tile.m * tile.n * PANEL / (_RATES[tile.multiply] * pace)
+        loaded = 2 * PANEL * (tile.m + tile.n) / min(_LOAD_RATE, _CACHE_RATE / busy)
+        sides = zip(self.loadings, (tile.m, tile.n), strict=True)
         single = sum([side // PANEL for x, side in sides if x.method == "singly"])
-        waited = single * _SINGLY / (self.crews * tile.residents)
-        stage = (work**4 + loaded**4 + waited**4) ** 0.25
+        stage = max(work, loaded, single * _SINGLY)
+        wait = max(
+            stage, 1.1 / self.stages, bool(single) * 0.3 + single * _SINGLY_WAIT / self.crews
+        )
         reads = "c" in self.views or self.formula.gradient
-        drain = 0.3 + tile.n / 256 * (1.5 + 1.5 * bool(self.formula.activation) + 8 * reads)
-        return float(ceil_div(k, PANEL) * stage + drain / tile.residents)
+        drain = 0.4 + tile.n / 256 * (1 if self.is_light else 3 + 8 * reads)
+        stages = ceil_div(k, PANEL)
+        return stages * stage + drain / tile.residents, stages * wait + drain
 
     def time(self, machine: Machine) -> float:
         *batch, m, n, k = shape = as_batch(self.shape, self.ragged)
-        tile = self.tile
-        # Groups are uneven: the last tile of each is half full, and so is its last stage.
-        down = m / tile.m + 0.5 if self.ragged == _M else ceil_div(m, tile.m)
-        tiles = math.prod(batch) * max(down, 1) * ceil_div(n, tile.n)
-        waves = tiles / machine.multiprocessors
-        waves = max(waves + 0.5, 1 + (self.ragged == _K)) if self.ragged else math.ceil(waves)
-        busy = waves * self._tile_time(m, k, machine)
-        memory = 1.05 * self._traffic(shape) / machine.bandwidth
-        return LAUNCH + float((memory**4 + busy**4) ** 0.25)
+        tile, count = self.tile, machine.multiprocessors
+        # Groups are uneven, so the last tile of each is half full.
+        down = max(1, m / tile.m + 0.5) if self.ragged == _M else ceil_div(m, tile.m)
+        tiles = max(1, math.ceil(math.prod(batch) * down * ceil_div(n, tile.n)))
+        cost, span = self._tile_times(k, min(tiles, count), machine)
+        rounds = max(ceil_div(tiles, self.blocks), _LONGEST * (self.ragged == _K and batch[0] > 1))
+        busy = max(ceil_div(tiles, count) * cost, rounds * span)
+        # Narrow tiles fetch the other operand so often that memory has to wait for the cache.
+        memory = (1.03 + 0.08 * (PANEL / tile.n) ** 2) * self._traffic(shape) / machine.bandwidth
+        # While the last tiles end, memory is not kept busy.
+        return LAUNCH + float(((memory + span / 2) ** 8 + busy**8) ** 0.125)
 
     def text(self) -> str:
         *batch, m, n, k = self.shape

@@ -41,13 +41,14 @@ def test_every_tile_and_orientation(engine, tile, form, shift):
     batches = {None: ((2,), (2,)), "M": ((), (len(ENDS),)), "K": ((), ())}[form]
     given = {"offsets": engine.array(ENDS, "int32")} if form else {}
     for flips in itertools.product([False, True], repeat=2):
+        result = dtype if flips[1] else "float32"  # which take different ways out
         left, a = oriented(new, (*batches[0], m, k), dtype, flips[0], shift)
         right, b = oriented(new, (*batches[1], k, n), dtype, flips[1], shift)
         expected, size = (
             ragged_product(form, x, y, ENDS) if form else x @ y
             for x, y in ((left, right), (abs(left), abs(right)))
         )
-        out = new.poisoned(expected.shape, "float32", None, shift)
+        out = new.poisoned(expected.shape, result, None, shift)
         plan = plan_of(a, b, tile.name, "dense", out=out.array, **given)
         plan(a, b, out=out.array, **given)
         ref.assert_within(out.read(), expected, ref.TERM_ERROR["f32"] * size)
@@ -76,6 +77,27 @@ def test_no_group_sees_the_values_of_another(engine, form):
     bp.matmul(*operands, offsets=engine.array(ENDS, "int32"), out=out.array, strategy="dense")
     lost = np.isnan(out.read()).reshape(len(out.values), -1).any(1)
     assert np.flatnonzero(lost).tolist() == (list(range(200, 264)) if form == "M" else [3])
+
+
+@every_tile
+@pytest.mark.parametrize("n, gated", [(1, False), (13, False), (301, False), (2 * 163, True)])
+def test_a_light_epilogue_on_rows_at_every_alignment(engine, tile, n, gated):
+    new, gated = Maker(engine), gated and tile.n > 64
+    x, w = new.random((344, 72), "float16"), new.random((len(ENDS), 72, n), "float16")
+    alpha, bias = new.random((344, 1)), new.random((len(ENDS), 1, n), "float16")
+    out = new.poisoned((344, n >> gated), "float16")
+    given = {"alpha": alpha.array, "bias": bias.array, "out": out.array}
+    given["offsets"] = engine.array(ENDS, "int32")
+    plan = plan_of(x.array, w.array, tile.name, "dense", activation="relu", gated=gated, **given)
+    plan(x.array, w.array, **given)
+    left = np.hstack([ref.wide(x.values) * alpha.values, np.ones((344, 1))])
+    right = np.concatenate([ref.wide(w.values), ref.wide(bias.values)], 1)
+    y = ragged_product("M", left, right, ENDS)
+    error = ref.TERM_ERROR["f32"] * ragged_product("M", abs(left), abs(right), ENDS)
+    if gated:
+        (y, up), (error, up_error) = np.split(y, 2, -1), np.split(error, 2, -1)
+        error = error * (abs(up) + up_error) + abs(y) * up_error
+    ref.assert_within(out.read(), np.maximum(y, 0) * (up if gated else 1), error)
 
 
 def test_every_tile_gives_the_same_bits(engine):

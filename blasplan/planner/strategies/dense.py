@@ -19,7 +19,8 @@ from .fold import folded
 from .pad import is_slowed
 
 _OFFERS = 4  # for tuning
-_COMPILING = 2  # microseconds; a brief product would never win back a kernel's compilation
+# Where cuBLASLt can serve too, the kernel has to win clearly, as it must first be compiled.
+_MARGIN, _LEAST_GAIN = 1.3, 6
 
 
 def _check(p: Product, machine: Machine) -> None:
@@ -66,7 +67,7 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
         "one launch does all of it" if is_needed else "it reads and writes unaligned rows in place"
     )
     for cost, found in timed[: _OFFERS if context.pinned else 1]:
-        cost += _COMPILING * (not is_needed)
+        cost = cost if is_needed else _MARGIN * cost + _LEAST_GAIN
         yield Proposal(cost, partial(_add, found), why, found.tile.name)
 
 

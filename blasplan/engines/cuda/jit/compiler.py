@@ -17,7 +17,7 @@ _TENSOR = (
     *(f"tensor/{x}" for x in ("rings", "instructions", "schedule", "transfers")),
 )
 _TILED = "pipeline", "copies", "scales", "codes", "decoder", "multiply", "drain"
-_DENSE = "pipeline", "loaders", "multiply", "drain"
+_DENSE = "pipeline", "loaders", "multiply", "drain_sums", "drain_results"
 # What each kernel is made of, besides the types, its definitions and access.cuh.
 _PARTS = {
     "pass": ["epilogue"],

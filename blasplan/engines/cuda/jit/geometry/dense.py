@@ -2,7 +2,7 @@
 
 from .....core.limits import ALIGNMENT
 from .....core.views import Views
-from .....steps.dense import PANEL, Dense, Loading
+from .....steps.dense import OPERAND_ROLES, PANEL, Dense, Loading
 from ..source import Access, Constants, Launch, Struct, access, in_role_order
 from . import epilogue, tensor
 
@@ -26,19 +26,21 @@ def _along_rows(step: Dense, role: str) -> Access:
     return min(each, key=lambda found: found.align)
 
 
-def _accesses(step: Dense, views: Views) -> tuple[list[Access], int]:
-    """With the kernel's axis along which a thread's results lie."""
-    out = views["out"]
+def _accesses(step: Dense, views: Views) -> tuple[list[Access], bool]:
+    """And whether a thread's results lie along a row."""
+    out, is_light = views["out"], step.is_light
     is_aligned = _along_rows(step, "out").align >= min(ALIGNMENT, out.dtype.nbytes(_WIDTH))
-    lane = is_aligned or out.strides[_N] != 1 or epilogue.writes_mask(views, step.formula)
-    return [
-        access(role, view, _K, 1)
-        if role in ("a", "b", "offsets", "a_index", "b_index")
-        else _along_rows(step, role)
-        if lane
-        else access(role, view, _M, _WIDTH, blocked=False)
-        for role, view in views.items()
-    ], int(lane)
+    is_bound = is_light or out.strides[_N] != 1 or epilogue.writes_mask(views, step.formula)
+    in_rows = is_aligned or is_bound
+
+    def of(role: str) -> Access:
+        if role in OPERAND_ROLES:
+            return access(role, views[role], _K, 1)
+        if in_rows and (role == "out" or not is_light):
+            return _along_rows(step, role)
+        return access(role, views[role], _N if in_rows else _M, _WIDTH, blocked=False)
+
+    return [of(role) for role in views], in_rows
 
 
 def for_dense(step: Dense) -> Launch:
@@ -52,6 +54,7 @@ def for_dense(step: Dense) -> Launch:
     constants.update(V=_WIDTH, LANE=lane, DEPTH=PANEL, PARTS=1, STRIP=_STRIP // tile.m)
     constants.update(STAGES=step.stages, SHARED_BYTES=size, RESIDENTS=tile.residents)
     constants.update(BLOCK=threads, CREW=crew, CREWS=step.crews)
+    constants.update(IS_LIGHT=step.is_light, BAND_BYTES=tile.band_bytes)
     constants.update(A_METHOD=_METHODS.index(a.method), A_ACROSS=a.across)
     constants.update(B_METHOD=_METHODS.index(b.method), B_ACROSS=b.across)
     maps = _tensor_map(step, "a", _M, a), _tensor_map(step, "b", _N, b)

@@ -19,7 +19,7 @@ inline void load(const Args &args, const TensorMap &a_map, const TensorMap &b_ma
             Barrier &full = shared().ring.when_empty(turn);
             Stage &stage = shared().stages[turn.slot];
             b.start(stage.b, term, full), a.start(stage.a, term, full);
-            if constexpr (COPIES) full.expect_copies();
+            if (uses(COPIED) || (COPIES && work.end - term < DEPTH)) full.expect_copies();
             a.complete(stage.a, term), b.complete(stage.b, term);
             if constexpr (uses(SINGLY) && __CUDA_ARCH__ == 900)
                 asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -29,18 +29,14 @@ inline void load(const Args &args, const TensorMap &a_map, const TensorMap &b_ma
     if constexpr (COPIES) asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+// Warps multiply even if they have no rows. Tiles that share a matrix find it in the cache only
+// while they keep in step, so a half-empty one must take as long as any other.
 inline void consume(const Args &args, uint32 warp) {
     wait_for_turn();
     auto &ring = shared().ring;
     Turn<STAGES> turn;
     Peak peak;
     each_tile(args, [&](const Work &work) {
-        if (warp / 4 * 64 >= work.rows) { // which leaves the tensor cores to the others
-#pragma unroll 1
-            for (uint32 stage = 0; stage < work.last; ++stage, turn.advance())
-                ring.when_full(turn).arrive();
-            return;
-        }
         Multiply<MULTIPLY> multiply;
         Barrier *running = ring.empty; // a stage is given back once the next has started
 #pragma unroll 1
@@ -52,7 +48,8 @@ inline void consume(const Args &args, uint32 warp) {
         }
         multiply.wait();
         if constexpr (multiply.IS_LATE) running->arrive(work.last);
-        drain(multiply.sums, args, work, warp, peak);
+        if constexpr (IS_LIGHT) drain_results(multiply.sums, args, work, warp);
+        else drain_sums(multiply.sums, args, work, warp, peak);
     });
     peak.close();
 }
@@ -64,10 +61,10 @@ extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENTS)
     if constexpr (uses(MAPPED)) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncthreads();
     if (const uint32 own = warp(); own >= WARPS) {
-        if constexpr (BORROWS) asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
+        if constexpr (BORROWS) asm volatile("setmaxnreg.dec.sync.aligned.u32 104;");
         if (own < WARPS + CREWS * CREW) load(args, a, b, (own - WARPS) / CREW);
     } else {
-        if constexpr (BORROWS) asm volatile("setmaxnreg.inc.sync.aligned.u32 208;");
+        if constexpr (BORROWS) asm volatile("setmaxnreg.inc.sync.aligned.u32 200;");
         consume(args, own);
     }
 }

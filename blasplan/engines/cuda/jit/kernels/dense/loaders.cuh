@@ -29,7 +29,8 @@ template <class Op, class Indices, int AXIS, int METHOD, bool ACROSS> struct Loa
     const TensorMap &map;
     const Work &work;
     const uint16 *matrix;
-    int kept[KEEPS_LINES ? 4 * PANELS : 1]; // the lines that this thread copies
+    int64 kept[KEEPS_LINES ? 4 * PANELS : 1]; // the offsets of the lines that this thread copies
+    static constexpr int64 NOWHERE = 1;       // as those are aligned
 
     int64 stride(int axis) const { return args.strides[Op::slot][axis]; }
     int lines(int panel) const { return (AXIS ? work.columns : work.rows) - panel % EACH * 64; }
@@ -37,12 +38,12 @@ template <class Op, class Indices, int AXIS, int METHOD, bool ACROSS> struct Loa
         return work.corner.index[AXIS] + panel % EACH * 64 + panel / EACH * args.columns;
     }
 
-    // The operand's line that stands at this place, or -1. The last axis has their number.
+    // The operand's line that stands at this place, or -1. The last axis has their number. Without
+    // a branch, a thread has all its indices on their way at once.
     int gathered(int panel, int row) const {
-        if (row >= lines(panel)) return -1;
-        const int64 at = (first_line(panel) + row) * args.strides[Indices::slot][AXIS];
-        const int64 line = read<Indices, int64>(args, at);
-        return line >= 0 && line < args.axes[RANK - 1].valid ? line : -1;
+        const int64 at = first_line(0) + min(64 * panel + row, lines(0) - 1);
+        const uint64 line = read<Indices, int64>(args, at * args.strides[Indices::slot][AXIS]);
+        return line < args.axes[RANK - 1].valid ? line : -1;
     }
 
     Loader(const Args &args, const TensorMap &map, const Work &work)
@@ -51,8 +52,10 @@ template <class Op, class Indices, int AXIS, int METHOD, bool ACROSS> struct Loa
                  offset_of<Op, 2>(args, work.corner);
         if constexpr (KEEPS_LINES) {
 #pragma unroll
-            for (int i = 0; i < 4 * PANELS; ++i)
-                kept[i] = gathered(i / 4, i % 4 * 16 + in_crew() / 8);
+            for (int i = 0; i < 4 * PANELS; ++i) {
+                const int row = i % 4 * 16 + in_crew() / 8, line = gathered(i / 4, row);
+                kept[i] = line >= 0 && row < lines(i / 4) ? line * stride(AXIS) : NOWHERE;
+            }
         }
     }
 
@@ -83,21 +86,22 @@ template <class Op, class Indices, int AXIS, int METHOD, bool ACROSS> struct Loa
     }
 
     void in_pieces(Panel *panels, uint32 term) const {
-        const int piece = in_crew() % 8;
+        const int top = in_crew() / 8, piece = in_crew() % 8;
+        char *target = panels->piece(top, piece);
 #pragma unroll
         for (int panel = 0; panel < PANELS; ++panel) {
             if (lines(panel) <= 0) continue;
             const Source from = source(panel, term);
-            const int length = min(max(from.length - 8 * piece, 0), 8);
+            const int size = 2 * min(max(from.length - 8 * piece, 0), 8);
+            const uint16 *first = from.first + 8 * piece + (KEEPS_LINES ? 0 : top * from.pitch);
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
-                const int row = 16 * i + in_crew() / 8;
-                if (!ACROSS && row >= from.rows) continue;
-                const int line = KEEPS_LINES ? kept[KEEPS_LINES * (4 * panel + i)] : row;
-                const bool exists = length && line >= 0 && row < from.rows;
-                const uint16 *first = exists ? from.first + line * from.pitch + 8 * piece : matrix;
-                copy_piece<16>(panels[panel].piece(row, piece),
-                               reinterpret_cast<const char *>(first), exists ? 2 * length : 0);
+                const int64 offset =
+                    KEEPS_LINES ? kept[KEEPS_LINES * (4 * panel + i)] : 16 * i * from.pitch;
+                const bool exists = KEEPS_LINES ? !(offset & NOWHERE) : top + 16 * i < from.rows;
+                copy_piece<16>(target + (4 * panel + i) * sizeof(Panel) / 4,
+                               reinterpret_cast<const char *>(first + (offset & ~NOWHERE)),
+                               exists ? size : 0);
             }
         }
     }

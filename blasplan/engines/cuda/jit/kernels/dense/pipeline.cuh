@@ -11,17 +11,9 @@ struct Stage {
     Panel a[TILE_M / 64], b[TILE_N / 64];
 };
 
-// Eight rows of one warp's sums. The columns are permuted so that no access meets a bank twice.
-struct Band {
-    float sums[8][64];
-    float *at(uint32 row, uint32 column) {
-        return &sums[row][column ^ row % 4 * 8 ^ (column / 32 ^ row) % 2 * 4];
-    }
-};
-
 struct Shared {
     Stage stages[STAGES];
-    Band bands[WARPS];
+    char bands[WARPS][BAND_BYTES]; // through which each warp's results leave, so none waits
     Ring<STAGES> ring;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "Dense counts less than there is");

@@ -2,6 +2,15 @@
 
 enum { WGMMA, MMA, FMA }; // a MULTIPLY
 
+// Two numbers of 16 bits in one register.
+template <class T = Input> uint32 pair_of(float low, float high) {
+    uint32 pair;
+    if constexpr (same<T, float16>)
+        asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    else asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+}
+
 // A warp adds 16 rows of 16 terms, times 8 columns.
 inline void mma(float *d, const uint32 (&w)[4], uint32 b0, uint32 b1) {
 #define MMA_OF(type)                                                                               \

@@ -58,14 +58,6 @@ template <class Op, int ENTRY_BYTES> struct Entries {
     }
 };
 
-inline uint32 pair_of(float low, float high) {
-    uint32 pair;
-    if constexpr (same<Input, float16>)
-        asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-    else asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-    return pair;
-}
-
 // A code in the low bits of this number's mantissa counts in ones.
 constexpr float CARRIER = !PAIRED ? 32768 : same<Input, float16> ? 1024 : 128;
 // That of bfloat16 has no room for 8 bits, so there the highest is taken off as a second number.

@@ -1,6 +1,16 @@
-// Each warp's sums leave through its own band of shared memory, so no warp waits for another.
+// The drain for any epilogue: sums go through shared memory, and are finished after that.
 // A thread gets V neighbours of a row. Where the result's rows are not aligned it gets V rows of
 // one column instead (LANE is 0), so that the warp's narrow stores still coalesce.
+
+// Eight rows of one warp's sums. The columns are permuted so that no access meets a bank twice.
+struct Band {
+    float sums[8][64];
+    float *at(uint32 row, uint32 column) {
+        return &sums[row][column ^ row % 4 * 8 ^ (column / 32 ^ row) % 2 * 4];
+    }
+};
+
+static_assert(sizeof(Band) <= BAND_BYTES);
 
 // Under a gate, a band has 32 columns of the first half and then the same of the second.
 constexpr int BAND_COLUMNS = 64 >> GATED, BANDS = TILE_N / 32;
@@ -34,8 +44,9 @@ inline void take(Math (&y)[V], Band &band, uint32 row, uint32 column) {
     }
 }
 
-inline void drain(const Sums &sums, const Args &args, const Work &work, uint32 warp, Peak &peak) {
-    Band &band = shared().bands[warp];
+inline void drain_sums(const Sums &sums, const Args &args, const Work &work, uint32 warp,
+                       Peak &peak) {
+    Band &band = *reinterpret_cast<Band *>(shared().bands[warp]);
 #pragma unroll 1
     for (uint32 number = 0; number < BANDS; ++number) {
         const uint32 top = 16 * warp + number % 2 * 8, left = number / 2 * BAND_COLUMNS;

@@ -1,0 +1,58 @@
+"""The dense kernel compiles for each generation of GPU, and keeps its state in registers."""
+
+import pytest
+
+import blasplan as bp
+from blasplan.engines.cuda.jit.geometry import geometry
+from blasplan.steps.dense import DENSE_TILES
+
+from ..packed_weights import plan_of
+from ..quantized_problems import planning_for
+from .test_tiled_kernels import GENERATIONS, faults_of
+
+T = bp.batched_transpose
+
+
+def spec(shape, dtype="bfloat16"):
+    return bp.Spec(shape, dtype, device="cpu")
+
+
+ENDS = {"offsets": spec(8, "int32")}
+GATE = {"a_index": spec(512, "int64"), "activation": "silu", "gated": True}
+USES = {
+    "gate": (spec((64, 256)), T(spec((8, 512, 256))), ENDS | GATE),
+    "saved gate": (
+        spec((64, 256)),
+        T(spec((8, 512, 256))),
+        ENDS | GATE | {"aux": spec((512, 512))},
+    ),
+    "weighted": (
+        spec((512, 256)),
+        spec((8, 256, 512)),
+        ENDS | {"alpha": spec((512, 1), "float32")},
+    ),
+    "groups of terms": (T(spec((512, 256))), spec((512, 256)), ENDS),
+    "unaligned": (spec((3, 197, 197)), spec((3, 197, 199)), {"bias": spec(199)}),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("capability", GENERATIONS, ids=str)
+def test_every_tile_compiles_without_spills(capability, use):
+    a, b, arguments = USES[use]
+    multiply = "wgmma" if capability == (9, 0) else "mma"
+    tiles = [x for x in DENSE_TILES if x.multiply == multiply and (x.n > 64 or "gate" not in use)]
+    for tile in tiles:
+        with planning_for(capability):
+            step = plan_of(a, b, tile.name, "dense", **arguments)._compiled.schedule.steps[-1]
+        assert faults_of(geometry(step).source, capability) == [], tile
+
+
+def test_a_growing_length_meets_few_kernels():
+    w = T(spec((64, 1024, 2048)))
+    with planning_for((9, 0)):
+        plans = [
+            bp.plan_matmul(spec((t, 2048)), w, offsets=spec(64, "int32"))
+            for t in (*range(1, 200), *range(200, 50000, 499))
+        ]
+    assert len({geometry(plan._compiled.schedule.steps[-1]).source for plan in plans}) <= 5
