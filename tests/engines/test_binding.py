@@ -188,7 +188,16 @@ def test_a_bound_length_launches_what_a_planned_one_does(calls, monkeypatch):
             assert found == calls != [], (seed, length, plan)
             routes |= {strategy for strategy, _ in plan.route}
     assert bound > total / 2  # the rest are short, or far apart, or the first of a family
-    assert routes == {"direct", "fold", "general", "pad", "pointer_array", "small", "split_k"}
+    assert routes == {
+        "dense",
+        "direct",
+        "fold",
+        "general",
+        "pad",
+        "pointer_array",
+        "small",
+        "split_k",
+    }
 
 
 def test_packed_weights_are_bound_to_a_new_length_too(calls, monkeypatch):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from blasplan.engines import engine_for
+from blasplan.engines.cuda.jit.source import Source
 from blasplan.problem.roles import SLOTS
 from blasplan.runtime._launch import Kernel
 from blasplan.runtime._program import CudaProgram
@@ -37,7 +38,7 @@ def binary():
     pytest.importorskip("nvmath.bindings", reason="needs the extra [cu13] or [cu12]")
     from blasplan.engines.cuda.jit import compiler
 
-    return compiler._compile(TEXT, "sm_90a")
+    return compiler._compile(TEXT, compiler.options_for(Source("probe", (), (), True), (9, 0)))
 
 
 def tensor_map(array):

@@ -262,7 +262,7 @@ def route(plan):
 def plans(a, b, **arguments):
     """Every candidate and every pinned strategy, but none twice."""
     found = bp.plan_candidates(a, b, **arguments)
-    for strategy in STRATEGIES:
+    for strategy in (*STRATEGIES, "dense"):
         if bp.supported(a, b, strategy=strategy, **arguments):
             found.append(bp.plan_matmul(a, b, strategy=strategy, **arguments))
     return {repr(plan.steps): plan for plan in found}.values()

@@ -238,7 +238,7 @@ def test_a_gpu_does_not_split_what_cublaslt_already_shares_out(host_plans_as_a_g
 
 def test_a_gpu_pads_a_long_odd_k_but_not_a_large_result(host_plans_as_a_gpu):
     assert bp.plan_matmul(spec(12, 90, 2501), T(spec(12, 600, 2501))).strategy == "pad"
-    assert bp.plan_matmul(spec(200, 3000, 32), spec(200, 32, 601)).strategy == "direct"
+    assert bp.plan_matmul(spec(200, 3000, 32), spec(200, 32, 601)).strategy == "dense"
 
 
 def test_a_gpu_folds_many_vectors_but_not_a_few(host_plans_as_a_gpu):

@@ -19,8 +19,9 @@ from .fold import folded
 from .pad import is_slowed
 
 _OFFERS = 4  # for tuning
-# Where cuBLASLt can serve too, the kernel has to win clearly, as it must first be compiled.
-_MARGIN, _LEAST_GAIN = 1.3, 6
+# Where cuBLASLt can serve too, the kernel has to win clearly: it must first be compiled, and the
+# estimates of padding err on the high side.
+_MARGIN, _LEAST_GAIN = 1.5, 6
 
 
 def _check(p: Product, machine: Machine) -> None:
