@@ -35,7 +35,8 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
         )
     elif context.pinned:
         raise UnsupportedError(
-            Refusal.SHAPE, "it needs a_index for a plain a, and neither offsets nor batch_invariant"
+            Refusal.SHAPE,
+            "it needs a_index for a plain a, no batch_invariant, and offsets only if b is packed",
         )
 
 
