@@ -52,7 +52,7 @@ def _ends(groups: int, rows: int, seed: int) -> Tensor:
 
 
 def _timed(peer: Work, ours: Work) -> tuple[float, float]:
-    """Each reads more than the cache holds, so no copies are needed."""
+    """The inputs are not rotated: the least that a product reads is 39 MB."""
     found = medians({"peer": graph_clock([peer] * 3), "ours": graph_clock([ours] * 3)}, 5)
     return found["peer"], found["ours"]
 
