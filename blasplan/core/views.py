@@ -7,6 +7,7 @@ from .dtypes import DType
 from .limits import ALIGNMENT, SCRATCH_ALIGNMENT
 
 Shape = tuple[int, ...]
+M, N, K = -3, -2, -1  # the last axes of a product
 
 
 class Scratch:

@@ -7,7 +7,19 @@ from typing import NamedTuple
 
 from ..core.constants import Constant
 from ..core.dtypes import BIT, F32
-from ..core.views import Layout, Shape, Slot, View, Views, memory_order, scratch_view, with_entry
+from ..core.views import (
+    K,
+    Layout,
+    M,
+    N,
+    Shape,
+    Slot,
+    View,
+    Views,
+    memory_order,
+    scratch_view,
+    with_entry,
+)
 from ..problem.irregular import ragged_axis
 from ..problem.problem import ZERO_ALPHA, Operand, Problem
 from ..problem.roles import ROLES, SUMS
@@ -17,7 +29,7 @@ from ..steps.cost import Machine
 from ..steps.formula import Formula
 from ..steps.indices import Check
 from ..steps.steps import Pass, Step
-from .product import K, M, N, Product, accumulator, input_types
+from .product import Product, accumulator, input_types
 
 
 class Lowered(NamedTuple):

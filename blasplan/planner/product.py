@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 from ..core.constants import Constant
 from ..core.dtypes import BF16, BIT, C64, C128, E5M2, F32, F64, DType, promote
-from ..core.views import Shape, View, Views, coalesce, with_entry
+from ..core.views import K, M, N, Shape, View, Views, coalesce, with_entry
 from ..operands.schemes import QuantScheme
 from ..problem.arguments import COMPUTE_MODES
 from ..problem.roles import SUMS
 from ..steps.formula import Formula
 from ..steps.steps import Pass
 
-M, N, K = -3, -2, -1
 FREE_AXIS = {"a": M, "b": N}
 
 _MIRRORED = {

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..core.errors import Refusal, UnsupportedError
-from ..core.views import Scratch, Shape, Slot, ceil_div, power_dividing, round_up, with_entry
+from ..core.views import K, Scratch, Shape, Slot, ceil_div, power_dividing, round_up, with_entry
 from ..steps.cost import Machine
 from ..steps.schedule import Builder, scratch_of
 from ..steps.steps import Step, time_of
-from .product import K, Product
+from .product import Product
 from .proposal import Context, Proposal, Solve
 
 _MARGIN = 1.05  # the estimates' usual error

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from ..core.errors import Refusal, UnsupportedError
+from ..core.views import K
 from ..steps.cost import Machine
 from ..steps.schedule import Builder, Leg, Route
-from .product import K, Product
+from .product import Product
 from .proposal import Context, Proposal, Strategy
 from .strategies import STRATEGIES
 

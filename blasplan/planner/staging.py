@@ -3,10 +3,10 @@
 from ..core.dtypes import BF16, F16
 from ..core.errors import Refusal, UnsupportedError
 from ..core.limits import ALIGNMENT
-from ..core.views import Shape, View, round_up, scratch_view, with_entry
+from ..core.views import K, M, N, Shape, View, round_up, scratch_view, with_entry
 from ..steps import passes
 from ..steps.steps import Step
-from .product import FREE_AXIS, K, M, N, Product
+from .product import FREE_AXIS, Product
 from .rewriting import Rewrite
 from .translate import contiguous_axis, result_matrix, result_types
 

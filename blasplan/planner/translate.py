@@ -7,11 +7,11 @@ D = out.T, A = b.T and B = a.T. Its m is our N, and its n is our M.
 from ..core.dtypes import BF16, BIT, F16, F32, F64, DType
 from ..core.errors import Refusal, UnsupportedError
 from ..core.limits import ALIGNMENT, MAX_BATCH, MAX_EXTENT
-from ..core.views import View, round_up
+from ..core.views import K, M, N, View, round_up
 from ..steps import passes
 from ..steps.gemm import Gemm, Matrix
 from ..steps.steps import Pass, Step
-from .product import FREE_AXIS, K, M, N, Product
+from .product import FREE_AXIS, Product
 
 # cuBLASLt's scale modes for one float32 a matrix, and one for each row of an operand.
 SCALAR, OUTER_VECTOR = "SCALAR_32F", "OUTER_VEC_32F"

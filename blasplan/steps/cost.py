@@ -29,6 +29,11 @@ class Machine(NamedTuple):
         return self.capability == (9, 0)
 
     @property
+    def pace(self) -> float:
+        """The arithmetic of one multiprocessor, against one of an H100."""
+        return self.speed * 132 / self.multiprocessors
+
+    @property
     def shared_memory(self) -> int:
         """The bytes that a multiprocessor has for its blocks, each of which takes 1 KiB more."""
         if self.capability[0] in (9, 10, 11):

@@ -6,15 +6,14 @@ from typing import Literal, NamedTuple
 
 from ..core.dtypes import BF16, F16, F32, DType
 from ..core.limits import ALIGNMENT
-from ..core.views import Buffer, Shape, Views, ceil_div, with_entry
+from ..core.views import Buffer, K, M, N, Shape, Views, ceil_div, with_entry
 from .cost import LAUNCH, Machine
-from .formula import Formula, applied, array_text
+from .formula import Formula, applied, array_text, product_text
 from .groups import as_batch
 from .tiled import is_mappable
 
 PANEL = 64  # the lines, and the terms, that are loaded together
 OPERAND_ROLES = "a", "b", "offsets", "a_index", "b_index"
-_M, _N, _K = -3, -2, -1
 _BARRIERS, _MOST_STAGES = 256, 12
 # What one multiprocessor of an H100 does in a microsecond: multiply-adds, and bytes. When they all
 # load, the cache's own rate is the lower.
@@ -71,20 +70,20 @@ class Loading(NamedTuple):
 def loading_of(
     role: str, shape: Shape, views: Views, ragged: int | None, gated: bool, machine: Machine
 ) -> Loading:
-    free, view = _M if role == "a" else _N, views[role]
+    free, view = M if role == "a" else N, views[role]
     strides, is_gathered = view.strides, f"{role}_index" in views
-    across = strides[free] == 1 and strides[_K] != 1 and not is_gathered
-    inner = free if across else _K
-    outer = with_entry(strides, inner, shape[_N] // 2 * (gated and inner == _N))
+    across = strides[free] == 1 and strides[K] != 1 and not is_gathered
+    inner = free if across else K
+    outer = with_entry(strides, inner, shape[N] // 2 * (gated and inner == N))
     is_dense = strides[inner] == 1 or shape[inner] == 1
     if view.neg or inner == ragged or not is_dense or view.alignment(*outer) < ALIGNMENT:
         return Loading("singly", across)
-    other = free + _K - inner
+    other = free + K - inner
     is_mapped = (
         machine.is_hopper
         and not is_gathered
         and (strides[other] != 0 or shape[other] == 1)
-        and is_mappable(view.restride((*strides[:_M], strides[other], 0, 1)))
+        and is_mappable(view.restride((*strides[:M], strides[other], 0, 1)))
     )
     return Loading("mapped" if is_mapped else "copied", across)
 
@@ -129,7 +128,7 @@ class Dense(NamedTuple):
         out = self.views["out"]
         return (
             self.views.keys() <= {*OPERAND_ROLES, "out", "alpha", "bias"}
-            and (out.dtype in (F16, BF16) and out.strides[_N] == 1 and not out.neg)
+            and (out.dtype in (F16, BF16) and out.strides[N] == 1 and not out.neg)
             and not (self.formula.host_out_scale or self.formula.limit)
         )
 
@@ -144,8 +143,8 @@ class Dense(NamedTuple):
 
     def _tile_times(self, k: int, busy: float, machine: Machine) -> tuple[float, float]:
         """What a tile costs its multiprocessor, if so many are busy; and how long it lasts."""
-        tile, pace = self.tile, machine.speed * 132 / machine.multiprocessors
-        work = tile.m * tile.n * PANEL / (_RATES[tile.multiply] * pace)
+        tile = self.tile
+        work = tile.m * tile.n * PANEL / (_RATES[tile.multiply] * machine.pace)
         loaded = 2 * PANEL * (tile.m + tile.n) / min(_LOAD_RATE, _CACHE_RATE / busy)
         sides = zip(self.loadings, (tile.m, tile.n), strict=True)
         single = sum([side // PANEL for x, side in sides if x.method == "singly"])
@@ -162,10 +161,10 @@ class Dense(NamedTuple):
         *batch, m, n, k = shape = as_batch(self.shape, self.ragged)
         tile, count = self.tile, machine.multiprocessors
         # Groups are uneven, so the last tile of each is half full.
-        down = max(1, m / tile.m + 0.5) if self.ragged == _M else ceil_div(m, tile.m)
+        down = max(1, m / tile.m + 0.5) if self.ragged == M else ceil_div(m, tile.m)
         tiles = max(1, math.ceil(math.prod(batch) * down * ceil_div(n, tile.n)))
         cost, span = self._tile_times(k, min(tiles, count), machine)
-        rounds = max(ceil_div(tiles, self.blocks), _LONGEST * (self.ragged == _K and batch[0] > 1))
+        rounds = max(ceil_div(tiles, self.blocks), _LONGEST * (self.ragged == K and batch[0] > 1))
         busy = max(ceil_div(tiles, count) * cost, rounds * span)
         # Narrow tiles fetch the other operand so often that memory has to wait for the cache.
         memory = (1.03 + 0.08 * (PANEL / tile.n) ** 2) * self._traffic(shape) / machine.bandwidth
@@ -173,10 +172,8 @@ class Dense(NamedTuple):
         return LAUNCH + float(((memory + span / 2) ** 8 + busy**8) ** 0.125)
 
     def text(self) -> str:
-        *batch, m, n, k = self.shape
-        count = f"{batch[0]} groups in" if self.ragged else f"{math.prod(batch)} x"
         return (
             f"dense kernel, {self.tile.multiply} on tiles of {self.tile.m} x {self.tile.n}: "
-            f"{count} ({m} x {k}) @ ({k} x {n}) -> "
+            f"{product_text(self.shape, self.ragged)} -> "
             f"{array_text(self.views['out'])}{applied(self.views, self.formula)}"
         )

@@ -50,6 +50,12 @@ def array_text(view: View) -> str:
     return f"{view.slot} ({view.dtype})"
 
 
+def product_text(shape: Shape, ragged: int | None = None) -> str:
+    *batch, m, n, k = shape
+    count = f"{batch[0]} groups in" if ragged else f"{math.prod(batch)} x"
+    return f"{count} ({m} x {k}) @ ({k} x {n})"
+
+
 def sweep_text(views: Views) -> str:
     source = array_text(views["x"]) if "x" in views else "a constant"
     return f"{source} -> {array_text(views.get('out') or views['amax'])}"

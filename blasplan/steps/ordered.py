@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..core.dtypes import DType
 from ..core.views import Buffer, Shape, Views, round_up, with_entry
 from .cost import LAUNCH, Machine
-from .formula import Formula, applied, array_text
+from .formula import Formula, applied, array_text, product_text
 
 TILE = 64  # the rows that a block computes, and the least of its columns
 _RATE = 8e6  # multiply-adds a microsecond
@@ -45,9 +45,7 @@ class Ordered(NamedTuple):
         return LAUNCH + work * (4 if is_complex else 1) / (_RATE * speed)
 
     def text(self) -> str:
-        *batch, m, n, k = self.shape
-        count = f"{batch[0]} groups in" if self.ragged else f"{math.prod(batch)} x"
         return (
-            f"ordered kernel: {count} ({m} x {k}) @ ({k} x {n}) -> "
+            f"ordered kernel: {product_text(self.shape, self.ragged)} -> "
             f"{array_text(self.views['out'])}{applied(self.views, self.formula)}"
         )

@@ -14,7 +14,7 @@ from ..core.views import Buffer, Shape, Slot, View, Views, extents_text
 from .cost import LAUNCH, Machine
 from .decoding import Decode
 from .dense import Dense
-from .formula import Formula, applied, array_text, sweep_text, sweep_time, traffic
+from .formula import Formula, applied, array_text, product_text, sweep_text, sweep_time, traffic
 from .gemm import Gemm
 from .indices import Check, Gather
 from .ordered import Ordered
@@ -91,9 +91,8 @@ class Small(NamedTuple):
         return LAUNCH + slower * math.hypot(memory, arithmetic) + _PER_TERM * k
 
     def text(self) -> str:
-        *batch, m, n, k = self.shape
         return (
-            f"small kernel: {math.prod(batch)} x ({m} x {k}) @ ({k} x {n}) -> "
+            f"small kernel: {product_text(self.shape)} -> "
             f"{array_text(self.views['out'])}{applied(self.views, self.formula)}"
         )
 

@@ -9,7 +9,7 @@ from ..core.views import Buffer, Shape, View, Views, ceil_div, round_up
 from ..operands.formats import Format
 from .cost import LAUNCH, Machine
 from .decoding import PACKED_ROLES, codes_alignment, packed_traffic
-from .formula import Formula, applied, array_text, traffic
+from .formula import Formula, applied, array_text, product_text, traffic
 from .groups import as_batch
 from .tiles import Pipeline, Tile
 
@@ -52,8 +52,7 @@ def busy_time(shape: Shape, format: Format, tile: Tile, parts: int, machine: Mac
     terms = round_up(ceil_div(k, parts), 256)
     decode = (1 + 16 / (min(tile.warps, 24) + 8)) / _DECODE_RATE
     multiply = min(tile.m, max(m, 2) if tile.multiply == "fma" else tile.m) / _RATES[tile.multiply]
-    pace = machine.speed * 132 / machine.multiprocessors
-    work = tile.n * terms * math.hypot(decode, multiply) / pace
+    work = tile.n * terms * math.hypot(decode, multiply) / machine.pace
     loaded = terms * (tile.n * format.value.bits / 8 + 2 * min(m, tile.m)) / _LOAD_RATE
     drain = ceil_div(min(m, tile.m), tile.band) * (0.4 if parts == 1 else 0.5 + 0.15 * parts)
     restart = 2.5 * (parts > 1)  # only a block that has a tile to itself goes on to the next
@@ -94,13 +93,11 @@ class Tiled(NamedTuple):
         return LAUNCH + float(((size / machine.bandwidth) ** 4 + busy**4) ** 0.25)
 
     def text(self) -> str:
-        *batch, m, n, k = self.shape
         tile, views = self.tile, self.views
-        count = f"{batch[0]} groups in" if self.ragged else f"{math.prod(batch)} x"
         parts = f", K in {self.parts} parts" * (self.parts > 1)
         return (
             f"tiled kernel, {tile.multiply} on tiles of {tile.m} x {tile.n}{parts}: "
-            f"{count} ({m} x {k}) @ ({k} x {n}), {array_text(views['a'])} @ "
+            f"{product_text(self.shape, self.ragged)}, {array_text(views['a'])} @ "
             f"{views['codes'].slot} ({self.format.value}) -> {array_text(views['out'])}"
             f"{applied(views, self.formula)}"
         )

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from ...core.views import Shape, Views, with_entry
+from ...core.views import K, M, N, Shape, Views, with_entry
 from ...steps.dense import Dense
 from ...steps.ordered import Ordered
 from .epilogue import complete, finish
@@ -13,31 +13,30 @@ from .indices import by_groups, gathered_rows, integers
 from .memory import Array, Memory
 from .pieces import PIECE, pieces
 
-_M, _N, _K = -3, -2, -1
 Step = Ordered | Dense
 
 
 def _terms(step: Step, role: str, shape: Shape, views: Views, first: int, memory: Memory) -> Array:
     """An operand's terms from `first` on, over `(*batch, M or N, K)`."""
-    free = _M if role == "a" else _N
-    view = views[role].skip(_K, first)
+    free = M if role == "a" else N
+    view = views[role].skip(K, first)
     if step.gathered and (index := views.get(f"{role}_index")):
-        matrix = view.restride((step.views[role].strides[free], view.strides[_K]))
+        matrix = view.restride((step.views[role].strides[free], view.strides[K]))
         rows = integers(index, free, shape[free], memory)
-        return gathered_rows(matrix, (step.gathered, shape[_K]), rows, step.sums, memory)
-    axes = [*range(len(shape) - 3), free, _K]
+        return gathered_rows(matrix, (step.gathered, shape[K]), rows, step.sums, memory)
+    axes = [*range(len(shape) - 3), free, K]
     values = memory.load(view.pick(axes), tuple([shape[axis] for axis in axes]), step.sums)
-    return np.broadcast_to(values, (*values.shape[:-2], shape[free], shape[_K]))
+    return np.broadcast_to(values, (*values.shape[:-2], shape[free], shape[K]))
 
 
 def _product(step: Step, shape: Shape, views: Views, memory: Memory) -> Array:
-    total = np.zeros(shape[:_K], step.sums.numpy)
-    depth = max(1, 2 * PIECE // (math.prod(shape[:_M]) * max(shape[_M:_K])))
-    for first in range(0, shape[_K], depth):
-        part = with_entry(shape, _K, min(depth, shape[_K] - first))
+    total = np.zeros(shape[:K], step.sums.numpy)
+    depth = max(1, 2 * PIECE // (math.prod(shape[:M]) * max(shape[M:K])))
+    for first in range(0, shape[K], depth):
+        part = with_entry(shape, K, min(depth, shape[K] - first))
         a, b = (_terms(step, role, part, views, first, memory) for role in "ab")
         if step.batch_invariant:  # BLAS chooses its order by the extents and the alignment
-            for k in range(part[_K]):
+            for k in range(part[K]):
                 total += a[..., :, None, k] * b[..., None, :, k]
         else:
             total += a @ b.swapaxes(-1, -2)
@@ -46,11 +45,11 @@ def _product(step: Step, shape: Shape, views: Views, memory: Memory) -> Array:
 
 def _multiply(step: Step, memory: Memory, shape: Shape, views: Views) -> None:
     formula = step.formula
-    width = shape[_N] // 2 if formula.gated else shape[_N]
-    for piece in pieces((*shape[:_N], width, 1), views["out"], 1):
-        own, terms, up = piece.views(views), with_entry(piece.shape, _K, shape[_K]), None
+    width = shape[N] // 2 if formula.gated else shape[N]
+    for piece in pieces((*shape[:N], width, 1), views["out"], 1):
+        own, terms, up = piece.views(views), with_entry(piece.shape, K, shape[K]), None
         if formula.gated:
-            second = {role: view.skip(_N, width) for role, view in own.items()}
+            second = {role: view.skip(N, width) for role, view in own.items()}
             up = complete(
                 _product(step, terms, second, memory), piece.shape, second, formula, memory
             )
@@ -61,7 +60,7 @@ def _multiply(step: Step, memory: Memory, shape: Shape, views: Views) -> None:
 
 def run_ordered(step: Step, memory: Memory) -> None:
     views = dict(step.views)
-    for role, free in ("a", _M), ("b", _N):
+    for role, free in ("a", M), ("b", N):
         if f"{role}_index" in views:  # so that only the index moves from one part to the next
             views[role] = views[role].restride(with_entry(views[role].strides, free, 0))
     by_groups(

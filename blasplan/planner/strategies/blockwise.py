@@ -11,12 +11,12 @@ from functools import partial
 
 from ...core.dtypes import E2M1, E4M3, E5M2, E8M0, F32
 from ...core.errors import Refusal, UnsupportedError
-from ...core.views import Shape, View, ceil_div, with_entry
+from ...core.views import K, M, N, Shape, View, ceil_div, with_entry
 from ...operands.schemes import MXFP8
 from ...steps.cost import Machine
 from ...steps.steps import Step
 from .. import scale_layouts
-from ..product import FREE_AXIS, K, M, N, Product
+from ..product import FREE_AXIS, Product
 from ..proposal import Context, Proposal, Strategy
 from ..rewriting import Rewrite, rewriting
 from ..staging import defer_epilogue, stage_operands

@@ -6,14 +6,15 @@ Whether it serves a product depends on the types alone, as batch invariance need
 
 from collections.abc import Iterator
 from functools import partial
+from operator import methodcaller
 
 from ...core.dtypes import BF16, F16, F32
 from ...core.errors import Refusal, UnsupportedError
+from ...core.views import N
 from ...steps.cost import Machine
 from ...steps.dense import DENSE_TILES, PANEL, Dense, DenseTile, loading_of
-from ...steps.schedule import Builder
 from ...steps.steps import time_of
-from ..product import N, Product
+from ..product import Product
 from ..proposal import Context, Proposal, Strategy
 from .fold import folded
 from .pad import is_slowed
@@ -45,10 +46,6 @@ def _tiles(p: Product, context: Context) -> Iterator[DenseTile]:
             yield tile
 
 
-def _add(step: Dense, builder: Builder) -> None:
-    builder.add(step)
-
-
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
     machine, is_needed = context.machine, p.is_irregular
     if not (is_needed or context.pinned or (p.inputs[0].bits == 16 and is_slowed(p))):
@@ -69,7 +66,7 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     )
     for cost, found in timed[: _OFFERS if context.pinned else 1]:
         cost = cost if is_needed else _MARGIN * cost + _LEAST_GAIN
-        yield Proposal(cost, partial(_add, found), why, found.tile.name)
+        yield Proposal(cost, methodcaller("add", found), why, found.tile.name)
 
 
 STRATEGY = Strategy("dense", propose, irregular="also", is_for_gpus=True)

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from ...core.errors import Refusal, UnsupportedError
-from ...core.views import scratch_view, with_entry
+from ...core.views import K, M, scratch_view, with_entry
 from ...steps import decoding
 from ...steps.steps import Step
-from ..product import FREE_AXIS, K, M, Product
+from ..product import FREE_AXIS, Product
 from ..proposal import Context, Proposal, Strategy
 from ..rewriting import Rewrite, rewriting
 

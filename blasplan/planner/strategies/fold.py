@@ -9,11 +9,11 @@ from functools import partial
 
 from ...core.errors import Refusal, UnsupportedError
 from ...core.limits import MAX_EXTENT
-from ...core.views import View, scratch_view, with_entry
+from ...core.views import K, M, N, View, scratch_view, with_entry
 from ...steps import passes
 from ...steps.cost import uses_tensor_cores
 from ...steps.steps import Step
-from ..product import FREE_AXIS, K, M, N, Product
+from ..product import FREE_AXIS, Product
 from ..proposal import Context, Proposal, Strategy
 from ..rewriting import Rewrite, rewriting
 from ..staging import defer_epilogue

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from ...core.errors import Refusal, UnsupportedError
-from ...core.views import scratch_view, with_entry
+from ...core.views import K, N, scratch_view, with_entry
 from ...steps import passes
 from ...steps.formula import Formula
 from ...steps.steps import Step
-from ..product import K, N, Product
+from ..product import Product
 from ..proposal import Context, Proposal, Strategy
 from ..rewriting import Rewrite, rewriting
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from ...core.dtypes import U8
 from ...core.errors import Refusal, UnsupportedError
-from ...core.views import scratch_view
+from ...core.views import K, scratch_view
 from ...steps.indices import Gather
-from ..product import FREE_AXIS, K, Product
+from ..product import FREE_AXIS, Product
 from ..proposal import Context, Proposal, Strategy
 from ..rewriting import Rewrite, rewriting
 

@@ -9,12 +9,12 @@ from functools import partial
 from ...core.dtypes import F32
 from ...core.errors import Refusal, UnsupportedError
 from ...core.limits import ALIGNMENT
-from ...core.views import round_up, scratch_view, with_entry
+from ...core.views import K, M, N, round_up, scratch_view, with_entry
 from ...steps import passes
 from ...steps.cost import Machine
 from ...steps.schedule import Builder
 from ...steps.steps import time_of_calls
-from ..product import FREE_AXIS, K, M, N, Product
+from ..product import FREE_AXIS, Product
 from ..proposal import Context, Proposal, Strategy
 from ..rewriting import Rewrite, in_tiles, rewriting
 from ..staging import defer_epilogue, fused, is_bare, stage_operands, unfused

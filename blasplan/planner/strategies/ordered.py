@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from ...core.dtypes import I32
 from ...core.errors import Refusal, UnsupportedError
+from ...core.views import K
 from ...steps.ordered import Ordered
 from ...steps.steps import time_of
-from ..product import K, Product
+from ..product import Product
 from ..proposal import Context, Proposal, Strategy
 
 

@@ -6,8 +6,9 @@ Those kernels need every pointer, leading dimension and contiguous extent to be 
 
 from collections.abc import Iterator
 
+from ...core.views import K, M, N
 from ...steps.cost import uses_tensor_cores
-from ..product import FREE_AXIS, K, M, N, Product
+from ..product import FREE_AXIS, Product
 from ..proposal import Context, Proposal, Strategy
 from ..rewriting import Rewrite, for_speed
 from ..staging import defer_epilogue, is_aligned, stage_operands

@@ -7,11 +7,11 @@ from functools import partial
 
 from ...core.dtypes import POINTER
 from ...core.errors import UnsupportedError
-from ...core.views import Scratch, View, round_up
+from ...core.views import M, Scratch, View, round_up
 from ...steps.cost import Machine
 from ...steps.gemm import Gemm
 from ...steps.steps import Table
-from ..product import M, Product
+from ..product import Product
 from ..proposal import Context, Proposal, Strategy
 from ..rewriting import Rewrite, rewriting
 from ..staging import fused, unfused

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 from ...core.dtypes import I8, U8
 from ...core.errors import Refusal, UnsupportedError
-from ..product import K, Product, input_types
+from ...core.views import K
+from ..product import Product, input_types
 from ..proposal import Context, Proposal, Strategy
 
 _MAX_INT8_K = 2**31 // 128**2 - 1  # beyond this an int32 sum could wrap around

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from ...core.dtypes import BIT
 from ...core.errors import Refusal, UnsupportedError
 from ...core.limits import MAX_LONG_ROW, MAX_LONG_ROW_COLUMNS, MAX_SIDE
+from ...core.views import K, M, N
 from ...steps.cost import unit_for
 from ...steps.steps import Small, time_of
-from ..product import K, M, N, Product
+from ..product import Product
 from ..proposal import Context, Proposal, Strategy
 from ..staging import is_aligned
 

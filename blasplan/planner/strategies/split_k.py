@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from functools import partial
 
 from ...core.errors import Refusal, UnsupportedError
-from ...core.views import ceil_div, scratch_view, with_entry
+from ...core.views import K, M, N, ceil_div, scratch_view, with_entry
 from ...steps.cost import Machine, serial_time, uses_tensor_cores
-from ..product import K, M, N, Product
+from ..product import Product
 from ..proposal import Context, Proposal, Strategy
 from ..rewriting import Rewrite, for_speed
 from ..staging import is_aligned

@@ -11,7 +11,7 @@ from functools import partial
 from ...core.dtypes import BF16, BIT, F16, F32, I8, DType
 from ...core.errors import Refusal, UnsupportedError
 from ...core.limits import ALIGNMENT
-from ...core.views import round_up, with_entry
+from ...core.views import K, M, N, round_up, with_entry
 from ...operands.formats import Format
 from ...steps import decoding, passes
 from ...steps.cost import Machine
@@ -19,7 +19,7 @@ from ...steps.groups import as_batch
 from ...steps.steps import time_of
 from ...steps.tiled import Tiled, busy_time, is_mappable, tail_of
 from ...steps.tiles import LEAST_GROUP, TILES, Tile, decoder_for, fitted
-from ..product import K, M, N, Product
+from ..product import Product
 from ..proposal import Context, Proposal, Strategy
 from ..rewriting import Rewrite, rewriting
 from ..staging import copy_of, is_aligned

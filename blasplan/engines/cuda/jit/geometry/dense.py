@@ -1,7 +1,7 @@
 """The geometry of dense.cu."""
 
 from .....core.limits import ALIGNMENT
-from .....core.views import Views
+from .....core.views import K, M, N, Views
 from .....steps.dense import OPERAND_ROLES, PANEL, Dense, Loading
 from ..source import Access, Constants, Launch, Struct, access, in_role_order
 from . import epilogue, tensor
@@ -9,20 +9,19 @@ from . import epilogue, tensor
 _METHODS = "mapped", "copied", "singly"
 _WIDTH = 8  # the results that a thread finishes at a time
 _STRIP = 2048  # the rows whose tiles run together
-_M, _N, _K = -3, -2, -1
 
 
 def _tensor_map(step: Dense, role: str, free: int, loading: Loading) -> Struct | None:
     if loading.method != "mapped":
         return None
-    inner, outer = (free, _K) if loading.across else (_K, free)
+    inner, outer = (free, K) if loading.across else (K, free)
     return tensor.mapped(step.views[role], step.shape, outer, step.shape[inner], (PANEL, PANEL))
 
 
 def _along_rows(step: Dense, role: str) -> Access:
     """Under a gate, it has to suit both halves."""
-    view, half = step.views[role], step.shape[_N] // 2 * (step.formula.gated and role != "out")
-    each = [access(role, x, _N, _WIDTH, coarse=True) for x in (view, view.skip(_N, half))]
+    view, half = step.views[role], step.shape[N] // 2 * (step.formula.gated and role != "out")
+    each = [access(role, x, N, _WIDTH, coarse=True) for x in (view, view.skip(N, half))]
     return min(each, key=lambda found: found.align)
 
 
@@ -30,15 +29,15 @@ def _accesses(step: Dense, views: Views) -> tuple[list[Access], bool]:
     """And whether a thread's results lie along a row."""
     out, is_light = views["out"], step.is_light
     is_aligned = _along_rows(step, "out").align >= min(ALIGNMENT, out.dtype.nbytes(_WIDTH))
-    is_bound = is_light or out.strides[_N] != 1 or epilogue.writes_mask(views, step.formula)
+    is_bound = is_light or out.strides[N] != 1 or epilogue.writes_mask(views, step.formula)
     in_rows = is_aligned or is_bound
 
     def of(role: str) -> Access:
         if role in OPERAND_ROLES:
-            return access(role, views[role], _K, 1)
+            return access(role, views[role], K, 1)
         if in_rows and (role == "out" or not is_light):
             return _along_rows(step, role)
-        return access(role, views[role], _N if in_rows else _M, _WIDTH, blocked=False)
+        return access(role, views[role], N if in_rows else M, _WIDTH, blocked=False)
 
     return [of(role) for role in views], in_rows
 
@@ -46,7 +45,7 @@ def _accesses(step: Dense, views: Views) -> tuple[list[Access], bool]:
 def for_dense(step: Dense) -> Launch:
     views, tile, (a, b) = in_role_order(step.views), step.tile, step.loadings
     accesses, lane = _accesses(step, views)
-    crew = 1 if a.method == b.method == "mapped" and step.ragged != _K else 4
+    crew = 1 if a.method == b.method == "mapped" and step.ragged != K else 4
     # Registers are handed between fours of warps.
     loaders = max(crew * step.crews, 4 * (tile.m * tile.n > 128 * 128))
     threads, size = 2 * tile.m + 32 * loaders, tile.shared_bytes(step.stages)
@@ -57,7 +56,7 @@ def for_dense(step: Dense) -> Launch:
     constants.update(IS_LIGHT=step.is_light, BAND_BYTES=tile.band_bytes)
     constants.update(A_METHOD=_METHODS.index(a.method), A_ACROSS=a.across)
     constants.update(B_METHOD=_METHODS.index(b.method), B_ACROSS=b.across)
-    maps = _tensor_map(step, "a", _M, a), _tensor_map(step, "b", _N, b)
+    maps = _tensor_map(step, "a", M, a), _tensor_map(step, "b", N, b)
     started = tensor.launch_in_tiles("dense", step, views, accesses, constants, maps, step.gathered)
     return started._replace(
         # Else the kernels for two layouts might round an epilogue differently.
