@@ -16,8 +16,10 @@ from . import schemes
 from .api import (
     cache_clear,
     cache_info,
+    einsum,
     matmul,
     plan_candidates,
+    plan_einsum,
     plan_matmul,
     set_cache_size,
     set_replay,
@@ -49,8 +51,8 @@ __all__ = [
     "ArrayView", "CudaError", "Interceptor", "OrientationError", "Packed", "Plain", "Plan",
     "PlanMismatchError", "QuantScheme", "Quantized", "Refusal", "Spec", "UnsupportedError",
     "adjoint", "apply_operand", "batched_adjoint", "batched_transpose", "cache_clear", "cache_info",
-    "checked_unwrap", "dequantize", "empty_aux", "is_exotic", "is_plain", "matmul",
-    "plan_candidates", "plan_matmul", "quantize", "register_activation", "register_array_library",
-    "schemes", "set_cache_size", "set_replay", "stored", "supported", "transpose", "tune",
-    "unwrap_op",
+    "checked_unwrap", "dequantize", "einsum", "empty_aux", "is_exotic", "is_plain", "matmul",
+    "plan_candidates", "plan_einsum", "plan_matmul", "quantize", "register_activation",
+    "register_array_library", "schemes", "set_cache_size", "set_replay", "stored", "supported",
+    "transpose", "tune", "unwrap_op",
 ]  # fmt: skip

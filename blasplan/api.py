@@ -5,9 +5,13 @@ import operator
 from typing import Any, Unpack
 
 from . import engines
+from .contractions import calls as contractions
+from .contractions.plan import EinsumPlan, plan_for
+from .contractions.stages import Request, optimizer_of
+from .contractions.subscripts import from_sublists
 from .core.errors import UnsupportedError
 from .operands.tracing import tracer, untraced
-from .plan.cache import CacheInfo, PlanCache, problem_of
+from .plan.cache import CACHE, CacheInfo, problem_of
 from .plan.candidates import candidates
 from .plan.plan import Plan
 from .plan.tuning import store, trial
@@ -15,7 +19,7 @@ from .problem.arguments import Arguments
 from .runtime import _call
 from .runtime._replay import enable_replay
 
-_cache = PlanCache()
+_cache = CACHE
 _route = _cache.router.call
 
 
@@ -96,6 +100,49 @@ def tune(a: Any, b: Any, /, *, budget: float = 2.0, **arguments: Unpack[Argument
     store.save(result)
     _cache.forget(problem)
     return Plan(result.winner, call.has_out, call.scalars)
+
+
+def einsum(
+    subscripts: Any,
+    /,
+    *operands: Any,
+    out: Any = None,
+    optimize: Any = "auto",
+    out_dtype: Any = None,
+    compute: str | None = None,
+    stream: Any = None,
+) -> Any:
+    """Sum the products of the operands' elements, by NumPy's rules for `einsum`.
+
+    The contraction is planned on first sight, and the plan is cached. A new result is C-contiguous.
+
+    Args:
+        optimize: How the order is found: an optimizer of opt_einsum by name, False for left to
+            right, or a path such as `numpy.einsum_path` gives.
+        out, out_dtype, compute, stream: As for `matmul`.
+    """
+    if not isinstance(subscripts, str):
+        subscripts, operands = from_sublists((subscripts, *operands))
+    request = Request(subscripts, optimizer_of(optimize), out_dtype, compute)
+    if traced := tracer():
+        return traced.contraction(request, operands, contractions.given(out, stream))
+    return contractions.contract(request, operands, contractions.given(out, stream))
+
+
+@untraced
+def plan_einsum(
+    subscripts: Any,
+    /,
+    *operands: Any,
+    out: Any = None,
+    optimize: Any = "auto",
+    out_dtype: Any = None,
+    compute: str | None = None,
+) -> EinsumPlan:
+    """Plan what `einsum` would do with these arguments. A `Spec` may stand in for any array."""
+    if not isinstance(subscripts, str):
+        subscripts, operands = from_sublists((subscripts, *operands))
+    return plan_for(Request(subscripts, optimizer_of(optimize), out_dtype, compute), operands, out)
 
 
 def cache_info() -> CacheInfo:

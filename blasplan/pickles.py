@@ -14,6 +14,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .arrays.quantized import Quantized, arrays_of, require_scheme, unchecked
+from .contractions.plan import EinsumPlan
+from .contractions.stages import Request
 from .core import errors
 from .core.dtypes import BY_NAME, name_of
 from .core.views import Layout
@@ -102,9 +104,24 @@ def _plan(
     return restored(Problem(**problem | described), choice, has_out, numbers)
 
 
+def _einsum_fields(plan: EinsumPlan) -> Fields:
+    return {
+        "request": plan._request._asdict(),
+        "device": plan._device,
+        "layouts": [_typed(layout) for layout in plan._layouts],
+        "out": plan._out and _typed(plan._out),
+    }
+
+
+def _einsum(request: Fields, device: int, layouts: list[Fields], out: Fields | None) -> EinsumPlan:
+    operands = tuple([_untyped(Layout, layout) for layout in layouts])
+    return EinsumPlan(Request(**request), device, operands, _untyped(Layout, out) if out else None)
+
+
 # Each kind's class, its fields, and what makes one of those again.
 _KINDS: dict[str, tuple[type, Callable[[Any], Fields], Callable[..., Any]]] = {
     "plan": (Plan, _plan_fields, _plan),
+    "einsum": (EinsumPlan, _einsum_fields, _einsum),
     "scheme": (QuantScheme, dataclasses.asdict, QuantScheme),
     "spec": (Spec, _slots, _with_slots(Spec)),
     "quantized": (Quantized, lambda q: {"shape": q.shape, **stored(q)._asdict()}, _quantized),

@@ -37,6 +37,7 @@ class Interceptor(NamedTuple):
     wants: Callable[[bool], bool]  # asked once a call, and told whether any array is tracked
     call: Callable[[Any, Any, dict[str, Any], Any], Any]  # (a, b, arguments, plan or None)
     check: Callable[[Any, str], None]  # may refuse an array that is to be (de)quantized
+    contract: Callable[[Any, Sequence[Any], dict[str, Any]], Any] | None = None  # for `einsum`
 
 
 class Bounds(NamedTuple):

@@ -17,6 +17,9 @@ class Tracer(Protocol):
     def product(self, a: Any, b: Any, arguments: Any, plan: Any) -> Any:
         """Stands for `matmul`, or for a call of `plan` if there is one."""
 
+    def contraction(self, request: Any, operands: Any, arguments: Any) -> Any:
+        """Stands for `einsum`, or for a call of its plan."""
+
     def outside(self, function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
         """Calls a function where the compiler does not look."""
 

@@ -1,8 +1,8 @@
 """The plan cache. It is keyed exactly by `Problem`, and by the signatures that lead to one."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 from ..core.errors import Refusal, UnsupportedError
 from ..engines import default_device
@@ -16,6 +16,9 @@ from ..runtime._table import Entry, Series, Table, tier_of_next
 from . import binding
 from .compiled import Compiled, family_model
 from .tuning.store import compile_best, tuned_shapes
+
+T = TypeVar("T", bound=Hashable)
+R = TypeVar("R", bound=Routine)
 
 _DEFAULT_SIZE = 1024
 _MAX_SERIES = 4096
@@ -62,6 +65,21 @@ class PlanCache:
         compiled = self._opened(call, entry)
         assert isinstance(compiled, Compiled)
         return compiled
+
+    def find(self, signature: Hashable) -> Any:
+        """The routine that `made` has put under this signature, or None."""
+        entry = self._table.get(signature)
+        return entry and entry.value
+
+    def made(self, task: T, make: Callable[[T], R], signature: Hashable = None) -> R:
+        """The routine for a task that is no single product. A signature then leads to it too."""
+        entry: Any = self._table.get(task)
+        if entry is None:
+            self._table.misses += 1
+            entry = self._table.add(task, make(task))
+        if signature is not None:
+            self._table.link(signature, entry)
+        return entry.value  # type: ignore[no-any-return]
 
     def _routine(self, call: Call) -> Routine:
         problem = problem_of(call)
@@ -124,3 +142,6 @@ def _planned(problem: Problem) -> Compiled | _Refused:
         return compile_best(problem)
     except UnsupportedError as error:
         return _Refused(error.reason, str(error))
+
+
+CACHE = PlanCache()

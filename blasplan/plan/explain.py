@@ -7,6 +7,7 @@ from ..core.views import extents_text
 from ..engines import engine_for
 from ..operands.libraries import device_name
 from ..problem.problem import Operand, Problem
+from ..steps.cost import Machine
 from ..steps.schedule import Schedule
 from ..steps.steps import Step, time_of, walk
 from .compiled import Compiled
@@ -39,9 +40,12 @@ def fingerprint(schedule: Schedule) -> Hashable:
 
 
 def explain(compiled: Compiled) -> str:
-    schedule, machine = compiled.schedule, engine_for(compiled.problem.device).machine
-    lines = [summary(compiled.problem), f"strategy: {compiled.strategy}"]
-    lines += [f"  {leg.strategy}: {why}" for leg, why in dict.fromkeys(schedule.reasons)]
+    lines = schedule_lines(compiled.schedule, engine_for(compiled.problem.device).machine)
+    return "\n".join([summary(compiled.problem), f"strategy: {compiled.strategy}", *lines])
+
+
+def schedule_lines(schedule: Schedule, machine: Machine) -> list[str]:
+    lines = [f"  {leg.strategy}: {why}" for leg, why in dict.fromkeys(schedule.reasons)]
     lines += ["steps:", *_lines(schedule)]
     buffers = ", ".join(dict.fromkeys(map(str, schedule.offsets)))
     lines.append(
@@ -49,7 +53,7 @@ def explain(compiled: Compiled) -> str:
     )
     if machine.is_gpu:
         lines.append(f"estimate: {time_of(schedule.steps, machine):.0f} us")
-    return "\n".join(lines)
+    return lines
 
 
 def _is_plain(value: object) -> bool:
@@ -70,5 +74,8 @@ def _facts(step: Step, depth: int, estimate: float) -> SimpleNamespace:
 
 
 def step_facts(compiled: Compiled) -> list[SimpleNamespace]:
-    machine = engine_for(compiled.problem.device).machine
-    return [_facts(s, depth, s.time(machine)) for depth, _, s in walk(compiled.schedule.steps)]
+    return schedule_facts(compiled.schedule, engine_for(compiled.problem.device).machine)
+
+
+def schedule_facts(schedule: Schedule, machine: Machine) -> list[SimpleNamespace]:
+    return [_facts(s, depth, s.time(machine)) for depth, _, s in walk(schedule.steps)]

@@ -62,9 +62,12 @@ def sweep_text(views: Views) -> str:
 
 
 def applied(views: Views, formula: Formula) -> str:
-    names = [str(views[role].slot) for role in (*FACTORS, "c", "bias") if role in views]
+    names = [str(views[role].slot) for role in ("weight", *FACTORS, "c", "bias") if role in views]
     if formula.activation:
         names.append(formula.activation + "'" * formula.gradient)
     names += [role for role in ("aux", "amax", "out_scale") if role in views]
-    names += ["a gate"] * (formula.gated or "up" in views)
+    if "up" in views and not formula.activation:  # then it is only one more factor
+        names.append(str(views["up"].slot))
+    elif formula.gated or "up" in views:
+        names.append("a gate")
     return f", with {', '.join(names)}" if names else ""

@@ -51,7 +51,10 @@ class Pass(NamedTuple):
 
 
 class Small(NamedTuple):
-    """A product of small matrices over `(*batch, m, n, k)`, with its epilogue, in one kernel."""
+    """A product of small matrices over `(*batch, m, n, k)`, with its epilogue, in one kernel.
+
+    A view "weight", which is constant along M and N, multiplies `a` as that is loaded.
+    """
 
     shape: Shape
     views: Views

@@ -10,7 +10,7 @@ import blasplan as bp
 from blasplan.operands.libraries import Shortcuts
 from blasplan.operands.tracing import register_tracer
 
-from . import memory, reading, subclasses
+from . import contractions, memory, reading, subclasses
 from .activations import ACTIVATIONS
 from .checkpoints.loading import load_checkpoint
 from .eager import check, intercept, wants
@@ -27,6 +27,11 @@ class _Tracer:
         from .compiling import intercept
 
         return intercept(a, b, arguments, plan)
+
+    def contraction(self, request: Any, operands: Any, arguments: Any) -> Any:
+        from .compiled_contractions import intercept
+
+        return intercept(request, operands, arguments)
 
     def outside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         from .compiling import outside_the_graph
@@ -52,7 +57,9 @@ bp.register_array_library(
     stream=memory.current_stream,
     is_lazy=torch.Tensor.is_neg,
     written=torch._C._increment_version,
-    interceptor=bp.Interceptor(operator.attrgetter("requires_grad"), wants, intercept, check),
+    interceptor=bp.Interceptor(
+        operator.attrgetter("requires_grad"), wants, intercept, check, contractions.intercept
+    ),
     release=memory.release,
     methods=METHODS,
     shortcuts=Shortcuts(

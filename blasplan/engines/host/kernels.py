@@ -62,6 +62,8 @@ def run_small(step: Small, memory: Memory) -> None:
     for piece in pieces(step.shape, step.views["out"], 1):
         views = piece.views(step.views)
         a, b = (memory.load(views[role], piece.shape, step.formula.math) for role in "ab")
+        if "weight" in views:
+            a = a * memory.load(views["weight"], piece.shape, step.formula.math)
         product = np.broadcast_to(a * b, piece.shape).sum(-1, a.dtype, keepdims=True)
         finish(product, product.shape, views, step.formula, memory)
 

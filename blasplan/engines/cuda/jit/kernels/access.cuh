@@ -110,6 +110,20 @@ void load(W (&values)[V], const Args &args, const Place &at, int64 extra = 0) {
                [&](int j) { return at.has(j); });
 }
 
+// Multiply the terms from k on, in each of a thread's rows, by those of its matrix's weight.
+template <class Op, class W, int HEIGHT, int COUNT>
+void weigh(W (&rows)[HEIGHT][COUNT], const Args &args, const Place &at, int k) {
+    if constexpr (Op::present) {
+        const int64 start = offset_of<Op, 2>(args, at), stride = args.strides[Op::slot][RANK];
+#pragma unroll
+        for (int d = 0; d < COUNT; ++d) {
+            const W weight = read<Op, W>(args, start + (k + d) * stride);
+#pragma unroll
+            for (int i = 0; i < HEIGHT; ++i) rows[i][d] = rows[i][d] * weight;
+        }
+    }
+}
+
 // The codes of a thread's elements of a type narrower than a byte, lowest bits first.
 template <class Op, class W> uint32 pack(const W (&values)[V]) {
     uint32 codes = 0;

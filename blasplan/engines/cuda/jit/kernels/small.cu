@@ -39,6 +39,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                 int64 row = a_start + (has_row(i) ? i * BANDS * a_row : 0);
                 gather<A>(a[i], args, row + k * a_depth, a_depth, always);
             }
+            weigh<WEIGHT>(a, args, at, k);
 #pragma unroll
             for (int i = 0; i < (B_ALONG_K ? V : DEPTH); ++i) {
                 if constexpr (B_ALONG_K)

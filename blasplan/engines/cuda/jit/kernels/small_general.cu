@@ -25,6 +25,7 @@ void load_terms(Math (&values)[COUNT], const Args &args, int64 start, int64 stri
 }
 
 struct Tile {
+    const Place &at;
     int64 rows[ROWS], columns[V];  // where each begins
     Math sums[ROWS][V] = {};
     int k = 0;
@@ -41,6 +42,7 @@ struct Tile {
 #pragma unroll
             for (int i = 0; i < ROWS; ++i)
                 load_terms<A, A_AT_ONCE>(a[i], args, rows[i], a_stride, k);
+            weigh<WEIGHT>(a, args, at, k);
 #pragma unroll
             for (int i = 0; i < (B_ACROSS ? COUNT : V); ++i) {
                 if constexpr (B_ACROSS)
@@ -82,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         const Index band = at.index[1], bands = args.axes[1].extent;
         auto has_row = [&](int i) { return !i || band + i * bands < Index(args.axes[1].valid); };
 
-        Tile tile;  // a row or a column past the end reads the first again
+        Tile tile{at};  // a row or a column past the end reads the first again
 #pragma unroll
         for (int i = 0; i < ROWS; ++i)
             tile.rows[i] = offset_of<A, 2>(args, at) +

@@ -1,0 +1,1 @@
+"""`einsum`: subscripts become stages, and each stage a product over strided views."""

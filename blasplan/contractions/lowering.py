@@ -1,0 +1,272 @@
+"""The ways to do one stage, each as passes around a `Product` that the planner solves.
+
+Every view here lies over all the stage's axes. So a repeated label is a sum of strides, and a label
+that an array lacks is a stride of 0.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ..core.constants import Constant
+from ..core.dtypes import BF16, F16, DType, promote
+from ..core.errors import UnsupportedError
+from ..core.limits import MAX_EXTENT
+from ..core.views import Shape, View, Views, memory_order, scratch_view
+from ..planner.product import Product, accumulator, input_types
+from ..planner.proposal import Proposal
+from ..planner.search import Search
+from ..planner.strategies import STRATEGIES
+from ..steps import passes
+from ..steps.cost import LAUNCH, Machine
+from ..steps.formula import Formula, traffic
+from ..steps.schedule import Builder, scratch_of
+from ..steps.steps import Pass, time_of
+
+Run = list[int]  # axes, slowest first, that every view steps over as over one
+
+
+class Way(NamedTuple):
+    before: list[Pass]
+    product: Product | None
+    after: list[Pass]
+
+
+def _formula(math_type: DType, out: View) -> Formula:
+    return Formula(math_type, limit=Constant.highest(out.dtype) if out.dtype.is_fp8 else None)
+
+
+def _multiplied(shape: Shape, factors: Sequence[View], out: View) -> Pass:
+    """Up to three views, element by element."""
+    if len(factors) == 1 and (not out.dtype.is_fp8 or out.dtype is factors[0].dtype):
+        return passes.copy(shape, factors[0], out)
+    views = dict(zip(("x", "alpha", "up"), factors, strict=False), out=out)
+    wide = passes.math_type(*[view.dtype for view in views.values()])
+    return passes.sweep("multiply", out.extents(shape), views, _formula(wide, out))
+
+
+def _scaled_type(dtype: DType, factor: View) -> DType:
+    common = promote(dtype, factor.dtype)
+    return BF16 if common.bits == 8 else common
+
+
+def _summed(shape: Shape, source: View, axes: Sequence[int], target: View) -> list[Pass]:
+    kept = target.extents(shape)
+    extents = tuple([shape[axis] if axis in axes else n for axis, n in enumerate(kept)])
+    *first, last = passes.sums(extents, source, target)
+    if target.dtype.is_fp8 and last.purpose != "copy":
+        last = last._replace(formula=_formula(last.formula.math, target))
+    return [*first, last]
+
+
+def _runs(shape: Shape, axes: Sequence[int], views: Sequence[View]) -> list[Run]:
+    """The fewest runs that cover these axes, longest first."""
+    runs: list[Run] = []
+    for axis in sorted(axes, key=lambda axis: [-abs(view.strides[axis]) for view in views]):
+        if (
+            runs
+            and all(x.strides[runs[-1][-1]] == x.strides[axis] * shape[axis] for x in views)
+            and _length(shape, runs[-1]) * shape[axis] <= MAX_EXTENT
+        ):
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    return sorted(runs, key=lambda run: -_length(shape, run))
+
+
+def _length(shape: Shape, axes: Sequence[int]) -> int:
+    return math.prod([shape[axis] for axis in axes])
+
+
+def _sides(shape: Shape, axes: Sequence[int], views: Sequence[View]) -> list[Run]:
+    """The runs that are worth trying as a side of the matrices: the longest, and dense ones."""
+    longest, *others = _runs(shape, axes, views) or [[]]
+    return [longest, *(run for run in others if any(x.strides[run[-1]] == 1 for x in views))]
+
+
+def _ordered(axes: Sequence[int], view: View) -> list[int]:
+    return sorted(axes, key=lambda axis: -abs(view.strides[axis]))
+
+
+def _innermost(view: View) -> int | None:
+    return next(reversed(memory_order(view)), None)
+
+
+class _Pair:
+    """Two operands, and the parts that the axes play between them."""
+
+    def __init__(
+        self, shape: Shape, a: View, b: View, out: View, compute: str, machine: Machine
+    ) -> None:
+        self.shape, self.operands, self.out = shape, {"a": a, "b": b}, out
+        self.compute, self.machine = compute, machine
+        kept = memory_order(out)
+        self.summed = [axis for axis in range(len(shape)) if axis not in kept]
+        self.free = {
+            role: [axis for axis in kept if x.strides[axis] and not y.strides[axis]]
+            for role, x, y in (("a", a, b), ("b", b, a))
+        }
+        self.batch = [axis for axis in kept if axis not in self.free["a"] + self.free["b"]]
+
+    def _inputs(self, a: DType, b: DType) -> tuple[DType, DType]:
+        return input_types(a, b, self.compute, self.machine.has_fp8)
+
+    def _copy(self, role: str, terms: list[int], rows: View, factor: View | None) -> Pass:
+        """An operand as a dense batch of matrices, scaled on the way if there is a factor."""
+        source, free = self.operands[role], _ordered(self.free[role], rows)
+        sources = [source, factor] if factor else [source]
+        dtype = self._inputs(*[x.dtype for x in self.operands.values()])[role == "b"]
+        if factor:
+            dtype = _scaled_type(dtype, factor)
+        batch = [axis for axis in self.batch if any(x.strides[axis] for x in sources)]
+        sides = terms + free if _innermost(source) in free else free + terms
+        copy = scratch_view(f"copy of {source.slot}", dtype, self.shape, batch + sides)
+        return _multiplied(self.shape, sources, copy)
+
+    def _staged_result(self, views: Views, dtype: DType, terms: Sequence[int] = ()) -> View:
+        rows, columns = (_ordered(self.free[role], views[role]) for role in "ab")
+        sides = columns + rows if _innermost(self.out) in rows else rows + columns
+        label = "partial products" if terms else "product"
+        return scratch_view(label, dtype, self.shape, [*terms, *self.batch, *sides])
+
+    def _product(self, views: Views, rows: Run, columns: Run, terms: Run) -> Product:
+        sides = rows, columns, terms
+        batch = [axis for axis in range(len(self.shape)) if axis not in rows + columns + terms]
+        shape = (*[self.shape[axis] for axis in batch], *[_length(self.shape, x) for x in sides])
+        axes = [*batch, *[run[-1] if run else -1 for run in sides]]
+        views = {role: x.restride((*x.strides, 0)).pick(axes) for role, x in views.items()}
+        a, b, out = views["a"].dtype, views["b"].dtype, views["out"]
+        sums = accumulator(self.compute, passes.math_type(a, b))
+        formula = _formula(passes.math_type(sums, out.dtype), out)
+        formula = formula._replace(may_unfuse=self.machine.is_gpu)
+        return Product(shape, views, formula, self.compute, self._inputs(a, b))
+
+    def _over(self, before: list[Pass], views: Views, is_staged: bool) -> Iterator[Way]:
+        """With these operands. Terms that make no single run are multiplied as a batch."""
+        shape, out = self.shape, self.out
+        read = [view for role, view in views.items() if role != "alpha"]
+        for terms in _sides(shape, self.summed, read):
+            rest = [axis for axis in self.summed if axis not in terms]
+            target, after, given = out, [], dict(views)
+            wide = passes.math_type(out.dtype, *[view.dtype for view in views.values()])
+            if rest:
+                if is_staged:
+                    return
+                target = self._staged_result(views, wide, rest)
+                after = _summed(shape, target, rest, out)
+            elif is_staged:
+                factors = [given.pop("alpha")] if "alpha" in views else []
+                is_narrow = out.dtype.is_fp8 or (factors and out.dtype is F16)
+                target = self._staged_result(views, wide if is_narrow else out.dtype)
+                after = [_multiplied(shape, [target, *factors], out)]
+            given["out"] = target
+            weight = given.get("weight")
+            for rows, columns in itertools.product(*[
+                _sides(
+                    shape,
+                    [axis for axis in self.free[role] if not (weight and weight.strides[axis])],
+                    [given[name] for name in ("out", role, "alpha") if name in given],
+                )
+                for role in "ab"
+            ]):  # fmt: skip
+                product = self._product(given, rows, columns, terms)
+                yield Way(before, product.coalesced().row_major(), after)
+
+    def ways(self, factor: View | None = None, place: str = "") -> Iterator[Way]:
+        """`place` is the operand whose copy takes the factor, or else its role in the product."""
+        operands = self.operands
+        larger = max("ab", key=lambda role: math.prod(operands[role].extents(self.shape)))
+        for copied, is_staged in itertools.product(("", "a", "b", "ab"), (False, True)):
+            if (place in operands and place not in copied) or (place == "weight" and copied):
+                continue
+            terms = _ordered(self.summed, operands[{"a": "b", "b": "a"}.get(copied, larger)])
+            copies = {
+                role: self._copy(
+                    role,
+                    terms,
+                    operands[role] if is_staged else self.out,
+                    factor if role == place else None,
+                )
+                for role in copied
+            }
+            views = operands | {role: step.views["out"] for role, step in copies.items()}
+            if factor and place not in operands:
+                views[place] = factor
+            yield from self._over(list(copies.values()), views, is_staged)
+
+
+def _covers(view: View, factor: View) -> bool:
+    return all(own or not other for own, other in zip(view.strides, factor.strides, strict=True))
+
+
+def ways(
+    shape: Shape, inputs: Sequence[View], out: View, compute: str, machine: Machine
+) -> Iterator[Way]:
+    """No extent of `shape` is 0 or 1, and the axes that `out` lacks are summed."""
+    summed = [axis for axis in range(len(shape)) if not out.strides[axis]]
+    if len(inputs) == 1:
+        yield Way(_summed(shape, inputs[0], summed, out), None, [])
+        return
+    inputs, before = list(inputs), list[Pass]()
+    for position, x in enumerate(inputs):  # what one operand alone has is summed ahead
+        others = inputs[:position] + inputs[position + 1 :]
+        own = [axis for axis in summed if not any(y.strides[axis] for y in others)]
+        if own and x.dtype.bits > 8:
+            order = [axis for axis in memory_order(x) if axis not in own]
+            inputs[position] = scratch_view(f"sum of {x.slot}", x.dtype, shape, order)
+            before += _summed(shape, x, own, inputs[position])
+            summed = [axis for axis in summed if axis not in own]
+    if not summed:
+        yield Way([*before, _multiplied(shape, inputs, out)], None, [])
+        return
+    axes = sorted(summed + memory_order(out))
+    a, b, *factors, out = (x.pick(axes) for x in (*inputs, out))
+    shape = tuple([shape[axis] for axis in axes])
+    pair = _Pair(shape, a, b, out, compute, machine)
+    found = [] if factors else [pair.ways()]
+    for factor in factors:
+        places = [role for role, x in (("alpha", out), ("a", a), ("b", b)) if _covers(x, factor)]
+        found += [pair.ways(factor, place) for place in places]
+        if "alpha" not in places and machine.is_gpu:
+            found.insert(0, pair.ways(factor, "weight"))
+        if not places:  # an operand has stride 0 along an axis of the factor
+            order = dict.fromkeys(memory_order(a) + memory_order(factor))
+            both = scratch_view(f"scaled {a.slot}", _scaled_type(a.dtype, factor), shape, order)
+            before.append(_multiplied(shape, [a, factor], both))
+            found = [ways(shape, [both, b], out, compute, machine)]
+    for way in itertools.chain(*found):
+        yield way._replace(before=before + way.before)
+
+
+def proposal_for(way: Way, machine: Machine) -> Proposal:
+    """Only the small kernel takes a weight."""
+    p, cost = way.product, time_of(way.before + way.after, machine)
+    pin = STRATEGIES["small"] if p and "weight" in p.views else None
+    core = p and Search(machine, pin).solve(p)
+
+    def build(builder: Builder) -> None:
+        builder.reserve(scratch_of(way.before + way.after))
+        builder.add(*way.before)
+        if core:
+            builder.attempt(core.build)
+        builder.add(*way.after)
+
+    return Proposal(cost + (core.cost if core else 0), build)
+
+
+def proposals(found: Sequence[Way], machine: Machine) -> list[Proposal]:
+    """Cheapest first. A way whose passes alone cost too much is not worth a search."""
+    timed = [(time_of(way.before + way.after, machine), way) for way in found]
+    ranked, best = [], math.inf
+    for least, way in sorted(timed, key=lambda pair: pair[0]):
+        if least + _least_time(way.product, machine) < best:
+            with contextlib.suppress(UnsupportedError):
+                ranked.append(proposal_for(way, machine))
+                best = min(best, ranked[-1].cost)
+    return sorted(ranked, key=lambda proposal: proposal.cost)
+
+
+def _least_time(p: Product | None, machine: Machine) -> float:
+    return LAUNCH + traffic(p.shape, p.views) / machine.bandwidth if p else 0

@@ -1,0 +1,231 @@
+"""Cutting a contraction into stages, from its subscripts and extents alone.
+
+opt_einsum chooses the pairs. A pair that only scales an operand then joins the product next to it,
+and each intermediate gets the order of axes that suits the stages on both sides.
+"""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from ..core.dtypes import BF16, C64, C128, F32, F64, DType, promote
+from ..core.errors import Refusal, UnsupportedError
+from ..core.limits import MAX_RANK
+from ..core.views import Shape
+from ..problem.arguments import Options, one_of
+from ..problem.problem import Reading
+from ..problem.result import compute_mode, result_type
+from .subscripts import Contraction, parse
+
+T = TypeVar("T")
+Path = tuple[tuple[int, ...], ...]
+Operands = tuple[tuple[Shape, str], ...]  # the shape and the dtype's name of each
+
+OPTIMIZERS = ("auto", "auto-hq", "greedy", "optimal", "dp", "branch-all", "branch-2", "branch-1")
+
+
+class Request(NamedTuple):
+    """What a caller asks for, but for the arrays."""
+
+    subscripts: str | Contraction
+    optimize: str | bool | Path = "auto"
+    out_dtype: Any = None
+    compute: str | None = None
+    planned: Operands = ()  # which a plan's call must have
+
+
+class Stage(NamedTuple):
+    """One operand; or two, and perhaps a factor whose labels one of them or the result has.
+
+    `inputs` count through the operands, and on through the results of the stages before.
+    """
+
+    inputs: tuple[int, ...]
+    contraction: Contraction
+    dtype: str = ""
+    compute: str = ""
+
+    @property
+    def request(self) -> Request:
+        """For this stage on its own."""
+        return Request(self.contraction, "auto", self.dtype, self.compute)
+
+
+def through(stages: Sequence[Stage], operands: Sequence[T], do: Callable[[Stage, list[T]], T]) -> T:
+    """Do the stages in turn, letting go of each intermediate once it has been used."""
+    values = dict(enumerate(operands))
+    for number, stage in enumerate(stages, len(operands)):
+        values[number] = do(stage, [values.pop(i) for i in stage.inputs])
+    return values[number]
+
+
+def optimizer_of(optimize: Any) -> str | bool | Path:
+    """`optimize` in a form that can be hashed. A path may be one of `numpy.einsum_path`."""
+    if isinstance(optimize, bool):
+        return "auto" if optimize else False
+    if isinstance(optimize, str):
+        return one_of("optimize", optimize, OPTIMIZERS)
+    if not isinstance(optimize, list | tuple):
+        raise TypeError(f"optimize is {optimize!r}; it must be a name, True, False or a path")
+    return tuple([tuple(map(operator.index, x)) for x in optimize if x != "einsum_path"])
+
+
+def _path(whole: Contraction, shapes: Sequence[Shape], optimize: str | bool | Path) -> Path:
+    count = len(shapes)
+    if isinstance(optimize, tuple):
+        return optimize
+    if count <= 2 or not optimize:
+        return (tuple(range(count)),)
+    import opt_einsum  # only now, as it takes longer to import than a product takes to plan
+
+    extents = {label: max(1, extent) for label, extent in whole.extents(shapes).items()}
+    terms = [frozenset(term) for term in whole.terms]
+    find = opt_einsum.paths.get_path_fn(optimize)
+    return tuple(map(tuple, find(terms, frozenset(whole.result), extents, None)))
+
+
+def _pairs(whole: Contraction, path: Path) -> list[Stage]:
+    """A stage for each pair. An intermediate has first the labels that both of them have."""
+    count, stages = len(whole.terms), list[Stage]()
+    live = dict(enumerate(whole.terms))
+
+    def join(*inputs: int) -> int:
+        terms = tuple([live.pop(i) for i in inputs])
+        needed = {*whole.result, *itertools.chain(*live.values())}
+        kept = [label for label in dict.fromkeys("".join(terms)) if label in needed]
+        kept.sort(key=lambda label: not all(label in term for term in terms))
+        result = "".join(kept) if live else whole.result
+        if len(result) > MAX_RANK:
+            raise UnsupportedError(
+                Refusal.LIMIT, f"an intermediate has {len(result)} axes; the limit is {MAX_RANK}"
+            )
+        live[count + len(stages)] = result
+        stages.append(Stage(inputs, Contraction(terms, result)))
+        return count + len(stages) - 1
+
+    for positions in path:
+        if not positions or len({*positions} & {*range(len(live))}) < len(positions):
+            raise ValueError(f"the path has {positions}, when {len(live)} operands are left")
+        number = functools.reduce(join, [list(live)[position] for position in sorted(positions)])
+        live[number] = live.pop(number)
+    if len(live) > 1:
+        raise ValueError(f"the path leaves {len(live)} operands; it must end with one")
+    if not stages:
+        join(0)
+    return stages
+
+
+def _scaled(stage: Stage) -> list[int]:
+    """Those of its two operands of which a stage gives just a multiple, element by element."""
+    terms, result = stage.contraction
+    return [side for side in (0, 1) if {*terms[1 - side]} <= {*terms[side]} == {*result}]
+
+
+def _with_factors(stages: list[Stage], count: int) -> list[Stage]:
+    """Let each scaling join the pair that takes its result, or else the one that feeds it."""
+    by_number = dict(enumerate(stages, count))
+    for number in list(by_number):
+        stage = by_number[number]
+        if len(stage.inputs) != 2:
+            continue
+        labelled = list(zip(stage.inputs, stage.contraction.terms, strict=True))
+        for side, source in enumerate(stage.inputs):
+            if source not in by_number or len((earlier := by_number[source]).inputs) != 2:
+                continue
+            inner = list(zip(earlier.inputs, earlier.contraction.terms, strict=True))
+            if scaled := _scaled(earlier):
+                labelled[side] = inner[scaled[0]]
+                labelled.append(inner[1 - scaled[0]])
+            elif side in _scaled(stage):
+                labelled = [*inner, labelled[1 - side]]
+            else:
+                continue
+            inputs, terms = zip(*labelled, strict=True)
+            by_number[number] = Stage(inputs, Contraction(terms, stage.contraction.result))
+            del by_number[source]
+            break
+    numbers = {old: new for new, old in enumerate([*range(count), *by_number])}
+    return [x._replace(inputs=tuple([numbers[i] for i in x.inputs])) for x in by_number.values()]
+
+
+def _awkwardness(contraction: Contraction, extents: dict[str, int]) -> int:
+    """How far C-contiguous arrays with these labels are from being one batch of matrices."""
+    a, b, out = (
+        "".join([label for label in term if extents[label] > 1])
+        for term in (*contraction.terms[:2], contraction.result)
+    )
+    total = 0
+    for x, y, other, weight in (a, b, out, 3), (a, out, b, 1), (b, out, a, 1):
+        group = [label for label in x if label in y and label not in other]
+        pairs = map("".join, itertools.pairwise(group))
+        total += weight * sum([pair not in x or pair not in y for pair in pairs])
+    batch = {*a} & {*b} & {*out}
+    return total + 4 * sum([term[-1:] in batch for term in (a, b, out)])
+
+
+def _orders(labels: str, contraction: Contraction, first: str, second: str) -> list[str]:
+    """`labels` as a batch of matrices whose rows `first` has, and whose columns `second` has."""
+    batch = [x for x in contraction.result if x in labels and x in first and x in second]
+    rows, columns = (
+        [x for x in dict.fromkeys(term) if x in labels and x not in batch]
+        for term in (first, second)
+    )
+    columns += [x for x in labels if x not in (*batch, *rows, *columns)]
+    return ["".join(batch + rows + columns), "".join(batch + columns + rows)]
+
+
+def _laid_out(stages: list[Stage], count: int, extents: dict[str, int]) -> list[Stage]:
+    """From the last stage back, as the result's order is given."""
+    for number in reversed(range(len(stages))):
+        for side, source in enumerate(stages[number].inputs):
+            if source < count or side == 2:
+                continue
+            maker, taker = stages[source - count].contraction, stages[number].contraction
+            labels, terms = maker.result, taker.terms
+            orders = [labels, *_orders(labels, taker, taker.result, terms[1 - side])]
+            orders += _orders(labels, maker, *maker.terms[:2])
+            pairs = [
+                (
+                    maker._replace(result=order),
+                    taker._replace(terms=(*terms[:side], order, *terms[side + 1 :])),
+                )
+                for order in orders
+            ]
+            maker, taker = min(pairs, key=lambda x: sum([_awkwardness(y, extents) for y in x]))
+            stages[source - count] = stages[source - count]._replace(contraction=maker)
+            stages[number] = stages[number]._replace(contraction=taker)
+    return stages
+
+
+def _typed(stages: list[Stage], dtypes: Sequence[DType], options: Options) -> list[Stage]:
+    """Intermediates have the precision of the widest operand, and are real while they can be."""
+    for position, dtype in enumerate(dtypes):
+        if dtype.kind == "raw" or (dtype.kind == "int" and (dtype.bits > 8 or len(dtypes) > 2)):
+            raise UnsupportedError(
+                Refusal.DTYPE, f"operand {position} is {dtype}; convert it to a floating type"
+            )
+    common = functools.reduce(promote, dtypes)
+    result = result_type(*(dtypes if len(dtypes) == 2 else (common, common)), options.out_dtype)
+    compute = compute_mode(Reading(0, {}, (), ("N", "N"), {}, {}, (), options), common)
+    real = {C64: F32, C128: F64}.get(common, common)
+    types, typed = list(dtypes), []
+    for stage in stages:
+        is_complex = any(types[i].kind == "complex" for i in stage.inputs)
+        types.append(common if is_complex else BF16 if real.bits == 8 else real)
+        typed.append(stage._replace(dtype=types[-1].name, compute=compute))
+    return [*typed[:-1], typed[-1]._replace(dtype=result.name)]
+
+
+@functools.lru_cache(maxsize=1024)
+def stages_of(
+    subscripts: str | Contraction,
+    optimize: str | bool | Path,
+    shapes: tuple[Shape, ...],
+    dtypes: tuple[DType, ...],
+    options: Options,
+) -> tuple[Stage, ...]:
+    whole = parse(subscripts, shapes) if isinstance(subscripts, str) else subscripts
+    stages = _with_factors(_pairs(whole, _path(whole, shapes, optimize)), len(shapes))
+    return tuple(_typed(_laid_out(stages, len(shapes), whole.extents(shapes)), dtypes, options))

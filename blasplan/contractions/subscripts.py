@@ -1,0 +1,141 @@
+"""Reading subscripts by NumPy's rules, and checking them against the operands' shapes."""
+
+import itertools
+import operator
+import re
+import string
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ..core.errors import Refusal, UnsupportedError
+from ..core.limits import MAX_RANK
+
+_LETTERS = string.ascii_uppercase + string.ascii_lowercase  # as NumPy numbers them
+_ELLIPSIS = "..."
+
+
+class Contraction(NamedTuple):
+    """Subscripts in full: one label for each axis, and one extent for each label."""
+
+    terms: tuple[str, ...]
+    result: str
+
+    def __str__(self) -> str:
+        return f"{','.join(self.terms)}->{self.result}"
+
+    def extents(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+        return dict(zip("".join(self.terms), itertools.chain(*shapes), strict=True))
+
+    def result_shape(self, shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+        extents = self.extents(shapes)
+        return tuple([extents[label] for label in self.result])
+
+
+def written(text: str) -> Contraction:
+    """The contraction that `str` gave this text for."""
+    terms, result = text.split("->")
+    return Contraction(tuple(terms.split(",")), result)
+
+
+def unused_labels(used: str) -> Iterator[str]:
+    """Letters for as long as there are any."""
+    labels = itertools.chain(reversed(_LETTERS), map(chr, itertools.count(0x100)))
+    return (label for label in labels if label not in used)
+
+
+def from_sublists(arguments: Sequence[Any]) -> tuple[str, tuple[Any, ...]]:
+    """The subscripts and the operands of NumPy's other form: `a, [0, 1], b, [1, 2], [0, 2]`."""
+
+    def label(entry: Any) -> str:
+        if entry is ...:
+            return _ELLIPSIS
+        if not 0 <= operator.index(entry) < len(_LETTERS):
+            raise ValueError(f"a subscript is {entry}; it must be from 0 to {len(_LETTERS) - 1}")
+        return _LETTERS[entry]
+
+    if len(arguments) < 2:
+        raise ValueError("einsum needs subscripts and at least one operand")
+    text = ",".join(["".join(map(label, sublist)) for sublist in arguments[1::2]])
+    if len(arguments) % 2:
+        text += f"->{''.join(map(label, arguments[-1]))}"
+    return text, tuple(arguments[:-1:2])
+
+
+def _term(text: str, owner: str) -> str:
+    if not re.fullmatch(r"[a-zA-Z ]*(\.\.\.[a-zA-Z ]*)?", text):
+        raise ValueError(
+            f"{owner} has the subscripts {text!r}; they must be letters, with at most one '...'"
+        )
+    return text.replace(" ", "")
+
+
+def _spelt_out(term: str, rank: int, spare: str, position: int) -> str:
+    """The ellipsis takes the last of the labels `spare`."""
+    hidden = rank - len(term.replace(_ELLIPSIS, ""))
+    if hidden < 0 or (hidden and _ELLIPSIS not in term):
+        raise ValueError(
+            f"operand {position} has {rank} axes, but its subscripts {term!r} name "
+            f"{rank - hidden}; give each axis a letter, or let '...' stand for some"
+        )
+    return term.replace(_ELLIPSIS, spare[len(spare) - hidden :])
+
+
+def _result(text: str | None, named: str, spare: str) -> str:
+    if text is None:
+        return spare + "".join(sorted([label for label in named if named.count(label) == 1]))
+    text = _term(text, "the result")
+    if spare and _ELLIPSIS not in text:
+        raise ValueError("'...' stands for axes of an operand, so the result needs '...' too")
+    for label in text.replace(_ELLIPSIS, ""):
+        if label not in named:
+            raise ValueError(f"the result has the subscript {label!r}, but no operand does")
+        if text.count(label) > 1:
+            raise ValueError(f"the result has the subscript {label!r} more than once")
+    return text.replace(_ELLIPSIS, spare)
+
+
+def _extents(terms: Sequence[str], shapes: Sequence[Sequence[int]], spare: str) -> dict[str, int]:
+    extents: dict[str, int] = {}
+    for position, (term, shape) in enumerate(zip(terms, shapes, strict=True)):
+        for label, extent in zip(term, shape, strict=True):
+            name = "an axis under '...'" if label in spare else repr(label)
+            if extent != shape[term.index(label)]:
+                raise ValueError(
+                    f"operand {position} repeats {name}, but those axes of its shape "
+                    f"{tuple(shape)} differ"
+                )
+            if extents.get(label, 1) == 1:
+                extents[label] = extent
+            elif extent != 1 and extent != extents[label]:
+                raise ValueError(
+                    f"{name} has extent {extent} in operand {position}, and {extents[label]} "
+                    "before it; they must be equal, or one of them 1"
+                )
+    return extents
+
+
+def parse(subscripts: str, shapes: Sequence[Sequence[int]]) -> Contraction:
+    """An axis of extent 1 that broadcasts gets a label of its own, and so is summed away."""
+    inputs, arrow, output = subscripts.partition("->")
+    terms = [_term(text, f"operand {i}") for i, text in enumerate(inputs.split(","))]
+    if len(terms) != len(shapes):
+        raise ValueError(
+            f"the subscripts {subscripts!r} are for {len(terms)} operands, "
+            f"but {len(shapes)} were given"
+        )
+    named, fresh = "".join(terms).replace(_ELLIPSIS, ""), unused_labels(subscripts)
+    hidden = [len(x) - len(term) + len(_ELLIPSIS) for term, x in zip(terms, shapes, strict=True)]
+    count = max([0, *(n for n, term in zip(hidden, terms, strict=True) if _ELLIPSIS in term)])
+    spare = "".join(itertools.islice(fresh, count))
+    terms = [_spelt_out(term, len(shapes[i]), spare, i) for i, term in enumerate(terms)]
+    result = _result(output if arrow else None, named, spare)
+    if len(result) > MAX_RANK:
+        raise UnsupportedError(
+            Refusal.LIMIT, f"the result has {len(result)} axes, and the limit is {MAX_RANK}"
+        )
+    extents = _extents(terms, shapes, spare)
+    terms = [
+        "".join([x if n == extents[x] else next(fresh) for x, n in zip(term, shape, strict=True)])
+        for term, shape in zip(terms, shapes, strict=True)
+    ]
+    return Contraction(tuple(terms), result)

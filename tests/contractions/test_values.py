@@ -1,0 +1,151 @@
+"""`einsum` gives NumPy's values, by whichever way a stage is done."""
+
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import blasplan as bp
+from blasplan.contractions import compiled, lowering
+
+from ..backends import NumPy
+from ..layouts import Maker
+from ..quantized_problems import planning_for
+from .random_contractions import RandomContraction, assert_right
+
+SEEDS = st.integers(0, 2**32)
+# Between them: each place for a factor, sides and terms in several runs, and each kind of copy.
+HARD = [
+    ("fij,fj,fkj->fik", [(5, 3, 4), (5, 4), (5, 6, 4)]),
+    ("fij,fjk,fk->fik", [(5, 3, 4), (5, 4, 6), (5, 6)]),
+    ("bij,bij,bjk->bki", [(2, 3, 4), (2, 3, 4), (2, 4, 5)]),
+    ("eqia,eq,eqja->eij", [(3, 4, 5, 2), (3, 4), (3, 4, 5, 2)]),
+    ("bhsd,hbtd->tsh", [(2, 3, 4, 8), (3, 2, 5, 8)]),
+    ("aebf,dfce->abcd", [(2, 3, 4, 5), (3, 5, 2, 3)]),
+    ("ijb,jkb->ikb", [(3, 4, 9), (4, 2, 9)]),
+]
+
+
+def test_random_contractions(lib):
+    @settings(max_examples=8 if lib.on_gpu else 200)
+    @given(SEEDS, st.booleans())
+    def check(seed, with_out):
+        RandomContraction(random.Random(seed), lib).check(with_out)
+
+    check()
+
+
+@settings(max_examples=200)
+@given(SEEDS, st.booleans())
+def test_random_contractions_by_the_steps_of_a_gpu(seed, with_out):
+    with planning_for((9, 0)):
+        RandomContraction(random.Random(seed), NumPy()).check(with_out)
+
+
+@pytest.mark.parametrize(("subscripts", "shapes"), HARD, ids=[x for x, _ in HARD])
+def test_every_way_is_right(engine, subscripts, shapes, monkeypatch, fresh_cache):
+    problem = RandomContraction(random.Random(0), engine, subscripts, shapes, "float32", tidy=1)
+    counts = [1]
+
+    def only(found, machine):
+        counts.append(len(found))
+        return [lowering.proposal_for(found[rank % len(found)], machine)]
+
+    monkeypatch.setattr(compiled, "proposals", only)
+    with planning_for((9, 0)):
+        rank = 0
+        while rank < max(counts):
+            bp.cache_clear()
+            problem.check(with_out=True)
+            rank += 3 if engine.on_gpu else 1
+    assert max(counts) >= 5
+
+
+@pytest.mark.parametrize(
+    ("dtype", "batch", "k"), [("float32", 1 << 14, 8), ("complex64", 50, 5), ("bfloat16", 50, 32)]
+)
+def test_the_small_kernels_take_a_factor_along_k(engine, dtype, batch, k):
+    shapes = [(batch, 4, k), (batch, k), (batch, 3, k)]
+    problem = RandomContraction(random.Random(0), engine, "fij,fj,fkj->fik", shapes, dtype, tidy=1)
+    with planning_for((9, 0)):
+        (step,) = bp.plan_einsum(problem.subscripts, *problem.arrays).steps
+        assert (step.kind, step.arrays["weight"][0]) == ("small", "input 1")
+        problem.check(with_out=True)
+
+
+@pytest.mark.parametrize("position", range(4))
+def test_out_may_be_an_operand(engine, position):
+    operands = [Maker(engine, seed).random((6, 6)) for seed in range(4)]
+    arrays = [x.array for x in operands]
+    bp.einsum("ij,jk,kl,lm->mi", *arrays, out=arrays[position])
+    assert_right(operands[position].read(), "ij,jk,kl,lm->mi", [x.values for x in operands])
+
+
+def test_a_transposition_in_place(engine):
+    x = Maker(engine).random((7, 7))
+    bp.einsum("ij->ji", x.array, out=x.array)
+    np.testing.assert_array_equal(x.read(), x.values.T)
+
+
+@pytest.mark.parametrize("count", [9, 10, 14])
+def test_more_operands_than_a_product_has_arrays(engine, count):
+    labels = "abcdefghijklmno"
+    subscripts = ",".join(labels[i : i + 2] for i in range(count))
+    problem = RandomContraction(
+        random.Random(0), engine, subscripts, [(3, 3)] * count, "float64", 1
+    )
+    problem.check(with_out=True)
+    found = bp.plan_einsum(subscripts, *problem.arrays)(*problem.arrays)
+    assert_right(engine.host(found), subscripts, problem.values)
+
+
+def test_int8_is_summed_in_int32(engine):
+    a, b = np.random.default_rng(0).integers(-128, 128, (2, 4, 9, 16), np.int8)
+    found = engine.host(bp.einsum("xik,yjk->ji", engine.array(a), engine.array(b)))
+    assert found.dtype == np.int32
+    np.testing.assert_array_equal(found, np.einsum("xik,yjk->ji", a, b, dtype=np.int32))
+
+
+@pytest.mark.parametrize("subscripts", ["ik,jk->ji", "ij,ij->ij", "ij,kl->ik"])
+def test_an_fp8_result_saturates(engine, subscripts):
+    x = engine.array(np.full((16, 16), 32), "float8_e4m3fn")
+    found = bp.einsum(subscripts, x, x, out_dtype="float8_e4m3fn")
+    np.testing.assert_array_equal(engine.host(found).astype(float), 448)
+
+
+def test_float16_may_give_what_only_float32_holds(engine):
+    x = engine.array(np.full((3, 4, 64), 64), "float16")
+    found = bp.einsum("bik,bjk->jbi", x, x, out_dtype="float32")
+    np.testing.assert_array_equal(engine.host(found), 64**3)
+
+
+def test_numbers_and_sublists():
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    total = bp.einsum(x, [0, 1], x, [0, 1])
+    assert (type(total), total) == (np.float32, 55)
+    found = bp.einsum(",,ij->ji", 2, total, x)
+    assert found.dtype == np.float32
+    np.testing.assert_array_equal(found, 110 * x.T)
+    np.testing.assert_array_equal(bp.einsum(x, [..., 27], [27, ...]), x.T)
+
+
+def test_scratch_past_what_the_pool_keeps_comes_from_the_library(engine, monkeypatch):
+    monkeypatch.setattr("blasplan.contractions.calls.RETAINED_BYTES", 0)
+    shapes = [(9, 8), (8, 7), (7, 6)]
+    problem = RandomContraction(random.Random(0), engine, "ij,jk,kl", shapes, "float64", tidy=1)
+    assert bp.plan_einsum("ij,jk,kl", *problem.arrays).workspace_size
+    problem.check(with_out=False)
+
+
+def test_streams_and_graphs(gpu):
+    shapes = [(40, 5, 6), (40, 6, 6), (40, 6, 5)]
+    problem = RandomContraction(random.Random(0), gpu, "eik,ekl,elj->eij", shapes, "float32", 1)
+    stream, out = gpu.stream(), problem.poisoned()
+    gpu.synchronize()
+    found = bp.einsum(problem.subscripts, *problem.arrays, stream=stream)
+    gpu.capture(stream, lambda: bp.einsum(problem.subscripts, *problem.arrays, out=out.array))()
+    gpu.synchronize()
+    assert_right(gpu.host(found), problem.subscripts, problem.values)
+    np.testing.assert_array_equal(out.read(), gpu.host(found))
