@@ -16,7 +16,7 @@ from nvmath.bindings import cublasLt
 
 import blasplan as bp
 
-from . import calls, device, fp8, lengths, llama, packed, programs, ragged, sweep
+from . import calls, device, einsum, fp8, lengths, llama, packed, programs, ragged, sweep
 
 Part = Callable[[Namespace], str]
 SECTIONS: dict[str, list[Part]] = {
@@ -27,6 +27,7 @@ SECTIONS: dict[str, list[Part]] = {
     "fp8": [fp8.products, fp8.conversions],
     "packed": [packed.run, llama.run],
     "ragged": [ragged.products, ragged.gates, ragged.layers],
+    "einsum": [einsum.named, einsum.drawn, einsum.per_call],
     "programs": [programs.run],
 }
 

@@ -10,7 +10,7 @@ from ..core.errors import PlanMismatchError, Refusal, UnsupportedError
 from ..core.limits import RETAINED_BYTES, SCRATCH_ALIGNMENT
 from ..core.views import Layout, ceil_div
 from ..engines import default_device
-from ..operands.libraries import ANY_DEVICE, Interceptor, device_name
+from ..operands.libraries import ANY_DEVICE, Interceptor, device_name, library_of
 from ..plan.cache import CACHE
 from ..problem.arguments import options_of
 from ..problem.overlap import overlapped_inputs
@@ -161,14 +161,19 @@ def _hand_over(
     return interceptor.contract(request, operands, arguments)
 
 
-def _by_stages(request: Request, operands: Sequence[Any], arguments: Arguments) -> Any:
+def _for_stand_in(x: Any) -> Interceptor | None:
+    """An array without memory may be one that its library is transforming."""
+    library = library_of(type(x))
+    interceptor = library.interceptor if library else None
+    return interceptor if interceptor and interceptor.wants(True) else None
+
+
+def _by_stages(
+    request: Request, operands: Sequence[Any], layouts: list[Layout], arguments: Arguments
+) -> Any:
     """For more operands than one program has slots."""
-    each = read_each(operands)
-    for call, _ in each:
-        if interceptor := call.interceptor():
-            return _hand_over(interceptor, request, operands, arguments)
     out = read(operands[:1], arguments).reading().arrays.get("out")
-    stages = stages_for(request, [layout for _, layout in each], out)
+    stages = stages_for(request, layouts, out)
     earlier = {name: value for name, value in arguments.items() if name != "out"}
     return through(
         stages,
@@ -181,9 +186,20 @@ def _by_stages(request: Request, operands: Sequence[Any], arguments: Arguments) 
 
 def contract(request: Request, operands: Sequence[Any], arguments: Arguments) -> Any:
     operands = as_arrays(operands)
-    if len(operands) > len(OPERAND_SLOTS):
-        return _by_stages(request, operands, arguments)
-    call = read(operands, arguments)
-    if interceptor := call.interceptor():
+    is_long = len(operands) > len(OPERAND_SLOTS)
+    try:
+        if is_long:
+            each = read_each(operands)
+            interceptor = next(filter(None, [call.interceptor() for call, _ in each]), None)
+        else:
+            interceptor = (call := read(operands, arguments)).interceptor()
+    except UnsupportedError as error:
+        if error.reason is not Refusal.NO_STORAGE or not (
+            interceptor := _for_stand_in(operands[0])
+        ):
+            raise
+    if interceptor:
         return _hand_over(interceptor, request, operands, arguments)
+    if is_long:
+        return _by_stages(request, operands, [layout for _, layout in each], arguments)
     return _run(_routine(request, call, operands), call, operands, arguments)
