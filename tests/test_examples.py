@@ -27,6 +27,15 @@ def test_experts(engine):
     assert "matches" in run_example(engine, "experts.py")
 
 
+SCIENCE = pytest.mark.parametrize("name", ["finite_elements.py", "kalman.py"])
+
+
+@SCIENCE
+def test_einsum(lib, name):
+    library = type(lib.array(0.0)).__module__.partition(".")[0]
+    assert f"from {library} matches" in run_example(lib, name, library)
+
+
 def test_dask(engine):
     pytest.importorskip("dask.distributed", reason="dask is not installed")
     assert "2 worker processes" in run_example(engine, "dask_batch.py")

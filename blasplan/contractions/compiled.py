@@ -9,14 +9,14 @@ from ..core.dtypes import BY_NAME
 from ..core.errors import Refusal, UnsupportedError
 from ..core.limits import MAX_BYTES
 from ..core.views import Layout, Scratch, Shape, View, contiguous_strides, scratch_view
-from ..engines import engine_for
+from ..engines import Engine, engine_for
 from ..planner.lowering import view_of
 from ..planner.planning import Choice, picking
 from ..planner.search import first_of
 from ..runtime._call import Routine
 from ..steps import passes
 from ..steps.cost import Machine
-from ..steps.schedule import Builder
+from ..steps.schedule import Builder, Schedule
 from .lowering import Way, proposals, ways
 from .stages import Stage, through
 
@@ -100,14 +100,19 @@ def _add_stages(task: Task, builder: Builder, machine: Machine) -> Layout:
     return layouts[-1]
 
 
+def schedule_of(task: Task, engine: Engine) -> tuple[Schedule, Layout]:
+    """The steps and the layout of a new result. Call this while the engine is planning."""
+    builder = Builder(picking(engine, Choice()), None)
+    out = _add_stages(task, builder, engine.machine)
+    return builder.finish(), out
+
+
 class Contracted(Routine):
     """A task, planned and loaded. Its program finds the operands under `OPERAND_SLOTS`."""
 
     def __init__(self, task: Task) -> None:
-        engine = engine_for(task.device)
+        self.task, engine = task, engine_for(task.device)
         with engine.planning():
-            builder = Builder(picking(engine, Choice()), None)
-            out = _add_stages(task, builder, engine.machine)
-            self.task, self.schedule = task, builder.finish()
+            self.schedule, out = schedule_of(task, engine)
             program = engine.load(self.schedule)
         super().__init__(program, out.shape, out.dtype.name, self.schedule.workspace_size)

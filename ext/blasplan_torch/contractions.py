@@ -1,10 +1,12 @@
 """`einsum` under autograd, autocast and the compiler. Each stage is one node, or one operator."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 import blasplan as bp
 from blasplan.contractions import calls
@@ -95,6 +97,16 @@ _operator.register_autograd(
     setup_context=lambda ctx, inputs, output: _save(ctx, inputs[0], inputs[1], inputs[3]),
 )
 _operator.register_vmap(lambda info, axes, *inputs: _mapped(_operator, axes[1], *inputs))
+
+
+@register_flop_formula(torch.ops.blasplan.contract)  # type: ignore[untyped-decorator]
+def _flops(subscripts: str, shapes: Sequence[Sequence[int]], *_: Any, **__: Any) -> int:
+    """As for torch's own operations, only products count."""
+    contraction = written(subscripts)
+    first, *others = map(set, contraction.terms)
+    if not others or not (first & others[0]) - {*contraction.result}:
+        return 0
+    return 2 * math.prod(contraction.extents(shapes).values())
 
 
 class BlasplanEinsum(torch.autograd.Function):

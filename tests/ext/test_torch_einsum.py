@@ -5,6 +5,7 @@ import pytest
 import blasplan as bp
 
 torch = pytest.importorskip("torch")
+pytest.importorskip("blasplan_torch")  # a FLOP counter knows only the formulas that came before it
 
 CASES = [
     ("bij,bjk->bki", [(2, 3, 4), (2, 4, 2)]),
@@ -103,3 +104,38 @@ def test_inductor_takes_a_plan_and_out(torch_lib):
 
     assert function(a, b) is out
     torch.testing.assert_close(out, b.T @ a.T @ a @ b)
+
+
+def test_flops_are_counted_as_torchs():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    operands, counts = [torch.randn(x) for x in [(2, 3, 4), (2, 4), (2, 5, 4)]], []
+    for einsum in bp.einsum, torch.einsum:
+        with FlopCounterMode(display=False) as counter:
+            einsum("fij,fj,fkj->fik", *operands)
+        counts.append(counter.get_total_flops())
+    assert counts == [2 * 2 * 3 * 4 * 5] * 2
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes", "is_gain"),
+    [
+        ("fij,fj,fkj->fik", [(99999, 4, 4), (99999, 4), (99999, 4, 4)], True),
+        ("ij,ajb->aib", [(2, 2), (4096, 2, 2048)], True),
+        ("ij,jk->ik", [(2048, 2048), (2048, 2048)], False),
+        ("ij,jk->ik", [(4, 5), (4, 5)], False),
+        ("ij,jk->ik", [(0, 5), (5, 4)], False),
+        ("...j,...j->j", [(4, 5), (4, 5)], False),
+    ],
+)
+def test_a_gain_is_expected_where_torch_does_more(subscripts, shapes, is_gain, monkeypatch):
+    from blasplan.steps.cost import Machine
+    from blasplan_torch.einsum_gains import einsum_gains
+
+    operands = [torch.empty(shape) for shape in shapes]
+    assert not einsum_gains(subscripts, *operands)
+    monkeypatch.setattr("blasplan_torch.gains.machine_of", lambda device: Machine(True))
+    assert einsum_gains(subscripts, *operands) is is_gain
+    torch.compiler.reset()
+    traced = torch.compile(einsum_gains, fullgraph=True, backend="eager")
+    assert traced(subscripts, *operands) is is_gain
