@@ -144,9 +144,40 @@ class TorchCuda(TorchCpu):
         return graph.replay
 
 
+class JaxCpu:
+    on_gpu = False
+    device = "cpu"
+
+    def __init__(self):
+        self.jax = _module("jax")
+        try:
+            self.place = self.jax.devices(self.device.partition(":")[0])[0]
+        except RuntimeError as error:
+            raise MissingBackendError("JAX finds no GPU") from error
+
+    def array(self, values, dtype=None):
+        return self.jax.device_put(np.array(values, dtype and np_dtype(dtype)), self.place)
+
+
+class JaxCuda(JaxCpu):
+    on_gpu = True
+    device = "cuda:0"
+
+
+class Numba:
+    on_gpu = True
+
+    def __init__(self):
+        self.cuda = _module("numba.cuda")
+        if not self.cuda.is_available():
+            raise MissingBackendError("Numba finds no GPU")
+
+
 BACKENDS = {"numpy": NumPy, "torch-cpu": TorchCpu, "cupy": CuPy, "torch-cuda": TorchCuda}
+# These cannot take the whole suite: JAX's arrays are immutable, and blasplan cannot make Numba's.
+OTHERS = {"jax-cpu": JaxCpu, "jax-cuda": JaxCuda, "numba": Numba}
 
 
 @functools.cache
 def backend(name):
-    return BACKENDS[name]()
+    return (BACKENDS | OTHERS)[name]()

@@ -7,7 +7,10 @@ from hypothesis import HealthCheck, settings
 import blasplan as bp
 from blasplan.plan.tuning import store
 
-from .backends import BACKENDS, MissingBackendError, backend
+from .backends import BACKENDS, OTHERS, MissingBackendError, backend
+
+# Workers share the GPU, of which JAX would take three quarters at once.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 settings.register_profile(
     "seeded",
@@ -40,7 +43,7 @@ def _load(request, name):
 
 
 def _params(*names):
-    return [pytest.param(n, marks=[pytest.mark.gpu] * BACKENDS[n].on_gpu) for n in names]
+    return [pytest.param(n, marks=[pytest.mark.gpu] * (BACKENDS | OTHERS)[n].on_gpu) for n in names]
 
 
 @pytest.fixture(scope="session", params=_params(*BACKENDS))
@@ -72,6 +75,23 @@ def torch_gpu(request):
 
 @pytest.fixture(scope="session", params=_params("cupy"))
 def cupy_gpu(request):
+    return _load(request, request.param)
+
+
+@pytest.fixture(scope="session", params=_params("jax-cpu", "jax-cuda"))
+def _jax_backend(request):
+    return _load(request, request.param)
+
+
+@pytest.fixture
+def jax_lib(_jax_backend):
+    """JAX, with each of its devices in turn as the default."""
+    with _jax_backend.jax.default_device(_jax_backend.place):
+        yield _jax_backend
+
+
+@pytest.fixture(scope="session", params=_params("numba"))
+def numba_gpu(request):
     return _load(request, request.param)
 
 

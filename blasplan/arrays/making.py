@@ -51,7 +51,7 @@ def _read_source(x: Any, function: str) -> Call:
 
 
 @functools.lru_cache(maxsize=256)
-def _arrays_of(scheme: QuantScheme, shape: Shape) -> tuple[tuple[Shape, str], ...]:
+def arrays_for(scheme: QuantScheme, shape: Shape) -> tuple[tuple[Shape, str], ...]:
     """The shape and dtype of the values, of the scales, and of the global scale if there is one."""
     scheme.require_writable()
     values = scheme.values_shape(shape), scheme.values_dtype
@@ -70,10 +70,14 @@ def quantize(x: Any, scheme: QuantScheme) -> Quantized:
     shape, dtype, _, already = operand_of(call)
     if already or dtype.kind != "float" or dtype.bits < 16:
         raise TypeError(f"x is {already or dtype}, but must be plain floats of 16 bits or more")
-    values, scales, *overall = [call.allocate(*array) for array in _arrays_of(scheme, shape)]
+    if call.deferred:
+        made: Quantized = call.deferred.quantize(x, scheme)
+        return made
+    values, scales, *overall = [call.allocate(*array) for array in arrays_for(scheme, shape)]
     arrays = values, scales, overall[0] if overall else None, None
     result = unchecked(arrays, scheme, dtype.name, shape)
-    _convert(read_one(x, out=result), "out", dtype)
+    call = read_one(x, out=result)
+    call.run(conversion(call, "out", dtype))
     return result
 
 
@@ -84,13 +88,16 @@ def dequantize(q: Any) -> Any:
     operand = operand_of(call)
     if operand.is_plain:
         raise TypeError(f"a {type(q).__name__} is plain already; dequantize takes a Quantized")
-    return _convert(call, "a", operand.dtype)
+    if call.deferred:
+        return call.deferred.dequantize(q)
+    return call.run(conversion(call, "a", operand.dtype))
 
 
-def _convert(call: Call, name: str, dtype: DType) -> Any:
+def conversion(call: Call, name: str, dtype: DType) -> Routine:
+    """What turns "a" into "out", of which the one called `name` is quantized."""
     reading = call.reading()
     arrays = tuple(reading.arrays.items())
-    return call.run(_conversion(reading.device, name, reading.storage[name][0], dtype, arrays))
+    return _conversion(reading.device, name, reading.storage[name][0], dtype, arrays)
 
 
 @functools.lru_cache(maxsize=256)
@@ -101,7 +108,6 @@ def _conversion(
     dtype: DType,
     arrays: tuple[tuple[str, Layout], ...],
 ) -> Routine:
-    """What turns "a" into "out", of which the one called `name` is quantized."""
     operand = check_packed(name, scheme, dtype, dict(arrays))
     shape, scheme = operand.shape, operand.scheme or scheme
     slots: dict[str, tuple[Slot, Layout]] = {slot: (slot, layout) for slot, layout in arrays}

@@ -224,7 +224,7 @@ def _registered_methods(x: Any) -> Methods:
     library = library_of(type(x))
     if library is None or library.methods is None:
         raise TypeError(
-            f"only NumPy, CuPy and torch arrays can be indexed or moved in a Quantized, "
+            f"only NumPy, CuPy, torch and JAX arrays can be indexed or moved in a Quantized, "
             f"and its values are a {type(x).__name__}"
         )
     return library.methods

@@ -1,8 +1,10 @@
 """The two engines, which run the same steps: NumPy on the host, and CUDA."""
 
+import functools
 import threading
 
 from ..core.errors import CudaError
+from ..operands.foreign import Gpus, register_gpus
 from ..operands.libraries import HOST, register_current_gpu
 from .host import HostEngine
 from .interface import Bench, Engine
@@ -45,4 +47,12 @@ def _current_gpu() -> int:
     return 0 if status else int(device)
 
 
+@functools.cache
+def _gpus() -> Gpus:
+    from .cuda.sharing import Sharing
+
+    return Sharing(lambda device: engine_for(device).planning())
+
+
 register_current_gpu(_current_gpu)
+register_gpus(_gpus)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -67,6 +67,17 @@ class Methods(NamedTuple):
     move: Callable[[Any, Any, bool], Any]  # (x, device, non_blocking)
 
 
+class Deferred(NamedTuple):
+    """Of a library that makes each call a part of a program of its own, to run later.
+
+    Its arrays are immutable, their views have no real address, and its interceptor takes every
+    product.
+    """
+
+    quantize: Callable[[Any, Any], Any]  # (x, scheme)
+    dequantize: Callable[[Any], Any]
+
+
 class Library(NamedTuple):
     array_type: type
     view: Callable[[Any], ArrayView]
@@ -78,6 +89,7 @@ class Library(NamedTuple):
     release: Callable[[int], None] | None
     shortcuts: Shortcuts
     methods: Methods | None
+    deferred: Deferred | None = None
 
 
 _libraries: dict[type, Library] = {}
@@ -116,6 +128,29 @@ def register_array_library(
         shortcuts or Shortcuts(), methods,
     )  # fmt: skip
     learnt.clear()
+
+
+def register_deferred_library(
+    array_types: Sequence[type],
+    *,
+    view: Callable[[Any], ArrayView],
+    interceptor: Interceptor,
+    methods: Methods,
+    deferred: Deferred,
+) -> None:
+    """Make instances of these types the arrays of one library, as `Deferred` describes it."""
+    library = Library(
+        array_types[0], view, _immutable, None, None, None, interceptor, None, Shortcuts(), methods,
+        deferred,
+    )  # fmt: skip
+    _libraries.update(dict.fromkeys(array_types, library))
+    learnt.clear()
+
+
+def _immutable(like: Any, *_: Any) -> NoReturn:
+    raise UnsupportedError(
+        Refusal.NO_STORAGE, f"a {type(like).__name__} is immutable, so an empty one has no use"
+    )
 
 
 def library_of(cls: type) -> Library | None:
@@ -157,13 +192,17 @@ def device_name(device: int) -> str:
 
 def element_strides(x: Any) -> list[int]:
     """The strides of a NumPy or CuPy array, which counts them in bytes."""
-    size = x.itemsize or 1
-    if any(stride % size and extent > 1 for stride, extent in zip(x.strides, x.shape, strict=True)):
+    return strides_in_elements(x.shape, x.strides, x.itemsize)
+
+
+def strides_in_elements(shape: Sequence[int], strides: Sequence[int], item_size: int) -> list[int]:
+    size = item_size or 1
+    if any(stride % size and extent > 1 for stride, extent in zip(strides, shape, strict=True)):
         raise UnsupportedError(
             Refusal.LAYOUT,
-            f"the strides {x.strides} are not whole elements of {size} bytes; pass a copy",
+            f"the strides {strides} are not whole elements of {size} bytes; pass a copy",
         )
-    return [stride // size for stride in x.strides]
+    return [stride // size for stride in strides]
 
 
 def _view(x: np.ndarray[Any, Any]) -> ArrayView:

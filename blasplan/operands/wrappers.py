@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from .foreign import export
 from .hooks import Packed, compose, peel, stored, unwrap_op
 from .libraries import library_of
 from .tracing import untraced
@@ -41,8 +42,13 @@ def _contents(x: Any) -> Any:
     storage = stored(x)
     if isinstance(storage, Packed):
         return storage
-    library = None if hasattr(storage.array, "shape") else library_of(type(storage.array))
-    return library.view(storage.array) if library else storage.array
+    array = storage.array
+    if hasattr(array, "shape"):
+        return array
+    if library := library_of(type(array)):
+        return library.view(array)
+    exported = export(array, "the wrapped array")
+    return exported.view if exported else array
 
 
 @untraced

@@ -90,7 +90,10 @@ class Plan:
         options = planned.options
         defaults = dict.fromkeys(planned.host_scalars, "one")
         defaults |= {name: scalar_kind(value) for name, value in self._scalars.items()}
-        problem = describe(reading._replace(options=options, scalars=defaults | reading.scalars))
+        scalars = defaults | reading.scalars
+        problem = describe(
+            reading._replace(device=planned.device, options=options, scalars=scalars)
+        )
         if (problem.a, problem.b, problem.out) != (planned.a, planned.b, planned.out):
             raise PlanMismatchError(
                 f"the call is {summary(problem)}, but the plan was made for {summary(planned)}"

@@ -14,9 +14,9 @@ import numbers
 
 from ..core import dtypes, limits
 from ..core.errors import Refusal, UnsupportedError
-from ..operands import hooks, libraries
+from ..operands import foreign, hooks, libraries
 from ..problem.arguments import Options, options_of
-from ..problem.roles import INDICES, OPERANDS, ROLES, SCALARS, SLOTS
+from ..problem.roles import INDICES, OPERANDS, ROLES, SCALARS, SLOTS, written_slots
 
 cdef enum:
     STREAM = 100  # among the slots' numbers, as is OPTION
@@ -45,9 +45,16 @@ cdef object not_an_array(str name, x):
     if name in SCALARS:
         fix = "a number or a 0-d array"
     else:
-        fix = "a NumPy, CuPy or torch array, or see blasplan.register_array_library"
+        fix = ("a NumPy, CuPy, torch or JAX array, or one with __dlpack__ or "
+               "__cuda_array_interface__; or see blasplan.register_array_library")
     return TypeError(
         f"{name} is a {type(x).__name__}, which is not an array that blasplan knows; pass {fix}")
+
+
+cdef object mixed(str name, x, other):
+    return TypeError(
+        f"{name} is a {qualified(x)}, but another array is a {qualified(other)}; "
+        "convert them all to one library")
 
 
 cdef int refuse_wrapper(str name, x) except -1:
@@ -112,7 +119,27 @@ cdef class Call(Signature):
             raise ValueError("a stream was given, but the arrays are on the host; leave it out")
         if options is not None:
             self.options = parse_options(options)
+        if self.reader is None:
+            if self.exports is not None:
+                self.reader, self.like = reader_of(self.exports[0]), self.exports[0]
+        elif self.reader.is_deferred:
+            self._check_deferred()
+        if self.exports is not None and self.device == ANY_DEVICE:  # they are all empty
+            self.device = libraries.device_index("cuda")
         return self.finish()
+
+    cdef int _check_deferred(self) except -1:
+        written = written_slots(self.options or Options())
+        for slot, name in enumerate(NAMES):
+            if self.present >> <int>slot & 1 and (name in written or slot == WORKSPACE):
+                raise UnsupportedError(
+                    Refusal.NO_STORAGE,
+                    f"{name} would be written, but a {qualified(self.like)} is immutable; "
+                    f"leave {name} out")
+        if self.stream is not None:
+            raise ValueError(
+                f"a stream was given, but a {qualified(self.like)} has its own; leave it out")
+        return 0
 
     cdef int _operand(self, int slot, x, planned) except -1:
         cdef Reader reader = reader_of(x)
@@ -176,10 +203,33 @@ cdef class Call(Signature):
         return True
 
     cdef int _array(self, int slot, x, Reader reader) except -1:
+        if reader.library is None:
+            return self._foreign(slot, x)
+        if reader.is_spec:
+            self.has_spec = True
+        elif self.reader is None:
+            self.reader, self.like = reader, x
+        elif reader.library is not self.reader.library:
+            raise mixed(NAMES[slot], x, self.like)
+        if reader.tracked is not None and not self.is_tracked:
+            self.is_tracked = reader.tracked(x)
+        if slot == AUX:
+            self.aux = x
+        elif reader.written is not None and WRITTEN_SLOTS >> slot & 1:
+            self.outputs = (x,) if self.outputs is None else self.outputs + (x,)
+        return self._place(slot, x, reader)
+
+    cdef int _foreign(self, int slot, x) except -1:
+        """Such an array goes with those of any one library."""
+        exported = foreign.export(x, NAMES[slot])
+        if exported is None:
+            raise not_an_array(NAMES[slot], x)
+        self.exports = (*(self.exports or ()), exported)
+        return self._place(slot, exported, reader_of(exported))
+
+    cdef int _place(self, int slot, x, Reader reader) except -1:
         cdef str name = NAMES[slot]
         cdef Array array
-        if reader.library is None:
-            raise not_an_array(name, x)
         array.shape = self.words + self.length + 1
         reader.read(x, &array, name)
         if array.dtype == INT64:
@@ -191,23 +241,9 @@ cdef class Call(Signature):
                     f"{NAMES[self.device_slot]} is on {libraries.device_name(self.device)}; "
                     "move one of them, as blasplan never does")
             self.device, self.device_slot = array.device, slot
-        if reader.is_spec:
-            self.has_spec = True
-        elif self.reader is None:
-            self.reader, self.like = reader, x
-        elif reader.library is not self.reader.library:
-            raise TypeError(
-                f"{name} is a {qualified(x)}, but another array is a {qualified(self.like)}; "
-                "convert them all to one library")
-        if reader.tracked is not None and not self.is_tracked:
-            self.is_tracked = reader.tracked(x)
-        if slot == AUX:
-            self.aux = x
-        elif reader.written is not None and WRITTEN_SLOTS >> slot & 1:
-            self.outputs = (x,) if self.outputs is None else self.outputs + (x,)
         if slot != WORKSPACE:
             self.frame.slots[slot] = array.pointer
-        return self.add_array(slot, &array, not reader.is_spec)
+        return self.add_array(slot, &array, not (reader.is_spec or reader.is_deferred))
 
     @property
     def has_out(self):
@@ -228,7 +264,14 @@ cdef class Call(Signature):
         wants = None if self.reader is None else self.reader.wants
         if wants is None or not wants(self.is_tracked):
             return None
+        if self.exports is not None:  # its library could not follow them
+            raise mixed("one array", self.exports[0].source, self.like)
         return self.reader.library.interceptor
+
+    @property
+    def deferred(self):
+        """How its library takes calls, if they cannot run now."""
+        return None if self.reader is None else self.reader.library.deferred
 
     cpdef uintptr_t stream_in_use(self) except? 0:
         cdef void *handle = NULL
@@ -242,7 +285,9 @@ cdef class Call(Signature):
         if self.reader.current_stream != NULL:
             return self.reader.current_stream(self.device)
         current = self.reader.library.stream
-        return 0 if current is None else current(self.device)
+        if current is not None:
+            return current(self.device)
+        return 0 if self.exports is None else foreign.own_stream(self.exports)
 
     cpdef object allocate(self, tuple shape, str dtype):
         """A new array of the call's library, on its device."""
@@ -269,6 +314,7 @@ cdef class Call(Signature):
         cdef int64_t size = self.high[WORKSPACE] - self.low[WORKSPACE]
         if self.has_spec:
             raise TypeError("a Spec has no elements, so it can only be used for planning")
+        assert not self.reader.is_deferred
         if self.present >> WORKSPACE:
             if size < routine.workspace_size:
                 raise ValueError(
@@ -279,7 +325,12 @@ cdef class Call(Signature):
         result = self.out
         if result is None:
             result = self.allocate(routine.shape, routine.dtype)
-        routine.program.execute(&self.frame)
+        if self.exports is None or self.device == HOST:
+            routine.program.execute(&self.frame)
+        else:
+            foreign.before(self.exports, self.device, <uintptr_t>self.frame.stream)
+            routine.program.execute(&self.frame)
+            foreign.after(self.exports, self.device, <uintptr_t>self.frame.stream)
         if self.reader.written is not None:
             if self.aux is not None and not (self.options and self.options.activation_grad):
                 self.outputs = (*(self.outputs or ()), self.aux)

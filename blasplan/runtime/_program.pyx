@@ -2,6 +2,7 @@
 """A plan's steps, ready to run: the context, the scratch and the replay around their launch."""
 
 cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport memset
 
@@ -18,6 +19,14 @@ cdef uint64_t programs_made = 0
 cdef class Program:
     cdef int execute(self, Frame *frame) except -1:
         raise NotImplementedError
+
+    cdef int issue(self, Frame *frame, const char **called) noexcept nogil:
+        """Launch on a GPU with the frame's workspace, and without replay or the GIL.
+
+        It returns 0, or the status of the function that `called` then names.
+        """
+        called[0] = b"a launch of the host's program"
+        return -1
 
     def run(self, dict pointers, uintptr_t stream=0, scalars=(1, 1, 1)):
         """Run on raw addresses, given by slot, with these values of alpha, beta and out_scale."""
@@ -76,16 +85,41 @@ cdef class CudaProgram(Program):
     cdef Launcher _launcher
     cdef Step _steps
     cdef size_t _scratch_size
-    cdef tuple _offsets
+    cdef size_t *_offsets
+    cdef int _buffers
     cdef uint64_t _serial
 
     def __init__(self, Launcher launcher, Step steps, size_t scratch_size, tuple offsets):
         global programs_made
         assert NAMED + len(offsets) <= MAX_SLOTS
         self._launcher, self._steps = launcher, steps
-        self._scratch_size, self._offsets = scratch_size, offsets
+        self._scratch_size, self._buffers = scratch_size, len(offsets)
+        self._offsets = <size_t *>PyMem_Malloc(self._buffers * sizeof(size_t))
+        if self._offsets == NULL:
+            raise MemoryError
+        for i, offset in enumerate(offsets):
+            self._offsets[i] = offset
         programs_made += 1
         self._serial = programs_made
+
+    def __dealloc__(self):
+        PyMem_Free(self._offsets)
+
+    cdef int issue(self, Frame *frame, const char **called) noexcept nogil:
+        cdef Run run = Run(frame, &self._launcher.driver.functions, NULL, NULL, b"cuCtxPushCurrent")
+        cdef void *context
+        cdef int status = run.functions.push_context(self._launcher.driver.context)
+        if not status:
+            self._place_buffers(frame, frame.workspace)
+            status = self._steps.issue(&run)
+            run.functions.pop_context(&context)
+        called[0] = run.called
+        return status
+
+    cdef inline void _place_buffers(self, Frame *frame, char *scratch) noexcept nogil:
+        cdef int i
+        for i in range(self._buffers):
+            frame.slots[NAMED + i] = scratch + self._offsets[i]
 
     cdef int execute(self, Frame *frame) except -1:
         cdef Driver driver = self._launcher.driver
@@ -149,9 +183,8 @@ cdef class CudaProgram(Program):
     cdef int _launch(self, Frame *frame, char *scratch) except -1:
         cdef Launcher launcher = self._launcher
         cdef Run run = Run(frame, &launcher.driver.functions, NULL, NULL, NULL)
-        cdef int i, status
-        for i in range(len(self._offsets)):
-            frame.slots[NAMED + i] = scratch + <size_t>self._offsets[i]
+        cdef int status
+        self._place_buffers(frame, scratch)
         cdef Step steps = launcher.recorder.quickest(self._steps, self._serial, &run, scratch)
         with nogil:
             status = steps.issue(&run)

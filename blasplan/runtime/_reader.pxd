@@ -54,7 +54,7 @@ cdef class Reader:
     cdef bint is_exchanged, has_attributes  # the shortcut by which it is read
     cdef bint is_upright  # no hook gives it an orientation
     cdef bint is_bare  # nor a storage: it is only an array
-    cdef bint is_wrapper, is_spec
+    cdef bint is_wrapper, is_spec, is_deferred
 
     cdef int read(self, x, Array *array, str name) except -1
     cdef bint _exchanged(self, x, Array *array) except -1

@@ -39,7 +39,7 @@ cdef class Reader:
         if library is None:
             return
         self.is_bare = self.is_upright and hooks.stored.dispatch(cls) is hooks.stored.default
-        self.is_spec = library.array_type is Spec
+        self.is_spec, self.is_deferred = library.array_type is Spec, library.deferred is not None
         self.is_lazy, self.written, self.empty = library.is_lazy, library.written, library.empty
         if library.interceptor is not None:
             self.tracked, self.wants = library.interceptor.tracked, library.interceptor.wants

@@ -1,0 +1,61 @@
+"""JAX's arrays and devices, in blasplan's terms."""
+
+from typing import Any
+
+import jax
+
+import blasplan as bp
+from blasplan.core.dtypes import BY_NAME
+from blasplan.core.limits import ALIGNMENT
+from blasplan.core.views import Shape, contiguous_strides
+from blasplan.operands.libraries import HOST, device_index
+
+
+def _ordinal(device: Any) -> int:
+    if device.platform == "cpu":
+        return HOST
+    if device.platform != "gpu":
+        raise bp.UnsupportedError(
+            bp.Refusal.DEVICE, f"an array is on {device}; put it on the CPU or an NVIDIA GPU"
+        )
+    return int(device.local_hardware_id)
+
+
+def first_device(platform: str) -> int:
+    """Where to plan a program for one of XLA's platforms."""
+    return HOST if platform == "cpu" else _ordinal(jax.local_devices(backend=platform)[0])
+
+
+def view(x: Any) -> bp.ArrayView:
+    """XLA lays an array out as a call asks, and a traced one has no device yet."""
+    device = None
+    if not isinstance(x, jax.core.Tracer):
+        device = min(map(_ordinal, x.sharding.addressable_devices))
+    if not all(isinstance(extent, int) for extent in x.shape):
+        raise bp.UnsupportedError(
+            bp.Refusal.SHAPE, f"an array has the symbolic shape {x.shape}; give it fixed extents"
+        )
+    name = "cpu" if device == HOST else device
+    return bp.ArrayView(ALIGNMENT, x.shape, contiguous_strides(x.shape), x.dtype, name)
+
+
+def move(x: Any, device: Any, non_blocking: bool) -> Any:
+    if isinstance(device, str | int):
+        ordinal = device_index(device)
+        found = jax.local_devices(backend="cpu" if ordinal == HOST else "cuda")
+        if not (found := [each for each in found if _ordinal(each) == ordinal]):
+            raise ValueError(f"device is {device!r}, which is not one of JAX's")
+        device = found[0]
+    return jax.device_put(x, device)
+
+
+def new_type(shape: Shape, dtype: str, inputs: Any) -> Any:
+    """The abstract value of a result, given those of the call's inputs."""
+    wanted = BY_NAME[dtype].numpy
+    if jax.dtypes.canonicalize_dtype(wanted) != wanted:
+        raise bp.UnsupportedError(
+            bp.Refusal.DTYPE, f"JAX has no {dtype} for the result; switch jax_enable_x64 on"
+        )
+    first = inputs[0]  # XLA gathers the arrays of a call that it cannot partition
+    whole = first.sharding.update(spec=jax.P())
+    return first.update(shape=shape, dtype=wanted, weak_type=False, sharding=whole)

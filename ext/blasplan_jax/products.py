@@ -1,0 +1,99 @@
+"""The primitive `blasplan_matmul`. It is planned when XLA's program is built for a platform."""
+
+from typing import Any
+
+import jax
+
+import blasplan as bp
+from blasplan.plan.compiled import Compiled, compile_default, compile_problem
+from blasplan.plan.tuning.store import compile_best
+from blasplan.planner.planning import Choice
+from blasplan.problem.matching import is_served_by
+from blasplan.problem.problem import Problem
+from blasplan.problem.roles import INDICES, SCALARS
+from blasplan.steps.gemm import Algorithm
+from blasplan.steps.schedule import Leg
+
+from . import custom_calls
+from .arrays import new_type
+from .calls import Form, aux_type, problem_from, problem_of, split
+from .custom_calls import Job, Specs, bind, buffer_of
+
+_BAD_VALUE = "blasplan: ValueError: "
+
+
+def _result_types(*inputs: Any, form: Form) -> list[Any]:
+    problem = problem_of(form, inputs)
+    types = [(problem.out.shape, problem.out.dtype.name), *[aux_type(problem)] * form.keeps_aux]
+    return [new_type(shape, dtype, inputs) for shape, dtype in types]
+
+
+def _compiled(problem: Problem, choice: Choice | None) -> Compiled:
+    if choice is None:
+        return compile_best(problem)
+    try:
+        return compile_problem(problem, choice)
+    except bp.UnsupportedError:  # this device, or this cuBLASLt, cannot do it the same way
+        return compile_default(problem)
+
+
+def _make(details: Any, specs: Specs) -> Compiled:
+    data, (strategy, variant, algorithms, route, workspaces) = details
+    algorithms = tuple(None if x is None else Algorithm(*x) for x in algorithms)
+    choice = Choice(strategy, variant, algorithms, tuple(Leg(*x) for x in route), workspaces)
+    return _compiled(problem_from(data, specs), choice)
+
+
+def _lower(ctx: Any, *operands: Any, device: int, form: Form) -> Any:
+    slots = (*form.slots, "out", *["aux"] * form.keeps_aux)
+    buffers = list(map(buffer_of, slots, (*ctx.avals_in, *ctx.avals_out)))
+    sources = list(operands)
+    for i, slot in enumerate(form.slots):
+        # A plan was made for C order, and packed values must stay in it.
+        if slot in ("a", "b") and form.choice is None and slot not in dict(form.storage):
+            sources[i], buffers[i] = custom_calls.untransposed(operands[i], buffers[i])
+    data = form.plain_data()
+    problem = problem_from(data, custom_calls.specs_of(buffers, device))
+    scalars = [dict(form.scalars).get(name, 1) for name in SCALARS]
+    job = Job("matmul", (data, _compiled(problem, form.choice).choice), scalars)
+    return custom_calls.emit(ctx, sources, job, buffers, device)
+
+
+primitive = custom_calls.define("blasplan_matmul", _result_types, _lower)
+custom_calls.register_maker("matmul", _make)
+
+
+def multiply(a: Any, b: Any, **arguments: Any) -> Any:
+    """`matmul`, for arguments that are known to be well formed."""
+    form, arrays = split(a, b, arguments)
+    return bind(primitive, *arrays, form=form)[0]
+
+
+def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -> Any:
+    if plan is not None:
+        arguments = plan.options | {name: x for name, x in arguments.items() if x is not None}
+    form, arrays = split(a, b, arguments)
+    if not all(isinstance(x, jax.Array) for x in arrays):
+        raise TypeError("a Spec has no elements, so it can only be used for planning")
+    problem = problem_of(form, arrays)
+    if plan is not None and is_served_by(problem, plan._compiled.problem):
+        form = form._replace(choice=plan._compiled.choice)
+    if any(name in form.slots for name in INDICES):
+        return _with_indices(form, arrays)
+    return bind(primitive, *arrays, form=form)[0]
+
+
+def _with_indices(form: Form, arrays: list[Any]) -> Any:
+    """The host checks them as it runs. An eager call waits for that, to raise as NumPy's does."""
+    try:
+        (result,) = bind(primitive, *arrays, form=form)
+        if (
+            not isinstance(result, jax.core.Tracer)
+            and next(iter(result.devices())).platform == "cpu"
+        ):
+            result.block_until_ready()
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if _BAD_VALUE not in str(error):
+            raise
+        raise ValueError(str(error).partition(_BAD_VALUE)[2]) from None
+    return result
