@@ -18,6 +18,7 @@ from .formula import Formula, applied, array_text, product_text, sweep_text, swe
 from .gemm import Gemm
 from .indices import Check, Gather
 from .ordered import Ordered
+from .rows import AddRows, Weigh
 from .tiled import Tiled
 
 _PER_TERM = 0.1  # microseconds that a thread of the small kernel waits for memory
@@ -28,7 +29,8 @@ _LOOP_CALL = 4.0  # microseconds by which the host falls behind on each call of 
 class Pass(NamedTuple):
     """One strided sweep over memory. `x` is the view "x" summed over the last axis of `shape`.
 
-    Without that view `x` is `fill`, and outside `valid` it is zero.
+    Without that view `x` is `fill`, and outside `valid` it is zero. With "up_out" it takes `x`
+    back through a gate, whose halves were "aux" and "up", into "out" and that view.
     """
 
     purpose: str
@@ -168,6 +170,8 @@ Step = (
     | Dense
     | Ordered
     | Gather
+    | AddRows
+    | Weigh
     | Check
     | Table
     | Gemm

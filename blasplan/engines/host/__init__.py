@@ -20,12 +20,13 @@ from ...steps.dense import Dense
 from ...steps.gemm import Algorithm, Gemm, Kernel
 from ...steps.indices import Check, Gather
 from ...steps.ordered import Ordered
+from ...steps.rows import AddRows, Weigh
 from ...steps.schedule import Schedule
 from ...steps.steps import Loop, Pass, Quantize, Small, Step, Table
 from ...steps.tiled import Tiled
 from .. import rules
 from ..interface import Bench, Bytes, Make
-from . import decoding, gemm, indices, kernels, ordered
+from . import decoding, gemm, indices, kernels, ordered, rows
 from .memory import Memory, raw_bytes
 
 
@@ -51,6 +52,8 @@ _RUNNERS: dict[type, Callable[[Any, Memory], None]] = {
     Dense: ordered.run_ordered,
     Ordered: ordered.run_ordered,
     Gather: indices.run_gather,
+    AddRows: rows.run_add_rows,
+    Weigh: rows.run_weigh,
     Check: indices.run_check,
     Table: kernels.run_table,
 }

@@ -55,6 +55,19 @@ def _activate(y: Array, shape: Shape, views: Views, formula: Formula, memory: Me
     return np.asarray(np.maximum(y, 0) if name == "relu" else y * _GATES[name][0](y))
 
 
+def ungate(y: Array, shape: Shape, views: Views, formula: Formula, memory: Memory) -> None:
+    """Store the gradients of both halves of a gate, given `y`, that of its result."""
+    x, up = (memory.load(views[role], shape, formula.math) for role in ("aux", "up"))
+    if formula.activation == "relu":
+        through, activated = np.where(x <= 0, 0, y * up), np.maximum(x, 0)
+    else:
+        gate_of, slope_of = _GATES[formula.activation or ""]
+        gate = gate_of(x)
+        through, activated = y * up * (gate + x * slope_of(x, gate)), x * gate
+    memory.store(views["out"], shape, through)
+    memory.store(views["up_out"], shape, y * activated)
+
+
 def scalar(name: str, shape: Shape, views: Views, dtype: DType, memory: Memory) -> Array:
     """The view of this name, or else the host's scalar."""
     if name in views:

@@ -11,7 +11,7 @@ from ...steps.formula import Formula
 from ...steps.quantization import scale_rule
 from ...steps.steps import Pass, Quantize, Small, Table
 from . import scales
-from .epilogue import finish
+from .epilogue import finish, ungate
 from .memory import Array, Memory
 from .pieces import Piece, pieces
 
@@ -55,7 +55,7 @@ def run_pass(step: Pass, memory: Memory) -> None:
                 inside[...] = memory.load(source, inside.shape, wide)
         else:
             x = memory.load(source, shape, wide)
-        finish(x, shape, views, step.formula, memory)
+        (ungate if "up_out" in views else finish)(x, shape, views, step.formula, memory)
 
 
 def run_small(step: Small, memory: Memory) -> None:

@@ -19,7 +19,7 @@ Constants = dict[str, Value]
 _ROLES = (
     "x", "a", "b", "out", "c", "bias", "aux", "alpha", "beta", "out_scale", "amax",
     "a_scale", "a_global", "b_scale", "b_global", "scale", "peak", "global", "codes", "zero",
-    "up", "offsets", "a_index", "b_index", "weight",
+    "up", "up_out", "dots", "offsets", "a_index", "b_index", "weight",
 )  # fmt: skip
 
 

@@ -11,6 +11,7 @@ from .....steps.decoding import Decode
 from .....steps.dense import Dense
 from .....steps.indices import Gather
 from .....steps.ordered import Ordered
+from .....steps.rows import AddRows, Weigh
 from .....steps.steps import Pass, Quantize, Small, Step, Table
 from .....steps.tiled import Tiled
 from ..source import Launch
@@ -20,6 +21,7 @@ from .gather import for_gather
 from .ordered import for_ordered
 from .passes import for_pass
 from .quantize import for_quantize
+from .rows import for_add_rows, for_weigh
 from .small import for_small
 from .table import for_table
 from .tiled import for_tiled
@@ -33,6 +35,8 @@ GEOMETRIES: dict[type, Callable[[Any], Launch]] = {
     Dense: for_dense,
     Ordered: for_ordered,
     Gather: for_gather,
+    AddRows: for_add_rows,
+    Weigh: for_weigh,
     Table: for_table,
 }
 

@@ -1,5 +1,22 @@
 // One sweep over strided memory. Each thread takes V elements of a row. Extents are arguments.
 
+// The gradients of both halves of a gate, from that of its result.
+template <class W> void ungate(W (&y)[V], const Args &args, const Place &at) {
+    W saved[V], up[V];
+    load<AUX>(saved, args, at), load<UP>(up, args, at);
+#pragma unroll
+    for (int j = 0; j < V; ++j) {
+        const W x = saved[j], through = y[j] * up[j];
+        if constexpr (ACTIVATION == RELU) {
+            up[j] = y[j] * (x < 0 ? W(0) : x), y[j] = x <= 0 ? W(0) : through;
+        } else {
+            W slope, g = gate(x, slope);
+            up[j] = y[j] * (x * g), y[j] = through * (g + x * slope);
+        }
+    }
+    store<OUT>(y, args, at), store<UP_OUT>(up, args, at);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
     blasplan_pass(const __grid_constant__ Args args) {
     wait_for_turn();
@@ -35,7 +52,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             }
             load<X>(y, args, source);
         }
-        finish(y, args, at, peak);
+        if constexpr (UP_OUT::present) ungate(y, args, at);
+        else finish(y, args, at, peak);
     }
     peak.close();
 }

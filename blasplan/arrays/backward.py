@@ -1,0 +1,126 @@
+"""The sweeps that lie between the products of a backward pass. Each is one launch.
+
+They are for the extensions, which pass arrays that fit each other, and take no gradient of them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..core.dtypes import U8
+from ..core.views import Layout, Shape, View, contiguous_strides
+from ..engines import engine_for
+from ..planner.lowering import view_of
+from ..planner.planning import Choice, picking
+from ..runtime import _call
+from ..runtime._call import Routine
+from ..runtime._table import Table
+from ..steps import passes
+from ..steps.formula import Formula
+from ..steps.indices import Gather
+from ..steps.rows import AddRows, Weigh
+from ..steps.schedule import Builder
+from ..steps.steps import Step
+
+Arrays = dict[str, Layout]
+Make = Callable[[Arrays, Any], tuple[Shape, Step]]  # the result's shape, and what fills it
+
+_routines: Table[Routine] = Table(512)
+
+
+def _run(make: Make, activation: str | None, a: Any, b: Any, /, **arrays: Any) -> Any:
+    """The arrays travel under the names of a product's, so that the hot path can read them."""
+    call = _call.read(a, b, arrays)
+    key = make, activation, call.key()
+    if (entry := _routines.get(key)) is None:
+        reading = call.reading()
+        shape, step = make(reading.arrays, activation)
+        engine = engine_for(reading.device)
+        with engine.planning():
+            builder = Builder(picking(engine, Choice()), None)
+            builder.add(*[step] * (0 not in shape))
+            program = engine.load(builder.finish())
+        entry = _routines.add(key, Routine(program, shape, reading.arrays["a"].dtype.name, 0))
+    return call.run(entry.value)
+
+
+def _view(arrays: Arrays, slot: str) -> View:
+    return view_of(slot, arrays[slot])
+
+
+def _column(arrays: Arrays, slot: str) -> View:
+    return _view(arrays, slot).restride((arrays[slot].strides[0], 0))
+
+
+def _result(arrays: Arrays, shape: Shape) -> View:
+    return View("out", arrays["a"].dtype, contiguous_strides(shape))
+
+
+def _ungate(arrays: Arrays, activation: str) -> tuple[Shape, Step]:
+    half, whole = arrays["a"].shape, arrays["b"].shape
+    z, out = _view(arrays, "b"), _result(arrays, whole)
+    views = {"x": _view(arrays, "a"), "aux": z, "out": out}
+    views |= {"up": z.skip(-1, half[-1]), "up_out": out.skip(-1, half[-1])}
+    formula = Formula(passes.math_type(z.dtype, out.dtype), activation=activation, gradient=True)
+    return whole, passes.sweep("ungate", half, views, formula)
+
+
+def before_gate(grad: Any, z: Any, activation: str) -> Any:
+    """The gradient of `z`, given that of `activation(z[..., :N]) * z[..., N:]`."""
+    return _run(_ungate, activation, grad, z)
+
+
+def _scale(arrays: Arrays, _: None) -> tuple[Shape, Step]:
+    shape, alpha = arrays["a"].shape, _view(arrays, "b")
+    alpha = alpha.restride((0,) * (len(shape) - len(alpha.strides)) + alpha.strides)
+    views = {"x": _view(arrays, "a"), "alpha": alpha, "out": _result(arrays, shape)}
+    formula = Formula(passes.math_type(alpha.dtype, arrays["a"].dtype))
+    return shape, passes.sweep("scale", shape, views, formula)
+
+
+def scaled(x: Any, alpha: Any) -> Any:
+    """`x` times an array that broadcasts to it, in the type of `x`."""
+    return _run(_scale, None, x, alpha)
+
+
+def _weigh(arrays: Arrays, _: None) -> tuple[Shape, Step]:
+    slots = {"x": "a", "a": "b", "alpha": "c", "out": "out", "aux": "aux", "dots": "a_sum"}
+    views = {role: _view(arrays, slot) for role, slot in slots.items() if slot in arrays}
+    if ends := arrays.get("offsets"):
+        views["offsets"] = _view(arrays, "offsets").skip(0, ends.shape[0] - 1).restride((0, 0))
+    return arrays["a"].shape, Weigh(arrays["a"].shape, views)
+
+
+def weigh(grad: Any, rows: Any, alpha: Any, offsets: Any, dots: Any, weighted: Any) -> None:
+    """Multiply each row of `grad` by its `alpha` in place, and of `rows` into `weighted`.
+
+    The column `dots` receives the products of their rows from before that. Past the last of
+    `offsets` all is zero. That and `weighted` may be None, and no array may be empty.
+    """
+    _run(_weigh, None, grad, rows, c=alpha, offsets=offsets, out=grad, a_sum=dots, aux=weighted)
+
+
+def _gather(arrays: Arrays, _: None) -> tuple[Shape, Step]:
+    count, columns = arrays["a"].shape
+    shape = arrays["a_index"].shape[0], columns
+    views = {"x": _view(arrays, "a"), "out": _result(arrays, shape)}
+    if arrays["a"].dtype.bits == 8 and not arrays["a"].neg:  # every bit pattern must survive
+        views = {role: view._replace(dtype=U8) for role, view in views.items()}
+    return shape, Gather(shape, views | {"a_index": _column(arrays, "a_index")}, count)
+
+
+def gather_rows(x: Any, index: Any) -> Any:
+    """`x[index]`, of an `x` with rows, and zeros for an index that names none."""
+    return _run(_gather, None, x, x, a_index=index)
+
+
+def _add(arrays: Arrays, _: None) -> tuple[Shape, Step]:
+    terms, columns = arrays["a"].shape
+    shape = arrays["offsets"].shape[0] - 1, columns
+    views = {"x": _view(arrays, "a"), "out": _result(arrays, shape)}
+    views |= {slot: _column(arrays, slot) for slot in ("a_index", "offsets")}
+    return shape, AddRows(shape, views, terms)
+
+
+def add_rows(x: Any, order: Any, bounds: Any) -> Any:
+    """Row r is the sum of `x[order[bounds[r] : bounds[r + 1]]]`, of an `x` with rows."""
+    return _run(_add, None, x, x, a_index=order, offsets=bounds)
