@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
+from ..core import log
 from ..core.errors import Refusal, UnsupportedError
 from ..engines import default_device
 from ..operands.libraries import ANY_DEVICE
@@ -15,6 +16,7 @@ from ..runtime._router import Router
 from ..runtime._table import Entry, Series, Table, tier_of_next
 from . import binding
 from .compiled import Compiled, family_model
+from .explain import summary
 from .tuning.store import compile_best, tuned_shapes
 
 T = TypeVar("T", bound=Hashable)
@@ -76,7 +78,11 @@ class PlanCache:
         entry: Any = self._table.get(task)
         if entry is None:
             self._table.misses += 1
+            start = log.clock()
             entry = self._table.add(task, make(task))
+            log.report(
+                start, "planned a contraction into %s%s", entry.value.dtype, entry.value.shape
+            )
         if signature is not None:
             self._table.link(signature, entry)
         return entry.value  # type: ignore[no-any-return]
@@ -91,10 +97,12 @@ class PlanCache:
         """The routine from a new binder, which then serves the rest of the family."""
         if call.has_spec or not (varying := lengths(problem)):
             return None
+        start = log.clock()
         binder = binding.record(call, varying, tuned_shapes(problem))
         if binder is None or (routine := binder.bind(call)) is None:
             return None
         self._table.add_binder(call.family_key(), binder, self._series_of(problem, varying))
+        log.report(start, "planned %s, and the lengths near it,", summary(problem))
         return routine
 
     def _add(self, problem: Problem, value: _Held) -> "Entry[_Held]":
@@ -138,10 +146,13 @@ class PlanCache:
 
 
 def _planned(problem: Problem) -> Compiled | _Refused:
+    start = log.clock()
     try:
-        return compile_best(problem)
+        compiled = compile_best(problem)
     except UnsupportedError as error:
         return _Refused(error.reason, str(error))
+    log.report(start, "planned %s as %r", summary(problem), compiled.strategy)
+    return compiled
 
 
 CACHE = PlanCache()

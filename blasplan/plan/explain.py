@@ -1,8 +1,11 @@
 """A plan in words, and as plain data."""
 
+import contextlib
 from collections.abc import Hashable
 from types import SimpleNamespace
 
+from ..core.dtypes import C64, F32
+from ..core.errors import UnsupportedError
 from ..core.views import extents_text
 from ..engines import engine_for
 from ..operands.libraries import device_name
@@ -11,6 +14,9 @@ from ..steps.cost import Machine
 from ..steps.schedule import Schedule
 from ..steps.steps import Step, time_of, walk
 from .compiled import Compiled
+from .estimates import estimate
+
+_MUCH_FASTER = 2
 
 
 def _operand(x: Operand) -> str:
@@ -39,8 +45,24 @@ def fingerprint(schedule: Schedule) -> Hashable:
     return *_lines(schedule), schedule.algorithms
 
 
+def _hints(problem: Problem, time: float, machine: Machine) -> list[str]:
+    options = problem.options
+    if problem.a.dtype in (F32, C64) and options.compute == "f32" and machine.capability >= (8, 0):
+        with contextlib.suppress(UnsupportedError):
+            other = estimate(problem._replace(options=options._replace(compute="tf32")), machine)
+            if time > _MUCH_FASTER * other:
+                return [
+                    f'hint: compute="tf32" would take about {other:.0f} us, and round the '
+                    "operands to 11 significant bits"
+                ]
+    return []
+
+
 def explain(compiled: Compiled) -> str:
-    lines = schedule_lines(compiled.schedule, engine_for(compiled.problem.device).machine)
+    schedule, machine = compiled.schedule, engine_for(compiled.problem.device).machine
+    lines = schedule_lines(schedule, machine)
+    if machine.is_gpu:
+        lines += _hints(compiled.problem, time_of(schedule.steps, machine), machine)
     return "\n".join([summary(compiled.problem), f"strategy: {compiled.strategy}", *lines])
 
 

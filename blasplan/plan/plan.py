@@ -47,6 +47,8 @@ class Plan:
             for name, layout in problem.arrays
             if has_out or name != "out"
         }
+        operands = {"a": problem.a, "b": problem.b}
+        self._packed = {name: (x.scheme, x.dtype.name) for name, x in operands.items() if x.scheme}
         self._routines: Table[Compiled] = Table(_MAX_ROUTINES)
         self._router = Router(self._routines, Plan._route, trans, problem.options, scalars)
 

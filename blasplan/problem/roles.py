@@ -68,8 +68,8 @@ OPERANDS, SCALARS, SUMS, INDICES = (
 )
 # Every array of a call has a slot, by which steps name it. A quantized operand fills up to
 # four: its own with the values, and one for each other part.
-_PARTS = "", "_scales", "_global", "_zeros"
-_OWNERS = {f"{name}{part}": name for part in _PARTS for name in OPERANDS}
+PARTS = "", "_scales", "_global", "_zeros"
+_OWNERS = {f"{name}{part}": name for part in PARTS for name in OPERANDS}
 SLOTS = tuple(_OWNERS | ROLES)
 
 _FORWARD = frozenset(slot for slot in SLOTS if ROLES[_OWNERS.get(slot, slot)].is_written)

@@ -12,6 +12,8 @@ from ._binding cimport Binder
 
 from collections import OrderedDict
 
+from ..core import log
+
 cdef enum:
     MAX_KEYS = 17  # of one entry: its problem, and orders of keywords, kinds of scalar and so on
     MAX_BINDERS = 32  # of one family: alignments, strides, and lengths that are planned otherwise
@@ -85,7 +87,8 @@ cdef class Table:
             return entry
         entry = Entry.__new__(Entry)
         entry.value, entry.keys = value, ()
-        self._trim(self.maxsize - 1)
+        if 0 < self.maxsize <= len(self):
+            self._evict(self.maxsize - 1)
         if self.maxsize:
             self._queues[tier][entry] = None
             entry.is_held, entry.tier = True, tier
@@ -128,6 +131,11 @@ cdef class Table:
             self._drop(next(iter(queues[len(queues) - 1])))
         return 0
 
+    def _evict(self, Py_ssize_t size):
+        start, count = log.clock(), len(self) - size
+        self._trim(size)
+        log.report(start, "evicted %d of %d plans from a full cache", count, count + size)
+
     def drop_where(self, predicate):
         """Drop every binder, and the entries whose value meets `predicate`."""
         self._binders = OrderedDict()
@@ -142,4 +150,6 @@ cdef class Table:
 
     def resize(self, Py_ssize_t maxsize):
         self.maxsize = maxsize
+        if len(self) > maxsize:
+            self._evict(maxsize)
         self._trim(maxsize)

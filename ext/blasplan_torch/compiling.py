@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 import blasplan as bp
-from blasplan.problem.roles import INDICES
+from blasplan.problem.roles import INDICES, PARTS
 
-from . import irregular_ops, ops, packed, packed_ops
+from . import native, operators, packed
 from .activations import registered_name
 from .arguments import (
     ADDENDS,
@@ -27,6 +27,7 @@ from .arguments import (
     oriented,
     peel,
 )
+from .dtypes import NAMES
 from .ops import dtype_name, takes
 from .subclasses import is_ordinary
 
@@ -74,7 +75,7 @@ def _is_quantized(cls: type) -> bool:
 
 @torch.compiler.disable(  # type: ignore[untyped-decorator]
     reason="only a product of tensors or Quantized with c, bias, alpha, beta, offsets, a_index and "
-    "a plain out is an operator, and a plan's must be plain and as planned"
+    "a plain out is an operator, and a plan's must be as planned"
 )
 def outside_the_graph(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     # A NumPy scalar that has been through a graph comes out of it as an array.
@@ -91,9 +92,15 @@ def _is_numpy_scalar(x: Any) -> bool:
 def _is_as_planned(plan: bp.Plan, arguments: dict[str, Any]) -> bool:
     """Strides are left out, because in a graph the compiler chooses them."""
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+    for name, (scheme, dtype) in plan._packed.items():
+        x = arguments[name]
+        if not (isinstance(x, packed.PackedOperand) and x.is_stored_as(scheme, dtype)):
+            return False
+        parts = zip(PARTS, x.arrays, strict=True)
+        tensors |= {name + part: array for part, array in parts if array is not None}
     for name, (shape, dtype) in plan.arrays.items():
         x = tensors.pop(name, None)
-        if x is None or tuple(x.shape) != shape or x.dtype != getattr(torch, dtype):
+        if x is None or tuple(x.shape) != shape or NAMES[x.dtype] != dtype:
             return False
     options = [name for name in (*OPTIONS, *FLAGS) if arguments.get(name) is not None]
     return not options and list(tensors) in ([], ["out"])
@@ -104,9 +111,8 @@ def _call_operator(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | No
     given = completed(arguments, plan)
     (flag_a, left), (flag_b, right) = peel(a, _unwrap), peel(b, _unwrap)
     out = given.get("out")
-    if plan is None:  # a plan does not say what its schemes are
-        left = packed.from_traced(left, flag_a) if _is_quantized(type(left)) else left
-        right = packed.from_traced(right, flag_b) if _is_quantized(type(right)) else right
+    left = packed.from_traced(left, flag_a) if _is_quantized(type(left)) else left
+    right = packed.from_traced(right, flag_b) if _is_quantized(type(right)) else right
     frozen = packed.arrays_in(left, right)
     arrays = [x for x in (left, right) if not isinstance(x, packed.PackedOperand)]
     arrays += [*frozen, *[given[name] for name in (*ADDENDS, *INDICES, "out") if name in given]]
@@ -133,8 +139,9 @@ def _call_operator(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | No
         given = {"out_dtype": out.dtype, **given}
     if not takes(left, right, given):
         return None
-    operator = irregular_ops if irregular else packed_ops if frozen else ops
-    result = operator.call_matmul(left, right, given, needs_grad)
+    if plan is None and out is None and native.suits_compiler(left, right, given):
+        return native.product(left, right, given)
+    result = operators.call_matmul(left, right, given, needs_grad)
     if out is None:
         return result
     return out.copy_(result) if (result.shape, result.dtype) == (out.shape, out.dtype) else None

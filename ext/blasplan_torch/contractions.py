@@ -1,5 +1,6 @@
 """`einsum` under autograd, autocast and the compiler. Each stage is one node, or one operator."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from blasplan.contractions.stages import Request, Stage, through
 from blasplan.contractions.subscripts import Contraction, written
 from blasplan.core.dtypes import DType, as_dtype
 
+from . import profiling
 from .arguments import _autocast, needs_gradient
 from .bypass import bypass
 from .dtypes import BY_NAME, NAMES
@@ -184,6 +186,9 @@ def _differentiable(request: Request, operands: Sequence[Tensor]) -> Tensor:
 
 def intercept(request: Request, operands: Sequence[Tensor], arguments: dict[str, Any]) -> Any:
     """The types of a plan are fixed, and so are those of `out`, so autocast leaves those alone."""
+    if not torch.compiler.is_compiling() and profiling.is_due():
+        again = functools.partial(calls.contract, request, operands, arguments)
+        return profiling.labelled("einsum", ", ", operands, again)
     if not (request.planned or "out" in arguments):
         is_cast = torch.is_autocast_enabled(operands[0].device.type)
         operands = [_autocast(x, arguments.get("stream")) if is_cast else x for x in operands]

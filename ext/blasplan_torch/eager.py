@@ -1,31 +1,17 @@
-"""Calls that autograd, autocast or a tracer must know about, outside the compiler.
+"""Calls that autograd, autocast, a mode or a profiler must know about, outside the compiler."""
 
-They go around the operators, which would cost several times as much host time as the launch.
-"""
-
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 import blasplan as bp
 
-from . import (
-    gradients,
-    irregular_gradients,
-    irregular_ops,
-    ops,
-    packed,
-    packed_gradients,
-    packed_ops,
-    products,
-)
-from .activations import name_of
+from . import gradients, layers, nodes, operators, ops, packed, profiling, transforms
 from .arguments import (
-    ADDENDS,
-    OPTIONS,
     autocast,
     autocasts,
     completed,
@@ -37,53 +23,15 @@ from .arguments import (
     peel,
 )
 from .bypass import bypass, is_bypassed
-from .dtypes import result_dtype
+from .profiling import IS_UNDER_NSIGHT
 from .subclasses import BARE
 
 _is_grad_enabled, _is_jit_tracing = torch.is_grad_enabled, torch._C._is_tracing
 _is_autocast_enabled = torch._C._is_any_autocast_enabled
+_is_transformed = transforms.is_active
 _count_modes = torch._C._len_torch_dispatch_stack
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 _APPLY_HOOKS = bp.apply_operand.registry  # the default, and any that are registered
-_USUAL = frozenset({*ADDENDS, *OPTIONS})
-
-
-class BlasplanMatmul(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, c: Any, bias: Any, call: Any) -> Any:
-        """`c` and `bias` are here for autograd to see; the call's arguments hold them too.
-
-        Where there is an aux, it is a second output, so that a second derivative can reach it.
-        """
-        function, operands, arguments, given = call
-        if activation := given.get("activation"):
-            given["activation"] = activation = name_of(activation)
-        if products.needs_aux(activation):  # and so another plan than the caller's
-            aux = products.new_aux(a, b, result_dtype(a.dtype, b.dtype, given.get("out_dtype")))
-            out = bypass(bp.matmul, *operands, aux=aux, **given)
-            ctx.set_materialize_grads(False)
-            gradients.save(ctx, a, b, aux, given)
-            return out, aux
-        out = bypass(function, *operands, **arguments)
-        gradients.save(ctx, a, b, out if activation else None, given)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Any, grad_aux: Any = None) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors  # outside the bypass, as a checkpoint runs the model again here
-        if torch.is_grad_enabled() or torch.compiler.is_compiling():
-            return (*gradients.backward(ctx, saved, grad, grad_aux, ops), None)
-        return (*bypass(gradients.backward, ctx, saved, grad, grad_aux, products), None)
-
-
-# The Python around this only serves torch.func, and takes as long as a launch.
-_apply_directly: Any = super(torch.autograd.Function, BlasplanMatmul).apply
-
-
-def _apply(*inputs: Any) -> Any:
-    is_transformed = torch._C._are_functorch_transforms_active()
-    outputs = (BlasplanMatmul.apply if is_transformed else _apply_directly)(*inputs)
-    return outputs[0] if type(outputs) is tuple else outputs
 
 
 def _resolved(x: Any, name: str) -> Any:
@@ -108,8 +56,10 @@ def _tensors(*values: Any) -> list[Tensor]:
 
 def wants(tracked: bool) -> bool:
     """Whether a call has to leave the compiled path. Every call on tensors pays for this."""
+    if (profiler._is_profiler_enabled or IS_UNDER_NSIGHT) and profiling.is_due():
+        return True
     return (
-        (tracked and _is_grad_enabled())
+        (tracked and (_is_grad_enabled() or _is_transformed()))
         or _is_autocast_enabled()
         or forward_ad._current_level >= 0
         or _count_modes() > 0
@@ -148,26 +98,39 @@ def check(x: Tensor, function: str) -> None:
 
 
 def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -> Any:
+    if profiling.is_due():
+        again = functools.partial(bp.matmul if plan is None else plan, a, b, **arguments)
+        return profiling.labelled("matmul", " @ ", (a, b), again)
+    is_watched = (
+        _is_autocast_enabled()
+        or _count_modes()
+        or _is_jit_tracing()
+        or _is_transformed()
+        or forward_ad._current_level >= 0
+    )
+    # Otherwise only a gradient can be the reason for this call.
+    is_plain = not is_watched and plan is None and len(_APPLY_HOOKS) == 1
+    if is_plain and (result := layers.call(a, b, arguments)) is not None:
+        return result
+    return take_over(a, b, arguments, plan)
+
+
+def take_over(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -> Any:
     _refuse_tracing()
-    is_bare = plan is None and type(a) in BARE and type(b) in BARE and _USUAL.issuperset(arguments)
-    is_usual = not (_is_autocast_enabled() or _count_modes()) and forward_ad._current_level < 0
-    if is_bare and is_usual and len(_APPLY_HOOKS) == 1:
-        # Only a gradient can be the reason for this call, and nothing below would change it.
-        call = bp.matmul, (a, b), arguments, arguments
-        return _apply(a, b, arguments.get("c"), arguments.get("bias"), call)
     function: Callable[..., Any] = bp.matmul if plan is None else plan
     given = completed(arguments, plan)
     left, right = _resolved(a, "a"), _resolved(b, "b")
-    is_plain = isinstance(left, Tensor) and isinstance(right, Tensor)
-    if not is_plain:
+    if not (isinstance(left, Tensor) and isinstance(right, Tensor)):
         if not (_holds_tensors(left) and _holds_tensors(right)):
             return bypass(function, a, b, **arguments)  # which refuses a Spec
         if needs_gradient(*packed.arrays_in(left, right)):
-            packed_gradients.refuse()
-    if _is_autocast_enabled() and autocasts(left, given, plan):
+            gradients.refuse_packed()
+    if is_cast := _is_autocast_enabled() and autocasts(left, given, plan):
         a, b, arguments = left, right, given = autocast(left, right, given)
+    if _is_transformed():
+        return transforms.call_matmul(left, right, given, irregular_obstacles(given))
     hindrances = obstacles(given)
-    if irregular := hindrances and is_irregular(given):
+    if hindrances and is_irregular(given):
         hindrances = irregular_obstacles(given)
     if hindrances and needs_gradient(*_tensors(left, right, *given.values())):
         raise bp.UnsupportedError(
@@ -179,21 +142,15 @@ def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -
         raise bp.UnsupportedError(
             bp.Refusal.GRADIENT, "blasplan has no forward-mode gradients; use torch.matmul here"
         )
-    c, bias = given.get("c"), given.get("bias")
-    needs_grad = needs_gradient(left, right, c, bias)
-    if irregular:
-        needs_grad = needs_grad or needs_gradient(given.get("alpha"))
-    if _count_modes() and plan is None and not hindrances and _suits_operator(left, right, given):
-        # A mode sees only operators. Selective checkpointing can then keep the result.
-        operator = irregular_ops if irregular else ops if is_plain else packed_ops
-        return operator.call_matmul(left, right, given, needs_grad)
+    needs_grad = needs_gradient(left, right, given.get("c"), given.get("bias"), given.get("alpha"))
+    if _count_modes():  # a mode sees only operators; selective checkpointing can then keep results
+        if plan is None and not hindrances and _suits_operator(left, right, given):
+            return operators.call_matmul(left, right, given, needs_grad)
+        if bp.supported(a, b, **arguments if plan is None else given):
+            like = _tensors(left)[0].detach()
+            operators.count(like, operators.operations(left.shape, right.shape, given))
+    elif is_cast and needs_grad and (result := layers.call(a, b, arguments)) is not None:
+        return result
     if needs_grad:
-        apply = (
-            irregular_gradients.apply
-            if irregular
-            else _apply
-            if is_plain
-            else packed_gradients.apply
-        )
-        return apply(left, right, c, bias, (function, (a, b), arguments, given))
+        return nodes.apply(left, right, (function, (a, b), arguments, given))
     return bypass(function, a, b, **arguments)

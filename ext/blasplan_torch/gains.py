@@ -33,6 +33,7 @@ _OPERATION = 7.0  # one kernel of torch's, or one step of ours
 _PYTHON_NODE = 25.0  # what our autograd node takes beyond a native one
 _OPERATOR = 20.0  # what our operator takes in a compiled graph, beyond a call of cuBLAS
 _UNKNOWN_LENGTH = 1024  # stands for an extent that depends on data
+_UNKNOWN, _NONE, _GAIN = range(3)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _TYPES = (*_FLOATS, torch.complex64, torch.complex128)
 
@@ -150,6 +151,12 @@ def _times(
         return None
 
 
+def _judged(times: Times | None, is_compiled: bool, is_training: bool) -> int:
+    return (
+        _UNKNOWN if times is None else _GAIN if times.favour_us(is_compiled, is_training) else _NONE
+    )
+
+
 def _numbers(values: Any) -> Shape:
     """The compiler's symbols at their present values, without a guard on any."""
     hints = [x.node.hint if isinstance(x, torch.SymInt) else x for x in values]
@@ -180,7 +187,33 @@ def _(a: Tensor, b: Tensor, trans_b: bool, bias: Any, c: Any, *rest: Any) -> Ten
     terms = tuple([None if x is None else _numbers(x.shape) for x in (bias, c)])
     device = a.device.index if a.is_cuda else -1
     times = _times(device, dtype, left, right, trans_b, terms, *options)
-    return a.new_empty(int(times is not None and times.favour_us(True, is_training)))
+    return a.new_empty(_judged(times, True, is_training))
+
+
+def _expectation(
+    a: Tensor,
+    b: Tensor,
+    trans_b: bool = False,
+    bias: Tensor | None = None,
+    c: Tensor | None = None,
+    activation: str | None = None,
+    gated: bool = False,
+    compute: str | None = None,
+) -> int:
+    dtype = a.dtype
+    if torch.is_autocast_enabled("cuda") and torch.float64 not in (dtype, b.dtype):
+        dtype = torch.get_autocast_dtype("cuda") if dtype in _FLOATS else dtype
+    elif b.dtype is not dtype:
+        return _UNKNOWN
+    is_training = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
+    if torch.compiler.is_compiling():
+        bias, c = [None if x is None else x.detach() for x in (bias, c)]
+        options = activation, gated, compute, dtype, is_training
+        return int(_verdict(a.detach(), b.detach(), trans_b, bias, c, *options).shape[0])
+    left, right = (a.shape, a.stride()), (b.shape, b.stride())
+    terms = None if bias is None else bias.shape, None if c is None else c.shape
+    times = _times(a.get_device(), dtype, left, right, trans_b, terms, activation, gated, compute)
+    return _judged(times, False, is_training)
 
 
 def expects_gain(
@@ -202,17 +235,9 @@ def expects_gain(
     """
     if not isinstance(b, Tensor):
         return True
-    dtype = a.dtype
-    if torch.is_autocast_enabled("cuda") and torch.float64 not in (dtype, b.dtype):
-        dtype = torch.get_autocast_dtype("cuda") if dtype in _FLOATS else dtype
-    elif b.dtype is not dtype:
-        return False
-    is_training = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
-    if torch.compiler.is_compiling():
-        bias, c = [None if x is None else x.detach() for x in (bias, c)]
-        options = activation, gated, compute, dtype, is_training
-        return bool(_verdict(a.detach(), b.detach(), trans_b, bias, c, *options).shape[0])
-    left, right = (a.shape, a.stride()), (b.shape, b.stride())
-    terms = None if bias is None else bias.shape, None if c is None else c.shape
-    times = _times(a.get_device(), dtype, left, right, trans_b, terms, activation, gated, compute)
-    return times is not None and times.favour_us(False, is_training)
+    return _expectation(a, b, trans_b, bias, c, activation, gated, compute) == _GAIN
+
+
+def expects_no_gain(a: Tensor, b: Tensor, **epilogue: Any) -> bool:
+    """The opposite, but also no wherever the cost model has nothing to say."""
+    return _expectation(a, b, **epilogue) == _NONE

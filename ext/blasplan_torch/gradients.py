@@ -1,59 +1,100 @@
-"""The backward pass, for eager mode and for the operator `blasplan::matmul`.
+"""The backward pass of any product, for eager mode, the operators and `torch.func`.
 
-A small layer's step is bound by the host, so the usual product takes as few steps here as it can.
+The gradients of a ragged product's operands are ragged products with the same offsets, in the
+other two forms. So nothing here reads an index on the host. A quantized operand is frozen.
+
+`calls` is the module that multiplies: `products`, or `operators` or `transforms` where torch must
+see each step.
 """
 
 import math
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 import blasplan as bp
+from blasplan.arrays import backward as sweeps
+from blasplan.problem.irregular import ragged_axis
 
-from . import ops, products
-from .arguments import ADDENDS, OPTIONS
+from . import formulas, products
+from .arguments import ADDENDS
+from .packed import FIELDS, Operand, PackedOperand
+
+Gradients = tuple[Tensor | None, ...]  # of a, b, c, bias and alpha
 
 
-def save(ctx: Any, a: Any, b: Any, aux: Tensor | None, given: dict[str, Any]) -> None:
-    """Keep what `backward` needs of a call with the arguments `given`."""
-    kept: dict[str, Any] = {}
-    scalars = []
+class Form(NamedTuple):
+    """What a gradient must match. Autograd copies one that is not laid out as its tensor is."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_by_columns: bool = False
+
+
+def form_of(x: Operand) -> Form:
+    strides = x.stride() if isinstance(x, Tensor) else ()
+    return Form(tuple(x.shape), x.dtype, len(strides) > 1 and strides[-1] != 1 and strides[-2] == 1)
+
+
+def refuse_packed() -> NoReturn:
+    raise bp.UnsupportedError(
+        bp.Refusal.GRADIENT,
+        "a tensor of a quantized operand requires a gradient, but its values, scales and zero "
+        "points get none; detach the tensor, or use torch.no_grad()",
+    )
+
+
+def kept_of(a: Operand, b: Operand, given: dict[str, Any]) -> tuple[dict[str, Any], list[Tensor]]:
+    """A call's constants; and its tensors, which are saved so that torch notices a change."""
+    kept: dict[str, Any] = {"a": form_of(a), "b": form_of(b)}
+    for name, x in ("a", a), ("b", b):
+        if isinstance(x, PackedOperand):
+            given = given | {f"{name}.{part}": y for part, y in zip(FIELDS, x.fields, strict=True)}
+    tensors = []
     for name, value in given.items():
         if value is None:
             continue
         if name in ADDENDS:
-            kept[name] = value.shape, value.dtype
+            kept[name] = Form(value.shape, value.dtype)
         elif isinstance(value, Tensor):
-            kept[name] = ...  # among the saved tensors, so that torch notices a change
-            scalars.append(value)
+            kept[name] = ...
+            tensors.append(value)
         else:
             kept[name] = value
-    ctx.kept = kept
-    ctx.save_for_backward(a, b, aux, *scalars)
+    return kept, tensors
 
 
-def conjugate(scalar: Any) -> Any:
+def save(ctx: Any, a: Operand, b: Operand, aux: Tensor | None, given: dict[str, Any]) -> None:
+    """Each operand is kept only for the gradient of the other, or of alpha."""
+    needs_a, needs_b, _, _, needs_alpha, *_ = ctx.needs_input_grad
+    ctx.kept, tensors = kept_of(a, b, given)
+    left = a if isinstance(a, Tensor) and (needs_b or needs_alpha) else None
+    right = b if isinstance(b, Tensor) and (needs_a or needs_alpha) else None
+    ctx.save_for_backward(left, right, aux, *tensors)
+
+
+def _conjugate(scalar: Any) -> Any:
     return scalar.conj().reshape(()) if isinstance(scalar, Tensor) else scalar.conjugate()
 
 
-def cast(grad: Tensor, dtype: torch.dtype) -> Tensor:
+def _cast(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    if grad.dtype is dtype:
+        return grad
     return (grad.real if grad.is_complex() and not dtype.is_complex else grad).to(dtype)
 
 
-def of_term(grad: Tensor, form: tuple[torch.Size, torch.dtype], factor: Any = None) -> Tensor:
-    """The gradient of `c` or `bias`, which has this shape and dtype."""
-    total, dtype = grad.sum_to_size(form[0]), form[1]
-    if factor is not None:
-        total = total * conjugate(factor)
-    return (total.real if total.is_complex() and not dtype.is_complex else total).to(dtype)
+def of_term(grad: Tensor, form: Form, factor: Any = None) -> Tensor:
+    """The gradient of `c` or `bias`."""
+    total = grad if grad.shape == form.shape else grad.sum_to_size(form.shape)
+    return _cast(total if factor is None else total * _conjugate(factor), form.dtype)
 
 
-def _batch_into_k(x: Tensor, y: Tensor, batch: torch.Size) -> tuple[Tensor, Tensor]:
+def _batch_into_k(x: Tensor, y: Tensor, batch: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """Operands whose product is `x @ y` summed down to `batch`, which spares a large temporary."""
     rank = max(x.ndim, y.ndim) - 2
-    target = (1,) * (rank - len(batch)) + tuple(batch)
+    target = (1,) * (rank - len(batch)) + batch
     x, y = x[(None,) * (rank + 2 - x.ndim)], y[(None,) * (rank + 2 - y.ndim)]
     summed = [axis for axis in range(rank) if target[axis] == 1]
     kept = [axis for axis in range(rank) if axis not in summed]
@@ -67,143 +108,230 @@ def _batch_into_k(x: Tensor, y: Tensor, batch: torch.Size) -> tuple[Tensor, Tens
     return x, y
 
 
-def of_operand(
-    calls: ModuleType,
-    x: Tensor,
-    y: Tensor,
-    like: Tensor,
-    is_broadcast: bool,
-    options: dict[str, Any],
-    sum_shape: tuple[int, ...] | None = None,
-) -> tuple[Tensor, Any]:
-    """`x @ y` as the gradient of `like`; and given a shape for it, `y` summed over K."""
-    if is_broadcast:
-        x, y = _batch_into_k(x, y, like.shape[:-2])
-    # Autograd copies a gradient that is not laid out as its tensor is.
-    strides = like.stride()
-    if flipped := strides[-1] != 1 and strides[-2] == 1:
-        x, y = y.mT, x.mT
-    dtype, total = like.dtype, None
-    if sum_shape is not None:
-        out, total = calls.product_and_sum(
-            x, y, "a_sum" if flipped else "b_sum", sum_shape, **options
+def _as_matrix(x: Any, is_left: bool) -> Any:
+    """A vector on the left is a row, and one on the right a column."""
+    if len(x.shape) > 1:
+        return x
+    if isinstance(x, PackedOperand):
+        return x.as_row() if is_left else x.as_row().transposed()
+    return x[None] if is_left else x[:, None]
+
+
+def _adjoint(x: Operand) -> Operand:
+    return x.transposed() if isinstance(x, PackedOperand) else x.mH
+
+
+def _reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return x if x.shape == shape else x.reshape(shape)
+
+
+class _Backward:
+    """What follows from `grad`, the gradient of the pre-activation."""
+
+    def __init__(
+        self,
+        a: Any,
+        b: Any,
+        grad: Tensor,
+        kept: dict[str, Any],
+        needs: tuple[bool, ...],
+        calls: ModuleType,
+    ) -> None:
+        self.kept, self.calls, self.grad, self.needs = kept, calls, grad, needs
+        self.a, self.b = (
+            PackedOperand(*[kept.get(f"{name}.{part}") for part in FIELDS])  # type: ignore[arg-type]
+            if f"{name}.values" in kept
+            else x
+            for name, x in (("a", a), ("b", b))
         )
-    elif x.dtype is y.dtype is dtype and dtype.itemsize > 1:
-        out = calls.product(x, y, **options)
-    else:  # the forward product's compute mode may not suit these types
-        stored = (y if y.is_complex() else x).dtype if x.is_complex() or y.is_complex() else dtype
-        out = cast(calls.product(x, y, **options | {"compute": None}, out_dtype=stored), dtype)
-    if flipped:
-        out = out.mT
-    return out.reshape(like.shape) if is_broadcast else out, total
+        self.options = {x: kept[x] for x in ("offsets", "compute", "max_workspace") if x in kept}
+        # An alpha with axes or with a gradient weighs the terms. Any other goes into the products.
+        alpha, self.index = kept.get("alpha"), kept.get("a_index")
+        self.weights: Any = (
+            alpha if isinstance(alpha, Tensor) and (alpha.ndim or needs[4]) else None
+        )
+        if alpha is not None and self.weights is None:
+            self.options["alpha"] = _conjugate(alpha)
+            self.options |= {"by_value": True} if kept.get("by_value") else {}
+        left, right = kept["a"].shape, kept["b"].shape
+        self.axis = ragged_axis(left, right) if "offsets" in kept else None
+        self.vectors = len(left) == 1, len(right) == 1
+        self.is_swept = calls is products and grad.is_floating_point() and grad.numel() > 0
+        self._rows: Any = None
+
+    def in_groups(self, x: Tensor) -> Tensor:
+        """With zeros in the rows or columns past the last end, which nothing depends on."""
+        if self.axis in (None, "K"):
+            return x
+        offsets = self.kept["offsets"]
+        positions = torch.arange(x.shape[self.axis == "N"], device=x.device)
+        is_owned = positions < (offsets.amax() if offsets.shape[0] else 0)
+        return torch.where(is_owned[:, None] if self.axis == "M" else is_owned, x, 0)
+
+    @property
+    def rows(self) -> Any:
+        """`a[a_index]`, of a plain `a`."""
+        if self._rows is None:
+            self._rows = (
+                self.a if self.index is None else self.calls.gather_rows(self.a, self.index)
+            )
+        return self._rows
+
+    def weighted(self, x: Tensor) -> Any:
+        if (weights := self.weights) is None:
+            return x
+        weights = weights.reshape(()) if weights.ndim > x.ndim else weights
+        if self.is_swept:
+            return sweeps.scaled(x, weights)
+        return (x * (weights.to(x.dtype) if weights.itemsize == 1 else weights.conj())).to(x.dtype)
+
+    def _product(self, x: Any, y: Any, form: Form, batch: tuple[int, ...]) -> Tensor:
+        """`x @ y`, which has this batch, as the gradient of matrices of this form."""
+        options, (shape, dtype, is_by_columns) = self.options, form
+        is_summed = self.axis is None and batch != shape[:-2]
+        if is_plain := isinstance(x, Tensor) and isinstance(y, Tensor):
+            x, y = _batch_into_k(x, y, shape[:-2]) if is_summed else (x, y)
+            x, y = (y.mT, x.mT) if is_by_columns else (x, y)
+        types = [z.dtype for z in (x, y) if isinstance(z, Tensor)]
+        if any(t is not dtype for t in types) or dtype.itemsize == 1:
+            options = options | {"compute": None}  # the forward product's may not suit these types
+        stored = next((t for t in types[::-1] if t.is_complex), dtype)
+        if is_summed and not is_plain and stored.itemsize < 4:  # no term is rounded to 16 bits
+            stored = torch.float32
+        out = self.calls.product(x, y, **options, out_dtype=stored)
+        if not is_plain:
+            return _cast(out.sum_to_size(shape), dtype)
+        return _reshaped(_cast(out.mT if is_by_columns else out, dtype), shape)
+
+    def _as_matrices(self, grad: Tensor) -> Tensor:
+        grad = grad[..., None] if self.vectors[1] else grad
+        return grad[..., None, :] if self.vectors[0] else grad
+
+    def of_rows(self, grad: Tensor) -> Tensor:
+        """The gradient of `a[a_index]` as a matrix, given that of the bare product."""
+        form, grad = self.kept["a"], self._as_matrices(grad)
+        if self.index is not None:
+            form = Form((self.index.shape[0], form.shape[1]), form.dtype)
+        elif self.vectors[0]:
+            form = Form((1, *form.shape), form.dtype)
+        right = _adjoint(_as_matrix(self.b, False))
+        return self._product(grad, right, form, tuple(grad.shape[:-2]))
+
+    def of_a(self, grad_rows: Tensor) -> Any:
+        shape = self.kept["a"].shape
+        if self.index is None:
+            return _reshaped(grad_rows, shape)
+        return self.calls.add_rows(grad_rows, self.index, shape[0])
+
+    def of_b(self, grad: Tensor, rows: Any = None) -> Tensor:
+        form, grad = self.kept["b"], self._as_matrices(grad)
+        if rows is None:
+            is_coded = isinstance(self.a, PackedOperand) and self.index is not None
+            rows = self._decoded_rows() if is_coded else self.rows
+        matrix = Form((*form.shape, 1), form.dtype) if self.vectors[1] else form
+        out = self._product(_adjoint(_as_matrix(rows, True)), grad, matrix, tuple(grad.shape[:-2]))
+        return _reshaped(out, form.shape)
+
+    def _decoded_rows(self) -> Any:
+        """No product gathers along K, so packed rows go through one with the identity."""
+        eye = torch.eye(self.a.shape[1], dtype=self.a.dtype, device=self.grad.device)
+        return self.calls.product(self.a, eye, a_index=self.index)
+
+    def of_alpha(self, terms: Tensor) -> Tensor:
+        """Given what it multiplies, times the gradient of that."""
+        alpha, terms = self.weights, self.in_groups(terms)
+        shape = alpha.shape if alpha.ndim <= terms.ndim else ()
+        return _cast(terms.sum_to_size(shape), alpha.dtype).reshape(alpha.shape)
+
+    def of_bias(self) -> Tensor:
+        grad, form = self.grad, self.kept["bias"]
+        if len(form.shape) <= grad.ndim:
+            return of_term(self.in_groups(grad), form)
+        if self.axis is None:
+            return of_term(grad.reshape(*[1] * (len(form.shape) - grad.ndim), *grad.shape), form)
+        ones = grad.new_ones((1, grad.shape[0]) if self.axis == "M" else (grad.shape[1], 1))
+        operands = (ones, grad) if self.axis == "M" else (grad, ones)
+        return of_term(self.calls.product(*operands, offsets=self.kept["offsets"]), form)
+
+    def _has_row_weights(self) -> bool:
+        """Then alpha's gradient follows from that of the rows, without the forward product."""
+        is_matrix = self.grad.ndim == 2 and isinstance(self.a, Tensor) and self.a.ndim == 2
+        return (
+            is_matrix
+            and not self.vectors[1]
+            and self.weights.shape[-1:] in ((), (1,))
+            and self.a.dtype is self.grad.dtype
+        )
+
+    def _by_rows(self) -> tuple[Any, Any, Tensor]:
+        """The gradients of the rows, of b and of one weight for each row."""
+        grad, weights, rows, needs_b = self.grad, self.weights, self.rows, self.needs[1]
+        unweighted = self.of_rows(grad)
+        if not (self.is_swept and weights.shape == (len(grad), 1) and rows.numel() > 0):
+            wide = unweighted.to(torch.promote_types(grad.dtype, torch.float32))
+            return (
+                self.in_groups(self.weighted(unweighted)) if self.needs[0] else None,
+                self.of_b(self.weighted(grad)) if needs_b else None,
+                self.of_alpha((wide * rows.conj()).sum(-1, keepdim=True)),
+            )
+        # The gradient of b needs either factor weighted: one more store here, or a sweep over grad.
+        weighs_rows = needs_b and rows.shape[1] <= 2 * grad.shape[1]
+        weighted = rows.new_empty(rows.shape) if weighs_rows else None
+        dots = weights.new_empty(weights.shape)
+        sweeps.weigh(unweighted, rows, weights, self.kept.get("offsets"), dots, weighted)
+        grad = grad if weighs_rows or not needs_b else self.weighted(grad)
+        return unweighted, self.of_b(grad, weighted) if needs_b else None, dots
+
+    def gradients(self) -> Gradients:
+        needs_a, needs_b, needs_c, needs_bias, needs_alpha = self.needs
+        grad, kept, grad_alpha = self.grad, self.kept, None
+        if needs_alpha and self._has_row_weights():
+            grad_rows, grad_b, grad_alpha = self._by_rows()
+        else:
+            if needs_alpha:
+                wide = torch.promote_types(grad.dtype, torch.float32)
+                options = self.options | {"a_index": self.index, "out_dtype": wide}
+                bare = self.calls.product(self.a, self.b, **options)
+                grad_alpha = self.of_alpha(grad * bare.conj())
+            weighted = self.weighted(grad) if needs_a or needs_b else grad
+            grad_rows = self.of_rows(weighted) if needs_a else None
+            grad_b = self.of_b(weighted) if needs_b else None
+        return (
+            self.of_a(grad_rows) if needs_a else None,
+            grad_b,
+            of_term(self.in_groups(grad), kept["c"], kept.get("beta")) if needs_c else None,
+            self.of_bias() if needs_bias else None,
+            grad_alpha,
+        )
 
 
-def in_memory(grad: Tensor) -> Tensor:
+def _in_memory(grad: Tensor) -> Tensor:
     """A derivative that is known to be zero, as the second of `abs` is, comes without memory."""
     return grad.clone() if grad._is_zerotensor() else grad
 
 
-def before_activation(grad: Tensor, aux: Tensor | None, name: str, calls: ModuleType) -> Any:
-    if aux is None:
-        raise bp.UnsupportedError(
-            bp.Refusal.GRADIENT, f"the gradient of a fused {name} needs keep_aux=True"
-        )
-    if not products.needs_aux(name):
-        return torch.ops.aten.threshold_backward(grad, aux, 0)
-    if not torch.is_grad_enabled():
-        return calls.activation_backward(grad, aux, name)
-    # This will be differentiated again, so it is written in torch's own operations.
-    if name == "silu":
-        gate = aux.sigmoid()
-        return grad * gate * (1 + aux * (1 - gate))
-    return torch.ops.aten.gelu_backward(grad, aux, approximate="tanh" if name == "gelu" else "none")
-
-
 def backward(
-    ctx: Any, saved: tuple[Any, ...], grad: Any, grad_aux: Tensor | None, calls: ModuleType
-) -> tuple[Tensor | None, ...]:
-    """The gradients of a, b, c and bias. `calls` is `products`, or `ops` if torch must see them.
-
-    Only a second derivative gives `grad_aux`, the gradient of the pre-activation.
-    """
-    a, b, aux, *scalars = saved
-    kept, twice = ctx.kept, torch.is_grad_enabled()
-    if scalars:
-        kept = {name: scalars.pop(0) if x is ... else x for name, x in kept.items()}
-    needs_a, needs_b, needs_c, needs_bias, *_ = ctx.needs_input_grad
-    grad_a = grad_b = grad_c = grad_bias = None
-    if grad is not None and "activation" in kept:
-        grad = before_activation(in_memory(grad), aux, kept["activation"], calls)
+    kept: dict[str, Any],
+    saved: tuple[Any, ...],
+    needs: tuple[bool, ...],
+    grads: tuple[Tensor | None, Tensor | None],
+    calls: ModuleType,
+) -> Gradients:
+    """`grads` are of the result and of the pre-activation, which only a second derivative gives."""
+    (a, b, aux, *tensors), (grad, grad_aux) = saved, grads
+    if tensors:
+        kept = {name: tensors.pop(0) if x is ... else x for name, x in kept.items()}
+    if grad is not None:
+        grad = _cast(_in_memory(grad), products.aux_dtype(grad.dtype))
+    if grad is not None and (activation := kept.get("activation")):
+        if aux is None:
+            raise bp.UnsupportedError(
+                bp.Refusal.GRADIENT, f"the gradient of a fused {activation} needs keep_aux=True"
+            )
+        before = products.before_activation if calls is products else formulas.before_activation
+        grad = before(grad, _cast(aux, grad.dtype), activation, bool(kept.get("gated")))
     if grad_aux is not None:
-        grad = grad_aux if grad is None else grad + grad_aux
+        grad = _in_memory(grad_aux) if grad is None else grad + grad_aux
     if grad is None:
-        return None, None, None, None
-    grad = in_memory(grad)
-    options = {}
-    for name in ("alpha", "by_value", "compute", "max_workspace"):
-        if name in kept:
-            options[name] = conjugate(kept[name]) if name == "alpha" else kept[name]
-
-    left, right, full = a, b, grad
-    if has_vector := a.ndim == 1 or b.ndim == 1:
-        right, full = (b[:, None], full[..., None]) if b.ndim == 1 else (b, full)
-        left, full = (a[None], full[..., None, :]) if a.ndim == 1 else (a, full)
-    *batch, _, columns = full.shape
-    if needs_a:
-        *own, _, _ = left.shape
-        grad_a, _ = of_operand(calls, full, right.mH, left, own != batch, options)
-    if needs_b:
-        *own, _, _ = right.shape
-        sum_shape = None
-        if needs_bias and not (twice or has_vector or "alpha" in options):
-            # A bias with one row for each matrix of b is summed by the product for b's gradient.
-            shape, dtype = kept["bias"]
-            is_rows = [1] * (len(own) + 2 - len(shape)) + [*shape] == [*own, 1, columns]
-            if is_rows and a.dtype is b.dtype is grad.dtype is dtype and dtype.itemsize > 1:
-                summed = own if own == batch else [extent for extent in own if extent != 1]
-                sum_shape = (*summed, columns)
-        grad_b, total = of_operand(calls, left.mH, full, right, own != batch, options, sum_shape)
-        if total is not None:
-            grad_bias, needs_bias = total.view(*shape) if shape else total.view(()), False
-    if has_vector:
-        grad_a = None if grad_a is None else grad_a.reshape(a.shape)
-        grad_b = None if grad_b is None else grad_b.reshape(b.shape)
-    if needs_c:
-        grad_c = of_term(grad, kept["c"], kept.get("beta"))
-    if needs_bias:
-        grad_bias = of_term(grad, kept["bias"])
-    return grad_a, grad_b, grad_c, grad_bias
-
-
-def operator_call(
-    ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]
-) -> tuple[Tensor | None, dict[str, Any]]:
-    """The `aux` and the arguments to save of an operator's call. It also marks the outputs."""
-    _, _, c, bias, alpha_array, beta_array, alpha, beta, keep_aux, *rest = inputs
-    given = dict(zip((*OPTIONS, "by_value"), rest, strict=True), c=c, bias=bias)
-    given["by_value"] = None if alpha_array is None else given["by_value"]
-    given["alpha"] = alpha if alpha_array is None else alpha_array
-    given["beta"] = beta if beta_array is None else beta_array
-    if not (keep_aux and products.needs_aux(given["activation"])):
-        ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
-    aux = output[0] if given["activation"] == "relu" else output[1]
-    return aux if keep_aux else None, given
-
-
-def _save_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    save(ctx, inputs[0], inputs[1], *operator_call(ctx, inputs, output))
-
-
-def refuse_scalars(needs: tuple[bool, ...]) -> None:
-    if any(needs):
-        raise bp.UnsupportedError(bp.Refusal.GRADIENT, "alpha and beta have no gradient")
-
-
-def _operator_backward(ctx: Any, grad: Any, grad_aux: Any) -> tuple[Tensor | None, ...]:
-    refuse_scalars(ctx.needs_input_grad[4:])
-    grads = backward(ctx, ctx.saved_tensors, grad, grad_aux, ops)
-    return grads + (None,) * (len(ctx.needs_input_grad) - len(grads))
-
-
-ops.matmul.register_autograd(_operator_backward, setup_context=_save_operator)
+        return (None,) * 5
+    return _Backward(a, b, grad, kept, needs[:5], calls).gradients()

@@ -1,4 +1,4 @@
-"""The calls of `products` as torch operators, which the compiler can see."""
+"""The operator `blasplan::matmul`, for products of plain tensors. The others extend its inputs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -44,7 +44,7 @@ def run(*inputs: Any) -> tuple[Tensor, Tensor]:
     a, b, c, bias, alpha_array, beta_array, alpha, beta, keep_aux, *rest = inputs
     options, by_value = dict(zip(OPTIONS, rest, strict=False)), any(rest[len(OPTIONS) :])
     has_aux = keep_aux and products.needs_aux(options["activation"])
-    aux = products.new_aux(a, b, options["out_dtype"]) if has_aux else None
+    aux = products.new_aux(a, b, options) if has_aux else None
     out = bypass(
         bp.matmul,
         a,
@@ -65,7 +65,7 @@ def fake(*inputs: Any) -> tuple[Tensor, Tensor]:
         a.shape[-1] == b.shape[-2:][0],
         lambda: f"the inner sizes differ: a has shape {a.shape}, and b has shape {b.shape}",
     )
-    out = a.new_empty(products.result_shape(a.shape, b.shape), dtype=dtype)
+    out = a.new_empty(products.product_shape(a.shape, b.shape, {}), dtype=dtype)
     if keep_aux and products.needs_aux(activation):
         return out, torch.empty_like(out, dtype=products.aux_dtype(dtype))
     return out, a.new_empty(0)
@@ -117,13 +117,13 @@ def call_matmul(a: Tensor, b: Tensor, given: dict[str, Any], keep_aux: bool) -> 
     return out
 
 
-def product(a: Tensor, b: Tensor, **options: Any) -> Tensor:
-    return call_matmul(a, b, options, False)
+# Only backward graphs that an earlier release exported name the rest.
 
 
 @torch.library.custom_op("blasplan::activation_backward", mutates_args=())
 def activation_backward(grad: Tensor, aux: Tensor, activation: str) -> Tensor:
-    return bypass(products.activation_backward, grad, aux, activation)
+    found: Tensor = products.before_activation(grad, aux, activation, False)
+    return found.contiguous()
 
 
 @activation_backward.register_fake
@@ -140,10 +140,11 @@ def product_and_sum(
     compute: str | None = None,
     max_workspace: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    options = {"compute": compute, "max_workspace": max_workspace}
-    return bypass(products.product_and_sum, a, b, summed, sum_shape, **options)
+    total = a.new_empty(sum_shape)
+    options: Any = {"compute": compute, "max_workspace": max_workspace, summed: total}
+    return bypass(bp.matmul, a, b, **options), total
 
 
 @product_and_sum.register_fake
 def _(a: Tensor, b: Tensor, summed: str, sum_shape: Sequence[int], *_: Any) -> Any:
-    return a.new_empty(products.result_shape(a.shape, b.shape)), a.new_empty(sum_shape)
+    return a.new_empty(products.product_shape(a.shape, b.shape, {})), a.new_empty(sum_shape)

@@ -65,6 +65,9 @@ class PackedOperand:
     def standing_for(self, dtype: torch.dtype) -> "PackedOperand":
         return PackedOperand(*self.arrays, self.scheme, dtype, self.is_transposed)
 
+    def is_stored_as(self, scheme: bp.QuantScheme, dtype: str) -> bool:
+        return self.scheme == _text(scheme) and NAMES[self.dtype] == dtype
+
     def as_row(self) -> "PackedOperand":
         """A vector as a matrix."""
         values, scales, overall, zeros = self.arrays

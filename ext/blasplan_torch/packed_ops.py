@@ -12,13 +12,13 @@ from . import ops
 from .packed import FIELDS, Operand, PackedOperand
 
 _COUNT = len(FIELDS) - 1
-_PLAIN = (None, None, None, None, None, False)
+PLAIN = (None, None, None, None, None, False)
 _MORE = [f"{kind} {x}_{name}" for x in "ab" for name, kind in [*FIELDS.items()][1:]]
 INPUTS = ", ".join([ops.INPUTS, *_MORE])
 
 
 def _fields(x: Operand) -> tuple[Any, ...]:
-    return x.fields if isinstance(x, PackedOperand) else (x, *_PLAIN)
+    return x.fields if isinstance(x, PackedOperand) else (x, *PLAIN)
 
 
 def _operand(first: Tensor, rest: tuple[Any, ...]) -> Operand:
@@ -53,10 +53,3 @@ def inputs_of(a: Operand, b: Operand, given: dict[str, Any], keep_aux: bool) -> 
 def call_matmul(a: Operand, b: Operand, given: dict[str, Any], keep_aux: bool) -> Tensor:
     out: Tensor = quantized_matmul(*inputs_of(a, b, given, keep_aux))[0]
     return out
-
-
-def product(a: Operand, b: Operand, **options: Any) -> Tensor:
-    return call_matmul(a, b, options, False)
-
-
-activation_backward = ops.activation_backward

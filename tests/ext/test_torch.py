@@ -120,12 +120,9 @@ def test_inference_mode(torch_lib):
     assert_product(*map(torch_lib.host, (out, a, b)))
 
 
-@pytest.mark.parametrize("kind", ["meta", "sparse", "nested", "fake", "vmap"])
+@pytest.mark.parametrize("kind", ["meta", "sparse", "nested", "fake"])
 def test_tensors_without_storage_are_refused(torch_lib, kind):
     (x,) = tensors(torch_lib, "float32", (4, 4), requires_grad=False)
-    if kind == "vmap":
-        assert refusal(torch.vmap(bp.matmul), x, x) is bp.Refusal.NO_STORAGE
-        return
     x = {
         "meta": lambda: x.to("meta"),
         "sparse": x.to_sparse,

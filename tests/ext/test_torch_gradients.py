@@ -286,3 +286,39 @@ def test_quantizing_inside_a_checkpoint_that_keeps_everything(torch_lib):
 
     found = torch.autograd.grad(checkpointed(function, lambda *_, **__: True)(x), x)
     torch.testing.assert_close(found, torch.autograd.grad(function(x), x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("by_columns", [False, True])
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_layers_in_every_layout(torch_lib, batch, is_wrapped, by_columns, gated):
+    """The second call has the signature of the first, and other numbers."""
+    shapes = (2, 3, 6), (*batch, 6, 6), (2, 3, 6), (*batch, *[1] * len(batch), 6)
+    a, b, c, bias = tensors(torch_lib, "float64", *shapes)
+    inputs = a, b.mT.contiguous().mT if by_columns else b, c, bias
+
+    for numbers in {}, {"alpha": 0.5, "beta": 1.5}, {"alpha": 0.25, "beta": -1.5}:
+
+        def layer(a, b, c, bias, numbers=numbers):
+            b = bp.batched_transpose(b) if is_wrapped else b
+            return bp.matmul(a, b, c=c, bias=bias, activation="silu", gated=gated, **numbers)
+
+        def reference(a, b, c, bias, numbers=numbers):
+            z = numbers.get("alpha", 1) * a @ (b.mT if is_wrapped else b)
+            z = z + numbers.get("beta", 1) * c + bias
+            return FUNCTIONS["silu"](z[..., :3]) * z[..., 3:] if gated else FUNCTIONS["silu"](z)
+
+        assert_same_gradients(layer, reference, inputs)
+    assert torch.autograd.gradgradcheck(layer, inputs, fast_mode=True)
+    assert torch.autograd.grad(layer(*inputs).sum(), inputs[1])[0].stride() == inputs[1].stride()
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_invariant": True}])
+def test_the_input_of_a_frozen_weight_is_not_kept(torch_lib, options):
+    x, w = tensors(torch_lib, "float64", (3, 4), (4, 5))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        y = bp.matmul(x, w.detach(), alpha=2, **options)
+    assert [x.shape for x in saved] == [w.shape]
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * w.sum(1).expand(3, 4))

@@ -1,6 +1,7 @@
 """A `Quantized` under autograd, autocast and `torch.compile`."""
 
 import itertools
+import pickle
 import weakref
 from dataclasses import replace
 
@@ -338,3 +339,39 @@ def test_the_first_call_of_all_may_build_one_in_a_graph():
         print(torch.equal(found, function(x)), torch.equal(found, compiled(x)))
     """
     assert python("-c", script) == "True True\n"
+
+
+def test_a_plan_with_a_quantized_operand_stays_in_the_graph():
+    (q, w), inputs = weights(CPU, (5, 32)), tensors(CPU, "float64", (3, 32))
+    plan = pickle.loads(pickle.dumps(bp.plan_matmul(inputs[0], T(q), activation="silu")))
+    function = compiled(lambda x: plan(x, T(q)))
+    assert_same_gradients(function, lambda x: FUNCTIONS["silu"](x @ w.T), inputs)
+    for other in w, bp.quantize(w, bp.schemes.FP8_ROW), weights(CPU, (6, 32))[0]:
+        with pytest.raises(bp.PlanMismatchError):
+            compiled(lambda x, other=other: plan(x, T(other)), fullgraph=False)(*inputs)
+
+
+def test_a_lora_adapter_learns_on_a_frozen_quantized_base(torch_lib):
+    shapes = (48, 64), (64, 64), (32, 64), (4, 64), (64, 4)
+    x, first, second, down, up = tensors(torch_lib, "float32", *shapes, requires_grad=False)
+    base = [bp.quantize(w / 4, bp.schemes.Q4_0) for w in (first, second)]
+    plain = [bp.dequantize(q) for q in base]
+
+    def network(product, frozen, down, up):
+        hidden = product(x, frozen[0]) + product(product(x, down), up)
+        return product(FUNCTIONS["silu"](hidden), frozen[1])
+
+    def losses(product, frozen):
+        adapter = [(down / 4).requires_grad_(), torch.zeros_like(up).requires_grad_()]
+        optimizer, found = torch.optim.SGD(adapter, 0.5, momentum=0.8), []
+        for _ in range(30):
+            optimizer.zero_grad()
+            found.append((network(product, frozen, *adapter) - target).square().mean())
+            found[-1].backward()
+            optimizer.step()
+        return torch.stack(found).detach()
+
+    target = network(torch.nn.functional.linear, plain, down / 4, up)
+    found = losses(lambda x, w: bp.matmul(x, T(w)), base)
+    assert found[-1] < found[0] / 10
+    torch.testing.assert_close(found, losses(torch.nn.functional.linear, plain), rtol=1e-3, atol=0)

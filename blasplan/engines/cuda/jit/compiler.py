@@ -5,6 +5,7 @@ import functools
 import hashlib
 from importlib import resources
 
+from ....core import log
 from ....core.errors import CudaError
 from ....core.files import cache_folder, write_atomically
 from ..driver import INSTALL, nvrtc
@@ -104,7 +105,9 @@ def binary_of(source: Source, capability: tuple[int, int]) -> bytes:
         stored = path.read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return stored[_DIGEST_BYTES:]
+    start = log.clock()
     binary = _compile(text, options)
+    log.report(start, "compiled the %s kernel for sm_%d%d", source.kernel, *capability)
     with contextlib.suppress(OSError):
         write_atomically(path, hashlib.sha256(binary).digest() + binary)
     return binary

@@ -1,0 +1,12 @@
+"""The logger "blasplan". It hears only of slow, rare things, so a known call never asks it."""
+
+import logging
+import time
+
+logger = logging.getLogger("blasplan")
+clock = time.perf_counter
+
+
+def report(start: float, message: str, *values: object) -> None:
+    """Say what has been done since `clock` gave `start`, and how long that took."""
+    logger.info(message + " in %.2f ms", *values, 1e3 * (clock() - start), stacklevel=2)

@@ -1,0 +1,73 @@
+"""The autograd node that serves every product in eager mode.
+
+It goes around the operators, which would cost several times as much host time as the launch.
+"""
+
+from typing import Any
+
+import torch
+
+import blasplan as bp
+
+from . import gradients, operators, products, transforms
+from .activations import name_of
+from .bypass import bypass
+from .packed import Operand
+
+_count_modes = torch._C._len_torch_dispatch_stack
+
+
+def is_unwatched() -> bool:
+    """Whether nothing needs to see the steps of a backward pass."""
+    return not (
+        torch.is_grad_enabled()
+        or _count_modes()
+        or transforms.is_active()
+        or torch.compiler.is_compiling()
+    )
+
+
+def backward(*inputs: Any) -> gradients.Gradients:
+    """`gradients.backward`, by the quickest calls that will do."""
+    if is_unwatched():
+        return bypass(gradients.backward, *inputs, products)
+    return gradients.backward(*inputs, transforms if transforms.is_active() else operators)
+
+
+class BlasplanMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Operand, b: Operand, c: Any, bias: Any, alpha: Any, call: Any) -> Any:
+        """`c`, `bias` and `alpha` are here for autograd to see; the call's arguments hold them too.
+
+        Where there is an aux, it is a second output, so that a second derivative can reach it.
+        """
+        function, operands, arguments, given = call
+        activation = given["activation"] = name_of(given.get("activation"))
+        if products.needs_aux(activation, given.get("gated")):  # and so another plan
+            aux = products.new_aux(a, b, given)
+            out = bypass(bp.matmul, *operands, aux=aux, **given)
+            ctx.set_materialize_grads(False)
+            gradients.save(ctx, a, b, aux, given)
+            return out, aux
+        out = bypass(function, *operands, **arguments)
+        gradients.save(ctx, a, b, out if activation else None, given)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any, grad_aux: Any = None) -> Any:
+        saved = ctx.saved_tensors  # outside the bypass, as a checkpoint runs the model again here
+        return (*backward(ctx.kept, saved, ctx.needs_input_grad, (grad, grad_aux)), None)
+
+
+def without_python(function: type[torch.autograd.Function]) -> Any:
+    """Its `apply`, less the Python that only serves torch.func, and takes as long as a launch."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+_apply = without_python(BlasplanMatmul)
+
+
+def apply(a: Operand, b: Operand, call: Any) -> Any:
+    given = call[-1]
+    outputs = _apply(a, b, given.get("c"), given.get("bias"), given.get("alpha"), call)
+    return outputs[0] if type(outputs) is tuple else outputs

@@ -1,0 +1,133 @@
+"""Which products blasplan expects to win, and what becomes of the others. The model is an H100."""
+
+import pytest
+
+import blasplan as bp
+from blasplan.steps.cost import Machine
+
+from ..torch_helpers import FUNCTIONS, assert_same_gradients, compiled, tensors, torch
+
+gains = pytest.importorskip("blasplan_torch.gains")
+layers = pytest.importorskip("blasplan_torch.layers")
+T = bp.batched_transpose
+
+
+@pytest.fixture
+def modelled(monkeypatch):
+    """Tensors on the host are judged as if they were on the GPU."""
+    monkeypatch.setattr(gains, "machine_of", lambda device: Machine(is_gpu=True))
+    monkeypatch.setattr(layers, "_recipes", {})
+    gains._times.cache_clear()
+    yield
+    gains._times.cache_clear()
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+@pytest.mark.parametrize(
+    "a, b, epilogue, is_gain",
+    [
+        ((4, 700, 1024), (1024, 3072), {}, False),
+        ((4, 700, 1024), (1024, 30001), {}, True),
+        ((4, 700, 1024), (1024, 3072), {"activation": "gelu"}, True),
+        ((4, 700, 1024), (1024, 3072), {"activation": "silu", "gated": True}, True),
+        ((90000, 6, 6), (90000, 6, 6), {}, True),
+        ((24, 8, 1, 64), (24, 1, 64, 3000), {}, True),
+        ((4, 32, 300000), (4, 300000, 32), {}, True),
+        ((0, 8), (8, 8), {}, False),
+        ((8, 8), (7, 8), {}, False),
+    ],
+)
+def test_where_a_gain_is_expected(modelled, a, b, epilogue, is_gain):
+    assert gains.expects_gain(meta(*a), meta(*b), **epilogue) == is_gain
+    assert gains.expects_gain(meta(*a), meta(*b).mT, trans_b=True, **epilogue) == is_gain
+
+
+def test_the_host_gains_only_with_packed_weights():
+    x = torch.ones(90000, 4, 32)
+    assert not gains.expects_gain(x, x, trans_b=True)
+    assert gains.expects_gain(x, bp.quantize(x[0], bp.schemes.Q8_0), trans_b=True)
+
+
+def operators_in(function, *inputs, **options):
+    """blasplan's, in the forward and backward graphs."""
+    from torch._dynamo.backends.common import aot_autograd
+
+    found = []
+
+    def note(graph, _):
+        found.extend(str(x.target) for x in graph.graph.nodes if "blasplan" in str(x.target))
+        return torch._functorch.aot_autograd.make_boxed_func(graph)
+
+    out = compiled(function, aot_autograd(fw_compiler=note), **options)(*inputs)
+    if out.requires_grad:
+        out.sum().backward()
+    return found
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("activation", FUNCTIONS)
+def test_the_compiler_gets_torchs_operations(modelled, torch_lib, activation, dynamic):
+    def function(a, b, c, bias):
+        options = {"activation": activation, "gated": True, "alpha": 0.5, "beta": -2}
+        return bp.matmul(a, T(b), c=c, bias=bias, **options)
+
+    def reference(a, b, c, bias):
+        gate, up = (0.5 * a @ b.mT - 2 * c + bias).chunk(2, -1)
+        return FUNCTIONS[activation](gate) * up
+
+    inputs = tensors(torch_lib, "float64", (2, 3, 4), (6, 4), (3, 1), (6,))
+    assert operators_in(function, *inputs, dynamic=dynamic) == []
+    assert_same_gradients(compiled(function, dynamic=dynamic), reference, inputs)
+
+
+@pytest.mark.parametrize(
+    "dtype, options",
+    [
+        ("float32", {"batch_invariant": True}),
+        ("float32", {"strategy": "direct"}),
+        ("float32", {"compute": "tf32"}),
+        ("float32", {"alpha": 0}),
+        ("bfloat16", {"compute": "f32"}),
+        ("bfloat16", {"out_dtype": "float32"}),
+        ("float16", {"alpha": 2**-10}),
+    ],
+    ids=str,
+)
+def test_the_operator_stays_where_torch_would_mean_something_else(
+    modelled, torch_lib, dtype, options
+):
+    (x,) = tensors(torch_lib, dtype, (8, 8), requires_grad=False)
+    assert len(operators_in(lambda x: bp.matmul(x, x, **options), x)) == 1
+
+
+def test_the_operator_stays_for_a_gain(modelled, torch_lib):
+    (x,) = tensors(torch_lib, "float32", (40000, 2, 2))
+    assert operators_in(lambda x: bp.matmul(x, x), x) == ["blasplan.matmul.default"] * 3
+
+
+def is_native(y):
+    return "Blasplan" not in y.grad_fn.name()
+
+
+def test_training_hands_torch_only_its_own_arithmetic(modelled, torch_lib, monkeypatch):
+    inputs = x, w, bias = tensors(torch_lib, "float32", (2, 3, 4), (5, 4), (5,))
+    assert is_native(bp.matmul(x, T(w), bias=bias)) and is_native(bp.matmul(x, w.T))
+    assert not is_native(bp.matmul(x, T(w), activation="relu"))
+    function = compiled(lambda x, w: bp.matmul(x, T(w)))
+    function(x, w)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    assert not is_native(bp.matmul(x, T(w), bias=bias))
+    assert is_native(bp.matmul(x, T(w), bias=bias, compute="tf32"))
+    before = sum(bp.cache_info()[:2])
+    function(x, w)
+    assert sum(bp.cache_info()[:2]) == before + 1
+    inputs = [x.detach().double().requires_grad_() for x in inputs]
+    for wrap in T, torch.t:
+        assert_same_gradients(
+            lambda x, w, bias, wrap=wrap: bp.matmul(x, wrap(w), bias=bias),
+            torch.nn.functional.linear,
+            inputs,
+        )
