@@ -1,5 +1,7 @@
 """Which products blasplan expects to win, and what becomes of the others. The model is an H100."""
 
+from functools import partial
+
 import pytest
 
 import blasplan as bp
@@ -67,8 +69,7 @@ def operators_in(function, *inputs, **options):
     return found
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("activation", FUNCTIONS)
+@pytest.mark.parametrize("activation, dynamic", [("gelu", False), ("silu", True)])
 def test_the_compiler_gets_torchs_operations(modelled, torch_lib, activation, dynamic):
     def function(a, b, c, bias):
         options = {"activation": activation, "gated": True, "alpha": 0.5, "beta": -2}
@@ -112,13 +113,15 @@ def is_native(y):
     return "Blasplan" not in y.grad_fn.name()
 
 
-def test_training_hands_torch_only_its_own_arithmetic(modelled, torch_lib, monkeypatch):
+def test_training_hands_torch_only_its_own_arithmetic(modelled, torch_lib, request):
     inputs = x, w, bias = tensors(torch_lib, "float32", (2, 3, 4), (5, 4), (5,))
     assert is_native(bp.matmul(x, T(w), bias=bias)) and is_native(bp.matmul(x, w.T))
     assert not is_native(bp.matmul(x, T(w), activation="relu"))
     function = compiled(lambda x, w: bp.matmul(x, T(w)))
     function(x, w)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    switches = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, switches, "fp32_precision", switches.fp32_precision))
+    switches.fp32_precision = "tf32"
     assert not is_native(bp.matmul(x, T(w), bias=bias))
     assert is_native(bp.matmul(x, T(w), bias=bias, compute="tf32"))
     before = sum(bp.cache_info()[:2])

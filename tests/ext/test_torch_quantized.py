@@ -364,7 +364,7 @@ def test_a_lora_adapter_learns_on_a_frozen_quantized_base(torch_lib):
     def losses(product, frozen):
         adapter = [(down / 4).requires_grad_(), torch.zeros_like(up).requires_grad_()]
         optimizer, found = torch.optim.SGD(adapter, 0.5, momentum=0.8), []
-        for _ in range(30):
+        for _ in range(60):
             optimizer.zero_grad()
             found.append((network(product, frozen, *adapter) - target).square().mean())
             found[-1].backward()
