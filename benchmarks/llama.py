@@ -1,10 +1,11 @@
 """Decoding with a Llama of 8B parameters and random weights, in bfloat16 and in 4 bits."""
 
 from argparse import Namespace
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import blasplan as bp
 import blasplan_torch
@@ -23,29 +24,22 @@ _SIZES = {
 _CONTEXT, _PROMPT, _STEPS = 512, 128, 8
 
 
-def _quantize(model: nn.Module) -> None:
-    for parent in list(model.modules()):
-        for name, layer in list(parent.named_children()):
-            if type(layer) is nn.Linear:
-                weight = bp.quantize(layer.weight.detach(), bp.schemes.Q4_0)
-                setattr(parent, name, blasplan_torch.Linear.from_quantized(weight))
-
-
-def _measure(model: Any) -> tuple[float, ...]:
-    """One sequence. A static cache makes every step cost the same."""
+def decoding_step(model: Any, sequences: int = 1) -> Callable[[], Tensor]:
+    """A static cache makes every step cost the same."""
     from transformers import StaticCache
 
-    torch.cuda.reset_peak_memory_stats()
-    tokens = torch.randint(model.config.vocab_size, (1, _PROMPT + 1), device="cuda")
+    tokens = torch.randint(model.config.vocab_size, (sequences, _PROMPT + 1), device="cuda")
     cache = StaticCache(model.config, max_cache_len=_CONTEXT)
     model(tokens[:, :_PROMPT], past_key_values=cache)
     position = torch.tensor([[_PROMPT]], device="cuda")
     mask = (torch.arange(_CONTEXT, device="cuda") <= _PROMPT).view(1, 1, 1, -1)
+    inputs = {"attention_mask": mask, "position_ids": position, "past_key_values": cache}
+    return lambda: model(tokens[:, _PROMPT:], **inputs).logits
 
-    def step() -> Tensor:
-        inputs = {"attention_mask": mask, "position_ids": position, "past_key_values": cache}
-        return model(tokens[:, _PROMPT:], **inputs).logits
 
+def _measure(model: Any) -> tuple[float, ...]:
+    torch.cuda.reset_peak_memory_stats()
+    step = decoding_step(model)
     if not step().isfinite().all():
         raise AssertionError("the logits are not finite")
     eager = wall_clock(lambda: [step() for _ in range(_STEPS)], _STEPS)
@@ -61,8 +55,8 @@ def run(options: Namespace) -> str:
     with side_stream(), torch.no_grad():
         with torch.device("cuda"):
             model = AutoModelForCausalLM.from_config(LlamaConfig(**_SIZES), dtype=torch.bfloat16)
-        lines = [("bfloat16, torch's layers", *_measure(model.eval()))]
-        _quantize(model)
-        lines.append(("Q4_0, blasplan's layers", *_measure(model)))
+        lines = [("bfloat16, stock", *_measure(model.eval()))]
+        blasplan_torch.accelerate(model, weights=bp.schemes.Q4_0)
+        lines.append(("Q4_0, accelerated", *_measure(model)))
     header = "Llama 8B", "Tokens a second: eager", "In a CUDA graph", "Weights, GiB", "Peak, GiB"
     return table(header, lines)

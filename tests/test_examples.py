@@ -50,6 +50,17 @@ def test_distilgpt2_with_real_weights(torch_lib):
     assert "logits match" in run_example(torch_lib, "distilgpt2.py")
 
 
+def test_accelerating_a_model_with_random_weights(torch_lib):
+    hidden = {} if torch_lib.on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
+    output = python(EXAMPLES / "one_line.py", "--random-weights", **hidden)
+    assert "gelu fused" in output and "the same text" in output
+
+
+@pytest.mark.network
+def test_accelerating_a_model_with_real_weights():
+    assert "the same text" in python(EXAMPLES / "one_line.py")
+
+
 def test_a_quantized_model_from_a_folder(torch_lib, tmp_path):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast

@@ -11,14 +11,18 @@ from blasplan.operands.libraries import Shortcuts
 from blasplan.operands.tracing import register_tracer
 
 from . import contractions, memory, reading, subclasses, transforms
+from .acceleration.accelerating import accelerate
+from .acceleration.registering import offer_experts
+from .acceleration.reporting import report
 from .activations import ACTIVATIONS
 from .bypass import is_bypassed
 from .checkpoints.loading import load_checkpoint
 from .eager import check, intercept, take_over, wants
+from .enabling import enabled
 from .linear import Linear
 from .methods import METHODS
 
-__all__ = ["Linear", "load_checkpoint"]
+__all__ = ["Linear", "accelerate", "enabled", "load_checkpoint", "report"]
 
 
 class _Tracer:
@@ -55,6 +59,7 @@ register_tracer(
 )
 for _function, _name in ACTIVATIONS:
     bp.register_activation(_function, _name)
+offer_experts()
 # Last, so that no tensor is served by an extension whose import was cut short.
 bp.register_array_library(
     torch.Tensor,

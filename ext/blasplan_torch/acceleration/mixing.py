@@ -1,0 +1,67 @@
+"""Changing what a module does, while it stays the same object with the same class name.
+
+Its class becomes a subclass of its own, so hooks, ties, `isinstance` and the keys of its state stay
+as they are.
+"""
+
+import functools
+from collections.abc import Hashable
+from typing import Any, ClassVar
+
+from torch import nn
+
+
+class Mixin(nn.Module):
+    _recipe: ClassVar[tuple[Any, ...]]
+
+    @classmethod
+    def _members(cls, base: type[nn.Module], plan: Any) -> dict[str, Any]:
+        """Further attributes for the subclass of `base`."""
+        return {}
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """No module exports the subclass, so a copy or a pickle says how to make it."""
+        if "_recipe" not in vars(type(self)):
+            return super().__reduce_ex__(protocol)
+        return blank, self._recipe, self.__getstate__()
+
+
+@functools.cache
+def _subclass(mixin: Any, base: Any, plan: Hashable) -> type[nn.Module]:
+    names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members = {**names, "_recipe": (mixin, base, plan), **mixin._members(base, plan)}
+    return type(base.__name__, (mixin, base), members)
+
+
+def blank(mixin: type[Mixin], base: type[nn.Module], plan: Hashable) -> nn.Module:
+    return object.__new__(_subclass(mixin, base, plan))
+
+
+def original_class(module: nn.Module) -> type[nn.Module]:
+    cls: type[nn.Module] = vars(type(module)).get("_recipe", (None, type(module)))[1]
+    return cls
+
+
+def mix(module: nn.Module, mixin: type[Mixin], plan: Hashable = None) -> None:
+    """Put `mixin` before the module's class, in place of any earlier one."""
+    module.__class__ = _subclass(mixin, original_class(module), plan)
+
+
+def is_bare(module: nn.Module) -> bool:
+    """Whether a call of the module is only a call of its class's `forward`, which nobody sees."""
+    state = module.__dict__
+    return not (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or "forward" in state
+        or "_compiled_call_impl" in state
+        or any(_GLOBAL_HOOKS)
+    )
+
+
+_GLOBAL_HOOKS = [
+    getattr(nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]

@@ -1,0 +1,23 @@
+import pytest
+
+
+def take_everything(patch):
+    """Take every product that can be taken, on the host too, whether or not that gains."""
+    from blasplan_torch import enabling, takeover
+
+    patch.setattr(takeover, "is_served", lambda x: True)
+    patch.setattr(takeover, "_verdicts", {})
+    for module in (takeover, enabling):
+        patch.setattr(module, "expects_gain", lambda *args, **kwargs: True)
+    patch.setattr(enabling, "einsum_gains", lambda *args, **kwargs: True)
+
+
+@pytest.fixture
+def taking(monkeypatch):
+    take_everything(monkeypatch)
+
+
+@pytest.fixture
+def device(torch_lib, taking):
+    """Each device, with every product taken."""
+    return "cuda" if torch_lib.on_gpu else "cpu"

@@ -1,0 +1,126 @@
+"""The experts implementation "blasplan", beside transformers' loop over the experts."""
+
+import copy
+
+import pytest
+
+import blasplan as bp
+
+from ..processes import python
+from ..torch_helpers import compiled, torch
+from .small_models import (
+    assert_close,
+    batch,
+    blasplan_torch,
+    build,
+    outcome,
+    pair,
+    products,
+)
+
+NAMES = ["qwen3 moe", "gpt-oss"]
+
+
+def experts_of(model):
+    return model.model.layers[0].mlp.experts
+
+
+def looping(model):
+    model = copy.deepcopy(model).double()
+    model.set_experts_implementation("eager")
+    return model
+
+
+def run(experts, like, tokens=9, indices=None):
+    """On routing that is given, so that rounding cannot change it."""
+    torch.manual_seed(0)
+    index = torch.rand(tokens, 4).topk(2).indices if indices is None else torch.tensor(indices)
+    x, weights, grad = (torch.randn(len(index), n).bfloat16().to(like) for n in (64, 2, 64))
+    inputs = {"x": x.requires_grad_(), "weights": weights.requires_grad_()}
+    inputs |= {name.removeprefix("_orig_mod."): x for name, x in experts.named_parameters()}
+    y = experts(x, index.to(x.device), weights)
+    assert y.dtype == x.dtype
+    grads = torch.autograd.grad(y, list(inputs.values()), grad) if y.requires_grad else ()
+    return {"y": y.detach(), **dict(zip(inputs, grads, strict=False))}
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_results_and_gradients(device, name, needs_grad):
+    stock, model = pair(name, device, torch.bfloat16)
+    reference = experts_of(looping(stock))
+    for tokens in 1, 9:
+        with torch.set_grad_enabled(needs_grad), products() as calls:
+            found = run(experts_of(model), model.lm_head.weight, tokens)
+            assert_close(found, run(reference, reference.down_proj, tokens), 2**-5)
+        assert "a_index" in calls[0] and ("gated" in calls[0]) == (name == "qwen3 moe")
+
+
+def test_an_index_past_the_last_expert_adds_nothing(device):
+    experts = experts_of(pair("qwen3 moe", device, torch.bfloat16)[1])
+    found = run(experts, experts.down_proj, indices=[[4, 4], [0, 4], [1, 2]])
+    assert not found["y"][0].any() and not found["x"][0].any() and found["y"][1].any()
+    assert found["weights"].ne(0).tolist() == [[False, False], [True, False], [True, True]]
+
+
+def test_no_tokens(device):
+    experts = experts_of(pair("qwen3 moe", device, torch.bfloat16)[1])
+    assert run(experts, experts.down_proj, 0)["y"].shape == (0, 64)
+
+
+@pytest.mark.parametrize("former", ["eager", "grouped_mm", "batched_mm"])
+def test_where_nothing_gains_the_former_implementation_runs(former):
+    stock = build("qwen3 moe")
+    stock.set_experts_implementation(former)
+    model = blasplan_torch.accelerate(copy.deepcopy(stock))
+    assert model.config._experts_implementation == "blasplan"
+    assert_close(outcome(model, batch(model)), outcome(stock, batch(stock)), 0)
+
+
+def test_a_hook_on_the_activation_runs(taking):
+    models = pair("qwen3 moe", dtype=torch.bfloat16)
+    stock, model = experts_of(looping(models[0])), experts_of(models[1])
+    for each in (stock, model):
+        each.act_fn.register_forward_hook(lambda module, inputs, output: 2 * output)
+    assert_close(run(model, model.down_proj), run(stock, stock.down_proj), 2**-5)
+
+
+def test_autocast_and_compile(device):
+    stock, model = pair("qwen3 moe", device)
+    reference, experts = experts_of(looping(stock)), experts_of(model)
+    expected = run(reference, reference.down_proj)
+    with torch.autocast(device, torch.bfloat16), products() as calls:
+        assert_close(run(experts, experts.down_proj), expected, 2**-5)
+    assert calls
+    experts.bfloat16()
+    assert_close(run(compiled(experts), experts.down_proj), expected, 2**-5)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_quantized_experts(device, name):
+    stock = build(name, device)
+    model = blasplan_torch.accelerate(copy.deepcopy(stock), weights=bp.schemes.Q4_0)
+    reference, experts = experts_of(looping(stock)), experts_of(copy.deepcopy(model))
+    for part in "gate_up_proj", "down_proj":
+        values = bp.dequantize(getattr(experts, part).weight.to(dtype="float64"))
+        getattr(reference, part).data = values.mT if experts.is_transposed else values
+    expected, found = run(reference, reference.down_proj), run(experts, model.model.norm.weight)
+    assert found.keys() == expected.keys() - {"gate_up_proj", "down_proj"}
+    assert_close(found, {name: expected[name] for name in found})
+    assert "ragged products in Q4_0" in blasplan_torch.report(model)
+    assert model.generate(batch(model)["input_ids"], max_new_tokens=2).shape == (2, 7)
+
+
+def test_it_can_be_chosen_by_name(taking, tmp_path):
+    stock = build("qwen3 moe", dtype=torch.bfloat16)
+    stock.save_pretrained(tmp_path)
+    experts = experts_of(type(stock).from_pretrained(tmp_path, experts_implementation="blasplan"))
+    reference = experts_of(looping(stock))
+    with products() as calls:
+        assert_close(run(experts, experts.down_proj), run(reference, reference.down_proj), 2**-5)
+    assert "gated" in calls[0]
+
+
+def test_the_name_is_known_to_a_transformers_that_is_imported_later():
+    script = "import blasplan_torch, transformers.integrations.moe as m;"
+    assert python("-c", script + "print('blasplan' in m.ALL_EXPERTS_FUNCTIONS)") == "True\n"
