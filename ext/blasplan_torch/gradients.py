@@ -23,6 +23,7 @@ from .arguments import ADDENDS
 from .packed import FIELDS, Operand, PackedOperand
 
 Gradients = tuple[Tensor | None, ...]  # of a, b, c, bias and alpha
+_HANDED_ON: tuple[str, ...] = ("offsets", "compute", "max_workspace")
 
 
 class Form(NamedTuple):
@@ -144,7 +145,7 @@ class _Backward:
             else x
             for name, x in (("a", a), ("b", b))
         )
-        self.options = {x: kept[x] for x in ("offsets", "compute", "max_workspace") if x in kept}
+        self.options = {name: kept[name] for name in _HANDED_ON if name in kept}
         # An alpha with axes or with a gradient weighs the terms. Any other goes into the products.
         alpha, self.index = kept.get("alpha"), kept.get("a_index")
         self.weights: Any = (

@@ -27,8 +27,9 @@ def is_unwatched() -> bool:
     )
 
 
-def backward(*inputs: Any) -> gradients.Gradients:
+def backward(kept: Any, saved: Any, needs: Any, grads: Any) -> gradients.Gradients:
     """`gradients.backward`, by the quickest calls that will do."""
+    inputs = kept, saved, needs, grads
     if is_unwatched():
         return bypass(gradients.backward, *inputs, products)
     return gradients.backward(*inputs, transforms if transforms.is_active() else operators)
