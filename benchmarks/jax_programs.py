@@ -15,7 +15,7 @@ import blasplan as bp
 from .report import Outcome, summary, table
 from .timing import Clock, graph_clock, medians, progress, side_stream
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # other sections follow
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU
 
 import jax
 import jax.numpy as jnp

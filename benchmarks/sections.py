@@ -18,6 +18,13 @@ import blasplan as bp
 
 from . import calls, device, einsum, fp8, lengths, llama, packed, programs, ragged, sweep
 
+
+def under_jit(options: Namespace) -> str:
+    from . import jax_programs  # only this section needs JAX
+
+    return jax_programs.run(options)
+
+
 Part = Callable[[Namespace], str]
 SECTIONS: dict[str, list[Part]] = {
     "calls": [calls.per_call, calls.decoder, calls.host],
@@ -29,6 +36,7 @@ SECTIONS: dict[str, list[Part]] = {
     "ragged": [ragged.products, ragged.gates, ragged.layers],
     "einsum": [einsum.named, einsum.drawn, einsum.per_call],
     "programs": [programs.run],
+    "jax": [under_jit],  # last, as JAX keeps the memory that it has had
 }
 
 

@@ -19,6 +19,7 @@ from .contractions.stages import Request
 from .core import errors
 from .core.dtypes import BY_NAME, name_of
 from .core.views import Layout
+from .operands.extensions import load_if_jax
 from .operands.hooks import Packed, stored
 from .operands.safe_loading import allow_in_torch_load
 from .operands.schemes import QuantScheme
@@ -53,6 +54,7 @@ def _quantized(shape: tuple[int, ...], **parts: Any) -> Any:
     """The arrays are not checked, as a loader may still be moving them."""
     packed = Packed(**parts)
     require_scheme(packed.scheme)
+    load_if_jax(packed.values)
     return unchecked(arrays_of(packed), packed.scheme, name_of(packed.dtype), tuple(shape))
 
 

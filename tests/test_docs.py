@@ -30,7 +30,7 @@ def run_page(name, folder, with_gpu):
     for block in BLOCK.finditer(text):
         if with_gpu or not block[1]:
             script += "\n" * (text.count("\n", 0, block.start(2)) - script.count("\n")) + block[2]
-    for library in re.findall(r"^(?:import|from) (torch|cupy)\b", script, re.MULTILINE):
+    for library in re.findall(r"^(?:import|from) (torch|cupy|jax|numba)\b", script, re.MULTILINE):
         pytest.importorskip(library, reason=f"{library} is not installed")
     path = folder / f"{name}.py"
     path.write_text(script + "print('the end')\n", encoding="utf-8")

@@ -31,3 +31,9 @@ def load_extension(module: str) -> None:
 def load_extensions_for(cls: type) -> None:
     for base in cls.__mro__:
         load_extension(base.__module__)
+
+
+def load_if_jax(x: Any) -> None:
+    """What holds a JAX array may reach `jax.jit` before any call, and must be a pytree by then."""
+    if hasattr(x, "aval"):
+        load_extension("jax")

@@ -16,7 +16,7 @@ _UNORDERED = -1
 _HOST_KINDS, _GPU_KINDS = (1, 3), (2, 13)  # DLPack's CPU and pinned; CUDA and managed memory
 _READONLY, _COPIED = 1, 2
 _DTYPES = {(t.dlpack, t.bits): t.name for t in ALL if t.dlpack is not None}
-_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 
 
 class Gpus(Protocol):
@@ -165,7 +165,7 @@ class _Capsule(Export):
 def _dtype_of(tensor: _Tensor, name: str) -> str:
     if tensor.lanes == 1 and (found := _DTYPES.get((tensor.code, tensor.bits))):
         return found
-    kind = _KINDS.get(tensor.code, f"DLPack's type {tensor.code}, of bits: ")
+    kind = _KINDS.get(tensor.code, f"code{tensor.code}_")
     lanes = f"x{tensor.lanes}" * (tensor.lanes != 1)
     raise UnsupportedError(
         Refusal.DTYPE, f"{name} has dtype {kind}{tensor.bits}{lanes}; convert it to a floating type"

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from .extensions import load_if_jax
 from .foreign import export
 from .hooks import Packed, compose, peel, stored, unwrap_op
 from .libraries import library_of
@@ -77,6 +78,7 @@ def _wrap(x: Any, flag: str, name: str, batched: bool) -> Oriented:
         raise ValueError(f"{name} needs a matrix, but the array has rank {rank}; {fix}")
     if type(x) is Oriented:
         return Oriented(compose(flag, x.flag), x.parent)
+    load_if_jax(x)
     return Oriented(flag, x)
 
 

@@ -287,7 +287,7 @@ cdef class Call(Signature):
         current = self.reader.library.stream
         if current is not None:
             return current(self.device)
-        return 0 if self.exports is None else foreign.own_stream(self.exports)
+        return foreign.own_stream(self.exports) if isinstance(self.like, foreign.Export) else 0
 
     cpdef object allocate(self, tuple shape, str dtype):
         """A new array of the call's library, on its device."""

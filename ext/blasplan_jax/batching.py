@@ -92,7 +92,7 @@ def _rule(arrays: Sequence[Any], axes: Axes, *, form: Form) -> Any:
         x = x.reshape(*lead, *shape) if lead or shape else x.reshape(())
         is_whole = slot == "aux" and not lead  # it alone does not broadcast
         batched.append(jnp.broadcast_to(x, (count, *shape)) if is_whole else x)
-    results = primitive.bind(*batched, form=form._replace(choice=None))
+    results = primitive.bind(*batched, form=form._replace(plan=None))
     return [x.squeeze(tuple(gained)) for x in results], [0] * len(results)
 
 

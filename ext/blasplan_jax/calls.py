@@ -35,7 +35,7 @@ class Form(NamedTuple):
     scalars: Pairs
     options: Pairs
     keeps_aux: bool = False  # then the pre-activation is a second result
-    choice: Choice | None = None  # a plan's
+    plan: tuple[bool, Choice] | None = None  # whether that was made for the host, and its choice
 
     def __str__(self) -> str:
         """As a jaxpr shows it."""

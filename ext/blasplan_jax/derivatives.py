@@ -123,7 +123,7 @@ def _rule(arrays: Sequence[Any], tangents: Sequence[Any], *, form: Form) -> Any:
     activation, gated = problem.options.activation, problem.options.gated
     # ReLU's slope follows from its result.
     needs_aux = gated or activation not in (None, "relu")
-    forward = form._replace(keeps_aux=True, choice=None) if needs_aux else form
+    forward = form._replace(keeps_aux=True, plan=None) if needs_aux else form
     results = primitive.bind(*arrays, form=forward)
     z = results[-1]
     tangent = before = _before_activation(a, b, arguments, moving, z)

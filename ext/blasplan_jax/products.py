@@ -5,6 +5,7 @@ from typing import Any
 import jax
 
 import blasplan as bp
+from blasplan.operands.libraries import HOST
 from blasplan.plan.compiled import Compiled, compile_default, compile_problem
 from blasplan.plan.tuning.store import compile_best
 from blasplan.planner.planning import Choice
@@ -47,15 +48,16 @@ def _make(details: Any, specs: Specs) -> Compiled:
 def _lower(ctx: Any, *operands: Any, device: int, form: Form) -> Any:
     slots = (*form.slots, "out", *["aux"] * form.keeps_aux)
     buffers = list(map(buffer_of, slots, (*ctx.avals_in, *ctx.avals_out)))
-    sources = list(operands)
+    sources, (is_for_host, choice) = list(operands), form.plan or (None, None)
+    choice = choice if is_for_host == (device == HOST) else None
     for i, slot in enumerate(form.slots):
         # A plan was made for C order, and packed values must stay in it.
-        if slot in ("a", "b") and form.choice is None and slot not in dict(form.storage):
+        if slot in ("a", "b") and choice is None and slot not in dict(form.storage):
             sources[i], buffers[i] = custom_calls.untransposed(operands[i], buffers[i])
     data = form.plain_data()
     problem = problem_from(data, custom_calls.specs_of(buffers, device))
     scalars = [dict(form.scalars).get(name, 1) for name in SCALARS]
-    job = Job("matmul", (data, _compiled(problem, form.choice).choice), scalars)
+    job = Job("matmul", (data, _compiled(problem, choice).choice), scalars)
     return custom_calls.emit(ctx, sources, job, buffers, device)
 
 
@@ -77,7 +79,7 @@ def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -
         raise TypeError("a Spec has no elements, so it can only be used for planning")
     problem = problem_of(form, arrays)
     if plan is not None and is_served_by(problem, plan._compiled.problem):
-        form = form._replace(choice=plan._compiled.choice)
+        form = form._replace(plan=(plan._compiled.problem.device == HOST, plan._compiled.choice))
     if any(name in form.slots for name in INDICES):
         return _with_indices(form, arrays)
     return bind(primitive, *arrays, form=form)[0]

@@ -104,6 +104,12 @@ def test_a_plan_keeps_its_route_and_checks_its_arrays(jax_lib, new):
     check(gradient, np.full((8, 8), 2, np.float32), host[1].T)
 
 
+def test_a_plan_for_the_host_is_made_again_for_another_device(new):
+    a, b = new(40, 24), new(24, 16)
+    plan = bp.plan_matmul(np.asarray(a), np.asarray(b), alpha=2)
+    check(jax.jit(plan)(a, b), 2 * np.asarray(a), b)
+
+
 def test_scratch_in_a_loop_with_changing_buffers(new):
     """On a GPU, XLA captures such a program, and replays it."""
     w = new(33, 33) / 4
@@ -284,10 +290,12 @@ print("done")
     assert python("-c", FIRST + load, platform, cwd=tmp_path, **settings) == "done\n"
 
 
-def test_sharded_arrays():
+def test_a_first_call_and_sharded_arrays():
     script = """
 import jax, numpy as np, blasplan as bp
 x, w = np.random.default_rng(0).normal(size=(2, 8, 8)).astype("f")
+first = jax.jit(bp.matmul)(x, bp.transpose(jax.numpy.asarray(w)))  # before any extension is loaded
+np.testing.assert_allclose(first, x @ w.T, atol=1e-5)
 for kind in jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit:
     with jax.set_mesh(jax.make_mesh((2,), ("rows",), axis_types=(kind,))):
         specs = jax.P("rows"), jax.P()

@@ -222,7 +222,7 @@ def test_numba_arrays_from_other_streams(numba_gpu, cupy_gpu, slow_copy, launche
     out = cuda.to_device(np.full((48, 40), np.nan, np.float32), streams[2])
     arguments = {
         "its own": {},
-        "a given one": {"stream": made[3]},
+        "a given one": {"stream": streams[3]},
         "CuPy's": {"alpha": cupy_gpu.array(1, "float32")},
     }[launched_on]
     bp.matmul(a, b, out=out, **arguments)  # loading a kernel would synchronise
