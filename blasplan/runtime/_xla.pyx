@@ -215,7 +215,7 @@ cdef size_t place_of(Text *text, int device) noexcept nogil:
     cdef size_t at
     for at in range(0, text.length, 8):
         word = 0
-        memcpy(&word, text.start + at, min(8, text.length - at))
+        memcpy(&word, text.start + at, min(sizeof(word), text.length - at))
         digest = (digest ^ word ^ digest >> 29) * 0x9E3779B97F4A7C15ULL
     return ((digest >> 32) + device) % PLACES
 
