@@ -1,7 +1,9 @@
 """Products under `jax.jit`, beside the same plans called directly and beside jax.numpy."""
 
+import itertools
 import os
-import time
+import random
+import statistics
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,11 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.profiler import DeviceType, ProfilerActivity, profile
 
 import blasplan as bp
 
 from .report import Outcome, summary, table
-from .timing import Clock, graph_clock, medians, progress, side_stream
+from .timing import Work, progress, side_stream
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU
 
@@ -21,7 +24,8 @@ import jax
 import jax.numpy as jnp
 
 _COPIES = 8  # products in a program, each with operands of its own
-_BURST = 12e3  # microseconds of work between two readings of the clock
+_ROUNDS = 15
+_NO_COMMAND_BUFFERS = {"xla_gpu_enable_command_buffer": ""}
 T = bp.batched_transpose
 
 
@@ -78,21 +82,36 @@ def _cases() -> Iterator[Case]:
     )
 
 
-def _program_clock(function: Callable[..., Any], inputs: list[Any], each: float) -> Clock:
-    """Time for one product, less what it takes to start the first program and wait for the last."""
-    program = jax.jit(lambda inputs: [function(**arrays) for arrays in inputs])
-    turns = max(3, round(_BURST / each / _COPIES))
+def _device_times(programs: dict[str, Work]) -> dict[str, float]:
+    """The median time for one product, from a program's first kernel to the end of its last.
+
+    XLA's stream takes no event of ours, so the profiler is the clock, and a spin parts the runs.
+    """
+    turns = [*programs] * _ROUNDS
+    random.Random(0).shuffle(turns)
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+        for name in turns:
+            torch.cuda._sleep(1)
+            torch.cuda.synchronize()
+            jax.block_until_ready(programs[name]())
+            torch.cuda.synchronize()
+    events = [x for x in profiler.events() if x.device_type == DeviceType.CUDA]
+    events.sort(key=lambda x: x.time_range.start)
+    runs = [
+        [x.time_range for x in run]
+        for is_spin, run in itertools.groupby(events, lambda x: "spin_kernel" in x.name)
+        if not is_spin
+    ]
+    times: dict[str, list[float]] = {name: [] for name in programs}
+    for name, run in zip(turns, runs, strict=True):
+        times[name].append((max(x.end for x in run) - run[0].start) / _COPIES)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def _compiled(function: Callable[..., Any], inputs: list[Any], **options: Any) -> Work:
+    program = jax.jit(lambda inputs: [function(**arrays) for arrays in inputs], **options)
     jax.block_until_ready(program(inputs))
-
-    def after(count: int) -> float:
-        start = time.perf_counter()
-        for _ in range(count):
-            results = None  # so that their memory is used again
-            results = program(inputs)
-        jax.block_until_ready(results)
-        return (time.perf_counter() - start) * 1e6
-
-    return lambda: (after(1 + turns) - after(1)) / turns / _COPIES
+    return partial(program, inputs)
 
 
 def _measure(case: Case) -> dict[str, float]:
@@ -105,16 +124,18 @@ def _measure(case: Case) -> dict[str, float]:
     tensors = [case.arrays() for _ in range(_COPIES)]
     plain = [{name: unpacked(x) for name, x in each.items()} for each in tensors]
     calls = [partial(product, **each, out=product(**each)) for each in tensors]
-    once = graph_clock(calls)
-    each = once()
-    direct = graph_clock(calls * max(1, round(_BURST / 2 / each / _COPIES)))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
     ours, theirs = jax.tree.map(jnp.from_dlpack, (tensors, plain))
-    clocks = {
-        "direct": direct,
-        "jit": _program_clock(product, ours, each),
-        "peer": _program_clock(case.peer, theirs, 4 * each),
+    programs = {
+        "direct": graph.replay,
+        "jit": _compiled(product, ours),
+        "uncaptured": _compiled(product, ours, compiler_options=_NO_COMMAND_BUFFERS),
+        "peer": _compiled(case.peer, theirs),
     }
-    return medians(clocks, 7)
+    return _device_times(programs)
 
 
 def run(options: Namespace) -> str:
@@ -122,18 +143,8 @@ def run(options: Namespace) -> str:
 
     with side_stream():
         rows = {case.name: _measure(case) for case in progress("jax", list(_cases()))}
-    header = "M x N x K", "Direct", "Under jit", "Over direct", "jax.numpy", "Speed-up"
-    cells = [
-        (
-            name,
-            t["direct"],
-            t["jit"],
-            f"{t['jit'] / t['direct']:.3f}",
-            t["peer"],
-            t["peer"] / t["jit"],
-        )
-        for name, t in rows.items()
-    ]
+    header = "M x N x K", "Direct", "Under jit", "Without command buffers", "jax.numpy"
+    cells = [(name, *times.values()) for name, times in rows.items()]
     groups = {
         label: [Outcome(name, t[other] / t["jit"], None) for name, t in rows.items()]
         for label, other in (("The same plan, called directly", "direct"), ("jax.numpy", "peer"))

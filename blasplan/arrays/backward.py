@@ -12,7 +12,7 @@ from ..engines import engine_for
 from ..planner.lowering import view_of
 from ..planner.planning import Choice, picking
 from ..runtime import _call
-from ..runtime._call import Routine
+from ..runtime._call import Call, Routine
 from ..runtime._table import Table
 from ..steps import passes
 from ..steps.formula import Formula
@@ -32,15 +32,19 @@ def _run(make: Make, activation: str | None, a: Any, b: Any, /, **arrays: Any) -
     call = _call.read(a, b, arrays)
     key = make, activation, call.key()
     if (entry := _routines.get(key)) is None:
-        reading = call.reading()
-        shape, step = make(reading.arrays, activation)
-        engine = engine_for(reading.device)
-        with engine.planning():
-            builder = Builder(picking(engine, Choice()), None)
-            builder.add(*[step] * (0 not in shape))
-            program = engine.load(builder.finish())
-        entry = _routines.add(key, Routine(program, shape, reading.arrays["a"].dtype.name, 0))
+        entry = _routines.add(key, _routine(make, activation, call))
     return call.run(entry.value)
+
+
+def _routine(make: Make, activation: str | None, call: Call) -> Routine:
+    reading = call.reading()
+    shape, step = make(reading.arrays, activation)
+    engine = engine_for(reading.device)
+    with engine.planning():
+        builder = Builder(picking(engine, Choice()), None)
+        builder.add(*[step] * (0 not in shape))
+        program = engine.load(builder.finish())
+    return Routine(program, shape, reading.arrays["a"].dtype.name, 0)
 
 
 def _view(arrays: Arrays, slot: str) -> View:
@@ -133,3 +137,8 @@ def _add(arrays: Arrays, _: None) -> tuple[Shape, Step]:
 def add_rows(x: Any, order: Any, bounds: Any) -> Any:
     """Row r is the sum of `x[order[bounds[r] : bounds[r + 1]]]`, of an `x` with rows."""
     return _run(_add, None, x, x, a_index=order, offsets=bounds)
+
+
+def row_adder(x: Any, order: Any, bounds: Any) -> Routine:
+    """What `add_rows` runs, with its arrays in the slots "a", "a_index" and "offsets"."""
+    return _routine(_add, None, _call.read(x, x, {"a_index": order, "offsets": bounds}))

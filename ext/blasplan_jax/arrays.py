@@ -1,5 +1,6 @@
 """JAX's arrays and devices, in blasplan's terms."""
 
+import functools
 from typing import Any
 
 import jax
@@ -26,12 +27,17 @@ def first_device(platform: str) -> int:
     return HOST if platform == "cpu" else _ordinal(jax.local_devices(backend=platform)[0])
 
 
+@functools.lru_cache(maxsize=64)
+def _device_of(sharding: Any) -> int:
+    return min(map(_ordinal, sharding.addressable_devices))
+
+
 def view(x: Any) -> bp.ArrayView:
     """XLA lays an array out as a call asks, and a traced one has no device yet."""
     device = None
     if not isinstance(x, jax.core.Tracer):
-        device = min(map(_ordinal, x.sharding.addressable_devices))
-    if not all(isinstance(extent, int) for extent in x.shape):
+        device = _device_of(x.sharding)
+    elif not all(isinstance(extent, int) for extent in x.shape):
         raise bp.UnsupportedError(
             bp.Refusal.SHAPE, f"an array has the symbolic shape {x.shape}; give it fixed extents"
         )

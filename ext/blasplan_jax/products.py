@@ -1,5 +1,6 @@
 """The primitive `blasplan_matmul`. It is planned when XLA's program is built for a platform."""
 
+import functools
 from typing import Any
 
 import jax
@@ -77,18 +78,27 @@ def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -
     form, arrays = split(a, b, arguments)
     if not all(isinstance(x, jax.Array) for x in arrays):
         raise TypeError("a Spec has no elements, so it can only be used for planning")
-    problem = problem_of(form, arrays)
-    if plan is not None and is_served_by(problem, plan._compiled.problem):
+    if plan is not None and is_served_by(problem_of(form, arrays), plan._compiled.problem):
         form = form._replace(plan=(plan._compiled.problem.device == HOST, plan._compiled.choice))
-    if any(name in form.slots for name in INDICES):
-        return _with_indices(form, arrays)
-    return bind(primitive, *arrays, form=form)[0]
+    if set(INDICES).isdisjoint(form.slots):
+        return _function(form)(*arrays)
+    return _with_indices(form, arrays)
+
+
+@functools.lru_cache(maxsize=1024)
+def _function(form: Form) -> Any:
+    """`jit` checks a call before any rule sees it, and is the quickest way to a known program."""
+
+    def matmul(*arrays: Any) -> Any:
+        return bind(primitive, *arrays, form=form)[0]
+
+    return jax.jit(matmul, inline=True)
 
 
 def _with_indices(form: Form, arrays: list[Any]) -> Any:
     """The host checks them as it runs. An eager call waits for that, to raise as NumPy's does."""
     try:
-        (result,) = bind(primitive, *arrays, form=form)
+        result = _function(form)(*arrays)
         if (
             not isinstance(result, jax.core.Tracer)
             and next(iter(result.devices())).platform == "cpu"

@@ -3,10 +3,18 @@
 Both take an index that names no row as a GPU's product does.
 """
 
+import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+from jax.interpreters import ad, batching
+
+from blasplan.arrays.backward import row_adder
+
+from . import custom_calls
+from .arrays import new_type
+from .batching import one_by_one
+from .custom_calls import Job, buffer_of
 
 
 def gather_rows(x: Any, index: Any) -> Any:
@@ -15,23 +23,39 @@ def gather_rows(x: Any, index: Any) -> Any:
     return x.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
-@jax.jit(static_argnums=2)
 def add_rows(x: Any, index: Any, count: int) -> Any:
-    """Row r of `count` is the sum of the rows of `x` whose index is r.
+    """Row r of `count` is the sum of the rows of `x` whose index is r, in their own order.
 
-    XLA's scatter would add them in any order. So they are sorted, and each run is added as a tree.
+    XLA's scatter would add them in any order.
     """
     if len(x) == 0:
         return jnp.zeros((count, x.shape[1]), x.dtype)
     order = jnp.argsort(index, stable=True)
-    targets = index[order]
+    rows = jnp.arange(count + 1, dtype=index.dtype)
+    bounds = jnp.searchsorted(index[order], rows, method="scan_unrolled")
+    return custom_calls.bind(_add, x, order, bounds, index)[0]
 
-    def join(left: Any, right: Any) -> Any:
-        is_one_run = (left[0] == right[0])[:, None]
-        return right[0], right[1] + jnp.where(is_one_run, left[1], 0)
 
-    wide = jnp.result_type(jnp.float32 if x.itemsize < 4 else x.dtype)
-    _, sums = jax.lax.associative_scan(join, (targets, x[order].astype(wide)))
-    rows = jnp.arange(count, dtype=index.dtype)
-    last = jnp.searchsorted(targets, rows, side="right", method="scan_unrolled") - 1
-    return gather_rows(sums, jnp.where(targets[last] == rows, last, -1)).astype(x.dtype)
+def _result_type(x: Any, order: Any, bounds: Any, index: Any) -> list[Any]:
+    return [new_type((bounds.shape[0] - 1, x.shape[1]), x.dtype.name, [x])]
+
+
+def _lower(ctx: Any, *operands: Any, device: int) -> Any:
+    """The index itself is only for the transpose."""
+    slots, types = ("a", "a_index", "offsets", "out"), (*ctx.avals_in[:3], *ctx.avals_out)
+    buffers, ctx = list(map(buffer_of, slots, types)), ctx.replace(avals_in=types[:3])
+    return custom_calls.emit(ctx, operands[:3], Job("add_rows", None), buffers, device)
+
+
+def _derivative(arrays: Any, tangents: Any) -> Any:
+    return _add.bind(*arrays), _add.bind(ad.instantiate_zeros(tangents[0]), *arrays[1:])
+
+
+def _transpose(cotangents: list[Any], x: Any, order: Any, bounds: Any, index: Any) -> list[Any]:
+    return [gather_rows(ad.instantiate_zeros(cotangents[0]), index), None, None, None]
+
+
+_add = custom_calls.define("blasplan_add_rows", _result_type, _lower)
+custom_calls.register_maker("add_rows", lambda _, x: row_adder(x["a"], x["a_index"], x["offsets"]))
+ad.primitive_jvps[_add], ad.primitive_transposes[_add] = _derivative, _transpose
+batching.primitive_batchers[_add] = functools.partial(one_by_one, _add)

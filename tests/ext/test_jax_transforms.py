@@ -185,6 +185,19 @@ def test_second_derivatives(jax_lib, kind):
         compare(jax_lib, second_order, case, case.arrays, case.indices, tangents)
 
 
+@pytest.mark.parametrize("_jax_backend", ["jax-cpu"], indirect=True)
+def test_a_jacobian_through_a_scan_with_recomputation(jax_lib):
+    def transform(function, arrays, indices):
+        @jax.checkpoint
+        def step(a, _):
+            return a * function(arrays | {"a": a}, indices).mean(), None
+
+        return jax.jacrev(lambda a: jax.lax.scan(step, a, length=2)[0])(arrays["a"])
+
+    case = Case("gather", 0)
+    compare(jax_lib, transform, case, case.arrays, case.indices)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_vmap(jax_lib, kind):
     for seed in seeds(jax_lib, SEEDS):
