@@ -26,8 +26,9 @@ _route = _cache.router.call
 def matmul(a: Any, b: Any, /, **arguments: Unpack[Arguments]) -> Any:
     """Compute `out = activation(alpha * a @ b + beta * c + bias)`, by NumPy's rules for `@`.
 
-    `a` and `b` are NumPy, CuPy or torch arrays, bare or in wrappers such as `batched_transpose`,
-    or `Quantized`. The product is planned on first sight, and the plan is cached.
+    `a` and `b` are NumPy, CuPy, torch or JAX arrays, or any with DLPack or the CUDA array
+    interface: bare, in wrappers such as `batched_transpose`, or in a `Quantized`. The product is
+    planned on first sight, and the plan is cached.
 
     Args:
         out: Receives the result, and is returned. It may overlap an input.

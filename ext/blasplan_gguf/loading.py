@@ -14,18 +14,21 @@ from .tensors import storage
 
 Array = np.ndarray[Any, Any]
 _FLOATS = "float16", "bfloat16", "float32", "float64"
+_ARRAY_TYPES = {"numpy": "ndarray", "cupy": "ndarray", "torch": "Tensor", "jax": "Array"}
 _WORD_SIZES = 4, 8, 16  # the records that a GPU thread loads at once
 
 
 def _library(like: Any) -> str:
-    for name, kind in (("numpy", "ndarray"), ("cupy", "ndarray"), ("torch", "Tensor")):
+    for name, kind in _ARRAY_TYPES.items():
         if isinstance(like, getattr(sys.modules.get(name), kind, ())):
             return name
-    raise TypeError(f"like is a {type(like).__name__}; it must be a NumPy, CuPy or torch array")
+    raise TypeError(f"like is a {type(like).__name__}; it must be a NumPy, CuPy, torch or JAX array")
 
 
 def _placed(x: Array, like: Any) -> Any:
     """An array that nothing else holds, in the library and on the device of `like`."""
+    if _library(like) == "jax":
+        return sys.modules["jax"].device_put(x, like.addressable_shards[0].device)
     if _library(like) != "torch":
         return moved(x, like.device)
     torch = sys.modules["torch"]

@@ -52,6 +52,14 @@ def test_every_library_decodes_bit_for_bit(lib, tensors, kind):
     assert_same_bits(lib.host(bp.dequantize(q)), tensor)
 
 
+@pytest.mark.parametrize("kind", ["Q6_K", "MXFP4"])
+def test_jax_decodes_bit_for_bit(jax_lib, tensors, kind):
+    tensor = tensors[f"{kind} experts"]
+    q = load(tensor, like=jax_lib.array(np.ones(1), "float32"))
+    assert q.values.device == q.scales.device == jax_lib.place
+    assert_same_bits(np.asarray(bp.dequantize(q)), tensor)
+
+
 @pytest.mark.parametrize("kind", TYPES)
 def test_the_layout(lib, tensors, kind):
     tensor = tensors[f"{kind} experts"]
