@@ -10,55 +10,33 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..core.constants import Constant
 from ..core.dtypes import BF16, F16, DType, promote
 from ..core.errors import UnsupportedError
 from ..core.limits import MAX_EXTENT
-from ..core.views import Shape, View, Views, memory_order, scratch_view
+from ..core.views import M, Shape, View, Views, memory_order, scratch_view
 from ..planner.product import Product, accumulator, input_types
 from ..planner.proposal import Proposal
 from ..planner.search import Search
 from ..planner.strategies import STRATEGIES
 from ..steps import passes
 from ..steps.cost import LAUNCH, Machine
-from ..steps.formula import Formula, traffic
+from ..steps.formula import traffic
 from ..steps.schedule import Builder, scratch_of
-from ..steps.steps import Pass, time_of
+from ..steps.steps import Step, time_of
+from .sweeps import boxed, formula_for, multiplied, suits_boxes, summed
 
 Run = list[int]  # axes, slowest first, that every view steps over as over one
 
 
 class Way(NamedTuple):
-    before: list[Pass]
+    before: list[Step]
     product: Product | None
-    after: list[Pass]
-
-
-def _formula(math_type: DType, out: View) -> Formula:
-    return Formula(math_type, limit=Constant.highest(out.dtype) if out.dtype.is_fp8 else None)
-
-
-def _multiplied(shape: Shape, factors: Sequence[View], out: View) -> Pass:
-    """Up to three views, element by element."""
-    if len(factors) == 1 and (not out.dtype.is_fp8 or out.dtype is factors[0].dtype):
-        return passes.copy(shape, factors[0], out)
-    views = dict(zip(("x", "alpha", "up"), factors, strict=False), out=out)
-    wide = passes.math_type(*[view.dtype for view in views.values()])
-    return passes.sweep("multiply", out.extents(shape), views, _formula(wide, out))
+    after: list[Step]
 
 
 def _scaled_type(dtype: DType, factor: View) -> DType:
     common = promote(dtype, factor.dtype)
     return BF16 if common.bits == 8 else common
-
-
-def _summed(shape: Shape, source: View, axes: Sequence[int], target: View) -> list[Pass]:
-    kept = target.extents(shape)
-    extents = tuple([shape[axis] if axis in axes else n for axis, n in enumerate(kept)])
-    *first, last = passes.sums(extents, source, target)
-    if target.dtype.is_fp8 and last.purpose != "copy":
-        last = last._replace(formula=_formula(last.formula.math, target))
-    return [*first, last]
 
 
 def _runs(shape: Shape, axes: Sequence[int], views: Sequence[View]) -> list[Run]:
@@ -113,7 +91,9 @@ class _Pair:
     def _inputs(self, a: DType, b: DType) -> tuple[DType, DType]:
         return input_types(a, b, self.compute, self.machine.has_fp8)
 
-    def _copy(self, role: str, terms: list[int], rows: View, factor: View | None) -> Pass:
+    def _copy(
+        self, role: str, terms: list[int], rows: View, factor: View | None
+    ) -> tuple[View, list[Step]]:
         """An operand as a dense batch of matrices, scaled on the way if there is a factor."""
         source, free = self.operands[role], _ordered(self.free[role], rows)
         sources = [source, factor] if factor else [source]
@@ -123,7 +103,7 @@ class _Pair:
         batch = [axis for axis in self.batch if any(x.strides[axis] for x in sources)]
         sides = terms + free if _innermost(source) in free else free + terms
         copy = scratch_view(f"copy of {source.slot}", dtype, self.shape, batch + sides)
-        return _multiplied(self.shape, sources, copy)
+        return copy, multiplied(self.shape, sources, copy, self.machine)
 
     def _staged_result(self, views: Views, dtype: DType, terms: Sequence[int] = ()) -> View:
         rows, columns = (_ordered(self.free[role], views[role]) for role in "ab")
@@ -139,11 +119,11 @@ class _Pair:
         views = {role: x.restride((*x.strides, 0)).pick(axes) for role, x in views.items()}
         a, b, out = views["a"].dtype, views["b"].dtype, views["out"]
         sums = accumulator(self.compute, passes.math_type(a, b))
-        formula = _formula(passes.math_type(sums, out.dtype), out)
+        formula = formula_for(passes.math_type(sums, out.dtype), out)
         formula = formula._replace(may_unfuse=self.machine.is_gpu)
         return Product(shape, views, formula, self.compute, self._inputs(a, b))
 
-    def _over(self, before: list[Pass], views: Views, is_staged: bool) -> Iterator[Way]:
+    def _over(self, before: list[Step], views: Views, is_staged: bool) -> Iterator[Way]:
         """With these operands. Terms that make no single run are multiplied as a batch."""
         shape, out = self.shape, self.out
         read = [view for role, view in views.items() if role != "alpha"]
@@ -155,12 +135,12 @@ class _Pair:
                 if is_staged:
                     return
                 target = self._staged_result(views, wide, rest)
-                after = _summed(shape, target, rest, out)
+                after = summed(shape, target, rest, out, self.machine)
             elif is_staged:
                 factors = [given.pop("alpha")] if "alpha" in views else []
                 is_narrow = out.dtype.is_fp8 or (factors and out.dtype is F16)
                 target = self._staged_result(views, wide if is_narrow else out.dtype)
-                after = [_multiplied(shape, [target, *factors], out)]
+                after = multiplied(shape, [target, *factors], out, self.machine)
             given["out"] = target
             weight = given.get("weight")
             for rows, columns in itertools.product(*[
@@ -191,10 +171,12 @@ class _Pair:
                 )
                 for role in copied
             }
-            views = operands | {role: step.views["out"] for role, step in copies.items()}
+            views = operands | {role: copy for role, (copy, _) in copies.items()}
             if factor and place not in operands:
                 views[place] = factor
-            yield from self._over(list(copies.values()), views, is_staged)
+            yield from self._over(
+                [x for _, steps in copies.values() for x in steps], views, is_staged
+            )
 
 
 def _covers(view: View, factor: View) -> bool:
@@ -205,25 +187,29 @@ def ways(
     shape: Shape, inputs: Sequence[View], out: View, compute: str, machine: Machine
 ) -> Iterator[Way]:
     """No extent of `shape` is 0 or 1, and the axes that `out` lacks are summed."""
-    summed = [axis for axis in range(len(shape)) if not out.strides[axis]]
+    lost = [axis for axis in range(len(shape)) if not out.strides[axis]]
     if len(inputs) == 1:
-        yield Way(_summed(shape, inputs[0], summed, out), None, [])
+        yield Way(summed(shape, inputs[0], lost, out, machine), None, [])
         return
-    inputs, before = list(inputs), list[Pass]()
+    inputs, before = list(inputs), list[Step]()
     for position, x in enumerate(inputs):  # what one operand alone has is summed ahead
         others = inputs[:position] + inputs[position + 1 :]
-        own = [axis for axis in summed if not any(y.strides[axis] for y in others)]
+        own = [axis for axis in lost if not any(y.strides[axis] for y in others)]
         if own and x.dtype.bits > 8:
             order = [axis for axis in memory_order(x) if axis not in own]
             inputs[position] = scratch_view(f"sum of {x.slot}", x.dtype, shape, order)
-            before += _summed(shape, x, own, inputs[position])
-            summed = [axis for axis in summed if axis not in own]
-    if not summed:
-        yield Way([*before, _multiplied(shape, inputs, out)], None, [])
+            before += summed(shape, x, own, inputs[position], machine)
+            lost = [axis for axis in lost if axis not in own]
+    if not lost:
+        yield Way(before + multiplied(shape, inputs, out, machine), None, [])
         return
-    axes = sorted(summed + memory_order(out))
+    axes = sorted(lost + memory_order(out))
     a, b, *factors, out = (x.pick(axes) for x in (*inputs, out))
     shape = tuple([shape[axis] for axis in axes])
+    if suits_boxes(shape, [a, b, *factors], out, machine):
+        wide = passes.math_type(*[x.dtype for x in (a, b, *factors, out)])
+        wide = promote(wide, accumulator(compute, wide))
+        yield Way(before + boxed(shape, [a, b, *factors], out, wide, machine), None, [])
     pair = _Pair(shape, a, b, out, compute, machine)
     found = [] if factors else [pair.ways()]
     for factor in factors:
@@ -234,10 +220,16 @@ def ways(
         if not places:  # an operand has stride 0 along an axis of the factor
             order = dict.fromkeys(memory_order(a) + memory_order(factor))
             both = scratch_view(f"scaled {a.slot}", _scaled_type(a.dtype, factor), shape, order)
-            before.append(_multiplied(shape, [a, factor], both))
+            before += multiplied(shape, [a, factor], both, machine)
             found = [ways(shape, [both, b], out, compute, machine)]
     for way in itertools.chain(*found):
         yield way._replace(before=before + way.before)
+
+
+def _scattering(p: Product, machine: Machine) -> float:
+    """The time that is lost where neighbours in memory belong to different matrices."""
+    apart = {role: x for role, x in p.views.items() if 1 in x.strides[:M] and any(x.strides[M:])}
+    return 2 * traffic(p.shape, apart) / machine.bandwidth
 
 
 def proposal_for(way: Way, machine: Machine) -> Proposal:
@@ -253,7 +245,7 @@ def proposal_for(way: Way, machine: Machine) -> Proposal:
             builder.attempt(core.build)
         builder.add(*way.after)
 
-    return Proposal(cost + (core.cost if core else 0), build)
+    return Proposal(cost + (core.cost + _scattering(p, machine) if p and core else 0), build)
 
 
 def proposals(found: Sequence[Way], machine: Machine) -> list[Proposal]:

@@ -24,6 +24,9 @@ Path = tuple[tuple[int, ...], ...]
 Operands = tuple[tuple[Shape, str], ...]  # the shape and the dtype's name of each
 
 OPTIMIZERS = ("auto", "auto-hq", "greedy", "optimal", "dp", "branch-all", "branch-2", "branch-1")
+# For so few operands "auto" tries every order, and counts an intermediate's trip through memory
+# as this many multiply-adds an element.
+_FEW, _ELEMENT_COST = 6, 32
 
 
 class Request(NamedTuple):
@@ -83,6 +86,8 @@ def _path(whole: Contraction, shapes: Sequence[Shape], optimize: str | bool | Pa
     extents = {label: max(1, extent) for label, extent in whole.extents(shapes).items()}
     terms = [frozenset(term) for term in whole.terms]
     find = opt_einsum.paths.get_path_fn(optimize)
+    if optimize == "auto" and count <= _FEW:
+        find = opt_einsum.DynamicProgramming(f"combo-{_ELEMENT_COST}", False, search_outer=True)
     return tuple(map(tuple, find(terms, frozenset(whole.result), extents, None)))
 
 

@@ -11,6 +11,7 @@ from ..core.constants import Constant
 from ..core.dtypes import F64
 from ..core.limits import MAX_SIDE
 from ..core.views import Buffer, Shape, Slot, View, Views, extents_text
+from .boxes import Boxes
 from .cost import LAUNCH, Machine
 from .decoding import Decode
 from .dense import Dense
@@ -169,6 +170,7 @@ Step = (
     | Tiled
     | Dense
     | Ordered
+    | Boxes
     | Gather
     | AddRows
     | Weigh

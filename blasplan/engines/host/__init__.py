@@ -14,6 +14,7 @@ from ...core.limits import SCRATCH_ALIGNMENT
 from ...core.views import Slot, round_up
 from ...problem.roles import SCALARS
 from ...runtime._program import HostProgram, Program
+from ...steps.boxes import Boxes
 from ...steps.cost import Machine
 from ...steps.decoding import Decode
 from ...steps.dense import Dense
@@ -26,7 +27,7 @@ from ...steps.steps import Loop, Pass, Quantize, Small, Step, Table
 from ...steps.tiled import Tiled
 from .. import rules
 from ..interface import Bench, Bytes, Make
-from . import decoding, gemm, indices, kernels, ordered, rows
+from . import boxes, decoding, gemm, indices, kernels, ordered, rows
 from .memory import Memory, raw_bytes
 
 
@@ -51,6 +52,7 @@ _RUNNERS: dict[type, Callable[[Any, Memory], None]] = {
     Tiled: decoding.run_tiled,
     Dense: ordered.run_ordered,
     Ordered: ordered.run_ordered,
+    Boxes: boxes.run_boxes,
     Gather: indices.run_gather,
     AddRows: rows.run_add_rows,
     Weigh: rows.run_weigh,

@@ -7,6 +7,7 @@ in. So whatever takes the same branches gets the same kernel.
 from collections.abc import Callable
 from typing import Any
 
+from .....steps.boxes import Boxes
 from .....steps.decoding import Decode
 from .....steps.dense import Dense
 from .....steps.indices import Gather
@@ -15,6 +16,7 @@ from .....steps.rows import AddRows, Weigh
 from .....steps.steps import Pass, Quantize, Small, Step, Table
 from .....steps.tiled import Tiled
 from ..source import Launch
+from .boxes import for_boxes
 from .decode import for_decode
 from .dense import for_dense
 from .gather import for_gather
@@ -34,6 +36,7 @@ GEOMETRIES: dict[type, Callable[[Any], Launch]] = {
     Tiled: for_tiled,
     Dense: for_dense,
     Ordered: for_ordered,
+    Boxes: for_boxes,
     Gather: for_gather,
     AddRows: for_add_rows,
     Weigh: for_weigh,
