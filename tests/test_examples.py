@@ -36,6 +36,11 @@ def test_einsum(lib, name):
     assert f"from {library} matches" in run_example(lib, name, library)
 
 
+@SCIENCE
+def test_einsum_with_jax(jax_lib, name):
+    assert "from jax matches" in run_example(jax_lib, name, "jax")
+
+
 def test_dask(engine):
     pytest.importorskip("dask.distributed", reason="dask is not installed")
     assert "2 worker processes" in run_example(engine, "dask_batch.py")

@@ -164,7 +164,7 @@ def _hand_over(
 def _for_stand_in(x: Any) -> Interceptor | None:
     """An array without memory may be one that its library is transforming."""
     library = library_of(type(x))
-    interceptor = library.interceptor if library else None
+    interceptor = library.interceptor if library and not library.deferred else None
     return interceptor if interceptor and interceptor.wants(True) else None
 
 

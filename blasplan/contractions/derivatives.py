@@ -6,13 +6,20 @@ from .subscripts import Contraction, unused_labels
 
 
 def gradient_of(contraction: Contraction, position: int) -> Contraction:
-    """From the result's gradient and the other operands to that of one, which has no label twice.
+    """From the result's gradient and the other operands to that of one.
 
-    The labels that this operand alone has are left out, as its gradient is constant along them.
+    It has each label once, and none that this operand alone has: along those it is constant.
     """
     terms, result = contraction
     inputs = result, *terms[:position], *terms[position + 1 :]
-    return Contraction(inputs, "".join([x for x in terms[position] if x in "".join(inputs)]))
+    labels = [x for x in dict.fromkeys(terms[position]) if x in "".join(inputs)]
+    return Contraction(inputs, "".join(labels))
+
+
+def gradient_shape(gradient: Contraction, term: str, shape: Sequence[int]) -> list[int]:
+    """In which the result of `gradient_of` broadcasts to an operand."""
+    axes = [term.index(label) for label in gradient.result]
+    return [extent if axis in axes else 1 for axis, extent in enumerate(shape)]
 
 
 def batched(contraction: Contraction, axes: Sequence[int | None]) -> Contraction:

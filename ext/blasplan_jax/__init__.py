@@ -7,7 +7,7 @@ import jax
 import blasplan as bp
 from blasplan.operands.libraries import Deferred, Methods, register_deferred_library
 
-from . import arrays, conversions, products
+from . import arrays, contractions, conversions, products
 from . import batching as batching  # which, like the next two, registers its rules with JAX
 from . import derivatives as derivatives
 from . import trees as trees
@@ -21,7 +21,11 @@ register_deferred_library(
     (jax.Array, jax.core.Tracer),
     view=arrays.view,
     interceptor=bp.Interceptor(
-        tracked=lambda x: True, wants=bool, call=products.intercept, check=lambda x, name: None
+        tracked=lambda x: True,
+        wants=bool,
+        call=products.intercept,
+        check=lambda x, name: None,
+        contract=contractions.intercept,
     ),
     methods=Methods(operator.getitem, arrays.move),
     deferred=Deferred(conversions.quantize, conversions.dequantize),

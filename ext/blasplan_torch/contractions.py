@@ -11,7 +11,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 import blasplan as bp
 from blasplan.contractions import calls
-from blasplan.contractions.derivatives import batched, gradient_of
+from blasplan.contractions.derivatives import batched, gradient_of, gradient_shape
 from blasplan.contractions.stages import Request, Stage, through
 from blasplan.contractions.subscripts import Contraction, written
 from blasplan.core.dtypes import DType, as_dtype
@@ -61,8 +61,7 @@ def _gradients(ctx: Any, grad: Tensor, needs: Sequence[bool]) -> list[Tensor | N
         found = (found.real if found.is_complex() and not dtype.is_complex else found).to(dtype)
         if contraction.result == term:
             return found
-        kept = [n if x in contraction.result else 1 for x, n in zip(term, shape, strict=True)]
-        return found.reshape(kept).expand(shape)
+        return found.reshape(gradient_shape(contraction, term, shape)).expand(shape)
 
     return [of(position) if is_needed else None for position, is_needed in enumerate(needs)]
 

@@ -149,3 +149,13 @@ def test_streams_and_graphs(gpu):
     gpu.synchronize()
     assert_right(gpu.host(found), problem.subscripts, problem.values)
     np.testing.assert_array_equal(out.read(), gpu.host(found))
+
+
+def test_arrays_that_blasplan_cannot_make_need_only_out(numba_gpu):
+    values = list(np.random.default_rng(0).normal(size=(3, 5, 5)))
+    operands = [numba_gpu.cuda.to_device(x) for x in values]
+    out = numba_gpu.cuda.to_device(np.full((5, 5), np.nan))
+    bp.einsum("ij,jk,kl->li", *operands, out=out)
+    assert_right(out.copy_to_host(), "ij,jk,kl->li", values)
+    with pytest.raises(TypeError, match="out="):
+        bp.einsum("ij,jk,kl->li", *operands)
