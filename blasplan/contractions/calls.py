@@ -39,12 +39,11 @@ def as_arrays(operands: Sequence[Any]) -> Sequence[Any]:
             break
     else:
         return operands
-    typed = [x for x in operands if isinstance(x, np.ndarray | np.generic)]
+    like = next((x for x in operands if isinstance(x, np.ndarray | np.generic)), 0.0)
     if not all(isinstance(x, (*_NUMBERS, np.ndarray)) for x in operands):
         raise TypeError("only NumPy arrays mix with numbers; make each number a 0-d array")
     return [
-        x if isinstance(x, np.ndarray) else np.asarray(x, np.result_type(x, *typed[:1] or [0.0]))
-        for x in operands
+        x if isinstance(x, np.ndarray) else np.asarray(x, np.result_type(x, like)) for x in operands
     ]
 
 

@@ -113,6 +113,8 @@ class Contracted(Routine):
     def __init__(self, task: Task) -> None:
         self.task, engine = task, engine_for(task.device)
         with engine.planning():
-            self.schedule, out = schedule_of(task, engine)
+            self.schedule, self.result = schedule_of(task, engine)
             program = engine.load(self.schedule)
-        super().__init__(program, out.shape, out.dtype.name, self.schedule.workspace_size)
+        super().__init__(
+            program, self.result.shape, self.result.dtype.name, self.schedule.workspace_size
+        )

@@ -218,7 +218,7 @@ def ways(
         if "alpha" not in places and machine.is_gpu:
             found.insert(0, pair.ways(factor, "weight"))
         if not places:  # an operand has stride 0 along an axis of the factor
-            order = dict.fromkeys(memory_order(a) + memory_order(factor))
+            order = [*dict.fromkeys(memory_order(a) + memory_order(factor))]
             both = scratch_view(f"scaled {a.slot}", _scaled_type(a.dtype, factor), shape, order)
             before += multiplied(shape, [a, factor], both, machine)
             found = [ways(shape, [both, b], out, compute, machine)]

@@ -88,8 +88,7 @@ class EinsumPlan:
         return "\n".join(lines)
 
     def _summary(self) -> str:
-        last = self._routines[-1]
-        result = _array_text(dense_layout(last.shape, last.dtype))
+        result = _array_text(self._routines[-1].result)
         operands = ", ".join(map(_array_text, self._layouts))
         return f"{self.subscripts}: {operands} -> {result} on {device_name(self._device)}"
 

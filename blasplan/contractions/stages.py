@@ -212,7 +212,9 @@ def _typed(stages: list[Stage], dtypes: Sequence[DType], options: Options) -> li
                 Refusal.DTYPE, f"operand {position} is {dtype}; convert it to a floating type"
             )
     common = functools.reduce(promote, dtypes)
-    result = result_type(*(dtypes if len(dtypes) == 2 else (common, common)), options.out_dtype)
+    result = result_type(
+        functools.reduce(promote, dtypes[1:] or dtypes), dtypes[0], options.out_dtype
+    )
     compute = compute_mode(Reading(0, {}, (), ("N", "N"), {}, {}, (), options), common)
     real = {C64: F32, C128: F64}.get(common, common)
     types, typed = list(dtypes), []

@@ -129,7 +129,7 @@ class Boxes(NamedTuple):
 
     def time(self, machine: Machine) -> float:
         blocks = math.prod(self.views["out"].extents(self.counts))
-        idle = (1 + (2.5 * machine.multiprocessors / blocks) ** 3) ** (1 / 3)
+        idle: float = (1 + (2.5 * machine.multiprocessors / blocks) ** 3) ** (1 / 3)
         return LAUNCH + idle * math.hypot(self._memory_time(machine), self._work(machine)[0])
 
     def text(self) -> str:

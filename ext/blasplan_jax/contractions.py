@@ -80,7 +80,8 @@ def _transpose(
     backward = gradient_of(contraction, position)
     # The forward product's compute mode may not suit other types.
     is_even = all(x.dtype == like.dtype for x in inputs)
-    found = intercept(Request(backward, "auto", *(dtype, compute) * is_even), inputs, {})
+    request = Request(backward, "auto", like.dtype, compute) if is_even else Request(backward)
+    found = intercept(request, inputs, {})
     found = found if jnp.iscomplexobj(like) else found.real
     found = found.astype(like.dtype).reshape(gradient_shape(backward, term, like.shape))
     found = jnp.broadcast_to(found, like.shape)

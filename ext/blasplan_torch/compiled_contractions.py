@@ -15,7 +15,7 @@ from .compiling import outside_the_graph
 from .subclasses import BARE
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _in_graph(fields: tuple[Any, ...], *operands: Tensor) -> Any:
     """The order is found on the compiler's stand-ins, and each stage becomes an operator."""
     return contractions.intercept(Request(*fields), operands, {})

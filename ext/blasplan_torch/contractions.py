@@ -56,7 +56,9 @@ def _gradients(ctx: Any, grad: Tensor, needs: Sequence[bool]) -> list[Tensor | N
         inputs = [grad, *[x.conj() for i, x in enumerate(saved) if i != position]]
         # The forward product's compute mode may not suit other types.
         is_even = all(x.dtype is dtype for x in inputs)
-        request = Request(contraction, "auto", *(dtype, ctx.compute) * is_even)
+        request = (
+            Request(contraction, "auto", dtype, ctx.compute) if is_even else Request(contraction)
+        )
         found = _differentiable(request, inputs)
         found = (found.real if found.is_complex() and not dtype.is_complex else found).to(dtype)
         if contraction.result == term:
@@ -100,7 +102,7 @@ _operator.register_autograd(
 _operator.register_vmap(lambda info, axes, *inputs: _mapped(_operator, axes[1], *inputs))
 
 
-@register_flop_formula(torch.ops.blasplan.contract)  # type: ignore[untyped-decorator]
+@register_flop_formula(torch.ops.blasplan.contract)
 def _flops(subscripts: str, shapes: Sequence[Sequence[int]], *_: Any, **__: Any) -> int:
     """As for torch's own operations, only products count."""
     contraction = written(subscripts)
@@ -121,6 +123,10 @@ class BlasplanEinsum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, None, *_gradients(ctx, grad, ctx.needs_input_grad[3:])
+
+
+# The Python around this only serves torch.func, and takes as long as a launch.
+_apply_directly: Any = super(torch.autograd.Function, BlasplanEinsum).apply
 
 
 class _Transformable(BlasplanEinsum):
@@ -155,11 +161,11 @@ class _Transformable(BlasplanEinsum):
 def _apply(subscripts: str, operands: Sequence[Tensor], dtype: torch.dtype, compute: str) -> Any:
     """One stage, by the cheapest way that those who are watching can follow."""
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
-        return _Transformable.apply(subscripts, dtype, compute, *operands)
+        return _Transformable.apply(subscripts, dtype, compute, *operands)  # type: ignore[no-untyped-call]
     if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return _operator(subscripts, operands, dtype, compute)
     if needs_gradient(*operands):
-        return BlasplanEinsum.apply(subscripts, dtype, compute, *operands)
+        return _apply_directly(subscripts, dtype, compute, *operands)
     return _run(subscripts, operands, dtype, compute)
 
 

@@ -1,6 +1,7 @@
 """The geometry of boxes.cu."""
 
 import math
+from collections.abc import Sequence
 
 from .....core.views import Shape, View, round_up
 from .....steps.boxes import BLOCK, Boxes, fastest_first, loading_spread
@@ -53,7 +54,7 @@ def for_boxes(step: Boxes) -> Launch:
     rounds = math.prod([step.counts[axis] for axis in summed])
 
     constants: Constants = {"Math": step.formula.math, "V": 1, "LANE": 0, "INPUTS": len(inputs)}
-    tables = {
+    tables: dict[str, Sequence[Sequence[int]]] = {
         "BOX": [step.box],
         "IS_EVEN": [[int(n % side == 0) for n, side in zip(step.shape, step.box, strict=True)]],
         "SPREAD": spreads,
