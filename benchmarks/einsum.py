@@ -49,7 +49,9 @@ class Case(NamedTuple):
         return [make(shape).uniform_(-1, 1) for shape in self.shapes[:-1]]
 
     def rotation(self) -> Rotation:
-        return [self.operands() for _ in range(min(16, 1 + int(ROTATED_BYTES / self.size)))]
+        """Sets of operands that push each other out of the cache, and at least six calls' worth."""
+        sets = [self.operands() for _ in range(min(16, 1 + int(ROTATED_BYTES / self.size)))]
+        return sets * math.ceil(6 / len(sets))
 
 
 def _case(name: str, subscripts: str, dtype: str, **extents: int) -> Case:
@@ -131,7 +133,7 @@ def _cupy(case: Case, rotation: Rotation) -> Clock:
 
     calls = [partial(call, [as_cupy(x) for x in operands]) for operands in rotation]
     calls[0]()
-    return queue_clock(calls)
+    return queue_clock(calls[:3])
 
 
 @cache
@@ -149,7 +151,7 @@ def _jax(case: Case, rotation: Rotation, repeats: int = 10) -> Clock:
     """Wall time, as XLA has a stream of its own."""
     jax, function = _jitted(case.subscripts)
     torch.cuda.synchronize()
-    arrays = [[jax.dlpack.from_dlpack(x) for x in operands] for operands in rotation]
+    arrays = [[jax.dlpack.from_dlpack(x) for x in operands] for operands in rotation[:2]]
 
     def loop() -> None:
         for _ in range(repeats):
@@ -157,7 +159,7 @@ def _jax(case: Case, rotation: Rotation, repeats: int = 10) -> Clock:
         jax.block_until_ready(results)
 
     loop()
-    return wall_clock(loop, repeats * len(rotation))
+    return wall_clock(loop, repeats * len(arrays))
 
 
 Peers = dict[str, Callable[[Case, Rotation], Clock]]

@@ -11,7 +11,7 @@ from ..core.limits import RETAINED_BYTES, SCRATCH_ALIGNMENT
 from ..core.views import Layout, ceil_div
 from ..engines import default_device
 from ..operands.libraries import ANY_DEVICE, Interceptor, device_name, library_of
-from ..plan.cache import CACHE
+from ..plan.cache import CACHE, PlanCache
 from ..problem.arguments import options_of
 from ..problem.overlap import overlapped_inputs
 from ..problem.problem import Reading
@@ -137,10 +137,10 @@ def _task(request: Request, call: Call, operands: Sequence[Any]) -> Task:
     return Task(device, stages_for(request, layouts, out), layouts, out, is_overlapped)
 
 
-def _routine(request: Request, call: Call, operands: Sequence[Any]) -> Contracted:
+def _routine(request: Request, call: Call, operands: Sequence[Any], cache: PlanCache) -> Contracted:
     key = request, len(operands), call.key()
-    found: Contracted | None = CACHE.find(key)
-    return found or CACHE.made(_task(request, call, operands), Contracted, key)
+    found: Contracted | None = cache.find(key)
+    return found or cache.made(_task(request, call, operands), Contracted, key)
 
 
 def _run(routine: Contracted, call: Call, operands: Sequence[Any], arguments: Arguments) -> Any:
@@ -168,7 +168,11 @@ def _for_stand_in(x: Any) -> Interceptor | None:
 
 
 def _by_stages(
-    request: Request, operands: Sequence[Any], layouts: list[Layout], arguments: Arguments
+    request: Request,
+    operands: Sequence[Any],
+    layouts: list[Layout],
+    arguments: Arguments,
+    cache: PlanCache,
 ) -> Any:
     """For more operands than one program has slots."""
     out = read(operands[:1], arguments).reading().arrays.get("out")
@@ -178,12 +182,14 @@ def _by_stages(
         stages,
         operands,
         lambda stage, xs: contract(
-            stage.request, xs, arguments if stage is stages[-1] else earlier
+            stage.request, xs, arguments if stage is stages[-1] else earlier, cache
         ),
     )
 
 
-def contract(request: Request, operands: Sequence[Any], arguments: Arguments) -> Any:
+def contract(
+    request: Request, operands: Sequence[Any], arguments: Arguments, cache: PlanCache = CACHE
+) -> Any:
     operands = as_arrays(operands)
     is_long = len(operands) > len(OPERAND_SLOTS)
     try:
@@ -200,5 +206,5 @@ def contract(request: Request, operands: Sequence[Any], arguments: Arguments) ->
     if interceptor:
         return _hand_over(interceptor, request, operands, arguments)
     if is_long:
-        return _by_stages(request, operands, [layout for _, layout in each], arguments)
-    return _run(_routine(request, call, operands), call, operands, arguments)
+        return _by_stages(request, operands, [layout for _, layout in each], arguments, cache)
+    return _run(_routine(request, call, operands, cache), call, operands, arguments)

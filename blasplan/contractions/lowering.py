@@ -154,11 +154,22 @@ class _Pair:
                 product = self._product(given, rows, columns, terms)
                 yield Way(before, product.coalesced().row_major(), after)
 
+    def _is_tidy(self) -> bool:
+        """Whether all three are batches of matrices already, so that no copy could help."""
+        a, b, out = *self.operands.values(), self.out
+        sides = (self.free["a"], a, out), (self.free["b"], b, out), (self.summed, a, b)
+        return all(len(_runs(self.shape, axes, views)) <= 1 for axes, *views in sides) and all(
+            _innermost(x) not in self.batch for x in (a, b, out)
+        )
+
     def ways(self, factor: View | None = None, place: str = "") -> Iterator[Way]:
         """`place` is the operand whose copy takes the factor, or else its role in the product."""
         operands = self.operands
         larger = max("ab", key=lambda role: math.prod(operands[role].extents(self.shape)))
-        for copied, is_staged in itertools.product(("", "a", "b", "ab"), (False, True)):
+        choices = list(itertools.product(("", "a", "b", "ab"), (False, True)))
+        for copied, is_staged in (
+            [(place * (place in operands), False)] if self._is_tidy() else choices
+        ):
             if (place in operands and place not in copied) or (place == "weight" and copied):
                 continue
             terms = _ordered(self.summed, operands[{"a": "b", "b": "a"}.get(copied, larger)])

@@ -1,5 +1,6 @@
 """What users hold: a planned contraction."""
 
+import functools
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -8,11 +9,13 @@ from ..core.views import Layout, extents_text
 from ..engines import default_device, engine_for
 from ..operands.libraries import ANY_DEVICE, device_name
 from ..operands.tracing import tracer
-from ..plan.cache import CACHE
+from ..plan.cache import CACHE, PlanCache
 from ..plan.explain import schedule_facts, schedule_lines
 from . import calls
 from .compiled import OPERAND_SLOTS, Contracted, Task, dense_layout
 from .stages import Request, Stage, through
+
+_MAX_VARIANTS = 32
 
 
 def _array_text(x: Layout) -> str:
@@ -39,7 +42,10 @@ class EinsumPlan:
         self._device, self._layouts, self._out = device, layouts, out
         self.subscripts = str(request.subscripts)
         self.stages = [str(stage.contraction) for stage in stages]
-        self._routines = [CACHE.made(task, Contracted) for task in self._tasks(stages)]
+        self._cache = PlanCache()  # so that no eviction touches it
+        self._cache.resize(_MAX_VARIANTS + len(stages))
+        shared = functools.partial(CACHE.made, make=Contracted)
+        self._routines = [self._cache.made(task, shared) for task in self._tasks(stages)]
 
     def _tasks(self, stages: tuple[Stage, ...]) -> list[Task]:
         if len(self._layouts) <= len(OPERAND_SLOTS):
@@ -61,7 +67,7 @@ class EinsumPlan:
         arguments = calls.given(out, stream)
         if traced := tracer():
             return traced.contraction(self._request, operands, arguments)
-        return calls.contract(self._request, operands, arguments)
+        return calls.contract(self._request, operands, arguments, self._cache)
 
     @property
     def steps(self) -> list[SimpleNamespace]:

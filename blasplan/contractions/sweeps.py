@@ -8,12 +8,13 @@ from ..core.dtypes import DType
 from ..core.limits import MAX_EXTENT
 from ..core.views import Shape, View, coalesce, memory_order, scratch_view
 from ..steps import passes
-from ..steps.boxes import INPUTS, Boxes, fastest_first, in_boxes, part_counts
+from ..steps.boxes import INPUTS, Boxes, fastest_first, in_boxes
 from ..steps.cost import Machine
 from ..steps.formula import Formula, traffic
 from ..steps.steps import Step, time_of
 
 _WORTH_COMPILING = 8 << 20  # bytes; each box is a kernel of its own
+_FEW_PARTS = 16  # which one thread adds up for each result
 _LONG_ROW = 128  # bytes
 
 
@@ -37,16 +38,20 @@ def boxed(
     views = _views(inputs, out)
     if max((merged := coalesce(shape, views, 0, "a"))[0]) <= MAX_EXTENT // 2:
         shape, views = merged
-    step = in_boxes(shape, views, Formula(wide), machine)
-    found: list[list[Step]] = [[step], *[_in_parts(step, n) for n in part_counts(step, machine)]]
-    return min(found, key=lambda steps: time_of(steps, machine))
+    whole = in_boxes(shape, views, Formula(wide), False, machine)
+    if not whole.summed or whole.is_ample(machine):
+        return [whole]
+    step = in_boxes(shape, views, Formula(wide), True, machine)
+    return min([whole], _in_parts(step, machine), key=lambda steps: time_of(steps, machine))
 
 
-def _in_parts(step: Boxes, count: int) -> list[Step]:
-    shape, out = (count, *step.shape[1:]), step.views["out"]
-    partial = scratch_view("partial sums", step.formula.math, shape, [0, *memory_order(out)])
-    step = step._replace(shape=shape, views=step.views | {"out": partial})
-    return [step, *passes.sums(partial.extents(shape), partial, out)]
+def _in_parts(step: Boxes, machine: Machine) -> list[Step]:
+    out, parts = step.views["out"], step.shape[0]
+    partial = scratch_view("partial sums", step.formula.math, step.shape, [0, *memory_order(out)])
+    step, shape = step._replace(views=step.views | {"out": partial}), partial.extents(step.shape)
+    if parts <= _FEW_PARTS:
+        return [step, *passes.sums(shape, partial, out)]
+    return [step, in_boxes(shape, {"a": partial, "out": out}, step.formula, False, machine)]
 
 
 def _is_straight(shape: Shape, inputs: Sequence[View], out: View) -> bool:
@@ -56,7 +61,8 @@ def _is_straight(shape: Shape, inputs: Sequence[View], out: View) -> bool:
     axes = {
         fastest_first(x)[0] for role, x in views.items() if 8 * sizes[role] > max(sizes.values())
     }
-    return len(axes) == 1 and out.dtype.nbytes(shape[axes.pop()]) >= _LONG_ROW
+    is_outer = 8 * max([sizes[role] for role in views if role != "out"]) <= sizes["out"]
+    return not is_outer and len(axes) == 1 and out.dtype.nbytes(shape[axes.pop()]) >= _LONG_ROW
 
 
 def multiplied(shape: Shape, factors: Sequence[View], out: View, machine: Machine) -> list[Step]:

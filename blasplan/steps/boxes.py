@@ -21,9 +21,9 @@ _MOST_LOADED, _MOST_SUMS, _MOST_UNROLLED = 32, 32, 512
 _MOST_SHARED = 40 << 10
 _REUSE = 4  # results along an axis that one thread keeps, to use each term again
 _GAP = 20  # bytes that each jump in memory costs
-_CACHE_SPEEDUP = 1.8
-_ISSUE = 29e6  # instructions of one thread that an H100 starts in a microsecond
-_BLOCKS_WANTED = 6, 3  # for each multiprocessor
+_CACHED = 0.25  # of the first reading's time, for each further one
+_ISSUE = 23e6  # instructions of one thread that an H100 gets through in a microsecond
+_BLOCKS_WANTED = 6  # for each multiprocessor
 
 
 def fastest_first(view: View) -> list[int]:
@@ -75,6 +75,16 @@ class Boxes(NamedTuple):
         return tuple(map(ceil_div, self.shape, self.box))
 
     @property
+    def blocks(self) -> int:
+        return math.prod(self.views["out"].extents(self.counts))
+
+    @property
+    def rounds(self) -> int:
+        """The boxes of terms that each box of results has."""
+        counts = self.counts
+        return math.prod([counts[axis] for axis in self.summed])
+
+    @property
     def spread(self) -> Shape:
         """Of the threads that multiply. A warp follows the result, and terms are shared last."""
         box, inputs, kept = self.box, self.inputs, fastest_first(self.views["out"])
@@ -102,7 +112,7 @@ class Boxes(NamedTuple):
             if role != "out":
                 times = [n for n, s in zip(counts, view.strides[1:], strict=True) if not s]
                 again += moved * (math.prod(times) - 1)
-        return (once + again / _CACHE_SPEEDUP / 2) / machine.bandwidth
+        return (once + again * _CACHED) / machine.bandwidth
 
     def _work(self, machine: Machine) -> tuple[float, bool]:
         """The time for its instructions, and whether a block has room for the box."""
@@ -123,14 +133,16 @@ class Boxes(NamedTuple):
         slower = 2 * machine.speed / machine.double_speed if _is_double(wide) else 1
         arithmetic = terms * slower * (4 if wide.kind == "complex" else 1)
         each = 40 + (5 + 4 * words) * loads + max(4 * words * reads, reads + arithmetic)
-        blocks = math.prod(out.extents(self.counts))
-        total = math.prod(self.counts[1:]) * each + blocks * (80 + 6 * results)
+        total = math.prod(self.counts[1:]) * each + self.blocks * (80 + 6 * results)
         return BLOCK * total / (_ISSUE * machine.speed), fits
 
+    def is_ample(self, machine: Machine) -> bool:
+        """Whether there are so many blocks that partial sums could not help."""
+        return self.blocks >= 2 * _BLOCKS_WANTED * machine.multiprocessors
+
     def time(self, machine: Machine) -> float:
-        blocks = math.prod(self.views["out"].extents(self.counts))
-        idle: float = (1 + (2.5 * machine.multiprocessors / blocks) ** 3) ** (1 / 3)
-        return LAUNCH + idle * math.hypot(self._memory_time(machine), self._work(machine)[0])
+        busy = math.hypot(self._memory_time(machine), self._work(machine)[0])
+        return LAUNCH + _idleness(self.blocks, machine) * busy
 
     def text(self) -> str:
         sources = " * ".join(map(array_text, self.inputs))
@@ -140,45 +152,88 @@ class Boxes(NamedTuple):
         )
 
 
+def _idleness(blocks: int, machine: Machine) -> float:
+    """How many times longer it takes for want of blocks."""
+    return math.cbrt(1 + (2.5 * machine.multiprocessors / blocks) ** 3)
+
+
 def _is_double(wide: DType) -> bool:
     return wide.bits == (128 if wide.kind == "complex" else 64)
 
 
 def _whole(extent: int) -> int:
-    """The side of a box that has all of an axis. Lengths that are alike share a kernel."""
-    return extent if extent <= 32 else round_up(extent, 1 << extent.bit_length() - 3)
+    """Lengths that are alike share a box, and so a search and a kernel."""
+    return extent if extent <= 32 else round_up(extent, 1 << extent.bit_length() - 4)
+
+
+def _rounded(shape: Shape, view: View) -> View:
+    """A view with the same order and the same gaps, over the extents that `_whole` gives."""
+    strides, dense, longer = [0] * len(shape), 1, 1
+    for axis in fastest_first(view):
+        strides[axis] = longer + (abs(view.strides[axis]) != dense)
+        dense, longer = abs(view.strides[axis]) * shape[axis], strides[axis] * _whole(shape[axis])
+    return View("", view.dtype, tuple(strides))
+
+
+def _merit(step: Boxes, may_part: bool, machine: Machine) -> float:
+    """Less is better. Unlike the time, this gains from all that a box improves."""
+    work, fits = step._work(machine)
+    memory, blocks = step._memory_time(machine), step.blocks
+    if may_part:  # each block's sums go to memory and back
+        blocks = min(math.prod(step.counts), max(blocks, _BLOCKS_WANTED * machine.multiprocessors))
+        sums = blocks * math.prod(step.views["out"].extents(step.box))
+        memory += 2 * step.formula.math.nbytes(sums) / machine.bandwidth
+    return _idleness(blocks, machine) * (work + 2 * memory) if fits else math.inf
 
 
 @functools.lru_cache(maxsize=256)
 def _best_box(
-    shape: Shape, views: tuple[tuple[str, View], ...], formula: Formula, machine: Machine
+    shape: Shape,
+    views: tuple[tuple[str, View], ...],
+    formula: Formula,
+    may_part: bool,
+    machine: Machine,
 ) -> Shape:
-    """Double whichever side gains most for the room that it takes, for as long as one does."""
+    """Double whichever side gains most, while one does. Then try that at the cost of another."""
     step = Boxes(shape, dict(views), formula, (1,) * len(shape))
-    time = math.inf
+
+    def larger(box: Shape) -> list[Shape]:
+        return [
+            with_entry(box, axis, min(2 * side, extent))
+            for axis, (side, extent) in enumerate(zip(box, shape, strict=True))
+            if side < extent
+        ]
+
+    def traded(box: Shape) -> list[Shape]:
+        halves = [1 << (side - 1).bit_length() >> 1 for side in box]
+        return [y for i, n in enumerate(halves) if n for y in larger(with_entry(box, i, n))]
+
+    @functools.cache
+    def merit(box: Shape) -> float:
+        return _merit(step._replace(box=box), may_part, machine)
+
+    box = step.box
     while True:
-        larger = []
-        for axis, side in enumerate(step.box):
-            if side < shape[axis]:
-                side = _whole(shape[axis]) if 2 * side >= shape[axis] else 2 * side
-                grown = step._replace(box=with_entry(step.box, axis, side))
-                work, fits = grown._work(machine)
-                larger += [(work + 2 * grown._memory_time(machine), grown.box)] * fits
-        if not larger or min(larger)[0] >= time:
-            return step.box
-        time, box = min(larger)
-        step = step._replace(box=box)
+        for moves in larger, traded:
+            if merit(best := min(moves(box), key=merit, default=box)) < 0.999 * merit(box):
+                box = best
+                break
+        else:
+            return box
 
 
-def in_boxes(shape: Shape, views: Views, formula: Formula, machine: Machine) -> Boxes:
-    """The step for these views, with its axis of partial sums added and of length 1."""
+def in_boxes(
+    shape: Shape, views: Views, formula: Formula, may_part: bool, machine: Machine
+) -> Boxes:
+    """The step for these views, with the partial sums that it takes to keep a machine busy.
+
+    Its view "out" has stride 0 along those, for the caller to replace if there are several.
+    """
     shape, views = (1, *shape), {role: view.with_first_axis() for role, view in views.items()}
-    bare = tuple([(role, View("", x.dtype, x.strides)) for role, x in views.items()])
-    return Boxes(shape, views, formula, _best_box(shape, bare, formula, machine))
-
-
-def part_counts(step: Boxes, machine: Machine) -> set[int]:
-    """The numbers of partial sums that may help to keep a machine busy."""
-    blocks = math.prod(step.views["out"].extents(step.counts))
-    rounds = math.prod([step.counts[axis] for axis in step.summed])
-    return {min(rounds, n * machine.multiprocessors // blocks) for n in _BLOCKS_WANTED} - {0, 1}
+    rounded = tuple([(role, _rounded(shape, view)) for role, view in views.items()])
+    box = _best_box(tuple(map(_whole, shape)), rounded, formula, may_part, machine)
+    step = Boxes(shape, views, formula, box)
+    parts = (
+        min(step.rounds, _BLOCKS_WANTED * machine.multiprocessors // step.blocks) if may_part else 1
+    )
+    return step._replace(shape=with_entry(shape, 0, max(1, parts)))

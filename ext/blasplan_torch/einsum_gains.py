@@ -16,10 +16,14 @@ import blasplan as bp
 from blasplan.contractions.calls import stages_for
 from blasplan.contractions.compiled import OPERAND_SLOTS, Task, dense_layout, schedule_of
 from blasplan.contractions.stages import Request, Stage, through
+from blasplan.contractions.subscripts import parse
 from blasplan.core.dtypes import BY_NAME
+from blasplan.core.limits import MAX_SIDE
 from blasplan.core.views import Layout, Shape
 from blasplan.plan.estimates import _Model, estimate
+from blasplan.planner.families import _lengthened
 from blasplan.planner.planning import Choice
+from blasplan.runtime._signature import longest_like
 from blasplan.steps.cost import LAUNCH, Machine
 from blasplan.steps.steps import time_of
 
@@ -89,18 +93,26 @@ def _times(
         )
         for shape, x in operands
     ]
+    # Lengths that are alike share an answer, as planning takes as long as hundreds of calls.
+    alike = [_lengthened(x, lambda n: n if n <= MAX_SIDE else longest_like(n)) for x in layouts]
+    try:
+        parse(subscripts, [x.shape for x in layouts])
+        return _family_times(machine, Request(subscripts, compute=compute), tuple(alike))
+    except (ValueError, TypeError, bp.UnsupportedError):  # which torch may report in its own way
+        return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _family_times(machine: Machine, request: Request, layouts: tuple[Layout, ...]) -> gains.Times:
     kernels = []
 
     def add(stage: Stage, inputs: list[Layout]) -> Layout:
         kernels.extend(_torch_kernels(stage, inputs, machine))
         return dense_layout(stage.contraction.result_shape([x.shape for x in inputs]), stage.dtype)
 
-    try:
-        stages = stages_for(Request(subscripts, compute=compute), layouts)
-        through(stages, layouts, add)
-        steps = schedule_of(Task(0, stages, tuple(layouts)), _Model(machine))[0].steps
-    except (ValueError, TypeError, bp.UnsupportedError):  # which torch may report in its own way
-        return None
+    stages = stages_for(request, layouts)
+    through(stages, layouts, add)
+    steps = schedule_of(Task(0, stages, layouts), _Model(machine))[0].steps
     return gains.Times(
         time_of(steps, machine), sum(kernels), sum(kernels), 0, len(steps), len(kernels)
     )

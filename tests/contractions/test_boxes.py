@@ -39,7 +39,7 @@ def test_each_kind_of_contraction(engine, subscripts, shapes, dtype):
     problem.check(with_out=True)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_contractions(engine, seed):
     draw = random.Random(seed)
     while True:

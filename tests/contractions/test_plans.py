@@ -84,13 +84,15 @@ def test_a_plan_is_called_explained_and_pickled(engine):
             plan(*operands)
 
 
-def test_a_repeated_call_is_planned_once(fresh_cache):
+def test_a_repeated_call_is_planned_once(fresh_cache, monkeypatch):
     x = np.ones((3, 4))
     for _ in range(3):
         bp.einsum("ij,kj", x, x)
-    bp.plan_einsum("ij,kj", x, x)
+    plan = bp.plan_einsum("ij,kj", x, x)
     assert bp.cache_info()[:3] == (3, 1, 1)
     bp.cache_clear()
+    monkeypatch.delattr("blasplan.contractions.compiled.schedule_of")
+    np.testing.assert_array_equal(plan(x, x), 4)
     assert bp.cache_info().currsize == 0
 
 

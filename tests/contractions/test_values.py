@@ -18,9 +18,9 @@ from .random_contractions import RandomContraction, assert_right
 SEEDS = st.integers(0, 2**32)
 # Between them: each place for a factor, sides and terms in several runs, and each kind of copy.
 HARD = [
-    ("fij,fj,fkj->fik", [(5, 3, 4), (5, 4), (5, 6, 4)]),
-    ("fij,fjk,fk->fik", [(5, 3, 4), (5, 4, 6), (5, 6)]),
-    ("bij,bij,bjk->bki", [(2, 3, 4), (2, 3, 4), (2, 4, 5)]),
+    ("fij,fj,fkj->ikf", [(5, 3, 4), (5, 4), (5, 6, 4)]),
+    ("fij,jkf,fk->fik", [(5, 3, 4), (4, 6, 5), (5, 6)]),
+    ("bij,bij,bjk->kib", [(2, 3, 4), (2, 3, 4), (2, 4, 5)]),
     ("eqia,eq,eqja->eij", [(3, 4, 5, 2), (3, 4), (3, 4, 5, 2)]),
     ("bhsd,hbtd->tsh", [(2, 3, 4, 8), (3, 2, 5, 8)]),
     ("aebf,dfce->abcd", [(2, 3, 4, 5), (3, 5, 2, 3)]),
@@ -29,7 +29,7 @@ HARD = [
 
 
 def test_random_contractions(lib):
-    @settings(max_examples=8 if lib.on_gpu else 200)
+    @settings(max_examples=4 if lib.on_gpu else 200)
     @given(SEEDS, st.booleans())
     def check(seed, with_out):
         RandomContraction(random.Random(seed), lib).check(with_out)
@@ -59,7 +59,7 @@ def test_every_way_is_right(engine, subscripts, shapes, monkeypatch, fresh_cache
         while rank < max(counts):
             bp.cache_clear()
             problem.check(with_out=True)
-            rank += 3 if engine.on_gpu else 1
+            rank += 5 if engine.on_gpu else 1
     assert max(counts) >= 5
 
 

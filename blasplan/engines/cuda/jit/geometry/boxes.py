@@ -51,7 +51,7 @@ def for_boxes(step: Boxes) -> Launch:
     reach = [round_up(side, count) - side for side, count in zip(step.box, spread, strict=True)]
     spare = max([sum(map(math.prod, zip(reach, row, strict=True))) for row in pitches])
     elements = max(BLOCK, sum(sizes) + spare)
-    rounds = math.prod([step.counts[axis] for axis in summed])
+    rounds = step.rounds
 
     constants: Constants = {"Math": step.formula.math, "V": 1, "LANE": 0, "INPUTS": len(inputs)}
     tables: dict[str, Sequence[Sequence[int]]] = {
@@ -74,4 +74,4 @@ def for_boxes(step: Boxes) -> Launch:
         valid=[step.shape[axis] for axis in axes],
         numbers=(0, rounds),
     )
-    return started._replace(grid=(math.prod(views["out"].extents(step.counts)),))
+    return started._replace(grid=(step.blocks,))
