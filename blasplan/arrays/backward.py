@@ -59,27 +59,18 @@ def _result(arrays: Arrays, shape: Shape) -> View:
     return View("out", arrays["a"].dtype, contiguous_strides(shape))
 
 
-def _slope(arrays: Arrays, activation: str) -> Formula:
-    return Formula(passes.math_type(arrays["b"].dtype), activation=activation, gradient=True)
-
-
 def _ungate(arrays: Arrays, activation: str) -> tuple[Shape, Step]:
     half, whole = arrays["a"].shape, arrays["b"].shape
     z, out = _view(arrays, "b"), _result(arrays, whole)
     views = {"x": _view(arrays, "a"), "aux": z, "out": out}
     views |= {"up": z.skip(-1, half[-1]), "up_out": out.skip(-1, half[-1])}
-    return whole, passes.sweep("ungate", half, views, _slope(arrays, activation))
+    formula = Formula(passes.math_type(z.dtype), activation=activation, gradient=True)
+    return whole, passes.sweep("ungate", half, views, formula)
 
 
-def _deactivate(arrays: Arrays, activation: str) -> tuple[Shape, Step]:
-    shape = arrays["a"].shape
-    views = {"x": _view(arrays, "a"), "aux": _view(arrays, "b"), "out": _result(arrays, shape)}
-    return shape, passes.sweep("gradient", shape, views, _slope(arrays, activation))
-
-
-def before_activation(grad: Any, z: Any, activation: str, gated: bool) -> Any:
-    """The gradient of the pre-activation `z`, given that of the result. ReLU needs the gate."""
-    return _run(_ungate if gated else _deactivate, activation, grad, z)
+def before_gate(grad: Any, z: Any, activation: str) -> Any:
+    """The gradient of `z`, given that of `activation(z[..., :N]) * z[..., N:]`."""
+    return _run(_ungate, activation, grad, z)
 
 
 def _scale(arrays: Arrays, _: None) -> tuple[Shape, Step]:

@@ -98,7 +98,7 @@ def check(x: Tensor, function: str) -> None:
 
 
 def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -> Any:
-    if profiling.is_due():
+    if (profiler._is_profiler_enabled or IS_UNDER_NSIGHT) and profiling.is_due():
         again = functools.partial(bp.matmul if plan is None else plan, a, b, **arguments)
         return profiling.labelled("matmul", " @ ", (a, b), again)
     is_watched = (

@@ -14,9 +14,10 @@ from torch.nn import functional
 
 import blasplan as bp
 from blasplan.operands.wrappers import Oriented
+from blasplan.plan.cache import CACHE
 from blasplan.runtime import _call
 
-from . import gradients, native, nodes, products
+from . import gradients, native, nodes, products, profiling
 from .activations import name_of
 from .arguments import ADDENDS, OPTIONS, SCALARS
 from .bypass import bypass
@@ -82,6 +83,15 @@ def _recipe(a: Tensor, b: Tensor, is_flipped: bool, arguments: dict[str, Any]) -
     )
 
 
+def _launch(a: Tensor | Oriented, b: Any, arguments: dict[str, Any], call: Any = None) -> Any:
+    """`bp.matmul` without interception. A known signature goes straight to its routine."""
+    if "alpha" not in arguments and not profiling.is_on():  # `read` takes no alpha for zero
+        call = call or _call.read(a, b, arguments)
+        if routine := CACHE.find(call.key()):
+            return call.run(routine)
+    return bypass(bp.matmul, a, b, **arguments)
+
+
 def _backward(ctx: Any, a: Any, b: Any, aux: Any, grad: Tensor) -> tuple[Any, ...]:
     _, _, has_numbers, _, options, is_flipped, is_folded, sums = ctx.recipe
     kept, (needs_a, needs_b, needs_c, needs_bias, _) = ctx.kept, ctx.needs_input_grad
@@ -91,7 +101,7 @@ def _backward(ctx: Any, a: Any, b: Any, aux: Any, grad: Tensor) -> tuple[Any, ..
     if has_numbers:
         options = options | {"alpha": kept.get("alpha")}
     if needs_a:
-        grad_a = bp.matmul(grad, b if is_flipped else Oriented("T", b), **options)
+        grad_a = _launch(grad, b if is_flipped else Oriented("T", b), options)
     if needs_b:
         is_by_columns = kept["b"].is_by_columns
         x, y = (a.flatten(0, -2), grad.flatten(0, -2)) if is_folded else (a, grad)
@@ -100,7 +110,7 @@ def _backward(ctx: Any, a: Any, b: Any, aux: Any, grad: Tensor) -> tuple[Any, ..
             grad_bias = empty_strided(grad, *sums)
             options = options | {"a_sum" if is_by_columns else "b_sum": grad_bias}
             grad_bias = grad_bias if grad_bias.ndim == 1 else grad_bias.unsqueeze(-2)
-        grad_b = bp.matmul(Oriented("T", x), y, **options)
+        grad_b = _launch(Oriented("T", x), y, options)
         grad_b = grad_b if is_by_columns == is_flipped else grad_b.mT
     if needs_c:
         grad_c = gradients.of_term(grad, kept["c"], kept.get("beta"))
@@ -114,7 +124,7 @@ class BlasplanLayer(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, c: Any, bias: Any, call: Any) -> Any:
-        operand, arguments, recipe = call
+        operand, arguments, recipe, read = call
         ctx.recipe, kept, needs = recipe, recipe.kept, ctx.needs_input_grad
         if recipe.has_numbers:
             kept = kept | {name: arguments[name] for name in SCALARS if name in kept}
@@ -122,11 +132,11 @@ class BlasplanLayer(torch.autograd.Function):
         left, right = a if needs[1] else None, b if needs[0] else None
         if recipe.aux:
             aux = empty_strided(a, *recipe.aux)
-            out = bypass(bp.matmul, a, operand, aux=aux, **arguments)
+            out = _launch(a, operand, arguments | {"aux": aux})
             ctx.set_materialize_grads(False)
             ctx.save_for_backward(left, right, aux)
             return out, aux
-        out = bypass(bp.matmul, a, operand, **arguments)
+        out = _launch(a, operand, arguments, read)
         ctx.save_for_backward(left, right, out if "activation" in kept else None)
         return out
 
@@ -135,7 +145,7 @@ class BlasplanLayer(torch.autograd.Function):
         a, b, aux = ctx.saved_tensors
         is_usual = grad_aux is None and grad is not None and not grad._is_zerotensor()
         if is_usual and nodes.is_unwatched():
-            return bypass(_backward, ctx, a, b, aux, grad)
+            return _backward(ctx, a, b, aux, grad)
         is_flipped = ctx.recipe.is_flipped
         saved = a, b.mT if is_flipped and b is not None else b, aux
         found = nodes.backward(ctx.kept, saved, ctx.needs_input_grad, (grad, grad_aux))
@@ -151,7 +161,7 @@ def call(a: Any, b: Any, arguments: dict[str, Any]) -> Any:
     weight = b.parent if is_flipped else b
     if not (type(a) in BARE and type(weight) in BARE and _ARGUMENTS.issuperset(arguments)):
         return None
-    key = _call.read(a, b, arguments).key()
+    key = (read := _call.read(a, b, arguments)).key()
     try:
         recipe = _recipes[key]
     except KeyError:
@@ -165,5 +175,5 @@ def call(a: Any, b: Any, arguments: dict[str, Any]) -> Any:
         if is_flipped and weight.ndim == 2:
             return functional.linear(a, weight, bias)
         return native.product(a, weight.mT if is_flipped else b, {"bias": bias})
-    outputs = _apply(a, weight, arguments.get("c"), bias, (b, arguments, recipe))
+    outputs = _apply(a, weight, arguments.get("c"), bias, (b, arguments, recipe, read))
     return outputs[0] if recipe.aux else outputs

@@ -46,6 +46,6 @@ def new_aux(a: Any, b: Any, given: dict[str, Any]) -> Any:
 
 def before_activation(grad: Tensor, z: Tensor, activation: str, gated: bool) -> Any:
     """As `formulas.before_activation`, in one sweep."""
-    if needs_aux(activation, gated):
-        return sweeps.before_activation(grad, z, activation, gated)
-    return formulas.before_activation(grad, z, activation, gated)
+    if gated:
+        return sweeps.before_gate(grad, z, activation)
+    return formulas.before_activation(grad, z, activation, False)

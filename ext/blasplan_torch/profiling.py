@@ -32,9 +32,13 @@ def _text(x: Any) -> str:
     return f"{kind}[{extents_text(tuple(shape), ',')}]{'' if flag == 'N' else f'.{flag}'}"
 
 
+def is_on() -> bool:
+    return profiler._is_profiler_enabled or IS_UNDER_NSIGHT
+
+
 def is_due() -> bool:
     """Whether someone is profiling, and this call has no name yet."""
-    return (profiler._is_profiler_enabled or IS_UNDER_NSIGHT) and not is_labelled()
+    return is_on() and not is_labelled()
 
 
 def _run(name: str, tensors: list[Tensor], work: Callable[[], R]) -> R:

@@ -29,7 +29,7 @@ def close(lib, found, expected, size):
 def test_back_through_a_gate(engine, activation, case):
     rng, ((rows, columns), dtype) = np.random.default_rng(0), case
     grad, z = ref.random(rng, (rows, columns), dtype), ref.random(rng, (rows, 2 * columns), dtype)
-    found = backward.before_activation(engine.array(grad), engine.array(z), activation, True)
+    found = backward.before_gate(engine.array(grad), engine.array(z), activation)
     gate, up = np.split(ref.wide(z), 2, -1)
     slope = gate > 0 if activation == "relu" else ref.derivative(activation, gate)
     expected = np.hstack([slope * up, ref.ACTIVATIONS[activation](gate)]) * np.tile(

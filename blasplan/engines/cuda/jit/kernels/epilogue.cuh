@@ -5,11 +5,26 @@ enum { RELU, GELU, GELU_ERF, SILU };
 inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 inline double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
+// The normal distribution. With t = 1 / (1 + |x| / 2.5), the logarithm of its tail over t is
+// -x^2 / 2 plus a smooth function of t, to which this polynomial was fitted. It is within 2e-7, in
+// a third of erfc's instructions, which would take longer than the memory does.
+inline float normal_cdf(float x) {
+    constexpr float terms[] = {0.191789046f,  -0.981622875f, 1.96060658f,  -1.76478779f, 0.551097155f,
+                               -0.185098484f, 0.373003125f,  0.996978998f, -1.83511281f};
+    const float t = __fdividef(1, fmaf(fabsf(x), 0.4f, 1));
+    float sum = terms[0];
+#pragma unroll
+    for (int i = 1; i < 9; ++i) sum = fmaf(sum, t, terms[i]);
+    const float tail = t * __expf(fmaf(x, x / -2, sum));
+    return x < 0 ? tail : 1 - tail;
+}
+inline double normal_cdf(double x) { return erfc(x * -0.7071067811865476) / 2; }
+
 // Each smooth activation is x * gate(x). This also gives the gate's slope.
 template <class W> W gate(W x, W &slope) {
     if constexpr (ACTIVATION == GELU_ERF) {
         slope = exp(x * x / -2) * W(0.3989422804014327);
-        return erfc(x * W(-0.7071067811865476)) / 2;
+        return normal_cdf(x);
     } else {
         constexpr W scale = ACTIVATION == GELU ? 1.5957691216057308 : 1;
         constexpr W cubic = scale * W(0.044715);
