@@ -46,6 +46,11 @@ CALL = 3.5  # likewise for a cuBLASLt call
 HOST_CALL = 10.0  # what the host takes to issue one
 
 
+def bound(power: float, *times: float) -> float:
+    """The largest rules, but times that are alike do not quite hide behind each other."""
+    return float(sum([time**power for time in times]) ** (1 / power))
+
+
 class Unit(NamedTuple):
     """What one family of cuBLASLt's kernels achieves."""
 

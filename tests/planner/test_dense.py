@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import blasplan as bp
+from blasplan.planner.strategies.dense import VARIANTS
 from blasplan.steps.dense import DENSE_TILES
 
 from .. import reference as ref
@@ -52,6 +53,38 @@ def test_every_tile_and_orientation(engine, tile, form, shift):
         plan = plan_of(a, b, tile.name, "dense", out=out.array, **given)
         plan(a, b, out=out.array, **given)
         ref.assert_within(out.read(), expected, ref.TERM_ERROR["f32"] * size)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, x in VARIANTS.items() if x[1:] != (1, False, False) and x.parts != 4]
+)
+def test_parts_of_k_stacked_matrices_and_copies(engine, name):
+    """The last pair of a stack lacks one, and some parts have no terms."""
+    new, number = Maker(engine), list(VARIANTS).index(name)
+    flips, result = divmod(number // 2 % 4, 2), ("float16", "float32")[number // 8 % 2]
+    left, a = oriented(new, (3, 2, 70, 395), "float16", flips[0], 0)
+    right, b = oriented(new, (1, 2, 395, 264), "float16", flips[1], 0)
+    bias, out = new.random((3, 1, 1, 264), "float16"), new.poisoned((3, 2, 70, 264), result)
+    plan = plan_of(a, b, name, "dense", bias=bias.array, out=out.array)
+    plan(a, b, bias=bias.array, out=out.array)
+    ref.assert_product(out.read(), left, right, plus=bias.values, mode="f32")
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, x in VARIANTS.items() if x[1:] == (4, False, False)]
+)
+def test_parts_of_groups_of_terms(engine, name):
+    new = Maker(engine)
+    x, y = (new.random((344, n), "bfloat16") for n in (72, 136))
+    given = {"offsets": engine.array(ENDS, "int32")}
+    out = new.poisoned((len(ENDS), 72, 136), "bfloat16")
+    given["out"] = out.array
+    plan_of(T(x.array), y.array, name, "dense", **given)(T(x.array), y.array, **given)
+    left, right = ref.wide(x.values).T, ref.wide(y.values)
+    size = ragged_product("K", abs(left), abs(right), ENDS)
+    ref.assert_within(
+        out.read(), ragged_product("K", left, right, ENDS), ref.TERM_ERROR["f32"] * size
+    )
 
 
 @every_tile

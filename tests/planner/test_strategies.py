@@ -236,8 +236,9 @@ def test_a_gpu_does_not_split_what_cublaslt_already_shares_out(host_plans_as_a_g
     assert bp.plan_matmul(a, b).strategy == "direct"
 
 
-def test_a_gpu_pads_a_long_odd_k_but_not_a_large_result(host_plans_as_a_gpu):
-    assert bp.plan_matmul(spec(12, 90, 2501), T(spec(12, 600, 2501))).strategy == "pad"
+def test_a_gpu_pads_only_what_many_tiles_read(host_plans_as_a_gpu):
+    assert bp.plan_matmul(spec(12, 90, 2501), T(spec(12, 600, 2501))).strategy == "dense"
+    assert bp.plan_matmul(spec(5, 2000, 2501), T(spec(5, 1600, 2501))).strategy == "pad"
     assert bp.plan_matmul(spec(200, 3000, 32), spec(200, 32, 601)).strategy == "dense"
 
 
@@ -252,5 +253,5 @@ def test_a_gpu_does_not_add_launches_to_a_brief_product(host_plans_as_a_gpu):
         return sum(step.estimate for step in plan.steps)
 
     a, b = spec(2, 96, 384), spec(2, 384, 55)
-    default, padded = bp.plan_matmul(a, b), bp.plan_matmul(a, b, strategy="pad")
-    assert default.strategy == "direct" and estimate(padded) < estimate(default)
+    default, direct, padded = (bp.plan_matmul(a, b, strategy=x) for x in (None, "direct", "pad"))
+    assert len(default.steps) == 1 and estimate(padded) < estimate(direct)

@@ -1,4 +1,4 @@
-"""`dense`: a tensor-core kernel of our own for 16-bit operands, where cuBLASLt has none to offer.
+"""`dense`: a tensor-core kernel of our own for 16-bit operands, where cuBLASLt has none as good.
 
 It finds groups on the device, gathers rows, gates, and reads and writes unaligned rows in place.
 Whether it serves a product depends on the types alone, as batch invariance needs.
@@ -7,22 +7,49 @@ Whether it serves a product depends on the types alone, as batch invariance need
 from collections.abc import Iterator
 from functools import partial
 from operator import methodcaller
+from typing import NamedTuple
 
 from ...core.dtypes import BF16, F16, F32
 from ...core.errors import Refusal, UnsupportedError
-from ...core.views import N
+from ...core.limits import MAX_SIDE
+from ...core.views import K, M, N, ceil_div, round_up, with_entry
+from ...steps import passes
 from ...steps.cost import Machine
-from ...steps.dense import DENSE_TILES, PANEL, Dense, DenseTile, loading_of
-from ...steps.steps import time_of
-from ..product import Product
+from ...steps.dense import DENSE_TILES, PANEL, Dense, DenseTile, Loadings, loading_of
+from ...steps.steps import Step, time_of
+from ..product import FREE_AXIS, Product
 from ..proposal import Context, Proposal, Strategy
-from .fold import folded
+from ..rewriting import Rewrite, for_speed
+from ..staging import closest_axis, copy_of
+from .fold import folded, own_axes
 from .pad import is_slowed
 
 _OFFERS = 4  # for tuning
-# Where cuBLASLt can serve too, the kernel has to win clearly: it must first be compiled, and the
-# estimates of padding err on the high side.
-_MARGIN, _LEAST_GAIN = 1.5, 6
+# Where cuBLASLt can serve too, the kernel has to win clearly, as it must first be compiled.
+_MARGIN, _LEAST_GAIN = 1.02, 6
+_LEAST_PART = 256  # terms
+
+
+class Variant(NamedTuple):
+    tile: DenseTile
+    parts: int = 1
+    is_stacked: bool = False
+    copies: bool = False  # unaligned operands, so that the many tiles that read them need not shift
+
+    @property
+    def name(self) -> str:
+        parts = f" in {self.parts} parts" * (self.parts > 1)
+        return f"{self.tile.name}{parts}{' stacked' * self.is_stacked}{' copied' * self.copies}"
+
+
+VARIANTS = {
+    variant.name: variant
+    for tile in DENSE_TILES
+    for parts, is_stacked in ((1, False), (2, False), (4, False), (8, False), (1, True))
+    for copies in (False, True)
+    if (parts == 1 or tile.may_split) and (not is_stacked or tile.m == 2 * PANEL)
+    for variant in [Variant(tile, parts, is_stacked, copies)]
+}
 
 
 def _check(p: Product, machine: Machine) -> None:
@@ -35,38 +62,101 @@ def _check(p: Product, machine: Machine) -> None:
         raise UnsupportedError(Refusal.EPILOGUE, "it needs the gate taken off groups of columns")
 
 
-def _tiles(p: Product, context: Context) -> Iterator[DenseTile]:
-    """Unless one is named, they have the GPU's best multiply."""
-    machine = context.machine
-    best = "wgmma" if machine.is_hopper else "mma"
-    others = () if p.batch_invariant or context.variant is None else ("mma",)
-    for tile in DENSE_TILES:
-        fits = tile.stages(machine) >= 2 and tile.n >= PANEL << p.formula.gated
-        if fits and tile.multiply in (best, *others) and context.variant in (None, tile.name):
-            yield tile
+def _loadings(p: Product, machine: Machine) -> Loadings:
+    a, b = (loading_of(x, p.shape, p.views, p.ragged, p.formula.gated, machine) for x in "ab")
+    return a, b
+
+
+def _stacking_axis(p: Product) -> int | None:
+    """A batch axis along which `b` stays the same."""
+    axes = [] if p.ragged or p.gathered else own_axes(p, "a")
+    return axes[-1] if axes else None
+
+
+def _with_last(p: Product, axis: int) -> Product:
+    axes = [*(x for x in range(len(p.shape) - 3) if x != axis), axis, M, N, K]
+    return p.over(tuple([p.shape[x] for x in axes]), {r: v.pick(axes) for r, v in p.views.items()})
+
+
+def _copied(p: Product, machine: Machine) -> Rewrite:
+    """The copies' rows are longer than they need be, and the product keeps its extents."""
+    steps: list[Step] = []
+    views = dict(p.views)
+    for role, loading in zip(FREE_AXIS, _loadings(p, machine), strict=True):
+        if loading.is_slow:
+            axis = closest_axis(p, role)
+            shape = with_entry(p.shape, axis, round_up(p.shape[axis], PANEL))
+            views[role] = copy_of(p, role, shape, axis)
+            steps.append(passes.copy(shape, p.views[role], views[role], p.shape))
+    return Rewrite(steps, [p.over(p.shape, views)])
+
+
+def _in_one_launch(p: Product, variant: Variant, machine: Machine) -> Proposal:
+    axis = _stacking_axis(p) if variant.is_stacked else None
+    p = p if axis is None else _with_last(p, axis)
+    tile, loadings = variant.tile, _loadings(p, machine)
+    step = Dense(
+        *(p.shape, p.views, p.formula, p.ragged, p.gathered, p.batch_invariant),
+        loadings,
+        tile,
+        variant.parts,
+        axis is not None,
+        tile.stages(loadings, machine),
+        tile.residents * machine.multiprocessors,
+    )
+    return Proposal(time_of([step], machine), methodcaller("add", step))
+
+
+def _possible(p: Product, context: Context) -> Iterator[Variant]:
+    """Unless one is named, they have the GPU's best multiply, and look promising."""
+    machine, name = context.machine, context.variant
+    multiplies = ["wgmma" if machine.is_hopper else "mma"]
+    multiplies += ["mma"] * (name is not None and not p.batch_invariant)
+    loadings, (*_, m, n, k) = _loadings(p, machine), p.shape
+    may_split = p.ragged != M and not p.batch_invariant
+    may_copy = not (p.ragged or p.gathered) and any(x.is_slow for x in loadings)
+    may_stack = _stacking_axis(p) is not None and (name or 0 < m % (2 * PANEL) <= PANEL)
+    for variant in [VARIANTS[name]] if name in VARIANTS else VARIANTS.values():
+        tile, parts, is_stacked, copies = variant
+        if (parts > 1 and not may_split) or (is_stacked and not may_stack) or copies > may_copy:
+            continue
+        if tile.multiply not in multiplies or tile.n < PANEL << p.formula.gated:
+            continue
+        if parts > 1 and not name:
+            blocks = parts * p.batch * ceil_div(m, tile.m) * ceil_div(n, tile.n)
+            most = (4 if p.ragged else 1) * tile.residents * machine.multiprocessors
+            if blocks > most or k < parts * _LEAST_PART:
+                continue
+        if tile.stages(loadings, machine) >= 2:
+            yield variant
+
+
+def _proposal(p: Product, variant: Variant, machine: Machine) -> Proposal:
+    solve = partial(_in_one_launch, variant=variant, machine=machine)
+    if variant.copies:
+        found = for_speed(p, partial(_copied, machine=machine), Context(machine, solve, False))
+        why = "it reads aligned copies, and writes the result in place"
+    else:
+        found, why = solve(p), "one launch does all of it, in place"
+    return found._replace(why=why, variant=variant.name)
+
+
+def _may_gain(p: Product) -> bool:
+    """Over cuBLASLt: where that is slowed, or where a batch of thin results waits for memory."""
+    if p.inputs[0].bits != 16 or max(p.shape[M:]) <= MAX_SIDE:
+        return False
+    return is_slowed(p) or (p.batch > 1 and 1 < min(p.shape[M:K]) <= PANEL)
 
 
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
     machine, is_needed = context.machine, p.is_irregular
-    if not (is_needed or context.pinned or (p.inputs[0].bits == 16 and is_slowed(p))):
+    if not (is_needed or context.pinned or _may_gain(p)):
         return
     _check(p, machine)
     p = folded(p.transposed() if p.ragged == N else p)
-    a, b = (loading_of(x, p.shape, p.views, p.ragged, p.formula.gated, machine) for x in "ab")
-    step = partial(
-        Dense, p.shape, p.views, p.formula, p.ragged, p.gathered, p.batch_invariant, (a, b)
-    )
-    steps = [
-        step(tile, tile.stages(machine), tile.residents * machine.multiprocessors)
-        for tile in _tiles(p, context)
-    ]
-    timed = sorted([(time_of([x], machine), x) for x in steps], key=lambda pair: pair[0])
-    why = (
-        "one launch does all of it" if is_needed else "it reads and writes unaligned rows in place"
-    )
-    for cost, found in timed[: _OFFERS if context.pinned else 1]:
-        cost = cost if is_needed else _MARGIN * cost + _LEAST_GAIN
-        yield Proposal(cost, methodcaller("add", found), why, found.tile.name)
+    found = [_proposal(p, variant, machine) for variant in _possible(p, context)]
+    for each in sorted(found, key=lambda x: x.cost)[: _OFFERS if context.pinned else 1]:
+        yield each if is_needed else each._replace(cost=_MARGIN * each.cost + _LEAST_GAIN)
 
 
 STRATEGY = Strategy("dense", propose, irregular="also", is_for_gpus=True)

@@ -43,7 +43,7 @@ def _merge(p: Product, axis: int, free: int) -> Product | None:
     return p.over(with_entry(with_entry(p.shape, axis, 1), free, count * extent), views)
 
 
-def _own_axes(p: Product, role: str) -> list[int]:
+def own_axes(p: Product, role: str) -> list[int]:
     """The batch axes along which the other operand, scales and all, stays the same."""
     other, *scales = _OTHER[role]
     strides = p.views[other].strides[:M]
@@ -62,7 +62,7 @@ def folded(p: Product) -> Product:
         return p
     original = p
     for role, free in FREE_AXIS.items():
-        for axis in reversed(_own_axes(p, role) if p.may_cut(free) else []):
+        for axis in reversed(own_axes(p, role) if p.may_cut(free) else []):
             p = _merge(p, axis, free) or p
     return p if p is original else p.coalesced().row_major()
 
@@ -81,7 +81,7 @@ def _are_few_vectors(p: Product, q: Product) -> bool:
 
 def _gathered(p: Product, role: str) -> Rewrite:
     """Copy one operand, and the result, into an order in which its axes do fold."""
-    free, view, own = FREE_AXIS[role], p.views[role], _own_axes(p, role)
+    free, view, own = FREE_AXIS[role], p.views[role], own_axes(p, role)
     shared = [axis for axis in range(len(p.shape) - 3) if axis not in own]
     before: list[Step] = []
     alone = p.bare(View("", p.views["out"].dtype, (0,) * len(p.shape)))
@@ -97,13 +97,13 @@ def _gathered(p: Product, role: str) -> Rewrite:
 
 
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
-    own = {role: _own_axes(p, role) for role in "ab"}
+    own = {role: own_axes(p, role) for role in "ab"}
     if not (own["a"] or own["b"]):
         raise UnsupportedError(Refusal.SHAPE, "no batch axis belongs to one operand alone")
     q = folded(p)
     if q is not p:
         why = f"{p.batch // q.batch} products that share an operand become one"
-        complete = _in_place(q) and not (_own_axes(q, "a") or _own_axes(q, "b"))
+        complete = _in_place(q) and not (own_axes(q, "a") or own_axes(q, "b"))
         decisive = complete and not (context.machine.is_gpu and _are_few_vectors(p, q))
         cost, build, *_ = context.solve(q)
         yield Proposal(cost, build, why, "in place", decisive)

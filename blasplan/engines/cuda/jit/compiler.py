@@ -12,18 +12,16 @@ from ..driver import INSTALL, nvrtc
 from .source import Source
 
 _DIGEST_BYTES = 32
-_TENSOR = (
-    "epilogue",
-    "groups",
-    *(f"tensor/{x}" for x in ("rings", "instructions", "schedule", "transfers")),
-)
+_WARPS = "epilogue", "tensor/warps", "tensor/instructions"
+_TENSOR = *_WARPS, "groups", *(f"tensor/{x}" for x in ("rings", "schedule", "cluster", "transfers"))
 _TILED = "pipeline", "copies", "scales", "codes", "decoder", "multiply", "drain"
-_DENSE = "pipeline", "loaders", "multiply", "drain_sums", "drain_results"
+_DENSE = "pipeline", "operands", "loaders", "multiply", "parts", "drain_sums", "drain_results"
 # What each kernel is made of, besides the types, its definitions and access.cuh.
 _PARTS = {
     "pass": ["epilogue"],
-    "small": ["epilogue"],
+    "small": ["epilogue", "runs"],
     "small_general": ["epilogue"],
+    "medium": [*_WARPS, "runs", "medium/panels", "medium/multiply", "medium/drain"],
     "ordered": ["epilogue", "groups"],
     "decode": ["format"],
     "tiled": [*_TENSOR, "format", *(f"tiled/{name}" for name in _TILED)],

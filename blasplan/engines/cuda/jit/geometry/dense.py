@@ -6,7 +6,7 @@ from .....steps.dense import OPERAND_ROLES, PANEL, Dense, Loading
 from ..source import Access, Constants, Launch, Struct, access, in_role_order
 from . import epilogue, tensor
 
-_METHODS = "mapped", "copied", "singly"
+_METHODS = "mapped", "copied", "shifted", "singly"
 _WIDTH = 8  # the results that a thread finishes at a time
 _STRIP = 2048  # the rows whose tiles run together
 
@@ -35,7 +35,7 @@ def _accesses(step: Dense, views: Views) -> tuple[list[Access], bool]:
     def of(role: str) -> Access:
         if role in OPERAND_ROLES:
             return access(role, views[role], K, 1)
-        if in_rows and (role == "out" or not is_light):
+        if in_rows and (role in ("out", "aux") or not is_light):
             return _along_rows(step, role)
         return access(role, views[role], N if in_rows else M, _WIDTH, blocked=False)
 
@@ -47,21 +47,22 @@ def for_dense(step: Dense) -> Launch:
     accesses, lane = _accesses(step, views)
     crew = 1 if a.method == b.method == "mapped" and step.ragged != K else 4
     # Registers are handed between fours of warps.
-    loaders = max(crew * step.crews, 4 * (tile.m * tile.n > 128 * 128))
-    threads, size = 2 * tile.m + 32 * loaders, tile.shared_bytes(step.stages)
+    loaders = max(crew, 4 * (tile.m * tile.n > 128 * 128))
+    threads, size = 2 * tile.m + 32 * loaders, tile.shared_bytes(step.stages, step.loadings)
     constants: Constants = epilogue.constants_of(step.formula)
-    constants.update(V=_WIDTH, LANE=lane, DEPTH=PANEL, PARTS=1, STRIP=_STRIP // tile.m)
+    constants.update(V=_WIDTH, LANE=lane, DEPTH=PANEL, STRIP=_STRIP // tile.m)
     constants.update(STAGES=step.stages, SHARED_BYTES=size, RESIDENTS=tile.residents)
-    constants.update(BLOCK=threads, CREW=crew, CREWS=step.crews)
+    constants.update(BLOCK=threads, CREW=crew)
     constants.update(IS_LIGHT=step.is_light, BAND_BYTES=tile.band_bytes)
     constants.update(A_METHOD=_METHODS.index(a.method), A_ACROSS=a.across)
     constants.update(B_METHOD=_METHODS.index(b.method), B_ACROSS=b.across)
     maps = _tensor_map(step, "a", M, a), _tensor_map(step, "b", N, b)
-    started = tensor.launch_in_tiles("dense", step, views, accesses, constants, maps, step.gathered)
+    started = tensor.launch_in_tiles(
+        "dense", step, views, accesses, constants, maps, step.gathered, step.is_stacked
+    )
     return started._replace(
         # Else the kernels for two layouts might round an epilogue differently.
         source=started.source._replace(may_contract=not step.batch_invariant),
-        grid=(min(started.grid[0], step.blocks),),
         block=(threads,),
         shared_bytes=size,
     )

@@ -33,20 +33,25 @@ def launch_in_tiles(
     constants: Constants,
     maps: Sequence[Struct | None],
     gathered: int | None = None,
+    is_stacked: bool = False,
 ) -> Launch:
-    """With a block for each tile. The kernel's axes count tiles, and their valid extents elements.
+    """The kernel's axes count tiles, and their valid extents elements.
 
     A gathered operand adds a last axis, whose valid extent is its number of rows.
     """
     *outer, m, n, k = step.shape
-    tile, gated = step.tile, step.formula.gated
+    tile, parts, gated = step.tile, step.parts, step.formula.gated
     spare = max(0, MAPPED_BATCH_AXES - len(outer))  # one kernel serves the usual ranks
     rest = [*[1] * spare, *[gathered or 0] * (gathered is not None)]
     extents = [ceil_div(m, tile.m), ceil_div(n, tile.n), *reversed(outer), *[1] * len(rest)]
     if step.ragged == -3:  # each group may begin a new tile, and so may what is in none
         extents[0], extents[2] = extents[0] + outer[0], 1
+    if is_stacked:
+        extents[0], extents[2] = ceil_div(2 * m, tile.m), ceil_div(outer[-1], 2)
     constants.update(MULTIPLY=_MULTIPLIES.index(tile.multiply), TILE_M=tile.m, TILE_N=tile.n)
-    constants.update(RAGGED=_RAGGED.index(step.ragged), GATED=gated)
+    constants.update(
+        RAGGED=_RAGGED.index(step.ragged), GATED=gated, STACKED=is_stacked, PARTS=parts
+    )
     columns = n // 2 if gated else n
     started = launch(
         kernel,
@@ -59,7 +64,10 @@ def launch_in_tiles(
         numbers=(columns, k),
         per_block=1,
     )
+    (tiles,) = started.grid
     return started._replace(
+        grid=(tiles * parts if parts > 1 else min(tiles, step.blocks),),
+        cluster=(parts,) if parts > 1 else (),
         source=started.source._replace(arch_specific=tile.multiply == "wgmma"),
         structs=[x or _NO_MAP for x in maps],
     )

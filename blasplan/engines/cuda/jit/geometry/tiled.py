@@ -70,8 +70,7 @@ def _constants(step: Tiled, decoder: Decoder) -> Constants:
         step.format, step.views, k
     )
     constants.update(V=_WIDTH, LANE=1, BAND=tile.band)
-    constants.update(TEAMS=tile.teams, PARTS=step.parts)
-    constants.update(CREW=tile.crew, CREWS=tile.crews, BLOCK=tile.threads)
+    constants.update(TEAMS=tile.teams, CREW=tile.crew, CREWS=tile.crews, BLOCK=tile.threads)
     constants.update(USED_M=2 if tile.multiply == "fma" and m <= 2 else tile.m)
     constants.update(PAIRED=decoder.is_paired, LARGE_VALUE=_large_value(step.format.value))
     constants.update(DEPTH=decoder.depth, GROUP=decoder.group, GROUP_WORDS=decoder.words)
@@ -80,16 +79,10 @@ def _constants(step: Tiled, decoder: Decoder) -> Constants:
 
 
 def for_tiled(step: Tiled) -> Launch:
-    views, tile, parts = in_role_order(step.views), step.tile, step.parts
+    views = in_role_order(step.views)
     decoder = decoder_for(step.format, views)
     maps, constants = _tensor_maps(step, decoder), _constants(step, decoder)
     constants.update(MAPS_A=maps[0] is not None, MAPS_CODES=maps[1] is not None, STRIP=0)
     accesses = _accesses(step, views, decoder)
     started = tensor.launch_in_tiles("tiled", step, views, accesses, constants, maps)
-    (tiles,) = started.grid
-    return started._replace(
-        grid=(tiles * parts if parts > 1 else min(tiles, step.blocks),),
-        block=(tile.threads,),
-        shared_bytes=step.pipeline.shared_bytes,
-        cluster=(parts,) if parts > 1 else (),
-    )
+    return started._replace(block=(step.tile.threads,), shared_bytes=step.pipeline.shared_bytes)

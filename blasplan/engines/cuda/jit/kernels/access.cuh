@@ -185,13 +185,13 @@ template <class W> W clamp(W x, W low, W high) {
 }
 
 // Hopper may start a kernel before the one ahead of it ends. Each calls this before any access.
-inline void wait_for_turn() {
+template <bool LETS_NEXT_START = true> void wait_for_turn() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
     // The next may then start too. Not on Blackwell, where some of cuBLASLt's kernels would read
     // a scalar that this one has yet to write (CUB-10409).
 #if __CUDA_ARCH__ == 900
-    asm volatile("griddepcontrol.launch_dependents;");
+    if constexpr (LETS_NEXT_START) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }

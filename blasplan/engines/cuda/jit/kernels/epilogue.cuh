@@ -36,10 +36,10 @@ template <class W> W gate(W x, W &slope) {
     }
 }
 
-template <class W> void activate(W (&y)[V], const Args &args, const Place &at) {
+template <bool SAVES = true, class W> void activate(W (&y)[V], const Args &args, const Place &at) {
     W saved[V];
     if constexpr (GRADIENT) load<AUX>(saved, args, at);
-    else if constexpr (AUX::present) store<AUX>(y, args, at);
+    else if constexpr (SAVES && AUX::present) store<AUX>(y, args, at);
 #pragma unroll
     for (int j = 0; j < V; ++j) {
         if constexpr (ACTIVATION == RELU) {
@@ -194,7 +194,8 @@ template <class W> void complete(W (&y)[V], const Args &args, const Place &at) {
 }
 
 // What comes after it, and after the gate.
-template <class W> void deliver(W (&y)[V], const Args &args, const Place &at, Peak &peak) {
+template <bool STORES = true, class W>
+void deliver(W (&y)[V], const Args &args, const Place &at, Peak &peak) {
     if constexpr (AMAX::present) peak.add(y, args, at);
     multiply_by<OUT_SCALE>(y, args, at);
     if constexpr (HOST_OUT_SCALE) multiply(y, host_scalar<W>(args, 2));
@@ -202,14 +203,15 @@ template <class W> void deliver(W (&y)[V], const Args &args, const Place &at, Pe
 #pragma unroll
         for (int j = 0; j < V; ++j) y[j] = clamp<W>(y[j], -LIMIT, LIMIT);
     }
-    if constexpr (OUT::present) store<OUT>(y, args, at);
+    if constexpr (STORES && OUT::present) store<OUT>(y, args, at);
 }
 
-template <class W> void finish(W (&y)[V], const Args &args, const Place &at, Peak &peak) {
+template <bool STORES = true, class W>
+void finish(W (&y)[V], const Args &args, const Place &at, Peak &peak) {
     complete(y, args, at);
     if constexpr (ACTIVATION >= 0) activate(y, args, at);
     multiply_by<UP>(y, args, at);
-    deliver(y, args, at, peak);
+    deliver<STORES>(y, args, at, peak);
 }
 
 // Under a gate, with the sums of the second half and their place.

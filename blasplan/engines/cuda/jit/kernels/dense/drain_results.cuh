@@ -6,13 +6,17 @@
 using Staged = uint16[8][TILE_COLUMNS + 8];
 static_assert(sizeof(Staged) <= BAND_BYTES);
 
+// What is stored: the result; or for AUX, what the activation is given, and a gate's second half.
+enum { RESULT, SAVED, SAVED_UP };
+template <int WHAT> using ArrayOf = Either<WHAT == RESULT, OUT, AUX>;
+
 // One row of the tile, counted from the boundary before it.
-struct Target {
+template <class Op> struct Target {
     uint16 *origin;
     uint32 start, end;
 
     Target(uint16 *first, uint32 length) {
-        start = OUT::align == 16 ? 0 : uint64(first) / 2 % 8;
+        start = Op::align == 16 ? 0 : uint64(first) / 2 % 8;
         origin = first - start, end = start + length;
     }
     // The elements that make whole pieces.
@@ -21,17 +25,20 @@ struct Target {
 };
 
 // Eight rows of the tile.
-struct Targets {
+template <int WHAT> struct Targets {
+    using Op = ArrayOf<WHAT>;
     uint16 *corner;
     int64 pitch;
     uint32 rows, columns;
 
     Targets(const Args &args, const Work &work, uint32 top)
-        : pitch(args.strides[OUT::slot][0]), rows(work.rows - top), columns(work.columns) {
-        corner = reinterpret_cast<uint16 *>(args.data[OUT::slot]) +
-                 offset_of<OUT>(args, work.corner) + top * pitch;
+        : pitch(args.strides[Op::slot][0]), rows(work.rows - top), columns(work.columns) {
+        corner = reinterpret_cast<uint16 *>(args.data[Op::slot]) +
+                 offset_of<Op>(args, work.corner) + top * pitch + (WHAT == SAVED_UP) * args.columns;
     }
-    Target operator[](uint32 row) const { return {corner + row * pitch, row < rows ? columns : 0}; }
+    Target<Op> operator[](uint32 row) const {
+        return {corner + row * pitch, row < rows ? columns : 0};
+    }
 };
 
 // With branches, each store would wait for its own load. A matrix for each group is large beside
@@ -50,23 +57,25 @@ inline void store_if(bool does, uint16 *target, uint16 x) {
         "l"(target), "h"(x));
 }
 
-// A lane's sums for every eighth column, as results.
-template <int FIRST>
+// A lane's sums for every eighth column, as they are stored.
+template <int WHAT, int FIRST>
 void finish_held(Math (&y)[V], const Sums &sums, const Args &args, const Work &work, uint32 row) {
     Place at = work.corner;
     at.index[0] += row, at.index[1] += FIRST / 4 * 8 + lane() % 4 * 2 + FIRST % 2, at.gap = 8;
     const bool exists = row < work.rows && !work.is_unowned;
     at.end = exists ? args.columns : 0;
+    const auto half = [&](Math(&z)[V], auto second) {
+        Place own = at;
+        own.index[1] += second * args.columns, own.end <<= second;
 #pragma unroll
-    for (int j = 0; j < V; ++j) y[j] = sums[FIRST + 4 * j];
-    complete(y, args, at);
-    if constexpr (ACTIVATION >= 0) activate(y, args, at);
-    if constexpr (GATED) {
+        for (int j = 0; j < V; ++j) z[j] = sums[FIRST + 4 * j + second * TILE_COLUMNS / 2];
+        complete(z, args, own);
+    };
+    half(y, Int<WHAT == SAVED_UP>());
+    if constexpr (WHAT == RESULT && ACTIVATION >= 0) activate<false>(y, args, at);
+    if constexpr (WHAT == RESULT && GATED) {
         Math up[V];
-#pragma unroll
-        for (int j = 0; j < V; ++j) up[j] = sums[FIRST + 4 * j + TILE_COLUMNS / 2];
-        at.index[1] += args.columns, at.end *= 2;
-        complete(up, args, at);
+        half(up, Int<1>());
 #pragma unroll
         for (int j = 0; j < V; ++j) y[j] *= up[j];
     }
@@ -74,39 +83,40 @@ void finish_held(Math (&y)[V], const Sums &sums, const Args &args, const Work &w
     for (int j = 0; j < V; ++j) y[j] = RAGGED == ROW_GROUPS && work.is_unowned ? 0 : y[j];
 }
 
-template <int LOWER>
+template <int WHAT, int LOWER>
 void stage_rows(Staged &staged, const Sums &sums, const Args &args, const Work &work, uint32 top) {
     const uint32 row = top + lane() / 4;
-    uint16 *own = &staged[lane() / 4][Targets(args, work, top)[lane() / 4].start + lane() % 4 * 2];
+    const uint32 start = Targets<WHAT>(args, work, top)[lane() / 4].start;
+    uint16 *own = &staged[lane() / 4][start + lane() % 4 * 2];
     unrolled<TILE_COLUMNS / 64>([&](auto panel) {
         Math even[V], odd[V];
-        finish_held<32 * panel + 2 * LOWER>(even, sums, args, work, row);
-        finish_held<32 * panel + 2 * LOWER + 1>(odd, sums, args, work, row);
+        finish_held<WHAT, 32 * panel + 2 * LOWER>(even, sums, args, work, row);
+        finish_held<WHAT, 32 * panel + 2 * LOWER + 1>(odd, sums, args, work, row);
 #pragma unroll
         for (int j = 0; j < V; ++j) {
-            const uint32 two = pair_of<OUT::Type>(even[j], odd[j]);
+            const uint32 two = pair_of<typename ArrayOf<WHAT>::Type>(even[j], odd[j]);
             uint16 *place = own + 64 * panel + 8 * j;
-            if constexpr (OUT::align == 16) *reinterpret_cast<uint32 *>(place) = two;
+            if constexpr (ArrayOf<WHAT>::align == 16) *reinterpret_cast<uint32 *>(place) = two;
             else place[0] = two, place[1] = two >> 16;
         }
     });
 }
 
-inline void store_rows(Staged &staged, const Targets &targets) {
+template <int WHAT> void store_rows(Staged &staged, const Targets<WHAT> &targets) {
     constexpr int pieces = TILE_COLUMNS / 8;
 #pragma unroll
     for (int round = 0; round < pieces / 4; ++round) {
         const uint32 row = round * 32 / pieces + lane() / pieces;
-        const Target target = targets[row];
+        const auto target = targets[row];
         const uint32 at = target.first() + lane() % pieces * 8;
         const uint4 piece = *reinterpret_cast<const uint4 *>(&staged[row][at]);
         store_if(at < target.last(), target.origin + at, piece);
     }
-    if (OUT::align == 16 && targets.columns % 8 == 0) return;
+    if (ArrayOf<WHAT>::align == 16 && targets.columns % 8 == 0) return;
 #pragma unroll
     for (int round = 0; round < 4; ++round) { // eight lanes for each end of a row
         const uint32 row = 2 * round + lane() / 16;
-        const Target target = targets[row];
+        const auto target = targets[row];
         const uint32 at = lane() % 8 + (lane() & 8 ? target.last() : 0);
         const bool is_loose = lane() & 8 || at < target.first();
         store_if(is_loose && at >= target.start && at < target.end, target.origin + at,
@@ -114,14 +124,18 @@ inline void store_rows(Staged &staged, const Targets &targets) {
     }
 }
 
-inline void drain_results(const Sums &sums, const Args &args, const Work &work, uint32 warp) {
-    Staged &staged = *reinterpret_cast<Staged *>(shared().bands[warp]);
+inline void drain_results(const Sums &sums, const Args &args, const Work &work, uint32 first,
+                          char *room) {
+    Staged &staged = *reinterpret_cast<Staged *>(room);
     unrolled<2>([&](auto lower) {
-        const uint32 top = 16 * warp + 8 * lower;
+        constexpr int LOWER = lower;
+        const uint32 top = first + 8 * LOWER;
         if (top >= work.rows) return;
-        stage_rows<lower>(staged, sums, args, work, top);
-        __syncwarp();
-        store_rows(staged, Targets(args, work, top));
-        __syncwarp();
+        unrolled<AUX::present ? 2 + GATED : 1>([&](auto what) {
+            stage_rows<what, LOWER>(staged, sums, args, work, top);
+            __syncwarp();
+            store_rows(staged, Targets<what>(args, work, top));
+            __syncwarp();
+        });
     });
 }

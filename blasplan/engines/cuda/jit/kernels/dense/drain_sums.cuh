@@ -44,12 +44,12 @@ inline void take(Math (&y)[V], Band &band, uint32 row, uint32 column) {
     }
 }
 
-inline void drain_sums(const Sums &sums, const Args &args, const Work &work, uint32 warp,
-                       Peak &peak) {
-    Band &band = *reinterpret_cast<Band *>(shared().bands[warp]);
+inline void drain_sums(const Sums &sums, const Args &args, const Work &work, uint32 first,
+                       char *room, Peak &peak) {
+    Band &band = *reinterpret_cast<Band *>(room);
 #pragma unroll 1
     for (uint32 number = 0; number < BANDS; ++number) {
-        const uint32 top = 16 * warp + number % 2 * 8, left = number / 2 * BAND_COLUMNS;
+        const uint32 top = first + number % 2 * 8, left = number / 2 * BAND_COLUMNS;
         if (top >= work.rows || left >= work.columns) continue;
         stage_band(band, sums, number);
         __syncwarp();

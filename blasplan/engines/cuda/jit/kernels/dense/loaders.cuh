@@ -1,13 +1,8 @@
 // Loaders of panels. Terms past the end become zeros. Lines past the end may hold anything, as they
 // meet only sums that are never stored.
 
-// By the copy engine, by threads 16 bytes at a time, or through registers an element at a time.
-enum { MAPPED, COPIED, SINGLY };
-
-constexpr bool uses(int method) { return A_METHOD == method || B_METHOD == method; }
-
 // The copy engine stops only at an array's end, so a group's last terms are copied by threads.
-constexpr bool COPIES = uses(COPIED) || (uses(MAPPED) && RAGGED == TERM_GROUPS);
+constexpr bool COPIES = uses(COPIED) || uses(SHIFTED) || (uses(MAPPED) && RAGGED == TERM_GROUPS);
 
 inline uint32 in_crew() { return threadIdx.x % (32 * CREW); }
 
@@ -19,24 +14,16 @@ inline uint16 load_if(bool exists, const uint16 *source) {
     return x;
 }
 
-// The lines of an operand lie along AXIS, and K runs ACROSS the rows of its panels or along them.
-template <class Op, class Indices, int AXIS, int METHOD, bool ACROSS> struct Loader {
-    static constexpr int PANELS = (AXIS ? TILE_N : TILE_M) / 64;
-    static constexpr int EACH = AXIS ? TILE_COLUMNS / 64 : PANELS; // in each half of a gate
+template <class Op, class Indices, int AXIS, int METHOD, bool ACROSS>
+struct Loader : Panels<Op, Indices, AXIS, ACROSS> {
+    using Base = Panels<Op, Indices, AXIS, ACROSS>;
+    using Base::args, Base::work, Base::stride, Base::lines, Base::first_line, Base::source;
+    static constexpr int PANELS = Base::COUNT;
     static constexpr bool KEEPS_LINES = Indices::present && METHOD == COPIED;
 
-    const Args &args;
     const TensorMap &map;
-    const Work &work;
-    const uint16 *matrix;
     int64 kept[KEEPS_LINES ? 4 * PANELS : 1]; // the offsets of the lines that this thread copies
     static constexpr int64 NOWHERE = 1;       // as those are aligned
-
-    int64 stride(int axis) const { return args.strides[Op::slot][axis]; }
-    int lines(int panel) const { return (AXIS ? work.columns : work.rows) - panel % EACH * 64; }
-    int64 first_line(int panel) const {
-        return work.corner.index[AXIS] + panel % EACH * 64 + panel / EACH * args.columns;
-    }
 
     // The operand's line that stands at this place, or -1. The last axis has their number. Without
     // a branch, a thread has all its indices on their way at once.
@@ -46,54 +33,49 @@ template <class Op, class Indices, int AXIS, int METHOD, bool ACROSS> struct Loa
         return line < args.axes[RANK - 1].valid ? line : -1;
     }
 
-    Loader(const Args &args, const TensorMap &map, const Work &work)
-        : args(args), map(map), work(work) {
-        matrix = reinterpret_cast<const uint16 *>(args.data[Op::slot]) +
-                 offset_of<Op, 2>(args, work.corner);
+    Loader(const Args &args, const TensorMap &map, const Work &work) : Base(args, work), map(map) {
         if constexpr (KEEPS_LINES) {
 #pragma unroll
             for (int i = 0; i < 4 * PANELS; ++i) {
-                const int row = i % 4 * 16 + in_crew() / 8, line = gathered(i / 4, row);
+                const int row = i % 4 * 16 + top_row(), line = gathered(i / 4, row);
                 kept[i] = line >= 0 && row < lines(i / 4) ? line * stride(AXIS) : NOWHERE;
             }
         }
     }
 
-    // What a panel holds of the array: from where, and how many rows of how many elements.
-    struct Source {
-        const uint16 *first;
-        int64 pitch, step;
-        int rows, length;
-    };
-    Source source(int panel, uint32 term) const {
-        const int terms = min(work.end - term, DEPTH);
-        const int64 line = Indices::present ? 0 : first_line(panel);
-        const uint16 *first = matrix + line * stride(AXIS) + term * stride(RANK);
-        if constexpr (ACROSS) return {first, stride(RANK), stride(AXIS), terms, lines(panel)};
-        else return {first, stride(AXIS), stride(RANK), lines(panel), terms};
-    }
-
     void by_engine(Panel *panels, uint32 term, Barrier &full) const {
         if (in_crew() >= 32 || !is_elected()) return;
-        const Box<Op, AXIS> box(map, args, work);
-        full.expect((lines(0) + 63) / 64 * (PANELS / EACH) * sizeof(Panel));
+        Box<Op, AXIS> box(map, args, work);
+        int count = 0;
 #pragma unroll
-        for (int i = 0; i < PANELS; ++i) {
+        for (int i = 0; i < PANELS; ++i) count += lines(i) > 0;
+        full.expect(count * sizeof(Panel));
+#pragma unroll
+        for (int i = 0; i < PANELS; ++i, box.at[1] += Base::IS_STACK) {
             const uint32 line = first_line(i);
             if (lines(i) > 0)
                 box.copy(&panels[i], ACROSS ? line : term, ACROSS ? term : line, full);
         }
     }
 
-    void in_pieces(Panel *panels, uint32 term) const {
-        const int top = in_crew() / 8, piece = in_crew() % 8;
+    // What lies before a row in its first piece is never used, and never in another allocation.
+    void in_pieces(Panel *panels, Ninths *ninths, uint32 term) const {
+        const int top = top_row(), piece = own_piece();
         char *target = panels->piece(top, piece);
 #pragma unroll
         for (int panel = 0; panel < PANELS; ++panel) {
             if (lines(panel) <= 0) continue;
             const Source from = source(panel, term);
-            const int size = 2 * min(max(from.length - 8 * piece, 0), 8);
-            const uint16 *first = from.first + 8 * piece + (KEEPS_LINES ? 0 : top * from.pitch);
+            const int skew = METHOD == SHIFTED ? from.skew() : 0;
+            const int size = 2 * min(max(from.length + skew - 8 * piece, 0), 8);
+            const uint16 *row = from.first - skew + (KEEPS_LINES ? 0 : top * from.pitch),
+                         *first = row + 8 * piece;
+            if (METHOD == SHIFTED && piece < 4) {
+                const int rest = 2 * max(min(from.length, 64) + skew - 64, 0);
+                copy_piece<16>(reinterpret_cast<char *>(&ninths[panel][top + 16 * piece]),
+                               reinterpret_cast<const char *>(row + 16 * piece * from.pitch + 64),
+                               top + 16 * piece < from.rows ? rest : 0);
+            }
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 const int64 offset =
@@ -133,11 +115,11 @@ template <class Op, class Indices, int AXIS, int METHOD, bool ACROSS> struct Loa
     }
 
     // Whatever needs no registers is started first.
-    void start(Panel *panels, uint32 term, Barrier &full) const {
+    void start(Panel *panels, Ninths *ninths, uint32 term, Barrier &full) const {
         if constexpr (METHOD == MAPPED)
             if (RAGGED != TERM_GROUPS || work.end - term >= DEPTH)
                 return by_engine(panels, term, full);
-        if constexpr (METHOD != SINGLY && COPIES) in_pieces(panels, term);
+        if constexpr (METHOD != SINGLY && COPIES) in_pieces(panels, ninths, term);
     }
     void complete(Panel *panels, uint32 term) const {
         if constexpr (METHOD == SINGLY) singly(panels, term);

@@ -13,7 +13,8 @@ template <> struct Multiply<WGMMA> {
     Multiply() { pin(sums); }
 
     void add(Stage &stage, uint32 warp) {
-        if constexpr (COPIES) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        if constexpr (COPIES && !uses(SHIFTED))
+            asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
         const uint64 a = swizzled_at(in_shared(&stage.a[warp / 4])),
                      b = swizzled_at(in_shared(stage.b));
         asm volatile("wgmma.fence.sync.aligned;");

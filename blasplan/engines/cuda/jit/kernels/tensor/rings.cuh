@@ -1,14 +1,5 @@
 // The rings in shared memory by which loader warps hand stages of K to those that multiply.
 
-using Input = A::Type;
-
-inline uint32 in_shared(const void *pointer) { return __cvta_generic_to_shared(pointer); }
-
-// The shuffle tells the compiler that a whole warp agrees.
-inline uint32 warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
-
-inline uint32 lane() { return threadIdx.x % 32; }
-
 struct Barrier {
     uint64 state;
 

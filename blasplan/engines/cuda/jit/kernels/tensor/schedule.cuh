@@ -10,12 +10,21 @@ inline uint32 own_part() { return blockIdx.x % PARTS; }
 // The columns of the result that a tile has. Under a gate it multiplies two for each.
 constexpr int TILE_COLUMNS = TILE_N >> GATED;
 
+// Its rows of one matrix. If it is STACKED, it has as many of the next along axis 2.
+constexpr int TILE_ROWS = TILE_M >> STACKED;
+
 struct Work {
     Place corner;
     uint32 rows, columns;    // that lie inside the result
     uint32 start, end;       // the terms
     uint32 first, last;      // the stages of those
     bool is_unowned = false; // by any group
+
+    Work of_matrix(uint32 number, const Args &args) const {
+        Work part = *this;
+        if ((part.corner.index[2] += number) >= Index(args.axes[2].valid)) part.rows = 0;
+        return part;
+    }
 };
 
 // A whole warp asks for the same tiles, in rising order.
@@ -58,9 +67,10 @@ struct Schedule {
                 place(corner.index[0] + corner.index[1] * down, down, corner);
             if constexpr (RAGGED == TERM_GROUPS) terms = groups.group(corner.index[2]);
         }
-        corner.index[0] = rows.start + corner.index[0] * TILE_M, corner.index[1] *= TILE_COLUMNS;
+        corner.index[0] = rows.start + corner.index[0] * TILE_ROWS, corner.index[1] *= TILE_COLUMNS;
+        corner.index[2] <<= STACKED;
         corner.gap = 1, corner.end = args.columns;
-        work.rows = min(uint32(rows.end - corner.index[0]), TILE_M);
+        work.rows = min(uint32(rows.end - corner.index[0]), TILE_ROWS);
         work.columns = min(uint32(args.axes[1].valid - corner.index[1]), TILE_COLUMNS);
         work.start = terms.start, work.end = terms.end;
         const uint32 stages = (work.end - work.start + DEPTH - 1) / DEPTH;

@@ -1,4 +1,4 @@
-// The ways from global to shared memory that no register lies on.
+// The copy engine's way from global to shared memory.
 
 struct alignas(64) TensorMap {
     char bytes[128];
@@ -37,19 +37,3 @@ template <class Op, int AXIS> struct Box {
             "r"(term), "r"(at[0]), "r"(at[1]), "r"(at[2]));
     }
 };
-
-// Copy SIZE bytes, of which only the first `inside` exist.
-template <int SIZE> void copy_piece(char *target, const char *source, uint32 inside) {
-    if constexpr (SIZE == 16) {
-        asm volatile(
-            "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(in_shared(target)),
-            "l"(source), "r"(inside));
-    } else if constexpr (SIZE >= 4) {
-        asm volatile(
-            "cp.async.ca.shared.global.L2::256B [%0], [%1], %3, %2;" ::"r"(in_shared(target)),
-            "l"(source), "r"(inside), "n"(SIZE));
-    } else {
-        *reinterpret_cast<Unsigned<SIZE> *>(target) =
-            inside ? *reinterpret_cast<const Unsigned<SIZE> *>(source) : 0;
-    }
-}

@@ -1,23 +1,9 @@
 // Sums leave through shared memory, a band of rows at a time. There the parts of K meet, in a fixed
 // order, and each thread gets V neighbours of a row for the epilogue.
 
-// The loaders of a cluster have one tile, and count as arrived once they have left.
 template <bool PUBLISHES> void sync_parts() {
-    if constexpr (!CLUSTERED) sync_consumers();
-    else if constexpr (PUBLISHES)
-        asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-    else asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
-
-inline float4 read_part(const float *sums, uint32 part) {
-    if constexpr (!CLUSTERED) return *reinterpret_cast<const float4 *>(sums);
-    float4 x;
-    if constexpr (CLUSTERED)
-        asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %4, %5;"
-                     "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [at]; }"
-                     : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w)
-                     : "r"(in_shared(sums)), "r"(part));
-    return x;
+    if constexpr (CLUSTERED) sync_cluster<PUBLISHES>();
+    else sync_consumers();
 }
 
 inline void stage_band(const Sums &sums, uint32 first) {
