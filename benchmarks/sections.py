@@ -16,7 +16,7 @@ from nvmath.bindings import cublasLt
 
 import blasplan as bp
 
-from . import calls, device, einsum, fp8, lengths, llama, packed, programs, ragged, sweep
+from . import calls, device, einsum, fp8, lengths, llama, middling, packed, programs, ragged, sweep
 
 
 def under_jit(options: Namespace) -> str:
@@ -34,6 +34,7 @@ SECTIONS: dict[str, list[Part]] = {
     "fp8": [fp8.products, fp8.conversions],
     "packed": [packed.run, llama.run],
     "ragged": [ragged.products, ragged.gates, ragged.layers],
+    "middling": [middling.beside_peers, middling.every_side],
     "einsum": [einsum.named, einsum.drawn, einsum.per_call],
     "programs": [programs.run],
     "jax": [under_jit],  # last, as JAX keeps the memory that it has had

@@ -8,7 +8,7 @@ from . import reference as ref
 from .backends import np_dtype
 from .layouts import Placed, dense_strides, place
 
-STRATEGIES = ["direct", "general", "fold", "pointer_array", "small", "split_k", "pad"]
+STRATEGIES = ["direct", "general", "fold", "pointer_array", "small", "split_k", "medium", "pad"]
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 
 # a, b, the result, and compute.

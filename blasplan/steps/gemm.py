@@ -155,6 +155,8 @@ def _unit(g: Gemm) -> Unit:
     unit = unit_for(g.matrices["A"].dtype, g.compute)
     if unit is SINGLE or unit is DOUBLE:
         few = unit is SINGLE and g.n <= 16 and g.trans_a != "N" and g.trans_b == "N"
+        if unit is DOUBLE and misalignment(g):
+            unit = unit._replace(traffic_factor=1.3)
         return VECTOR if 1 in (g.m, g.n) else FEW_COLUMNS if few else unit
     if not (run := misalignment(g)):
         return unit

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from ..core.constants import Constant
-from ..core.dtypes import F64
-from ..core.limits import MAX_SIDE
+from ..core.dtypes import C128, F64
+from ..core.limits import ALIGNMENT, MAX_SIDE
 from ..core.views import Buffer, Shape, Slot, View, Views, extents_text
 from .boxes import Boxes
 from .cost import LAUNCH, Machine
@@ -18,6 +18,7 @@ from .dense import Dense
 from .formula import Formula, applied, array_text, product_text, sweep_text, sweep_time, traffic
 from .gemm import Gemm
 from .indices import Check, Gather
+from .medium import Medium
 from .ordered import Ordered
 from .rows import AddRows, Weigh
 from .tiled import Tiled
@@ -74,13 +75,31 @@ class Small(NamedTuple):
         return 1 in self.shape[-3:-1] and not is_shared
 
     @property
-    def earns_a_kernel(self) -> bool:
-        """Whether a kernel for just these sides can win back its compilation from the general one.
+    def runs(self) -> dict[str, int]:
+        """The elements in a matrix, of each array whose matrices have unaligned rows and make one
+        run. There are none unless those are most of what is moved."""
+        views = {role: self.views[role] for role in ("a", "b", "out")}
+        found = {}
+        for role, view in views.items() if len(self.shape) == 4 else ():
+            sides = sorted([x for x in zip(view.strides[1:], self.shape[1:], strict=True) if x[0]])
+            steps = [*[stride for stride, _ in sides], view.strides[0]]
+            ends = [1, *[stride * extent for stride, extent in sides]]
+            is_whole = view.alignment() >= view.dtype.nbytes(1)  # as a complex number may not be
+            if sides and steps == ends and is_whole and view.dtype.nbytes(ends[1]) % ALIGNMENT:
+                found[role] = ends[-1]
+        staged = traffic(self.shape, {role: views[role] for role in found})
+        return found if 2 * staged >= traffic(self.shape, views) else {}
 
-        That takes much work, or else sides that look fixed: a length would compile at each step.
-        """
+    @property
+    def earns_a_kernel(self) -> bool:
+        """Whether a kernel for just these sides is to run, and not the general one."""
+        return self.shape[-1] > MAX_SIDE or self.repays_compiling
+
+    @property
+    def repays_compiling(self) -> bool:
+        """That takes much work, or sides that look fixed: a length would compile at each step."""
         *batch, m, n, k = self.shape
-        if k > MAX_SIDE or (not self._has_vectors and traffic(self.shape, self.views) >= _MUCH):
+        if not self._has_vectors and traffic(self.shape, self.views) >= _MUCH:
             return True
         return math.prod(batch) >= _MANY and (
             max(m, n, k) <= 8 or m == n == k or all(x == 1 or x % 8 == 0 for x in (m, n, k))
@@ -88,11 +107,12 @@ class Small(NamedTuple):
 
     def time(self, machine: Machine) -> float:
         wide, k = self.formula.math, self.shape[-1]
-        speed = machine.double_speed / 2 if wide.bits >= F64.bits else machine.speed
-        arithmetic = math.prod(self.shape) * (3 if wide.kind == "complex" else 1) / (5.3e6 * speed)
+        speed = machine.double_speed / 2 if wide in (F64, C128) else machine.speed
+        rate, overhead = (8e6, 1.03) if self.earns_a_kernel and self.runs else (5.3e6, 1.12)
+        arithmetic = math.prod(self.shape) * (3 if wide.kind == "complex" else 1) / (rate * speed)
         # Threads that each walk a long row of their own crowd one another out of the L1 cache.
         crowding = 1 + self.views["a"].dtype.nbytes(k) / 512 * (k > MAX_SIDE)
-        memory = 1.12 * crowding * traffic(self.shape, self.views) / machine.bandwidth
+        memory = overhead * crowding * traffic(self.shape, self.views) / machine.bandwidth
         slower = 1 if self.earns_a_kernel else 1.1 if self._has_vectors else 1.25
         return LAUNCH + slower * math.hypot(memory, arithmetic) + _PER_TERM * k
 
@@ -165,6 +185,7 @@ class Loop(NamedTuple):
 Step = (
     Pass
     | Small
+    | Medium
     | Quantize
     | Decode
     | Tiled

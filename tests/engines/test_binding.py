@@ -156,6 +156,7 @@ def series(draw):
     flips, stretch = [draw.random() < 0.5 for _ in range(2)], draw.choice([1, 1, 8, 64])
     options = draw.choice([{}, {}, {"activation": "gelu"}, {"activation": "silu"}, {"alpha": 2}])
     has_bias = draw.random() < 0.4
+    options = options | ({"strategy": "pad"} if draw.random() < 0.1 else {})  # seldom the default
 
     def arguments(length):
         m, n, k = (length * stretch if i in varying else side for i, side in enumerate(sides))
@@ -193,6 +194,7 @@ def test_a_bound_length_launches_what_a_planned_one_does(calls, monkeypatch):
         "direct",
         "fold",
         "general",
+        "medium",
         "pad",
         "pointer_array",
         "small",

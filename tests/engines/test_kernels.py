@@ -48,7 +48,8 @@ def random_sources(seed):
 
 @pytest.mark.parametrize("capability", [(7, 5), (8, 0), (9, 0), (10, 0)], ids=str)
 def test_the_kernels_of_random_problems_compile(capability):
-    found = random_sources(capability[0])
+    with planning_for(capability):
+        found = random_sources(capability[0])
     assert {"pass", "quantize"} <= {source.kernel for source in found}
     assert all(compiler.binary_of(source, capability).startswith(b"\x7fELF") for source in found)
 
@@ -151,6 +152,21 @@ def test_both_small_kernels_give_the_same_bits(engine, fresh_cache, monkeypatch,
     bp.cache_clear()
     ref.assert_product(found[0], a.values, b.values)
     assert found[0].tobytes() == found[1].tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "complex64"])
+@pytest.mark.parametrize("m, n, k, shift", [(3, 3, 3, 0), (13, 7, 9, 1), (5, 1, 7, 3)])
+def test_unaligned_rows_that_make_one_run(engine, fresh_cache, monkeypatch, dtype, m, n, k, shift):
+    """The small kernel has those in shared memory. The last of several blocks is short."""
+    monkeypatch.setattr(Small, "earns_a_kernel", True)
+    make = Maker(engine)
+    a, b, c = (make.random((601, *x), dtype, None, shift) for x in ((m, k), (n, k), (m, n)))
+    given = {"c": c.array, "out": c.array, "strategy": "small"}
+    (source,) = sources_of(a.array, bp.batched_transpose(b.array), **given)
+    assert dict(source.constants)["MATRICES"] > 0
+    bp.matmul(a.array, bp.batched_transpose(b.array), **given)
+    bp.cache_clear()
+    ref.assert_product(c.read(), a.values, b.values.swapaxes(1, 2), plus=c.values)
 
 
 @pytest.mark.parametrize("huge", [0, 1 << 24])

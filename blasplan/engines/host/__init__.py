@@ -20,6 +20,7 @@ from ...steps.decoding import Decode
 from ...steps.dense import Dense
 from ...steps.gemm import Algorithm, Gemm, Kernel
 from ...steps.indices import Check, Gather
+from ...steps.medium import Medium
 from ...steps.ordered import Ordered
 from ...steps.rows import AddRows, Weigh
 from ...steps.schedule import Schedule
@@ -47,6 +48,7 @@ _RUNNERS: dict[type, Callable[[Any, Memory], None]] = {
     Loop: _run_loop,
     Pass: kernels.run_pass,
     Small: kernels.run_small,
+    Medium: kernels.run_small,
     Quantize: kernels.run_quantize,
     Decode: decoding.run_decode,
     Tiled: decoding.run_tiled,

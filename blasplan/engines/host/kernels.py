@@ -8,6 +8,7 @@ import numpy as np
 from ...core.dtypes import F32, F64, I4
 from ...core.views import Shape, View, Views
 from ...steps.formula import Formula
+from ...steps.medium import Medium
 from ...steps.quantization import scale_rule
 from ...steps.steps import Pass, Quantize, Small, Table
 from . import scales
@@ -58,7 +59,7 @@ def run_pass(step: Pass, memory: Memory) -> None:
         (ungate if "up_out" in views else finish)(x, shape, views, step.formula, memory)
 
 
-def run_small(step: Small, memory: Memory) -> None:
+def run_small(step: Small | Medium, memory: Memory) -> None:
     for piece in pieces(step.shape, step.views["out"], 1):
         views = piece.views(step.views)
         a, b = (memory.load(views[role], piece.shape, step.formula.math) for role in "ab")

@@ -13,6 +13,7 @@ from . import (
     gate,
     gather,
     general,
+    medium,
     ordered,
     pad,
     pointer_array,
@@ -25,7 +26,7 @@ from . import (
 
 _QUANTIZED = scaled, blockwise, quantize, tiled, dequantize
 _IRREGULAR = dense, gate, gather, ordered
-_PLAIN = fold, small, split_k, pad, direct, pointer_array, general
+_PLAIN = fold, small, split_k, medium, pad, direct, pointer_array, general
 STRATEGIES: dict[str, Strategy] = {
     m.STRATEGY.name: m.STRATEGY for m in (*_QUANTIZED, *_IRREGULAR, *_PLAIN)
 }

@@ -11,6 +11,7 @@ from .....steps.boxes import Boxes
 from .....steps.decoding import Decode
 from .....steps.dense import Dense
 from .....steps.indices import Gather
+from .....steps.medium import Medium
 from .....steps.ordered import Ordered
 from .....steps.rows import AddRows, Weigh
 from .....steps.steps import Pass, Quantize, Small, Step, Table
@@ -20,6 +21,7 @@ from .boxes import for_boxes
 from .decode import for_decode
 from .dense import for_dense
 from .gather import for_gather
+from .medium import for_medium
 from .ordered import for_ordered
 from .passes import for_pass
 from .quantize import for_quantize
@@ -31,6 +33,7 @@ from .tiled import for_tiled
 GEOMETRIES: dict[type, Callable[[Any], Launch]] = {
     Pass: for_pass,
     Small: for_small,
+    Medium: for_medium,
     Quantize: for_quantize,
     Decode: for_decode,
     Tiled: for_tiled,

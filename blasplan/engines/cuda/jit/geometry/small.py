@@ -4,18 +4,20 @@ small.cu has the sides compiled in, and small_general.cu takes them as arguments
 in the order of K, so they give the same bits.
 """
 
+import itertools
 import math
 from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import NamedTuple
 
 from .....core.limits import MAX_SIDE
-from .....core.views import ceil_div
+from .....core.views import M, ceil_div
 from .....steps.steps import Small
-from ..source import Access, Constants, Launch, Quicker, access, in_role_order, launch
+from ..source import THREADS, Access, Constants, Launch, Quicker, access, in_role_order, launch
 from .epilogue import constants_of, row_accesses, striped_accesses, writes_mask
 
 _BYTES_PER_THREAD = 128
+_STAGED_BYTES, _SUMS = 46 << 10, 200  # of a block, and of a thread
 _FEW = 2048  # matrices, for which neither kernel takes much longer than its launch
 _RUNTIME = 1 << 30  # in place of a stride that is not compiled in
 
@@ -89,12 +91,28 @@ def small_tile(m: int, n: int, k: int, bits: int) -> tuple[int, int]:
     return rows, columns
 
 
+def _staging(step: Small, runs: dict[str, int]) -> tuple[int, int, int] | None:
+    """The rows and columns of a thread, and the matrices of a block, if those fit shared memory."""
+    m, n, k = map(int, step.shape[M:])
+    size = sum([step.views[role].dtype.nbytes(int(count)) for role, count in runs.items()])
+    most = max(4, _SUMS // step.formula.math.nbytes(1))
+    found = []
+    for rows, columns in itertools.product(*[{_even(x, y) for y in range(1, 9)} for x in (m, n)]):
+        matrices = THREADS // (ceil_div(m, rows) * ceil_div(n, columns))
+        if rows * columns <= most and 0 < matrices * size <= _STAGED_BYTES:
+            work = k * (rows * columns + 3 * (rows + columns)) + 4 * rows * columns + 60
+            found.append((work / matrices, (rows, columns, matrices)))
+    return min(found)[1] if found else None
+
+
 def specialised(step: Small) -> Launch:
     m, n, k = map(int, step.shape[-3:])
     a, b = step.views["a"], step.views["b"]
     masked = writes_mask(step.views, step.formula)
     rows, columns = small_tile(m, n, k, _bits(step))
     columns = 8 if masked else columns
+    runs = {} if masked else step.runs
+    rows, columns, matrices = _staging(step, runs) or (rows, columns, 0)
     depth = next(d for d in (8, 4, 3, 2, 1) if k % d == 0 and d * a.dtype.bits <= 128)
     accesses, striped = row_accesses(step.views, -2, columns, masked)
     b_along_k = b.strides[-1] == 1 and b.strides[-2] != 1
@@ -110,7 +128,10 @@ def specialised(step: Small) -> Launch:
         strict=True,
     ):
         constants[name] = int(stride) if abs(stride) <= 64 else _RUNTIME
-    return _launch("small", step, Tile(rows, columns, depth), accesses, constants)
+    constants |= {f"{role.upper()}_SIZE": int(runs.get(role, 0)) for role in ("a", "b", "out")}
+    constants.update(MATRICES=matrices)
+    found = _launch("small", step, Tile(rows, columns, depth), accesses, constants)
+    return found._replace(grid=(ceil_div(step.shape[0], matrices),)) if matrices else found
 
 
 def general_tile(step: Small) -> Tile:

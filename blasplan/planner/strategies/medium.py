@@ -1,0 +1,91 @@
+"""`medium`: a kernel of our own for large batches of middling matrices, which fill only part of
+cuBLASLt's tiles and mostly have unaligned rows."""
+
+import itertools
+from collections.abc import Iterator
+from operator import methodcaller
+
+from ...core.dtypes import BF16, BIT, C64, C128, F16, F32, F64
+from ...core.errors import Refusal, UnsupportedError
+from ...core.limits import MAX_SIDE
+from ...core.views import K, M
+from ...steps.cost import Machine
+from ...steps.medium import (
+    LONGEST_STRIDE,
+    TILE_SIDE,
+    TILE_SIDES,
+    Medium,
+    MediumTile,
+    Multiply,
+    tile_for,
+)
+from ...steps.steps import Small, time_of
+from ..product import Product
+from ..proposal import Context, Proposal, Strategy
+
+_TYPES = F16, BF16, F32, F64, C64, C128
+_MARGIN, _LEAST_GAIN = 1.04, 3  # it has to win clearly, as it must first be compiled
+
+
+def _check(p: Product, machine: Machine) -> None:
+    for view in p.views["a"], p.views["b"]:
+        if view.dtype not in _TYPES or p.formula.math not in _TYPES:
+            raise UnsupportedError(Refusal.DTYPE, "it needs floats of 16 bits or more")
+        if view.alignment() < view.dtype.nbytes(1):
+            raise UnsupportedError(Refusal.LAYOUT, "it needs complex numbers aligned as a whole")
+        if max(map(abs, view.strides[M:])) > LONGEST_STRIDE:
+            raise UnsupportedError(Refusal.LAYOUT, f"it takes strides up to {LONGEST_STRIDE}")
+    if any(view.dtype is BIT for view in p.views.values()):
+        raise UnsupportedError(Refusal.EPILOGUE, "it takes no mask")
+    if machine.capability < (8, 0):
+        raise UnsupportedError(Refusal.DEVICE, "it needs compute capability 8.0")
+
+
+def _multiplies(p: Product, machine: Machine) -> list[Multiply]:
+    """The best comes first."""
+    wide = p.formula.math
+    if wide is F32 and {p.views["a"].dtype, p.views["b"].dtype} in ({F16}, {BF16}):
+        return ["halves"]
+    if wide not in (F32, C64):
+        return ["doubles"]
+    has_fast_doubles = machine.double_speed > machine.speed / 2
+    return ["doubles", "singles"] if has_fast_doubles else ["singles", "doubles"]
+
+
+def _is_middling(p: Product, machine: Machine) -> bool:
+    """The kernel has its sides compiled in, in eights, and a short one may be a growing length."""
+    sides, enough = p.shape[M:K], machine.multiprocessors * (4 if p.shape[K] > TILE_SIDE else 1)
+    if min(sides) == 1 or max(sides) > TILE_SIDE or p.batch < enough:
+        return False
+    return min(p.shape[M:]) > MAX_SIDE or Small(p.shape, p.views, p.formula).repays_compiling
+
+
+def _gains_by_doubles(p: Product, machine: Machine) -> bool:
+    """cuBLASLt multiplies float32 without tensor cores, however large the matrices are."""
+    is_exact = p.inputs == (F32, F32) and p.compute == "f32"
+    return is_exact and machine.is_hopper and min(p.shape[M:]) >= MAX_SIDE < max(p.shape[M:K])
+
+
+def propose(p: Product, context: Context) -> Iterator[Proposal]:
+    machine = context.machine
+    if context.pinned or _is_middling(p, machine):
+        why = "{}x{} results would fill only part of cuBLASLt's tiles".format(*p.shape[M:K])
+    elif _gains_by_doubles(p, machine):
+        why = "the tensor cores for float64 are faster than float32 without them"
+    else:
+        return
+    _check(p, machine)
+    multiplies = _multiplies(p, machine)[: 2 if context.pinned else 1]
+    found: dict[tuple[Multiply, MediumTile], str] = {}
+    for multiply, sides in itertools.product(multiplies, TILE_SIDES):
+        if context.variant in (None, name := "{} {}x{}".format(multiply, *sides)):
+            tile = tile_for(p.shape, sides, p.formula.math, multiply)
+            found.setdefault((multiply, tile), name)
+    for (multiply, tile), name in found.items():
+        step = Medium(p.shape, p.views, p.formula, multiply, tile)
+        if step.shared_bytes <= machine.shared_memory - 1024:
+            cost = _MARGIN * time_of([step], machine) + _LEAST_GAIN
+            yield Proposal(cost, methodcaller("add", step), why, name)
+
+
+STRATEGY = Strategy("medium", propose, is_for_gpus=True)
