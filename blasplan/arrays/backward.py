@@ -1,4 +1,4 @@
-"""The sweeps that lie between the products of a backward pass. Each is one launch.
+"""The sweeps that lie between the products of a backward pass.
 
 They are for the extensions, which pass arrays that fit each other, and take no gradient of them.
 """
@@ -6,8 +6,8 @@ They are for the extensions, which pass arrays that fit each other, and take no 
 from collections.abc import Callable
 from typing import Any
 
-from ..core.dtypes import U8
-from ..core.views import Layout, Shape, View, contiguous_strides
+from ..core.dtypes import I32, U8
+from ..core.views import Layout, Shape, View, contiguous_strides, scratch_view
 from ..engines import engine_for
 from ..planner.lowering import view_of
 from ..planner.planning import Choice, picking
@@ -17,34 +17,35 @@ from ..runtime._table import Table
 from ..steps import passes
 from ..steps.formula import Formula
 from ..steps.indices import Gather
-from ..steps.rows import AddRows, Weigh
+from ..steps.rows import AddRows, Invert, Weigh
 from ..steps.schedule import Builder
 from ..steps.steps import Step
 
 Arrays = dict[str, Layout]
-Make = Callable[[Arrays, Any], tuple[Shape, Step]]  # the result's shape, and what fills it
+Made = tuple[Shape, *tuple[Step, ...]]  # the result's shape, and the steps that fill it
+Make = Callable[[Arrays, Any], Made]
 
 _routines: "Table[Routine]" = Table(512)
 
 
-def _run(make: Make, activation: str | None, a: Any, b: Any, /, **arrays: Any) -> Any:
+def _run(make: Make, option: Any, a: Any, b: Any, /, **arrays: Any) -> Any:
     """The arrays travel under the names of a product's, so that the hot path can read them."""
     call = _call.read(a, b, arrays)
-    key = make, activation, call.key()
+    key = make, option, call.key()
     if (entry := _routines.get(key)) is None:
-        entry = _routines.add(key, _routine(make, activation, call))
+        entry = _routines.add(key, _routine(make, option, call))
     return call.run(entry.value)
 
 
-def _routine(make: Make, activation: str | None, call: Call) -> Routine:
+def _routine(make: Make, option: Any, call: Call) -> Routine:
     reading = call.reading()
-    shape, step = make(reading.arrays, activation)
+    shape, *steps = make(reading.arrays, option)
     engine = engine_for(reading.device)
     with engine.planning():
         builder = Builder(picking(engine, Choice()), None)
-        builder.add(*[step] * (0 not in shape))
-        program = engine.load(builder.finish())
-    return Routine(program, shape, reading.arrays["a"].dtype.name, 0)
+        builder.add(*steps * (0 not in shape))
+        schedule, dtype = builder.finish(), reading.arrays["a"].dtype
+        return Routine(engine.load(schedule), shape, dtype.name, schedule.workspace_size)
 
 
 def _view(arrays: Arrays, slot: str) -> View:
@@ -59,7 +60,7 @@ def _result(arrays: Arrays, shape: Shape) -> View:
     return View("out", arrays["a"].dtype, contiguous_strides(shape))
 
 
-def _ungate(arrays: Arrays, activation: str) -> tuple[Shape, Step]:
+def _ungate(arrays: Arrays, activation: str) -> Made:
     half, whole = arrays["a"].shape, arrays["b"].shape
     z, out = _view(arrays, "b"), _result(arrays, whole)
     views = {"x": _view(arrays, "a"), "aux": z, "out": out}
@@ -73,7 +74,7 @@ def before_gate(grad: Any, z: Any, activation: str) -> Any:
     return _run(_ungate, activation, grad, z)
 
 
-def _scale(arrays: Arrays, _: None) -> tuple[Shape, Step]:
+def _scale(arrays: Arrays, _: None) -> Made:
     shape, alpha = arrays["a"].shape, _view(arrays, "b")
     alpha = alpha.restride((0,) * (len(shape) - len(alpha.strides)) + alpha.strides)
     views = {"x": _view(arrays, "a"), "alpha": alpha, "out": _result(arrays, shape)}
@@ -86,7 +87,7 @@ def scaled(x: Any, alpha: Any) -> Any:
     return _run(_scale, None, x, alpha)
 
 
-def _weigh(arrays: Arrays, _: None) -> tuple[Shape, Step]:
+def _weigh(arrays: Arrays, _: None) -> Made:
     slots = {"x": "a", "a": "b", "alpha": "c", "out": "out", "aux": "aux", "dots": "a_sum"}
     views = {role: _view(arrays, slot) for role, slot in slots.items() if slot in arrays}
     if ends := arrays.get("offsets"):
@@ -103,7 +104,7 @@ def weigh(grad: Any, rows: Any, alpha: Any, offsets: Any, dots: Any, weighted: A
     _run(_weigh, None, grad, rows, c=alpha, offsets=offsets, out=grad, a_sum=dots, aux=weighted)
 
 
-def _gather(arrays: Arrays, _: None) -> tuple[Shape, Step]:
+def _gather(arrays: Arrays, _: None) -> Made:
     count, columns = arrays["a"].shape
     shape = arrays["a_index"].shape[0], columns
     views = {"x": _view(arrays, "a"), "out": _result(arrays, shape)}
@@ -117,12 +118,33 @@ def gather_rows(x: Any, index: Any) -> Any:
     return _run(_gather, None, x, x, a_index=index)
 
 
-def _add(arrays: Arrays, _: None) -> tuple[Shape, Step]:
+def _add(arrays: Arrays, _: None) -> Made:
     terms, columns = arrays["a"].shape
     shape = arrays["offsets"].shape[0] - 1, columns
     views = {"x": _view(arrays, "a"), "out": _result(arrays, shape)}
     views |= {slot: _column(arrays, slot) for slot in ("a_index", "offsets")}
     return shape, AddRows(shape, views, terms)
+
+
+def _add_indexed(arrays: Arrays, count: int) -> Made:
+    terms, columns = arrays["a"].shape
+    order = scratch_view("order", I32, (terms, 1), [0])
+    bounds = scratch_view("bounds", I32, (count + 1, 1), [0])
+    shape, inverse = (count, columns), {"out": order, "offsets": bounds}
+    views = {"x": _view(arrays, "a"), "out": _result(arrays, shape)}
+    return (
+        shape,
+        Invert({"a_index": _column(arrays, "a_index"), **inverse}, terms, count),
+        AddRows(shape, views | {"a_index": order, "offsets": bounds}, terms),
+    )
+
+
+def add_indexed_rows(x: Any, index: Any, count: int) -> Any:
+    """Row r of `count` is the sum of the rows of `x` whose index is r, in their own order.
+
+    `x` has some rows. Beyond `MOST_INVERTED`, sort the index and call `add_rows`.
+    """
+    return _run(_add_indexed, count, x, x, a_index=index)
 
 
 def add_rows(x: Any, order: Any, bounds: Any) -> Any:

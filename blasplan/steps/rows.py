@@ -1,4 +1,4 @@
-"""The steps over whole rows that a backward pass needs. Their shape is `(rows, columns)`."""
+"""The steps over whole rows that a backward pass needs. A `shape` is `(rows, columns)`."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -6,6 +6,31 @@ from typing import NamedTuple
 from ..core.views import Buffer, Shape, Views
 from .cost import LAUNCH, Machine
 from .formula import sweep_text, sweep_time
+
+MOST_INVERTED = 1 << 17, 1 << 15  # terms and rows; with more, a radix sort is faster
+_PER_TERM = 2e-4  # microseconds
+
+
+class Invert(NamedTuple):
+    """Find, for each of `rows`, the positions among the `terms` of "a_index" that name it.
+
+    "out" receives them in order, row after row, and "offsets" the `rows + 1` bounds between rows.
+    Both are contiguous int32. An index that names no row is left out.
+    """
+
+    views: Views
+    terms: int
+    rows: int
+
+    @property
+    def arrays(self) -> Mapping[str, Buffer]:
+        return self.views
+
+    def time(self, machine: Machine) -> float:
+        return LAUNCH + _PER_TERM * self.terms
+
+    def text(self) -> str:
+        return f"invert {self.views['a_index'].slot}: {self.terms} indices of {self.rows} rows"
 
 
 class AddRows(NamedTuple):

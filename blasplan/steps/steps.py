@@ -20,7 +20,7 @@ from .gemm import Gemm
 from .indices import Check, Gather
 from .medium import Medium
 from .ordered import Ordered
-from .rows import AddRows, Weigh
+from .rows import AddRows, Invert, Weigh
 from .tiled import Tiled
 
 _PER_TERM = 0.1  # microseconds that a thread of the small kernel waits for memory
@@ -193,6 +193,7 @@ Step = (
     | Ordered
     | Boxes
     | Gather
+    | Invert
     | AddRows
     | Weigh
     | Check

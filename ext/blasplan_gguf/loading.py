@@ -22,7 +22,9 @@ def _library(like: Any) -> str:
     for name, kind in _ARRAY_TYPES.items():
         if isinstance(like, getattr(sys.modules.get(name), kind, ())):
             return name
-    raise TypeError(f"like is a {type(like).__name__}; it must be a NumPy, CuPy, torch or JAX array")
+    raise TypeError(
+        f"like is a {type(like).__name__}; it must be a NumPy, CuPy, torch or JAX array"
+    )
 
 
 def _placed(x: Array, like: Any) -> Any:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from blasplan.arrays import backward as sweeps
+from blasplan.steps.rows import MOST_INVERTED
 
 
 def gathered(x: Tensor, index: Tensor) -> Tensor:
@@ -21,10 +22,13 @@ def added(x: Tensor, index: Tensor, count: int) -> Tensor:
     """Row r of `count` is the sum of the rows of `x` whose index is r, in their own order."""
     if x.numel() == 0 or count == 0:
         return x.new_zeros((count, x.shape[1]))
-    key = torch.int16 if count < 1 << 15 else torch.int32  # a radix sort takes a pass for each byte
-    targets, order = index.clamp(-1, count).to(key).sort(stable=True)
-    bounds = torch.searchsorted(targets, torch.arange(count + 1, dtype=key, device=x.device))
-    total: Tensor = sweeps.add_rows(x, order, bounds)
+    total: Tensor
+    if len(x) <= MOST_INVERTED[0] and count <= MOST_INVERTED[1]:
+        total = sweeps.add_indexed_rows(x, index, count)
+    else:
+        targets, order = index.clamp(-1, count).int().sort(stable=True)
+        rows = torch.arange(count + 1, dtype=torch.int32, device=x.device)
+        total = sweeps.add_rows(x, order, torch.searchsorted(targets, rows))
     return total
 
 

@@ -55,17 +55,23 @@ def test_weighing_rows(engine, shape, dtype, is_ragged):
     close(engine, dots, (x * a).sum(1, keepdims=True), np.abs(x * a).sum(1, keepdims=True))
 
 
-@pytest.mark.parametrize(("shape", "dtype"), [*CASES, ((3000, 300), "complex64")])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [*CASES, ((1020, 300), "complex64"), ((20011, 8), "float32")]
+)
 def test_rows_are_added_in_the_order_given(engine, shape, dtype):
     rng, count = np.random.default_rng(2), shape[0] // 4 + 3
     x, index = ref.random(rng, shape, dtype), rng.integers(-1, count + 1, shape[0])
+    index[rng.random(shape[0]) < 0.3] = count // 2
     order = np.argsort(index, kind="stable")
     bounds = np.searchsorted(index[order], np.arange(count + 1))
-    found = backward.add_rows(engine.array(x), engine.array(order), engine.array(bounds))
     expected = np.zeros((count + 2, shape[1]), "float32" if x.itemsize == 2 else dtype)
     for row, target in zip(x, index, strict=True):
         expected[target] += row.astype(expected.dtype)
-    assert engine.host(found).tobytes() == expected[:count].astype(x.dtype).tobytes()
+    for found in (
+        backward.add_indexed_rows(engine.array(x), engine.array(index), count),
+        backward.add_rows(*map(engine.array, (x, order, bounds))),
+    ):
+        assert engine.host(found).tobytes() == expected[:count].astype(x.dtype).tobytes()
 
 
 @pytest.mark.parametrize("capability", GENERATIONS, ids=str)
@@ -75,7 +81,10 @@ def test_the_kernels_compile_without_spills(capability):
 
     x, column, index = matrix(8192), matrix(1, F32), Layout(I64, (4096,), (1,))
     arrays = {"a": x, "b": x, "c": column, "a_sum": column, "out": x, "aux": x}
-    arrays |= {"offsets": index, "a_index": index}
-    made = [make(arrays, None) for make in (backward._weigh, backward._add)]
-    for _, step in [*made, backward._ungate({"a": x, "b": matrix(16384)}, "silu")]:
+    steps = [
+        *backward._weigh(arrays | {"offsets": index}, None)[1:],
+        *backward._add_indexed({"a": x, "a_index": index}, 1000)[1:],
+        *backward._ungate({"a": x, "b": matrix(16384)}, "gelu_erf")[1:],
+    ]
+    for step in steps:
         assert faults_of(geometry(step).source, capability) == []

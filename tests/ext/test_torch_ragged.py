@@ -220,6 +220,18 @@ def test_the_gradient_of_gathered_rows_has_a_fixed_order(torch_lib, dtype):
     assert np.array_equal(ref.wide(gathered), chosen.T @ ref.wide(values[:10]))
 
 
+def test_rows_are_added_into_very_many(torch_lib):
+    from blasplan_torch.rows import add_rows
+
+    (x,) = tensors(torch_lib, "float64", (5, 3), requires_grad=False)
+    index, expected = (
+        torch.tensor([69999, -1, 3, 69999, 1 << 32], device=x.device),
+        x.new_zeros(70000, 3),
+    )
+    expected[3], expected[-1] = x[2], x[0] + x[3]
+    assert torch.equal(add_rows(x, index, 70000), expected)
+
+
 def test_autocast_and_checkpointing(cpu):
     function, reference, inputs = functions(cpu, "experts", "float32")
     with torch.autocast("cpu", torch.bfloat16):

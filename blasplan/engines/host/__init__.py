@@ -22,7 +22,7 @@ from ...steps.gemm import Algorithm, Gemm, Kernel
 from ...steps.indices import Check, Gather
 from ...steps.medium import Medium
 from ...steps.ordered import Ordered
-from ...steps.rows import AddRows, Weigh
+from ...steps.rows import AddRows, Invert, Weigh
 from ...steps.schedule import Schedule
 from ...steps.steps import Loop, Pass, Quantize, Small, Step, Table
 from ...steps.tiled import Tiled
@@ -56,6 +56,7 @@ _RUNNERS: dict[type, Callable[[Any, Memory], None]] = {
     Ordered: ordered.run_ordered,
     Boxes: boxes.run_boxes,
     Gather: indices.run_gather,
+    Invert: rows.run_invert,
     AddRows: rows.run_add_rows,
     Weigh: rows.run_weigh,
     Check: indices.run_check,

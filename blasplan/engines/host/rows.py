@@ -4,10 +4,19 @@ import numpy as np
 
 from ...core.dtypes import I64
 from ...steps.passes import math_type
-from ...steps.rows import AddRows, Weigh
+from ...steps.rows import AddRows, Invert, Weigh
 from .indices import gathered_rows, integers
 from .memory import Memory
 from .pieces import cut
+
+
+def run_invert(step: Invert, memory: Memory) -> None:
+    index = integers(step.views["a_index"], 0, step.terms, memory)
+    keys = np.where(index < 0, step.rows, index)
+    order = np.argsort(keys, kind="stable")
+    bounds = np.searchsorted(keys[order], np.arange(step.rows + 1))
+    for role, values in ("out", order), ("offsets", bounds):
+        memory.store(step.views[role].pick([0]), values.shape, values)
 
 
 def run_add_rows(step: AddRows, memory: Memory) -> None:

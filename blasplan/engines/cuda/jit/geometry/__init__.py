@@ -13,7 +13,7 @@ from .....steps.dense import Dense
 from .....steps.indices import Gather
 from .....steps.medium import Medium
 from .....steps.ordered import Ordered
-from .....steps.rows import AddRows, Weigh
+from .....steps.rows import AddRows, Invert, Weigh
 from .....steps.steps import Pass, Quantize, Small, Step, Table
 from .....steps.tiled import Tiled
 from ..source import Launch
@@ -25,7 +25,7 @@ from .medium import for_medium
 from .ordered import for_ordered
 from .passes import for_pass
 from .quantize import for_quantize
-from .rows import for_add_rows, for_weigh
+from .rows import for_add_rows, for_invert, for_weigh
 from .small import for_small
 from .table import for_table
 from .tiled import for_tiled
@@ -41,6 +41,7 @@ GEOMETRIES: dict[type, Callable[[Any], Launch]] = {
     Ordered: for_ordered,
     Boxes: for_boxes,
     Gather: for_gather,
+    Invert: for_invert,
     AddRows: for_add_rows,
     Weigh: for_weigh,
     Table: for_table,

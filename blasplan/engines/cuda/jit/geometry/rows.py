@@ -1,13 +1,28 @@
-"""The geometries of add_rows.cu and weigh.cu."""
+"""The geometries of invert.cu, add_rows.cu and weigh.cu."""
 
 from .....core.views import ceil_div
 from .....steps.passes import math_type
-from .....steps.rows import AddRows, Weigh
-from ..source import THREADS, Constants, Launch, in_role_order, launch
+from .....steps.rows import AddRows, Invert, Weigh
+from ..source import THREADS, Constants, Launch, access, in_role_order, launch
 from .epilogue import row_accesses
 
 _WARP = 32
 _TURNS = 2  # that every thread of a block must have in a row, for the block to share it
+
+
+def for_invert(step: Invert) -> Launch:
+    accesses = [access(role, view, 0, 1) for role, view in step.views.items()]
+    extents, numbers = [step.rows + 1], (0, step.terms)
+    found = launch(
+        "invert",
+        step.views,
+        accesses,
+        [None, 0],
+        extents,
+        {"WARPS": _WARP, "V": 1, "LANE": 0},
+        numbers=numbers,
+    )
+    return found._replace(block=(_WARP * _WARP,))
 
 
 def for_add_rows(step: AddRows) -> Launch:
