@@ -15,6 +15,7 @@ from .transfers import transferred
 # Inside blasplan a device is a GPU's ordinal or one of these.
 HOST = -1
 ANY_DEVICE = -2  # of a Spec that names none
+TO_WATCH = 2  # what `Interceptor.wants` says in place of True for a call that it can do without
 
 
 class ArrayView(NamedTuple):
@@ -34,7 +35,7 @@ class Interceptor(NamedTuple):
     """Lets a library take over a call, to record a gradient for instance."""
 
     tracked: Callable[[Any], bool]  # asked of each array
-    wants: Callable[[bool], bool]  # asked once a call, and told whether any array is tracked
+    wants: Callable[[bool], int]  # asked once a call, and told whether any array is tracked
     call: Callable[[Any, Any, dict[str, Any], Any], Any]  # (a, b, arguments, plan or None)
     check: Callable[[Any, str], None]  # may refuse an array that is to be (de)quantized
     contract: Callable[[Any, Sequence[Any], dict[str, Any]], Any] | None = None  # for `einsum`

@@ -262,9 +262,11 @@ cdef class Call(Signature):
     cpdef object interceptor(self):
         """The library's way to take this call over, if it wants to."""
         wants = None if self.reader is None else self.reader.wants
-        if wants is None or not wants(self.is_tracked):
+        if wants is None or not (wish := wants(self.is_tracked)):
             return None
         if self.exports is not None:  # its library could not follow them
+            if wish == libraries.TO_WATCH:
+                return None
             raise mixed("one array", self.exports[0].source, self.like)
         return self.reader.library.interceptor
 

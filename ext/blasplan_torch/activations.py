@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from blasplan.operands.tracing import constant
 from blasplan.problem.arguments import activation_name
 
 ACTIVATIONS = (
@@ -31,5 +32,6 @@ def name_of(activation: Any) -> Any:
     return registered_name(activation)
 
 
+@constant
 def registered_name(activation: Any) -> Any:
     return activation_name(activation)

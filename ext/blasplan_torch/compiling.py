@@ -10,8 +10,7 @@ from torch import Tensor
 import blasplan as bp
 from blasplan.problem.roles import INDICES, PARTS
 
-from . import native, operators, packed
-from .activations import registered_name
+from . import irregular_ops, native, operators, packed, transforms
 from .arguments import (
     ADDENDS,
     FLAGS,
@@ -28,13 +27,12 @@ from .arguments import (
     peel,
 )
 from .dtypes import NAMES
-from .ops import dtype_name, takes
+from .ops import takes
 from .subclasses import is_ordinary
 
 _NUMBERS = (*SCALARS, *OPTIONS, "out_scale")
 
-torch.compiler.assume_constant_result(registered_name)  # these plan, which cannot be traced
-torch.compiler.assume_constant_result(dtype_name)
+torch.compiler.allow_in_graph(transforms.through)  # type: ignore[no-untyped-call]
 
 
 class _Unwrappers:
@@ -139,6 +137,9 @@ def _call_operator(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | No
         given = {"out_dtype": out.dtype, **given}
     if not takes(left, right, given):
         return None
+    if transforms.is_active():
+        inputs = irregular_ops.inputs_of(left, right, given, torch.is_grad_enabled())
+        return transforms.through(*inputs) if out is None else None
     if plan is None and out is None and native.suits_compiler(left, right, given):
         return native.product(left, right, given)
     result = operators.call_matmul(left, right, given, needs_grad)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad, profiler
 
 import blasplan as bp
+from blasplan.operands.libraries import TO_WATCH
 
 from . import gradients, layers, nodes, operators, ops, packed, profiling, transforms
 from .arguments import (
@@ -54,17 +55,17 @@ def _tensors(*values: Any) -> list[Tensor]:
     return [part for part in parts if isinstance(part, Tensor)]
 
 
-def wants(tracked: bool) -> bool:
+def wants(tracked: bool) -> int:
     """Whether a call has to leave the compiled path. Every call on tensors pays for this."""
-    if (profiler._is_profiler_enabled or IS_UNDER_NSIGHT) and profiling.is_due():
-        return True
-    return (
+    if (
         (tracked and (_is_grad_enabled() or _is_transformed()))
         or _is_autocast_enabled()
         or forward_ad._current_level >= 0
         or _count_modes() > 0
         or _is_jit_tracing()
-    ) and not is_bypassed()
+    ) and not is_bypassed():
+        return True
+    return (profiler._is_profiler_enabled or IS_UNDER_NSIGHT) and profiling.is_due() and TO_WATCH
 
 
 def _refuse_tracing() -> None:

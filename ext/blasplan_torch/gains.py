@@ -207,6 +207,8 @@ def _expectation(
         return _UNKNOWN
     is_training = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
     if torch.compiler.is_compiling():
+        if torch._C._are_functorch_transforms_active():  # which hide axes
+            return _UNKNOWN
         bias, c = [None if x is None else x.detach() for x in (bias, c)]
         options = activation, gated, compute, dtype, is_training
         return int(_verdict(a.detach(), b.detach(), trans_b, bias, c, *options).shape[0])

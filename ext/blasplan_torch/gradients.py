@@ -96,7 +96,7 @@ def _batch_into_k(x: Tensor, y: Tensor, batch: tuple[int, ...]) -> tuple[Tensor,
     """Operands whose product is `x @ y` summed down to `batch`, which spares a large temporary."""
     rank = max(x.ndim, y.ndim) - 2
     target = (1,) * (rank - len(batch)) + batch
-    x, y = x[(None,) * (rank + 2 - x.ndim)], y[(None,) * (rank + 2 - y.ndim)]
+    x, y = (z.reshape(*[1] * (rank + 2 - z.ndim), *z.shape) for z in (x, y))
     summed = [axis for axis in range(rank) if target[axis] == 1]
     kept = [axis for axis in range(rank) if axis not in summed]
     k = math.prod([x.shape[axis] for axis in summed]) * x.shape[-1]

@@ -144,7 +144,7 @@ class BlasplanLayer(torch.autograd.Function):
     def backward(ctx: Any, grad: Any, grad_aux: Any = None) -> Any:
         a, b, aux = ctx.saved_tensors
         is_usual = grad_aux is None and grad is not None and not grad._is_zerotensor()
-        if is_usual and nodes.is_unwatched():
+        if is_usual and nodes.is_unwatched(grad):
             return _backward(ctx, a, b, aux, grad)
         is_flipped = ctx.recipe.is_flipped
         saved = a, b.mT if is_flipped and b is not None else b, aux

@@ -14,23 +14,25 @@ from .activations import name_of
 from .bypass import bypass
 from .packed import Operand
 
+_is_batched = torch._C._functorch.is_legacy_batchedtensor  # by `is_grads_batched`
 _count_modes = torch._C._len_torch_dispatch_stack
 
 
-def is_unwatched() -> bool:
+def is_unwatched(grad: Any) -> bool:
     """Whether nothing needs to see the steps of a backward pass."""
     return not (
         torch.is_grad_enabled()
         or _count_modes()
         or transforms.is_active()
         or torch.compiler.is_compiling()
+        or (grad is not None and _is_batched(grad))
     )
 
 
 def backward(kept: Any, saved: Any, needs: Any, grads: Any) -> gradients.Gradients:
     """`gradients.backward`, by the quickest calls that will do."""
     inputs = kept, saved, needs, grads
-    if is_unwatched():
+    if is_unwatched(grads[0]):
         return bypass(gradients.backward, *inputs, products)
     return gradients.backward(*inputs, transforms if transforms.is_active() else operators)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import blasplan as bp
+from blasplan.operands.tracing import constant
 
 from . import products
 from .activations import name_of
@@ -77,6 +78,7 @@ matmul = torch.library.custom_op(
 matmul.register_fake(fake)
 
 
+@constant
 def dtype_name(a: torch.dtype, b: torch.dtype, out_dtype: Any) -> str:
     """The result's type, or "" if there is none, in a form that the compiler keeps as it is."""
     try:

@@ -14,6 +14,8 @@ import blasplan as bp
 from blasplan.core.views import extents_text
 from blasplan.operands.hooks import peel
 
+from .dtypes import NAMES
+
 R = TypeVar("R")
 
 IS_UNDER_NSIGHT = "NVTX_INJECTION64_PATH" in os.environ  # by which a tool collects NVTX ranges
@@ -27,9 +29,11 @@ def _text(x: Any) -> str:
     found = bp.stored(parent)
     if isinstance(found, bp.Packed):
         kind, shape = str(found.scheme), found.shape
-    else:
-        kind, shape = str(found.array.dtype).removeprefix("torch."), found.array.shape
-    return f"{kind}[{extents_text(tuple(shape), ',')}]{'' if flag == 'N' else f'.{flag}'}"
+    elif isinstance(found.array, Tensor):
+        kind, shape = NAMES[found.array.dtype], tuple(found.array.shape)
+    else:  # only its hook can say what it stands for
+        return type(parent).__name__
+    return f"{kind}[{extents_text(shape, ',')}]{'' if flag == 'N' else f'.{flag}'}"
 
 
 def is_on() -> bool:

@@ -34,6 +34,8 @@ def _check_storage(x: Tensor) -> None:
     ordinary = "pass an ordinary strided tensor"
     if x.is_nested:
         _refuse("is a nested one, whose rows differ in length", ordinary)
+    if torch._C._functorch.is_functorch_wrapped_tensor(x):
+        _refuse("is a torch.func transform's, with no memory", "there, call matmul or einsum")
     try:
         storage, shape, strides = x.untyped_storage(), x.shape, x.stride()
     except RuntimeError as error:

@@ -121,8 +121,13 @@ def gather_rows(x: Tensor, index: Tensor) -> Any:
     return _Rows.apply(x, index, None)
 
 
+def through(*inputs: Any) -> Any:
+    """The result for an operator's inputs."""
+    return _Product.apply(*inputs)[0]
+
+
 def product(a: Operand, b: Operand, **options: Any) -> Any:
-    return _Product.apply(*irregular_ops.inputs_of(a, b, options, False))[0]
+    return through(*irregular_ops.inputs_of(a, b, options, False))
 
 
 def call_matmul(a: Operand, b: Operand, given: dict[str, Any], hindrances: list[str]) -> Any:
@@ -144,4 +149,4 @@ def call_matmul(a: Operand, b: Operand, given: dict[str, Any], hindrances: list[
     if not ops.takes(a, b, given):  # the planner names the mistake
         forms = [bp.Spec(x.shape, x.dtype) for x in (a, b)]
         bp.plan_matmul(*forms, **{name: x for name, x in given.items() if not torch.is_tensor(x)})
-    return _Product.apply(*irregular_ops.inputs_of(a, b, given, torch.is_grad_enabled()))[0]
+    return through(*irregular_ops.inputs_of(a, b, given, torch.is_grad_enabled()))

@@ -313,3 +313,14 @@ def test_the_first_call_of_all_may_be_compiled(call, fullgraph):
         print(torch.equal(found, function(x)), torch.equal(found, compiled(x)))
     """
     assert python("-c", script) == "True True\n"
+
+
+def test_compiled_autograd_follows_an_eager_forward_pass(torch_lib):
+    inputs = expert_inputs(torch_lib, 3)
+    loss, expected = (
+        experts(*inputs).sum(),
+        torch.autograd.grad(torch_experts(*inputs).sum(), inputs),
+    )
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
+    torch.testing.assert_close([x.grad for x in inputs], [*expected], rtol=1e-12, atol=1e-12)

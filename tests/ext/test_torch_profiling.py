@@ -4,6 +4,7 @@ import pytest
 
 import blasplan as bp
 
+from ..operands.test_foreign import Packet
 from ..torch_helpers import compiled, tensors, torch
 
 FlopCounterMode = pytest.importorskip("torch.utils.flop_counter").FlopCounterMode
@@ -43,6 +44,14 @@ def test_an_einsum_shows_forward_and_backward(torch_lib):
     x, w = tensors(torch_lib, "float32", (3, 4), (4, 5))
     found = profiled(lambda: bp.einsum("ij,jk", x, w).sum().backward())
     assert len(found) == 3 and found[0].name == "blasplan::einsum float32[3,4], float32[4,5]"
+
+
+def test_profiling_leaves_an_array_of_another_library_welcome():
+    x, found = torch.ones(2, 2), []
+    profiled(lambda: found.append(bp.matmul(Packet(x), x)))
+    assert torch.equal(found[0], 2 * x)
+    with pytest.raises(TypeError, match="one library"):
+        profiled(lambda: bp.matmul(Packet(x), x.clone().requires_grad_()))
 
 
 def test_under_nsight_a_product_is_a_range(monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 import blasplan as bp
 
 from ..backends import backend
-from ..torch_helpers import FUNCTIONS, refusal, tensors, torch
+from ..torch_helpers import FUNCTIONS, compiled, refusal, tensors, torch
 from .test_torch_ragged import ALL_CASES, functions
 
 func = torch.func
@@ -117,12 +117,24 @@ def test_a_product_of_tensors_from_outside(cpu):
 
 
 def test_a_mapped_backward_pass_of_an_ordinary_graph(cpu):
-    x, w, bias, grads = tensors(cpu, "float64", (2, 3), (3, 4), (4,), (5, 2, 4))
+    x, w, bias, grads = tensors(cpu, "float64", (2, 2, 3), (3, 4), (4,), (5, 2, 2, 4))
 
     def rows(y):
         return torch.vmap(lambda g: torch.autograd.grad(y, (x, w), g, retain_graph=True))(grads)
 
-    assert_close(rows(layer(x, w, bias)), rows(torch_layer(x, w, bias)))
+    expected = rows(torch_layer(x, w, bias))
+    assert_close(rows(layer(x, w, bias)), expected)
+    found = torch.autograd.grad(layer(x, w, bias), (x, w), grads, is_grads_batched=True)
+    assert_close(found, expected)
+
+
+def test_transforms_compile_without_a_graph_break(torch_lib):
+    inputs = tensors(torch_lib, "float64", (5, 3), (3, 4), (4,), requires_grad=False)
+
+    def of(f):
+        return torch.vmap(func.grad(lambda *x: f(*x).square().sum(), 1), (0, None, None))
+
+    assert_close(compiled(of(layer))(*inputs), of(torch_layer)(*inputs))
 
 
 def test_what_is_refused(cpu):
