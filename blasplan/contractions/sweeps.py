@@ -55,14 +55,14 @@ def _in_parts(step: Boxes, machine: Machine) -> list[Step]:
 
 
 def _is_straight(shape: Shape, inputs: Sequence[View], out: View) -> bool:
-    """Whether every large array has long rows along the same axis, as a pass needs for speed."""
+    """Whether large arrays are read, all in long rows along one axis. A pass is then as fast."""
     shape, views = coalesce(shape, _views(inputs, out), 0, "out")
-    sizes = {role: math.prod(x.extents(shape)) for role, x in views.items()}
-    axes = {
-        fastest_first(x)[0] for role, x in views.items() if 8 * sizes[role] > max(sizes.values())
-    }
-    is_outer = 8 * max([sizes[role] for role in views if role != "out"]) <= sizes["out"]
-    return not is_outer and len(axes) == 1 and out.dtype.nbytes(shape[axes.pop()]) >= _LONG_ROW
+    *read, written = views.values()
+    large = [
+        x for x in read if any(x.strides) and 8 * math.prod(x.extents(shape)) > math.prod(shape)
+    ]
+    axes = {fastest_first(x)[0] for x in (*large, written)}
+    return bool(large) and len(axes) == 1 and out.dtype.nbytes(shape[-1]) >= _LONG_ROW
 
 
 def multiplied(shape: Shape, factors: Sequence[View], out: View, machine: Machine) -> list[Step]:

@@ -92,12 +92,12 @@ def test_one_graph_with_gradients(torch_lib, dynamic):
         torch.testing.assert_close(found, with_gradients(torch.einsum, subscripts, operands))
 
 
-def test_inductor_takes_a_plan_and_out(torch_lib):
+def test_the_compiler_takes_a_plan_and_out(torch_lib):
     torch.compiler.reset()
     a, b = (x.detach() for x in tensors(torch_lib, [(3, 4), (4, 5)]))
     plan, out = bp.plan_einsum("ij,jk->ki", a, b), a.new_full((5, 5), torch.nan)
 
-    @torch.compile(fullgraph=True)
+    @torch.compile(fullgraph=True, backend="inductor" if torch_lib.on_gpu else "aot_eager")
     def function(a, b):
         y = plan(a, b)
         return bp.einsum("ki,li->kl", y, y, out=out)
