@@ -20,31 +20,30 @@ FLOATS = torch.bfloat16, torch.float16, torch.float32, torch.float64
 REFUSALS = ValueError, TypeError, bp.UnsupportedError
 _MAX_VERDICTS = 4096
 
-_is_compiling, _is_grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
+_is_traced, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
 _is_autocast_enabled = torch._C._is_any_autocast_enabled
+_has_function_modes = torch._C._is_torch_function_mode_enabled
+_count_dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_is_transformed = torch._C._are_functorch_transforms_active
 _verdicts: dict[Any, bool] = {}
 harmless_modes: set[type] = {DeviceContext}  # of torch functions
+serves_host = False  # torch is faster there, so only tests set this
 
 
 def is_served(x: Tensor) -> bool:
-    """Whether `x` is on a device where blasplan can gain. On the host torch is faster."""
-    return x.is_cuda
+    return x.is_cuda or serves_host
 
 
 def is_unobserved() -> bool:
     """Whether no mode, transform or tracer expects to see torch's own operations."""
-    if _is_compiling():
+    if _is_traced():
         return not torch.compiler.is_exporting()
-    if torch._C._is_torch_function_mode_enabled():
+    if _has_function_modes():
         modes = torch.overrides._get_current_function_mode_stack()
         if not harmless_modes.issuperset(map(type, modes)):
             return False
-    return not (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
-    )
+    is_watched = _count_dispatch_modes() or _is_transformed() or _is_jit_tracing()
+    return not is_watched and forward_ad._current_level < 0
 
 
 def result_dtype(x: Tensor) -> torch.dtype:
@@ -55,52 +54,48 @@ def result_dtype(x: Tensor) -> torch.dtype:
     return x.dtype
 
 
-def _is_worthwhile(x: Tensor, weight: Tensor, trans_b: bool, epilogue: dict[str, Any]) -> bool:
-    """With no gradient to record and nothing to cast, even a tie gains: the call is cheaper."""
-    if _is_compiling():
+def _gains(x: Tensor, weight: Tensor, trans_b: bool, epilogue: dict[str, Any]) -> bool:
+    if _is_traced():
         return expects_gain(x, weight, trans_b=trans_b, compute=compute_for(x), **epilogue)
     is_cast = _is_autocast_enabled()
-    if not (is_cast or _is_grad_enabled()):
-        return True
     is_training = _is_grad_enabled() and (x.requires_grad or weight.requires_grad)
     if not (is_cast or is_training):
         return True
-    key = x.shape, weight.shape, x.dtype, trans_b, is_cast, is_training, *epilogue
+    key = x.shape, weight.shape, x.dtype, trans_b, is_cast, is_training, len(epilogue)
     if (verdict := _verdicts.get(key)) is None:
         if len(_verdicts) >= _MAX_VERDICTS:
             _verdicts.clear()
-        verdict = expects_gain(x, weight, trans_b=trans_b, compute=compute_for(x), **epilogue)
+        asked = epilogue if ask_epilogue else {}
+        verdict = expects_gain(x, weight, trans_b=trans_b, compute=compute_for(x), **asked)
         _verdicts[key] = verdict
     return verdict
 
 
+ask_epilogue = False
+
+
 def wants_layer(x: Any, weight: Any, trans_b: bool, epilogue: dict[str, Any]) -> bool:
-    """Whether to take a layer's product with a plain weight, and with a `bias` if it has one."""
-    if not (
-        type(x) in BARE
-        and type(weight) in BARE
-        and is_served(x)
-        and not x.is_nested
-        and _is_worthwhile(x, weight, trans_b, epilogue)
-        and is_unobserved()
-    ):
+    """Whether to take a layer's product with a plain weight. Its `epilogue` has a bias, or None.
+
+    With no gradient to record and nothing to cast, even a tie gains, as the call is cheaper. But
+    not by much, so that case is decided without a call that can be spared.
+    """
+    if type(x) not in BARE or type(weight) not in BARE or not (x.is_cuda or serves_host):
         return False
-    bias, dtype = epilogue.get("bias", weight), result_dtype(x)
-    return (
-        dtype in FLOATS
-        and weight.ndim == 2
-        and type(bias) in BARE
-        and (
-            dtype is weight.dtype is bias.dtype
-            or dtype is result_dtype(weight) is result_dtype(bias)
-        )
-    )
+    bias = weight if epilogue["bias"] is None else epilogue["bias"]
+    if _is_grad_enabled() or _is_autocast_enabled() or _is_traced():
+        if x.is_nested or not _gains(x, weight, trans_b, epilogue) or type(bias) not in BARE:
+            return False
+        is_alike = result_dtype(x) is result_dtype(weight) is result_dtype(bias)
+    else:
+        is_alike = type(bias) in BARE and x.dtype is weight.dtype is bias.dtype
+    return is_alike and x.dtype in FLOATS and weight.ndim == 2 and is_unobserved()
 
 
 def attempt(a: Tensor, b: Any, arguments: dict[str, Any]) -> Tensor | None:
     """The product, as precise as torch's, unless blasplan refuses it."""
-    if compute := compute_for(a):
-        arguments["compute"] = compute
+    if a.itemsize > 2:
+        arguments["compute"] = compute_for(a)
     try:
         result: Tensor = bp.matmul(a, b, **arguments)
     except REFUSALS:

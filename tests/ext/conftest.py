@@ -5,7 +5,7 @@ def take_everything(patch):
     """Take every product that can be taken, on the host too, whether or not that gains."""
     from blasplan_torch import enabling, takeover
 
-    patch.setattr(takeover, "is_served", lambda x: True)
+    patch.setattr(takeover, "serves_host", True)
     patch.setattr(takeover, "_verdicts", {})
     for module in (takeover, enabling):
         patch.setattr(module, "expects_gain", lambda *args, **kwargs: True)

@@ -31,10 +31,10 @@ def inference(model, inputs):
 
 
 def assert_still_fused(model, stock):
-    """Of a Llama: k and v are one product, and so are gate and up."""
-    found, calls = inference(model, batch(model))
-    assert_close(found, inference(stock, batch(stock))[0])
-    assert len(calls) == 6 and sum("gated" in call for call in calls) == 1
+    """Of a Llama: for one row, q, k and v are one product, and so are gate and up."""
+    found, calls = inference(model, batch(model, (1, 1)))
+    assert_close(found, inference(stock, batch(stock, (1, 1)))[0])
+    assert len(calls) == 5 and sum("gated" in call for call in calls) == 1
 
 
 @pytest.mark.parametrize("name", DENSE)
@@ -51,7 +51,7 @@ def test_results_and_gradients_are_those_of_float64(device, name):
 @pytest.mark.parametrize(
     ("name", "shape", "count", "fused"),
     [
-        ("llama", (2, 5), 6, ["gated"]),
+        ("llama", (2, 5), 7, ["gated"]),
         ("llama", (1, 1), 5, ["gated"]),
         ("phi3", (2, 5), 5, ["gated"]),
         ("gpt2", (2, 5), 5, ["activation"]),
@@ -103,12 +103,12 @@ def test_state_ties_classes_and_an_earlier_optimizer_stay(device, name):
 
 
 def test_new_weights_take_effect(taking):
-    stock, model = pair("llama")
+    stock, model = pair("llama", num_key_value_heads=4)
     for each in (stock, model):
         torch.manual_seed(1)
         layer = each.model.layers[0]
         layer.mlp.up_proj.weight.data = torch.randn(96, 64) / 8
-        layer.self_attn.v_proj.weight = torch.nn.Parameter(torch.randn(32, 64) / 8)
+        layer.self_attn.v_proj.weight = torch.nn.Parameter(torch.randn(64, 64) / 8)
     assert_close(inference(model, batch(model))[0], inference(stock, batch(stock))[0])
     assert "not joined" in report(model)
     assert_still_fused(accelerate(model), stock)
@@ -125,7 +125,7 @@ def test_memory_that_another_tensor_shares_stays_where_it_is(taking):
 @pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook"])
 @pytest.mark.parametrize("is_early", [True, False])
 def test_hooks_see_and_change_what_they_did(taking, kind, is_early):
-    stock, model = build("llama"), build("llama")
+    stock, model = (build("llama", num_key_value_heads=4) for _ in range(2))
     seen = {stock: {}, model: {}}
 
     def hook(record, name):

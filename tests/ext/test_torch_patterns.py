@@ -108,7 +108,7 @@ def siblings_of_a_changed_input(self, x):
     alias, first = x.detach(), self.a(x)
     if not torch.is_grad_enabled():
         torch.mul(alias, 2, out=alias)
-    return first - self.b(x)
+    return first - self.b(x) * self.c(x)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def siblings_of_a_changed_input(self, x):
         (halves, "gated"),
         (swapped_halves, "plain"),
         (siblings, "plain"),
-        (siblings_of_a_changed_input, "plain plain"),
+        (siblings_of_a_changed_input, "plain plain plain"),
     ],
 )
 def test_patterns(forward, expected):

@@ -20,7 +20,7 @@ from .patterns import Parts, Path
 from .recording import record
 
 Names = tuple[str, ...]
-_is_compiling = torch.compiler.is_compiling
+_is_traced = torch.compiler.is_dynamo_compiling
 
 
 class Plan(NamedTuple):
@@ -70,24 +70,25 @@ def _replaying(original: Any, graph: fx.Graph) -> Any:
     run, scope = type(fx.GraphModule({}, graph)).forward, original.__globals__
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if _is_compiling():
+        if _is_traced():
             return original(self, *args, **kwargs)
         return run(None, scope, self, *args, **kwargs)
 
     return forward
 
 
-def _with_siblings(original: Any, siblings: tuple[Names, ...]) -> Any:
+def _with_siblings(original: Any) -> Any:
     current = sharing.current
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if _is_compiling() or torch.is_grad_enabled() or current.groups is not None:
+        if torch.is_grad_enabled() or _is_traced():
             return original(self, *args, **kwargs)
+        outer = current.call
         try:
-            current.groups, current.waiting = list(_layers(self, siblings)), {}
+            current.call = self._modules, {}
             return original(self, *args, **kwargs)
         finally:
-            current.groups, current.waiting = None, {}
+            current.call = outer
 
     return forward
 
@@ -101,22 +102,22 @@ def _layers(module: nn.Module, groups: tuple[Names, ...]) -> Iterator[list[Any]]
 
 class Block(Mixin):
     _sites: ClassVar[list[Site]]
-    _siblings: ClassVar[tuple[Names, ...]]
+    _groups: ClassVar[tuple[Names, ...]]
 
     @classmethod
     def _members(cls, base: type[nn.Module], plan: Plan) -> dict[str, Any]:
         graph, sites = _fused_graph(base.forward, plan.parts) if plan.parts else (None, [])
         forward = _replaying(base.forward, graph) if graph else base.forward
         if plan.siblings:
-            forward = _with_siblings(forward, plan.siblings)
+            forward = _with_siblings(forward)
         if forward is not base.forward:
             forward = functools.wraps(base.forward)(forward)
-        return {"forward": forward, "_sites": sites, "_siblings": plan.siblings}
+        return {"forward": forward, "_sites": sites, "_groups": plan.siblings}
 
     def _join(self) -> None:
         gates = [site.callees[:2] for site in self._sites if site.fusion is fusions.gated]
         groups = [[resolve(self, path) for path in paths] for paths in gates]
-        for layers in (*groups, *_layers(self, self._siblings)):
+        for layers in (*groups, *_layers(self, self._groups)):
             if all(map(is_layer, layers)):
                 join(layers)
 
@@ -135,7 +136,7 @@ class Sequence(Mixin):
     """An `nn.Sequential`, whose members may change at any time."""
 
     def forward(self, input: Any) -> Any:
-        if _is_compiling():
+        if _is_traced():
             return super().forward(input)
         modules: list[Any] = list(self._modules.values())[::-1]
         while modules:
@@ -169,6 +170,17 @@ def _siblings(module: Any, forward: Any, taken: set[str]) -> Iterator[Names]:
             yield tuple(sorted(run, key=lambda name: children[name].out_features == common))
 
 
+def _introduce(layers: list[Any], names: Names) -> None:
+    """Sharing takes the host as long as one launch. Quantized layers are for the device's sake."""
+    batch = [x for x in layers if x.out_features == layers[-1].out_features]
+    for layer in layers:
+        is_plain = isinstance(layer, TakenLinear)
+        is_batched = layer in batch and len(batch) > 1 + is_plain
+        if not is_plain:
+            mix(layer, SharingQuantized)
+        layer._siblings = sharing.Siblings(names, len(batch) * is_batched)
+
+
 def fuse_within(module: nn.Module) -> None:
     """Fuse what a module's own `forward` does with its layers."""
     forward = original_class(module).forward
@@ -183,10 +195,7 @@ def fuse_within(module: nn.Module) -> None:
     sites = _fused_graph(forward, parts)[1] if parts else []
     siblings = tuple(_siblings(module, forward, {path[-1] for x in sites for path in x.callees}))
     if parts or siblings:
-        for layer in [x for group in _layers(module, siblings) for x in group]:
-            if isinstance(layer, TakenLinear):
-                layer._has_siblings = True
-            else:
-                mix(layer, SharingQuantized)
+        for names in siblings:
+            _introduce([module.get_submodule(name) for name in names], names)
         mix(module, Block, Plan(parts, siblings))
         module._join()  # type: ignore[operator]

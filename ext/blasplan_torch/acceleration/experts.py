@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 import blasplan as bp
+from blasplan.arrays.backward import add_rows
 
 from .. import takeover
 from ..holding import Holder
@@ -98,27 +98,28 @@ def _as_before(experts: Any, *inputs: Tensor) -> Any:
 
 
 class _Sum(torch.autograd.Function):
-    """The sum of the rows at each token's `places`. Its gradient is a gather, with no atomics."""
+    """The sum of each token's rows. Its gradient is a gather, with no atomics."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, places: Tensor, tokens: Tensor) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, places: Tensor, bounds: Tensor, tokens: Tensor) -> Any:
         ctx.save_for_backward(tokens)
-        return functional.embedding_bag(places, rows.detach(), mode="sum")
+        return add_rows(rows, places, bounds)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad.index_select(0, *ctx.saved_tensors), None, None
+        return grad.index_select(0, *ctx.saved_tensors), None, None, None
 
 
-def _sum(rows: Tensor, order: Tensor, tokens: Tensor, shape: torch.Size) -> Tensor:
+def _sum(rows: Tensor, order: Tensor, tokens: Tensor, numbers: Tensor, shape: torch.Size) -> Any:
+    """Over the choices of each token, whose rows are in this `order`."""
     if torch.compiler.is_compiling() or not takeover.is_unobserved() or not rows.numel():
         unsorted = torch.empty_like(rows).index_copy(0, order, rows)
         return unsorted.view(*shape, rows.shape[1]).sum(1)
-    positions = torch.arange(len(order), device=order.device)
-    places = torch.empty_like(order).scatter_(0, order, positions).view(shape)
+    places = torch.empty_like(order).scatter_(0, order, numbers)
+    bounds = numbers[: len(order) + 1 : shape[-1]]
     if rows.requires_grad:
-        return _Sum.apply(rows, places, tokens)  # type: ignore[no-any-return, no-untyped-call]
-    return functional.embedding_bag(places, rows, mode="sum")
+        return _Sum.apply(rows, places, bounds, tokens)  # type: ignore[no-untyped-call]
+    return add_rows(rows, places, bounds)
 
 
 def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
@@ -136,8 +137,8 @@ def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     ]
 
     chosen, order = top_k_index.reshape(-1).sort(stable=True)
-    every = torch.arange(count, dtype=chosen.dtype, device=chosen.device)
-    ends = torch.searchsorted(chosen, every, right=True)
+    numbers = torch.arange(count + order.shape[0], device=order.device)
+    ends = torch.searchsorted(chosen, numbers[:count], right=True)
     ragged: dict[str, Any] = {"offsets": ends, "compute": compute_for(x)}
     tokens, routing = (
         order // top_k_index.shape[-1],
@@ -159,4 +160,4 @@ def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
         y = y * routing
     else:
         y = bp.matmul(h, second, alpha=routing, **ragged)
-    return _sum(y, order, tokens, top_k_index.shape).to(hidden_states.dtype)
+    return _sum(y, order, tokens, numbers, top_k_index.shape).to(hidden_states.dtype)

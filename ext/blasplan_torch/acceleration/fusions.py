@@ -6,6 +6,7 @@ fuse them now. So a hook, an adapter or a new layer takes effect whenever it com
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import blasplan as bp
@@ -23,7 +24,7 @@ def activated(layer: Any, activation: Any, keywords: dict[str, Any], x: Any) -> 
     name = proven(activation, keywords)
     if name is None or not is_open(layer):
         return activation(layer(x), **keywords)
-    y = fused(layer, x, activation=name)
+    y = fused(layer, x, {"activation": name})
     return FUNCTIONS[name](layer.forward(x)) if y is None else y
 
 
@@ -31,16 +32,16 @@ def _joint_gate(layers: tuple[Any, Any], x: Any, name: str) -> Tensor | None:
     joint = joint_of(layers)
     if joint is None or joint.widths[0] != joint.widths[1]:
         return None
-    epilogue: dict[str, Any] = {"activation": name, "gated": True}
-    if "bias" in joint.wholes:
-        epilogue["bias"] = joint.wholes["bias"]
-    weights = trained(layers, "weight")
+    epilogue = {"activation": name, "gated": True, "bias": joint.wholes.get("bias")}
+    weights = biases = None
+    if torch.is_grad_enabled():
+        weights, biases = trained(layers, "weight"), trained(layers, "bias")
     if joint.scheme is not None:
         if not wants_quantized(x):
             return None
     elif not wants_layer(x, joint.trainable if weights else joint.wholes["weight"], True, epilogue):
         return None
-    if biases := trained(layers, "bias"):
+    if biases:
         epilogue["bias"] = joined(epilogue["bias"], *biases)
     if weights:
         return attempt(x, bp.transpose(joined(joint.wholes["weight"], *weights)), epilogue)
@@ -59,7 +60,7 @@ def gated(gate: Any, up: Any, activation: Any, keywords: dict[str, Any], x: Any)
 def halved(layer: Any, activation: Any, keywords: dict[str, Any], x: Any) -> Any:
     """`activation(gate, **keywords) * up`, where these are the halves of `layer(x)`"""
     name = proven(activation, keywords)
-    y = fused(layer, x, activation=name, gated=True) if name and is_open(layer) else None
+    y = fused(layer, x, {"activation": name, "gated": True}) if name and is_open(layer) else None
     if y is None:
         gate, up = layer(x).chunk(2, -1)
         return activation(gate, **keywords) * up
@@ -81,7 +82,7 @@ def added(layer: Any, dropout: Any, x: Any, residual: Any) -> Any:
         and residual.dtype is result_dtype(x)
         and is_open(layer)
         and (dropout is None or _is_idle(dropout))
-        and (y := fused(layer, x, c=residual)) is not None
+        and (y := fused(layer, x, {"c": residual})) is not None
     ):
         return y
     return (layer(x) if dropout is None else dropout(layer(x))) + residual

@@ -30,12 +30,13 @@ def _arrays(layer: nn.Module) -> dict[str, Tensor]:
     return {name: own[name] for name in _PLAIN if own.get(name) is not None}
 
 
-def _marks(layers: Sequence[nn.Module]) -> list[Any]:
-    return [
-        type(x) in BARE and (x.data_ptr(), x.shape, x.is_contiguous())
-        for layer in layers
-        for x in _arrays(layer).values()
-    ]
+def _marks(layers: Sequence[Any]) -> list[Any]:
+    """What changes if a tensor of these layers is replaced, moved, reshaped or added."""
+    marks = []
+    for layer in layers:
+        for x in (*layer._parameters.values(), *layer._buffers.values()):
+            marks.append(type(x) in BARE and (x.data_ptr(), x.shape, x.is_contiguous()))
+    return marks
 
 
 class Joint:
@@ -144,9 +145,7 @@ def join(layers: Sequence[Any]) -> None:
 
 
 def trained(layers: Sequence[nn.Module], name: str) -> list[Any]:
-    """The layers' parameters of this name, if a gradient is being recorded for any."""
-    if not torch.is_grad_enabled():
-        return []
+    """The layers' parameters of this name, if any of them needs a gradient."""
     parts = [layer._parameters.get(name) for layer in layers]
     return parts if any(x is not None and x.requires_grad for x in parts) else []
 

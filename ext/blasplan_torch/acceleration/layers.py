@@ -3,53 +3,58 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-import blasplan as bp
+from blasplan.operands.wrappers import Oriented
 
-from .. import takeover
 from ..linear import QuantizedLinear
 from ..subclasses import BARE
-from ..takeover import attempt, wants_layer
+from ..takeover import attempt, is_unobserved, wants_layer
 from . import sharing
 from .mixing import Mixin, is_bare
 
-_is_compiling = torch.compiler.is_compiling
+_is_traced = torch.compiler.is_dynamo_compiling
 
 
-def _product(x: Any, weight: Any, bias: Any, trans_b: bool, epilogue: dict[str, Any]) -> Any:
-    if bias is not None:
-        epilogue["bias"] = bias
-    if not wants_layer(x, weight, trans_b, epilogue):
-        return None
-    return attempt(x, bp.transpose(weight) if trans_b else weight, epilogue)
+def weight_and_bias(layer: Any) -> tuple[Any, Any]:
+    """A module's attributes are slow to read, so they are read only if they are no parameters."""
+    own = layer._parameters
+    if "weight" in own and "bias" in own:
+        return own["weight"], own["bias"]
+    return layer.weight, layer.bias
 
 
 class TakenLinear(Mixin):
-    _has_siblings = False
+    _siblings: sharing.Siblings | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        y = sharing.result(self, input) if self._has_siblings and not _is_compiling() else None
-        if y is None:
-            weight: Any = self.weight
-            bias: Any = self.bias
-            y = _product(input, weight, bias, True, {})
-            return functional.linear(input, weight, bias) if y is None else y
-        return y
+        if self._siblings and not torch.is_grad_enabled() and not _is_traced():
+            y = sharing.result(self, input)
+            if y is not None:
+                return y
+        weight, bias = weight_and_bias(self)
+        epilogue = {"bias": bias}
+        if wants_layer(input, weight, True, epilogue):
+            y = attempt(input, Oriented("T", weight), epilogue)
+            if y is not None:
+                return y
+        return functional.linear(input, weight, bias)
 
 
 class TakenConv1D(Mixin):
     def forward(self, x: Tensor) -> Tensor:
-        y = _product(x, self.weight, self.bias, False, {})
+        weight, bias = weight_and_bias(self)
+        epilogue = {"bias": bias}
+        y = attempt(x, weight, epilogue) if wants_layer(x, weight, False, epilogue) else None
         return super().forward(x) if y is None else y  # type: ignore[no-any-return]
 
 
 class SharingQuantized(Mixin):
-    """A quantized layer that has siblings."""
+    _siblings: sharing.Siblings
 
     def forward(self, input: Tensor) -> Tensor:
-        y = None if _is_compiling() else sharing.result(self, input)
+        y = None if torch.is_grad_enabled() or _is_traced() else sharing.result(self, input)
         return super().forward(input) if y is None else y
 
 
@@ -60,9 +65,10 @@ _QUANTIZED = QuantizedLinear.forward, SharingQuantized.forward
 def is_layer(x: Any) -> bool:
     """Whether `x` is a module that computes only a product and a bias, through blasplan."""
     forward = getattr(type(x), "forward", None)
-    if forward in _QUANTIZED:
-        return x.activation is None and not x._padding and x._buffers["columns"] is None
-    return forward in _TRANSPOSES
+    if forward in _TRANSPOSES:
+        return True
+    is_quantized = forward in _QUANTIZED
+    return is_quantized and not (x.activation or x._padding) and x._buffers["columns"] is None
 
 
 def is_open(x: Any) -> bool:
@@ -71,15 +77,21 @@ def is_open(x: Any) -> bool:
 
 
 def wants_quantized(x: Any) -> bool:
-    return type(x) in BARE and takeover.is_unobserved()
+    return type(x) in BARE and is_unobserved()
 
 
-def fused(layer: nn.Module, x: Any, **epilogue: Any) -> Any:
+def fused(layer: Any, x: Any, epilogue: dict[str, Any]) -> Tensor | None:
     """The result of an open layer with an epilogue, or None to leave those to separate calls."""
     trans_b = _TRANSPOSES.get(type(layer).forward)
-    if trans_b is not None:
-        return _product(x, layer.weight, layer.bias, trans_b, epilogue)
-    if not wants_quantized(x):
+    if trans_b is None:
+        epilogue["bias"] = layer._parameters["bias"]
+        return attempt(x, layer._operand(x.dtype), epilogue) if wants_quantized(x) else None
+    weight, epilogue["bias"] = weight_and_bias(layer)
+    if not wants_layer(x, weight, trans_b, epilogue):
         return None
-    assert isinstance(layer, QuantizedLinear)
-    return attempt(x, layer._operand(x.dtype), {"bias": layer.bias, **epilogue})
+    return attempt(
+        x, Oriented("T", weight) if trans_b else weight, epilogue | pinned if pinned else epilogue
+    )
+
+
+pinned: dict[str, Any] = {}

@@ -51,11 +51,9 @@ def _of_layer_and(layer: Any, what: str | None) -> Note:
 
 def _of_siblings(layers: dict[str, Any]) -> Iterator[tuple[Any, Note]]:
     is_joined, why = _joined(list(layers.values()), "one product")
-    widths = {name: x.out_features for name, x in layers.items()} if is_joined else {}
-    batch = [name for name in widths if widths[name] == list(widths.values())[-1]]
     for name, layer in layers.items():
-        is_batched = name in batch and len(batch) > 1
-        others = ", ".join(x for x in (batch if is_batched else layers) if x != name)
+        is_batched = is_joined and layer._siblings.batch
+        others = ", ".join(x for x in list(layers)[-(is_batched or 0) :] if x != name)
         what = f"one product with {others}" + " for one row" * (not is_batched)
         yield layer, (is_joined and what, why)
 
@@ -68,7 +66,7 @@ def _notes(module: Any) -> Iterator[tuple[Any, Note]]:
     elif isinstance(module, Block):
         for site in module._sites:
             yield from _of_site(module, site)
-        for names in module._siblings:
+        for names in module._groups:
             yield from _of_siblings({name: module._modules.get(name) for name in names})
 
 

@@ -5,66 +5,61 @@ is contiguous, as its owner may count on: so layers of different widths share on
 """
 
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import takeover
-from ..takeover import attempt, is_unobserved, result_dtype
+from ..takeover import attempt, is_unobserved
 from .joining import joint_of
 from .mixing import is_bare
 
 
-class _Call(threading.local):
-    """That of a parent of siblings. No result outlives it."""
+class Siblings(NamedTuple):
+    """A layer's group, by the names that their parent has for them."""
 
-    groups: list[list[nn.Module]] | None = None
-    waiting: dict[nn.Module, tuple[Tensor, int, Tensor]]
-
-
-current = _Call()
+    names: tuple[str, ...]
+    batch: int  # how many at its end are a batch with this layer, for several rows
 
 
-def _version(x: Tensor) -> int:
-    return 0 if x.is_inference() else x._version
+class _Thread(threading.local):
+    # While a parent runs: its children, and the results that wait for them
+    call: tuple[dict[str, Any], dict[Any, tuple[Tensor, int, Tensor]]] | None = None
 
 
-def result(layer: nn.Module, x: Any) -> Tensor | None:
-    """The layer's result if it has been, or can be, computed with its siblings'."""
-    if (groups := current.groups) is None:
+current = _Thread()
+_is_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+def result(layer: Any, x: Any) -> Tensor | None:
+    """The layer's result in inference, if it has been, or can be, computed with its siblings'."""
+    if (call := current.call) is None or type(x) is not Tensor or _is_autocast_enabled():
         return None
-    if found := current.waiting.pop(layer, None):
-        is_same = found[0] is x and found[1] == _version(x) and not torch.is_grad_enabled()
-        return found[2] if is_same and found[2].dtype is result_dtype(x) else None
-    for group in groups:
-        if layer in group:
-            return _lead(layer, group, x)
-    return None
-
-
-def _lead(layer: nn.Module, group: list[nn.Module], x: Any) -> Tensor | None:
-    if type(x) is not Tensor or torch.is_grad_enabled() or x.is_nested or x.ndim < 2:
+    children, waiting = call
+    if found := waiting.pop(layer, None):
+        return found[2] if found[0] is x and (x.is_inference() or found[1] == x._version) else None
+    names, batch = layer._siblings
+    is_single = x.numel() == layer.in_features
+    if not (batch or is_single) or x.is_nested or x.ndim < 2:
         return None
-    is_single = x.numel() == x.shape[-1]
-    width = group[-1].out_features
-    members = group if is_single else [each for each in group if each.out_features == width]
-    if len(members) < 2 or layer not in members or not all(map(is_bare, members)):
+    group = [children.get(name) for name in names]
+    members = group if is_single else group[-batch:]
+    forward = type(layer).forward
+    for member in group:
+        if getattr(type(member), "forward", None) is not forward or not is_bare(member):
+            return None
+    if layer not in members or (joint := joint_of(group)) is None:
         return None
-    joint = joint_of(group)
-    if (
-        joint is None
-        or not (takeover.is_served(x) and is_unobserved())
-        or result_dtype(x) is not x.dtype
+    b, bias = joint.operands(x.dtype, 0 if is_single else batch, x.ndim)
+    if not (
+        takeover.is_served(x) and is_unobserved() and (joint.scheme or b.parent.dtype is x.dtype)
     ):
-        return None
-    b, bias = joint.operands(x.dtype, 0 if is_single else len(members), x.ndim)
-    if joint.scheme is None and b.parent.dtype is not x.dtype:
         return None
     if (y := attempt(x, b, {"bias": bias})) is None:
         return None
     results = y.split_with_sizes(joint.widths, -1) if is_single else y.unbind()
-    version, waiting = _version(x), current.waiting
+    version = 0 if x.is_inference() else x._version
     for member, own in zip(members, results, strict=True):
         waiting[member] = x, version, own
     return waiting.pop(layer)[2]
