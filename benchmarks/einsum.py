@@ -163,6 +163,7 @@ def _jax(case: Case, rotation: Rotation, repeats: int = 10) -> Clock:
 
 
 Peers = dict[str, Callable[[Case, Rotation], Clock]]
+PEERS: Peers = {"torch": _torch, "CuPy": _cupy, "jax.jit": _jax}
 
 
 def measure(case: Case, peers: Peers) -> dict[str, float]:
@@ -192,8 +193,7 @@ def _report(cases: list[Case], peers: Peers) -> str:
 
 
 def named(options: Namespace) -> str:
-    peers: Peers = {"torch": _torch, "CuPy": _cupy, "jax.jit": _jax}
-    return _report(CASES, peers)
+    return _report(CASES, PEERS)
 
 
 def drawn(options: Namespace) -> str:

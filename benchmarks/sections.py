@@ -16,7 +16,20 @@ from nvmath.bindings import cublasLt
 
 import blasplan as bp
 
-from . import calls, device, einsum, fp8, lengths, llama, middling, packed, programs, ragged, sweep
+from . import (
+    calls,
+    device,
+    einsum,
+    fp8,
+    lengths,
+    llama,
+    middling,
+    models,
+    packed,
+    programs,
+    ragged,
+    sweep,
+)
 
 
 def under_jit(options: Namespace) -> str:
@@ -37,6 +50,7 @@ SECTIONS: dict[str, list[Part]] = {
     "middling": [middling.beside_peers, middling.every_side],
     "einsum": [einsum.named, einsum.drawn, einsum.per_call],
     "programs": [programs.run],
+    "models": [models.run],
     "jax": [under_jit],  # last, as JAX keeps the memory that it has had
 }
 

@@ -32,7 +32,7 @@ from .subclasses import is_ordinary
 
 _NUMBERS = (*SCALARS, *OPTIONS, "out_scale")
 
-torch.compiler.allow_in_graph(transforms.through)  # type: ignore[no-untyped-call]
+torch.compiler.allow_in_graph(transforms.through)
 
 
 class _Unwrappers:

@@ -4,7 +4,6 @@ torch is taken to copy what cuBLAS cannot stride over, make one call, and run a 
 of the epilogue. Inductor also pads unaligned operands, and fuses the epilogue into its neighbours.
 """
 
-import contextlib
 import functools
 import math
 from typing import Any, NamedTuple
@@ -14,7 +13,9 @@ import torch
 from torch import Tensor
 
 import blasplan as bp
-from blasplan.core.views import Layout, Shape, View, coalesce
+from blasplan.core.dtypes import DType
+from blasplan.core.limits import ALIGNMENT
+from blasplan.core.views import Layout, Shape, View, coalesce, round_up
 from blasplan.engines import engine_for
 from blasplan.plan.cache import problem_of
 from blasplan.plan.estimates import estimate, likely_steps
@@ -94,14 +95,24 @@ def _torch_operands(a: Layout, b: Layout) -> tuple[Any, Any, int]:
     return left, right, first + second
 
 
+def _padded(shape: Shape, strides: Any, dtype: DType) -> tuple[Shape, Any]:
+    """An operand as Inductor pads it. The result stays padded, as its readers are compiled too."""
+    unit = ALIGNMENT // dtype.nbytes(1)
+    wider = (*shape[:-2], *[round_up(extent, unit) for extent in shape[-2:]])
+    return wider, strides if wider == shape else None
+
+
 @functools.lru_cache(maxsize=1024)
 def _family_times(problem: Problem, machine: Machine) -> Times:
     arrays, options, dtype = dict(problem.arrays), problem.options, problem.a.dtype
     left, right, copied = _torch_operands(arrays["a"], arrays["b"])
     bare = _problem(left, right, dtype.name, compute=options.compute)
-    call = padded = estimate(bare, machine, Choice("direct"))
-    with contextlib.suppress(bp.UnsupportedError):
-        padded = min(call, estimate(bare, machine, Choice("pad", "copy")))
+    call = estimate(bare, machine, Choice("direct"))
+    wider = [_padded(*x, dtype) for x in (left, right)]
+    padded = _problem(*wider, dtype.name, compute=options.compute)
+    padding = [
+        2 * math.prod(x[0]) for x, y in zip(wider, (left, right), strict=True) if x[0] != y[0]
+    ]
 
     # The elements that each of torch's other kernels moves. `addmm` takes a bias with it.
     size = math.prod(problem.out.shape)
@@ -117,7 +128,8 @@ def _family_times(problem: Problem, machine: Machine) -> Times:
     return Times(
         time_of(steps, machine),
         call + sweeps(copies + epilogue),
-        padded + sweeps(copies + [3 * size] * options.gated),
+        min(call, estimate(padded, machine, Choice("direct")) + sweeps(padding))
+        + sweeps(copies + [3 * size] * options.gated),
         dtype.nbytes(size << options.gated) / machine.bandwidth if options.activation else 0,
         len(steps),
         1 + len(copies + epilogue),

@@ -171,7 +171,9 @@ def call(a: Any, b: Any, arguments: dict[str, Any]) -> Any:
     if recipe is None:
         return None
     bias = arguments.get("bias")
-    if recipe.is_native and native.is_torchs_arithmetic(a.dtype, arguments.get("compute")):
+    # torch would lay this gradient out by columns, and then copy it to store it.
+    is_native = recipe.is_native and not (is_flipped and weight.ndim > 2 and weight.is_leaf)
+    if is_native and native.is_torchs_arithmetic(a.dtype, arguments.get("compute")):
         if is_flipped and weight.ndim == 2:
             return functional.linear(a, weight, bias)
         return native.product(a, weight.mT if is_flipped else b, {"bias": bias})

@@ -61,17 +61,13 @@ def _gains(x: Tensor, weight: Tensor, trans_b: bool, epilogue: dict[str, Any]) -
     is_training = _is_grad_enabled() and (x.requires_grad or weight.requires_grad)
     if not (is_cast or is_training):
         return True
-    key = x.shape, weight.shape, x.dtype, trans_b, is_cast, is_training, len(epilogue)
+    key = x.shape, weight.shape, x.dtype, trans_b, is_cast, is_training
     if (verdict := _verdicts.get(key)) is None:
         if len(_verdicts) >= _MAX_VERDICTS:
             _verdicts.clear()
-        asked = epilogue if ask_epilogue else {}
-        verdict = expects_gain(x, weight, trans_b=trans_b, compute=compute_for(x), **asked)
-        _verdicts[key] = verdict
+        # A fused epilogue saves no more than our autograd node costs, so it does not count.
+        verdict = _verdicts[key] = expects_gain(x, weight, trans_b=trans_b, compute=compute_for(x))
     return verdict
-
-
-ask_epilogue = False
 
 
 def wants_layer(x: Any, weight: Any, trans_b: bool, epilogue: dict[str, Any]) -> bool:

@@ -132,7 +132,7 @@ def test_a_gain_is_expected_where_torch_does_more(subscripts, shapes, is_gain, m
     from blasplan.steps.cost import Machine
     from blasplan_torch.einsum_gains import einsum_gains
 
-    operands = [torch.empty(shape) for shape in shapes]
+    operands = [torch.empty(shape, dtype=torch.float64) for shape in shapes]
     assert not einsum_gains(subscripts, *operands)
     monkeypatch.setattr("blasplan_torch.gains.machine_of", lambda device: Machine(True))
     assert einsum_gains(subscripts, *operands) is is_gain

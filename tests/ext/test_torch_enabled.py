@@ -131,7 +131,7 @@ def test_compile(device):
 
 def test_the_planner_chooses(torch_lib):
     device = "cuda" if torch_lib.on_gpu else "cpu"
-    tiny, square = ones(100_000, 3, 3, device=device), ones(256, 256, device=device)
+    tiny, square = ones(100_000, 3, 3, device=device), ones(256, 256, device=device).double()
     with products() as calls, enabled():
         assert (tiny @ tiny).eq(3).all() and (square @ square).eq(256).all()
     assert len(calls) == torch_lib.on_gpu

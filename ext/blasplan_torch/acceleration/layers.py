@@ -47,7 +47,7 @@ class TakenConv1D(Mixin):
         weight, bias = weight_and_bias(self)
         epilogue = {"bias": bias}
         y = attempt(x, weight, epilogue) if wants_layer(x, weight, False, epilogue) else None
-        return super().forward(x) if y is None else y  # type: ignore[no-any-return]
+        return super().forward(x) if y is None else y
 
 
 class SharingQuantized(Mixin):
@@ -89,9 +89,4 @@ def fused(layer: Any, x: Any, epilogue: dict[str, Any]) -> Tensor | None:
     weight, epilogue["bias"] = weight_and_bias(layer)
     if not wants_layer(x, weight, trans_b, epilogue):
         return None
-    return attempt(
-        x, Oriented("T", weight) if trans_b else weight, epilogue | pinned if pinned else epilogue
-    )
-
-
-pinned: dict[str, Any] = {}
+    return attempt(x, Oriented("T", weight) if trans_b else weight, epilogue)

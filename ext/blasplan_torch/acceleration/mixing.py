@@ -23,7 +23,7 @@ class Mixin(nn.Module):
         """No module exports the subclass, so a copy or a pickle says how to make it."""
         if "_recipe" not in vars(type(self)):
             return super().__reduce_ex__(protocol)
-        return blank, self._recipe, self.__getstate__()
+        return blank, self._recipe, self.__getstate__()  # type: ignore[no-untyped-call]
 
 
 @functools.cache
@@ -33,7 +33,7 @@ def _subclass(mixin: Any, base: Any, plan: Hashable) -> type[nn.Module]:
     return type(base.__name__, (mixin, base), members)
 
 
-def blank(mixin: type[Mixin], base: type[nn.Module], plan: Hashable) -> nn.Module:
+def blank(mixin: Any, base: Any, plan: Hashable) -> nn.Module:
     return object.__new__(_subclass(mixin, base, plan))
 
 
@@ -44,7 +44,8 @@ def original_class(module: nn.Module) -> type[nn.Module]:
 
 def mix(module: nn.Module, mixin: type[Mixin], plan: Hashable = None) -> None:
     """Put `mixin` before the module's class, in place of any earlier one."""
-    module.__class__ = _subclass(mixin, original_class(module), plan)
+    classes: tuple[Any, Any] = mixin, original_class(module)
+    module.__class__ = _subclass(*classes, plan)
 
 
 def is_bare(module: nn.Module) -> bool:

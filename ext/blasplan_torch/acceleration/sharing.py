@@ -43,7 +43,7 @@ def result(layer: Any, x: Any) -> Tensor | None:
     is_single = x.numel() == layer.in_features
     if not (batch or is_single) or x.is_nested or x.ndim < 2:
         return None
-    group = [children.get(name) for name in names]
+    group: list[Any] = [children.get(name) for name in names]
     members = group if is_single else group[-batch:]
     forward = type(layer).forward
     for member in group:
