@@ -92,7 +92,8 @@ def _function(form: Form) -> Any:
     def matmul(*arrays: Any) -> Any:
         return bind(primitive, *arrays, form=form)[0]
 
-    return jax.jit(matmul, inline=True)
+    # Inlined any later, it would hide the transposes before it. In JAX 0.10, True means early.
+    return jax.jit(matmul, inline=jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True)
 
 
 def _with_indices(form: Form, arrays: list[Any]) -> Any:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
+from ...core.dtypes import F32
 from ...core.errors import Refusal, UnsupportedError
 from ...core.views import K, M, N, ceil_div, scratch_view, with_entry
 from ...steps.cost import Machine, serial_time, uses_tensor_cores
@@ -70,6 +71,8 @@ def _counts(p: Product, context: Context) -> list[int]:
         return [int(named[1])] if named and 0 < int(named[1]) <= k else []
     ideal = _ideal_parts(p, context.machine) if k >= 2 * _MIN_PART else 1
     counts = [ideal] if ideal > 1 else []
+    if ideal > 2 and p.inputs[0] is F32 and context.machine.is_hopper:
+        counts.append(ideal // 2)  # the medium kernel walks along K faster than cuBLASLt does
     if context.pinned:
         counts = [n for n in dict.fromkeys((max(ideal, 2), ideal // 2, ideal * 2, 4)) if 1 < n <= k]
     elif not counts and k > 4 * _MIN_PART and k % 8 and uses_tensor_cores(p.inputs[0], p.compute):
