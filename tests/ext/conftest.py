@@ -4,9 +4,11 @@ import pytest
 def take_everything(patch):
     """Take every product that can be taken, on the host too, whether or not that gains."""
     from blasplan_torch import enabling, takeover
+    from blasplan_torch.acceleration import layers
 
     patch.setattr(takeover, "serves_host", True)
     patch.setattr(takeover, "_verdicts", {})
+    patch.setattr(layers, "is_commonplace", lambda layer, weight: False)
     for module in (takeover, enabling):
         patch.setattr(module, "expects_gain", lambda *args, **kwargs: True)
     patch.setattr(enabling, "einsum_gains", lambda *args, **kwargs: True)

@@ -1,5 +1,6 @@
 """Which products blasplan expects to win, and what becomes of the others. The model is an H100."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -8,6 +9,7 @@ import blasplan as bp
 from blasplan.steps.cost import Machine
 
 from ..torch_helpers import FUNCTIONS, assert_same_gradients, compiled, tensors, torch
+from .small_models import blasplan_torch, products
 
 gains = pytest.importorskip("blasplan_torch.gains")
 layers = pytest.importorskip("blasplan_torch.layers")
@@ -45,6 +47,35 @@ def meta(*shape, dtype=torch.bfloat16):
 def test_where_a_gain_is_expected(modelled, a, b, epilogue, is_gain):
     assert gains.expects_gain(meta(*a), meta(*b), **epilogue) == is_gain
     assert gains.expects_gain(meta(*a), meta(*b).mT, trans_b=True, **epilogue) == is_gain
+
+
+def test_inductor_pads_an_odd_layer_for_itself(modelled):
+    layouts = [(x.shape, x.stride()) for x in (meta(4096, 768), meta(30001, 768))]
+    times = gains._times(0, torch.bfloat16, *layouts, True, (None, None), None, False, None)
+    assert times.favour_us(is_compiled=False, is_training=True)
+    assert times.compiled < times.eager / 2
+
+
+@pytest.mark.parametrize(
+    "dtype, width, inference",
+    [(torch.bfloat16, 128, 1), (torch.bfloat16, 100, 2), (torch.float32, 128, 2)],
+)
+def test_a_commonplace_layer_is_taken_only_for_its_epilogue(
+    modelled, monkeypatch, torch_lib, dtype, width, inference
+):
+    monkeypatch.setattr(blasplan_torch.takeover, "serves_host", True)
+    device, nn = "cuda" if torch_lib.on_gpu else "cpu", torch.nn
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 256), nn.SiLU(), nn.Linear(256, width)).to(device, dtype)
+    x = torch.randn(40, 64, device=device, dtype=dtype)
+    expected = copy.deepcopy(model).double()(x.double())
+    blasplan_torch.accelerate(model)
+    with torch.no_grad(), products() as calls:
+        found = model(x)
+    assert len(calls) == inference
+    assert ("its kernel is the best" in blasplan_torch.report(model)) == (inference == 1)
+    for y in found, model(x):
+        assert (y - expected).abs().max() < 8 * torch.finfo(dtype).eps
 
 
 def test_the_host_gains_only_with_packed_weights():

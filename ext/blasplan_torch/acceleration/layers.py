@@ -14,7 +14,9 @@ from ..takeover import attempt, is_unobserved, wants_layer
 from . import sharing
 from .mixing import Mixin, is_bare
 
-_is_traced = torch.compiler.is_dynamo_compiling
+_TILE, _HALVES = 64, (torch.bfloat16, torch.float16)
+_is_traced, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
+_is_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 def weight_and_bias(layer: Any) -> tuple[Any, Any]:
@@ -25,18 +27,32 @@ def weight_and_bias(layer: Any) -> tuple[Any, Any]:
     return layer.weight, layer.bias
 
 
+def is_commonplace(layer: Any, weight: Any) -> bool:
+    """Whether torch's kernel for a linear layer is the best at any length, but for an epilogue.
+
+    Deciding that for each call would cost a model that waits for the host more than it could gain.
+    """
+    is_whole = not (layer.in_features % _TILE or layer.out_features % _TILE)
+    return is_whole and (weight.dtype in _HALVES or _is_autocast_enabled())
+
+
+def trains_in_torch(layer: Any) -> bool:
+    """A quick way to most of the refusals that `wants_layer` would give in training."""
+    if not (_is_grad_enabled() and isinstance(layer, TakenLinear)):
+        return False
+    weight = layer._parameters.get("weight")
+    return weight is not None and weight.requires_grad and is_commonplace(layer, weight)
+
+
 class TakenLinear(Mixin):
     _siblings: sharing.Siblings | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        if self._siblings and not torch.is_grad_enabled() and not _is_traced():
-            y = sharing.result(self, input)
-            if y is not None:
-                return y
+        if self._siblings and not _is_traced() and (y := sharing.result(self, input)) is not None:
+            return y
         weight, bias = weight_and_bias(self)
-        epilogue = {"bias": bias}
-        if wants_layer(input, weight, True, epilogue):
-            y = attempt(input, Oriented("T", weight), epilogue)
+        if not is_commonplace(self, weight) and wants_layer(input, weight, True, {"bias": bias}):
+            y = attempt(input, Oriented("T", weight), {"bias": bias})
             if y is not None:
                 return y
         return functional.linear(input, weight, bias)
@@ -54,7 +70,7 @@ class SharingQuantized(Mixin):
     _siblings: sharing.Siblings
 
     def forward(self, input: Tensor) -> Tensor:
-        y = None if torch.is_grad_enabled() or _is_traced() else sharing.result(self, input)
+        y = None if _is_traced() else sharing.result(self, input)
         return super().forward(input) if y is None else y
 
 
@@ -87,6 +103,6 @@ def fused(layer: Any, x: Any, epilogue: dict[str, Any]) -> Tensor | None:
         epilogue["bias"] = layer._parameters["bias"]
         return attempt(x, layer._operand(x.dtype), epilogue) if wants_quantized(x) else None
     weight, epilogue["bias"] = weight_and_bias(layer)
-    if not wants_layer(x, weight, trans_b, epilogue):
+    if trains_in_torch(layer) or not wants_layer(x, weight, trans_b, epilogue):
         return None
     return attempt(x, Oriented("T", weight) if trans_b else weight, epilogue)

@@ -34,14 +34,16 @@ _is_autocast_enabled = torch._C._is_any_autocast_enabled
 
 def result(layer: Any, x: Any) -> Tensor | None:
     """The layer's result in inference, if it has been, or can be, computed with its siblings'."""
-    if (call := current.call) is None or type(x) is not Tensor or _is_autocast_enabled():
+    if (call := current.call) is None or type(x) is not Tensor:
+        return None
+    names, batch = layer._siblings
+    is_single = x.numel() == layer.in_features
+    if not (batch or is_single) or torch.is_grad_enabled() or _is_autocast_enabled():
         return None
     children, waiting = call
     if found := waiting.pop(layer, None):
         return found[2] if found[0] is x and (x.is_inference() or found[1] == x._version) else None
-    names, batch = layer._siblings
-    is_single = x.numel() == layer.in_features
-    if not (batch or is_single) or x.is_nested or x.ndim < 2:
+    if x.is_nested or x.ndim < 2:
         return None
     group: list[Any] = [children.get(name) for name in names]
     members = group if is_single else group[-batch:]
