@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import blasplan as bp
 
@@ -23,6 +24,7 @@ from .backends import backend
 from .crowd import crowd
 
 MIB = 1 << 20
+_PINNING_TESTS = "every_tile", "parts or stacked", "every_multiply", "around_its_rows"
 
 
 def _problems(library, seeds):
@@ -98,6 +100,13 @@ def groups_under_sanitizer(start, count):
         ragged_problems.run(ragged_problems.RandomRaggedProblem(draw, lib, strategy, **fixed))
 
 
+def tests_under_sanitizer(words):
+    """The dense and the medium kernel's own tests, which pin variants that chance seldom does."""
+    _unguarded()
+    files = [str(Path(__file__).parent / "planner" / f"test_{x}.py") for x in ("dense", "medium")]
+    sys.exit(pytest.main([*files, "-q", "-n0", "-m", "gpu", "--require-gpu", "-k", words]))
+
+
 def sanitizer(options):
     def run(tool, call):
         command = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
@@ -113,6 +122,7 @@ def sanitizer(options):
         for i in range(4)
         for call in (
             f"tiles_under_sanitizer({i}, 4)",
+            f"tests_under_sanitizer({_PINNING_TESTS[i]!r})",
             f"groups_under_sanitizer({options.seed + 200 * i}, {count // 2})",
             f"under_sanitizer({options.seed + 200 * i}, {count})",
         )
