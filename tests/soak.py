@@ -18,12 +18,13 @@ import numpy as np
 import pytest
 
 import blasplan as bp
+from blasplan.core.views import round_up
 
 from . import layouts, packed_weights, problems, quantized_problems, ragged_problems
 from .backends import backend
 from .crowd import crowd
 
-MIB = 1 << 20
+MIB, _PIECE = 1 << 20, 16
 _PINNING_TESTS = "every_tile", "parts or stacked", "every_multiply", "around_its_rows"
 
 
@@ -64,9 +65,13 @@ def random_problems(options):
 
 
 def _unguarded():
-    """With no pool and no guard bytes, any access past an array is past an allocation."""
+    """With no pool and no guard bytes, any access past an array is past an allocation.
+
+    Sizes are whole pieces, as memcheck counts all of a `cp.async` that is told to read a part.
+    """
     lib = backend("cupy")
-    lib.xp.cuda.set_allocator(None)
+    cuda = lib.xp.cuda
+    cuda.set_allocator(lambda size: cuda.MemoryPointer(cuda.Memory(round_up(size, _PIECE)), 0))
     layouts.GUARD = 0
     return lib
 

@@ -23,7 +23,7 @@ _SINGLY, _SINGLY_WAIT = 0.35, 0.5
 _SHIFT, _SHIFT_WAIT = 0.185, 0.18  # likewise for one that is shifted, and for a stage that has any
 _LATENCY = 1.1  # of a load
 _MEETING, _PART = 1.5, 0.8  # for a cluster to start, and to add each part of a 128 x 128 tile
-_EPILOGUE, _ERF = 1.5, 2  # a bias or an activation, against storing the result; and more for erf
+_EPILOGUE = 1.5  # a bias or an activation, against storing the result
 _LONGEST = 3  # a group, against the mean
 
 
@@ -187,7 +187,6 @@ class Dense(NamedTuple):
         stores: float = 1 + ("aux" in self.views) if self.is_light else 3 + 8 * reads
         stores += 1.2 * bool(self.views["out"].strides[M] % 8)
         stores += _EPILOGUE * bool("bias" in self.views or self.formula.activation)
-        stores += _ERF * (self.formula.activation == "gelu_erf")
         drain = 0.12 + 0.9 * tile.n / 256 * stores
         return main + drain * 0.77 ** (tile.residents - 1), max(main, stages * wait) + drain
 

@@ -57,23 +57,29 @@ def test_inductor_pads_an_odd_layer_for_itself(modelled):
 
 
 @pytest.mark.parametrize(
-    "dtype, width, inference",
-    [(torch.bfloat16, 128, 1), (torch.bfloat16, 100, 2), (torch.float32, 128, 2)],
+    "dtype, width, activation, inference",
+    [
+        (torch.bfloat16, 128, "SiLU", 0),
+        (torch.bfloat16, 128, "ReLU", 1),
+        (torch.bfloat16, 100, "ReLU", 2),
+        (torch.float32, 128, "SiLU", 2),
+    ],
 )
 def test_a_commonplace_layer_is_taken_only_for_its_epilogue(
-    modelled, monkeypatch, torch_lib, dtype, width, inference
+    modelled, monkeypatch, torch_lib, dtype, width, activation, inference
 ):
     monkeypatch.setattr(blasplan_torch.takeover, "serves_host", True)
     device, nn = "cuda" if torch_lib.on_gpu else "cpu", torch.nn
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(64, 256), nn.SiLU(), nn.Linear(256, width)).to(device, dtype)
+    model = nn.Sequential(nn.Linear(64, 256), getattr(nn, activation)(), nn.Linear(256, width))
+    model.to(device, dtype)
     x = torch.randn(40, 64, device=device, dtype=dtype)
     expected = copy.deepcopy(model).double()(x.double())
     blasplan_torch.accelerate(model)
     with torch.no_grad(), products() as calls:
         found = model(x)
     assert len(calls) == inference
-    assert ("its kernel is the best" in blasplan_torch.report(model)) == (inference == 1)
+    assert blasplan_torch.report(model).count("its kernel is the best") == 2 - inference
     for y in found, model(x):
         assert (y - expected).abs().max() < 8 * torch.finfo(dtype).eps
 

@@ -14,7 +14,7 @@ from ...core.errors import Refusal, UnsupportedError
 from ...core.limits import MAX_SIDE
 from ...core.views import K, M, N, ceil_div, round_up, with_entry
 from ...steps import passes
-from ...steps.cost import HOST_CALL, Machine
+from ...steps.cost import Machine
 from ...steps.dense import DENSE_TILES, PANEL, Dense, DenseTile, Loadings, loading_of
 from ...steps.steps import Step, time_of
 from ..product import FREE_AXIS, Product
@@ -141,18 +141,11 @@ def _proposal(p: Product, variant: Variant, machine: Machine) -> Proposal:
     return found._replace(why=why, variant=variant.name)
 
 
-def _spares_a_pass(p: Product) -> bool:
-    """cuBLASLt has neither of these activations."""
-    return p.formula.activation in ("silu", "gelu_erf") and not p.formula.gradient
-
-
 def _may_gain(p: Product) -> bool:
     """Over cuBLASLt: where that is slowed, or where a batch of thin results waits for memory."""
-    if p.inputs[0].bits != 16 or max(p.shape[M:]) <= MAX_SIDE:
+    if p.inputs[0].bits != 16 or max(p.shape[M:K]) <= MAX_SIDE:  # which would fill no panel
         return False
-    short, long = sorted(p.shape[M:K])
-    is_thin = p.batch > 1 and 1 < short <= PANEL
-    return is_slowed(p) or (long >= PANEL and (is_thin or _spares_a_pass(p)))
+    return is_slowed(p) or (p.batch > 1 and 1 < min(p.shape[M:K]) <= PANEL)
 
 
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
@@ -162,9 +155,8 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     _check(p, machine)
     p = folded(p.transposed() if p.ragged == N else p)
     found = [_proposal(p, variant, machine) for variant in _possible(p, context)]
-    least_gain = _LEAST_GAIN - HOST_CALL / 2 * _spares_a_pass(p)
     for each in sorted(found, key=lambda x: x.cost)[: _OFFERS if context.pinned else 1]:
-        yield each if is_needed else each._replace(cost=_MARGIN * each.cost + least_gain)
+        yield each if is_needed else each._replace(cost=_MARGIN * each.cost + _LEAST_GAIN)
 
 
 STRATEGY = Strategy("dense", propose, irregular="also", is_for_gpus=True)

@@ -14,7 +14,7 @@ import blasplan as bp
 from ..activations import FUNCTIONS
 from ..takeover import attempt, result_dtype, wants_layer
 from .joining import joined, joint_of, trained
-from .layers import fused, is_open, trains_in_torch, wants_quantized
+from .layers import activates_apart, fused, is_open, trains_in_torch, wants_quantized
 from .mixing import is_bare
 from .probing import proven
 
@@ -24,7 +24,7 @@ def activated(layer: Any, activation: Any, keywords: dict[str, Any], x: Any) -> 
     name = proven(activation, keywords)
     if name is None or not is_open(layer):
         return activation(layer(x), **keywords)
-    y = fused(layer, x, {"activation": name})
+    y = None if activates_apart(layer, name) else fused(layer, x, {"activation": name})
     return FUNCTIONS[name](layer.forward(x)) if y is None else y
 
 

@@ -36,6 +36,12 @@ def is_commonplace(layer: Any, weight: Any) -> bool:
     return is_whole and (weight.dtype in _HALVES or _is_autocast_enabled())
 
 
+def activates_apart(layer: Any, activation: str) -> bool:
+    """Whether our way would be torch's: a product, and a kernel for what cuBLASLt cannot fuse."""
+    is_second = activation in ("silu", "gelu_erf") and isinstance(layer, TakenLinear)
+    return is_second and is_commonplace(layer, weight_and_bias(layer)[0])
+
+
 def trains_in_torch(layer: Any) -> bool:
     """A quick way to most of the refusals that `wants_layer` would give in training."""
     if not (_is_grad_enabled() and isinstance(layer, TakenLinear)):

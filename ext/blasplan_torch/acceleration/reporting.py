@@ -16,7 +16,7 @@ from ..subclasses import BARE
 from . import experts, fusions, joining, probing
 from .accelerating import mixin_for
 from .blocks import Block, Sequence, Site, resolve
-from .layers import TakenConv1D, TakenLinear, is_commonplace, is_layer, is_open
+from .layers import TakenConv1D, TakenLinear, activates_apart, is_commonplace, is_layer, is_open
 from .quantizing import WHY_PLAIN
 
 _HEADER = "Module", "Count", "Shape", "Runs as", "Why"
@@ -40,7 +40,7 @@ def _of_site(block: nn.Module, site: Site) -> Iterator[tuple[Any, Note]]:
     if site.fusion is fusions.gated:
         note = _joined(callees[:2], f"one product, gated by {name}") if name else ("", _WATCHED)
         yield from ((x, note) for x in callees[:2])
-    else:
+    elif not (name and site.fusion is fusions.activated and activates_apart(layer, name)):
         kind = "gate " * (site.fusion is fusions.halved)
         yield layer, _of_layer_and(layer, name and f"{name} {kind}fused")
 
@@ -61,7 +61,11 @@ def _of_siblings(layers: dict[str, Any]) -> Iterator[tuple[Any, Note]]:
 def _notes(module: Any) -> Iterator[tuple[Any, Note]]:
     if isinstance(module, Sequence):
         for layer, after in itertools.pairwise(module._modules.values()):
-            if is_layer(layer) and (name := probing.proven(after)):
+            if (
+                is_layer(layer)
+                and (name := probing.proven(after))
+                and not activates_apart(layer, name)
+            ):
                 yield layer, _of_layer_and(layer, f"{name} fused")
     elif isinstance(module, Block):
         for site in module._sites:
