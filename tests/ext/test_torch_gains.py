@@ -69,6 +69,7 @@ def test_a_commonplace_layer_is_taken_only_for_its_epilogue(
     modelled, monkeypatch, torch_lib, dtype, width, activation, inference
 ):
     monkeypatch.setattr(blasplan_torch.takeover, "serves_host", True)
+    monkeypatch.setattr(blasplan_torch.acceleration.layers, "_LEAST_WORK", 40 * 64 * 256)
     device, nn = "cuda" if torch_lib.on_gpu else "cpu", torch.nn
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 256), getattr(nn, activation)(), nn.Linear(256, width))
@@ -79,6 +80,9 @@ def test_a_commonplace_layer_is_taken_only_for_its_epilogue(
     with torch.no_grad(), products() as calls:
         found = model(x)
     assert len(calls) == inference
+    with torch.no_grad(), products() as calls:
+        model(x[1:])
+    assert len(calls) == inference - (activation == "ReLU")
     assert blasplan_torch.report(model).count("its kernel is the best") == 2 - inference
     for y in found, model(x):
         assert (y - expected).abs().max() < 8 * torch.finfo(dtype).eps

@@ -14,7 +14,7 @@ from torch import fx, nn
 from . import fusions, patterns, probing, sharing
 from .bytecode import calls_on_one_input
 from .joining import join
-from .layers import SharingQuantized, TakenLinear, is_layer
+from .layers import SharingQuantized, TakenLinear, is_layer, is_left_bare
 from .mixing import Mixin, mix, original_class
 from .patterns import Parts, Path
 from .recording import record
@@ -161,6 +161,7 @@ def _siblings(module: Any, forward: Any, taken: set[str]) -> Iterator[Names]:
     """Those of the commonest width come last, as they can be a batch."""
     children = module._modules
     names = [name for name, x in children.items() if is_layer(x) and isinstance(x, nn.Linear)]
+    names = [name for name in names if not is_left_bare(children[name])]
     for run in calls_on_one_input(forward, names):
         run = [name for name in dict.fromkeys(run) if name not in taken]
         if len(run) > 1:

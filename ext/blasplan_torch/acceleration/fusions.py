@@ -14,7 +14,7 @@ import blasplan as bp
 from ..activations import FUNCTIONS
 from ..takeover import attempt, result_dtype, wants_layer
 from .joining import joined, joint_of, trained
-from .layers import activates_apart, fused, is_open, trains_in_torch, wants_quantized
+from .layers import activates_apart, fused, is_not_worth_fusing, is_open, wants_quantized
 from .mixing import is_bare
 from .probing import proven
 
@@ -52,7 +52,7 @@ def gated(gate: Any, up: Any, activation: Any, keywords: dict[str, Any], x: Any)
     """`activation(gate(x), **keywords) * up(x)`"""
     name = proven(activation, keywords)
     if name and is_open(gate) and is_open(up):
-        y = None if trains_in_torch(gate) else _joint_gate((gate, up), x, name)
+        y = None if is_not_worth_fusing(gate, x) else _joint_gate((gate, up), x, name)
         return FUNCTIONS[name](gate.forward(x)) * up.forward(x) if y is None else y
     return activation(gate(x), **keywords) * up(x)
 

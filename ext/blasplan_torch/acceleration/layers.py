@@ -15,6 +15,7 @@ from . import sharing
 from .mixing import Mixin, is_bare
 
 _TILE, _HALVES = 64, (torch.bfloat16, torch.float16)
+_LEAST_WORK = 1 << 34  # multiply-adds, which take an H100 about as long as our checks take the host
 _is_traced, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
 _is_autocast_enabled = torch._C._is_any_autocast_enabled
 
@@ -36,29 +37,34 @@ def is_commonplace(layer: Any, weight: Any) -> bool:
     return is_whole and (weight.dtype in _HALVES or _is_autocast_enabled())
 
 
+def is_left_bare(layer: Any) -> bool:
+    """Whether a module is a layer of ours that torch runs, unless it has an epilogue."""
+    return isinstance(layer, TakenLinear) and is_commonplace(layer, weight_and_bias(layer)[0])
+
+
 def activates_apart(layer: Any, activation: str) -> bool:
     """Whether our way would be torch's: a product, and a kernel for what cuBLASLt cannot fuse."""
-    is_second = activation in ("silu", "gelu_erf") and isinstance(layer, TakenLinear)
-    return is_second and is_commonplace(layer, weight_and_bias(layer)[0])
+    return activation in ("silu", "gelu_erf") and is_left_bare(layer)
 
 
-def trains_in_torch(layer: Any) -> bool:
-    """A quick way to most of the refusals that `wants_layer` would give in training."""
-    if not (_is_grad_enabled() and isinstance(layer, TakenLinear)):
+def is_not_worth_fusing(layer: Any, x: Any) -> bool:
+    """Whether a commonplace layer trains, or is too brief to hide what fusing costs the host."""
+    weight = layer._parameters.get("weight") if isinstance(layer, TakenLinear) else None
+    if weight is None or type(x) is not Tensor or not is_commonplace(layer, weight):
         return False
-    weight = layer._parameters.get("weight")
-    return weight is not None and weight.requires_grad and is_commonplace(layer, weight)
+    is_brief = x.numel() * layer.out_features < _LEAST_WORK
+    return is_brief or (weight.requires_grad and _is_grad_enabled())
 
 
 class TakenLinear(Mixin):
     _siblings: sharing.Siblings | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        if self._siblings and not _is_traced() and (y := sharing.result(self, input)) is not None:
-            return y
         weight, bias = weight_and_bias(self)
-        if not is_commonplace(self, weight) and wants_layer(input, weight, True, {"bias": bias}):
-            y = attempt(input, Oriented("T", weight), {"bias": bias})
+        if not is_commonplace(self, weight):
+            y = sharing.result(self, input) if self._siblings and not _is_traced() else None
+            if y is None and wants_layer(input, weight, True, {"bias": bias}):
+                y = attempt(input, Oriented("T", weight), {"bias": bias})
             if y is not None:
                 return y
         return functional.linear(input, weight, bias)
@@ -109,6 +115,6 @@ def fused(layer: Any, x: Any, epilogue: dict[str, Any]) -> Tensor | None:
         epilogue["bias"] = layer._parameters["bias"]
         return attempt(x, layer._operand(x.dtype), epilogue) if wants_quantized(x) else None
     weight, epilogue["bias"] = weight_and_bias(layer)
-    if trains_in_torch(layer) or not wants_layer(x, weight, trans_b, epilogue):
+    if is_not_worth_fusing(layer, x) or not wants_layer(x, weight, trans_b, epilogue):
         return None
     return attempt(x, Oriented("T", weight) if trans_b else weight, epilogue)

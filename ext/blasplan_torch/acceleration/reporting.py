@@ -16,7 +16,7 @@ from ..subclasses import BARE
 from . import experts, fusions, joining, probing
 from .accelerating import mixin_for
 from .blocks import Block, Sequence, Site, resolve
-from .layers import TakenConv1D, TakenLinear, activates_apart, is_commonplace, is_layer, is_open
+from .layers import TakenConv1D, TakenLinear, activates_apart, is_layer, is_left_bare, is_open
 from .quantizing import WHY_PLAIN
 
 _HEADER = "Module", "Count", "Shape", "Runs as", "Why"
@@ -112,8 +112,8 @@ def _of_layer(layer: Any, note: Note) -> tuple[str, str, str]:
     elif weight.itemsize == 2 and any(n * 2 % _ALIGNMENT for n in sides):
         way, whys = "blasplan", ["torch is slow on unaligned rows", why]
     elif fusion:
-        way, whys = "blasplan", [why]
-    elif isinstance(layer, TakenLinear) and is_commonplace(layer, weight):
+        way, whys = "blasplan", [why, "torch's for few rows" * is_left_bare(layer)]
+    elif is_left_bare(layer):
         way, whys = "torch", ["its kernel is the best for these widths", why]
     else:
         way, whys = "blasplan", ["planned for its shape, in inference", why]
