@@ -95,9 +95,9 @@ def _torch_operands(a: Layout, b: Layout) -> tuple[Any, Any, int]:
     return left, right, first + second
 
 
-def _padded(shape: Shape, strides: Any, dtype: DType) -> tuple[Shape, Any]:
+def _padded(x: tuple[Shape, Any], dtype: DType) -> tuple[Shape, Any]:
     """An operand as Inductor pads it. The result stays padded, as its readers are compiled too."""
-    unit = ALIGNMENT // dtype.nbytes(1)
+    (shape, strides), unit = x, ALIGNMENT // dtype.nbytes(1)
     wider = (*shape[:-2], *[round_up(extent, unit) for extent in shape[-2:]])
     return wider, strides if wider == shape else None
 
@@ -108,7 +108,7 @@ def _family_times(problem: Problem, machine: Machine) -> Times:
     left, right, copied = _torch_operands(arrays["a"], arrays["b"])
     bare = _problem(left, right, dtype.name, compute=options.compute)
     call = estimate(bare, machine, Choice("direct"))
-    wider = [_padded(*x, dtype) for x in (left, right)]
+    wider = _padded(left, dtype), _padded(right, dtype)
     padded = _problem(*wider, dtype.name, compute=options.compute)
     padding = [
         2 * math.prod(x[0]) for x, y in zip(wider, (left, right), strict=True) if x[0] != y[0]

@@ -4,7 +4,7 @@ They are operators so that the compiler cannot put atomics in their place. Neith
 on the host, and both take one that names no row as a GPU's product does.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -22,14 +22,11 @@ def added(x: Tensor, index: Tensor, count: int) -> Tensor:
     """Row r of `count` is the sum of the rows of `x` whose index is r, in their own order."""
     if x.numel() == 0 or count == 0:
         return x.new_zeros((count, x.shape[1]))
-    total: Tensor
     if len(x) <= MOST_INVERTED[0] and count <= MOST_INVERTED[1]:
-        total = sweeps.add_indexed_rows(x, index, count)
-    else:
-        targets, order = index.clamp(-1, count).int().sort(stable=True)
-        rows = torch.arange(count + 1, dtype=torch.int32, device=x.device)
-        total = sweeps.add_rows(x, order, torch.searchsorted(targets, rows))
-    return total
+        return cast(Tensor, sweeps.add_indexed_rows(x, index, count))
+    targets, order = index.clamp(-1, count).int().sort(stable=True)
+    rows = torch.arange(count + 1, dtype=torch.int32, device=x.device)
+    return cast(Tensor, sweeps.add_rows(x, order, torch.searchsorted(targets, rows)))
 
 
 gather_rows = torch.library.custom_op("blasplan::gather_rows", gathered, mutates_args=())
