@@ -10,6 +10,7 @@ from torch.autograd import forward_ad, profiler
 
 import blasplan as bp
 from blasplan.operands.libraries import TO_WATCH
+from blasplan.operands.wrappers import Oriented
 
 from . import gradients, layers, nodes, operators, ops, packed, profiling, transforms
 from .arguments import (
@@ -33,6 +34,12 @@ _is_transformed = transforms.is_active
 _count_modes = torch._C._len_torch_dispatch_stack
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 _APPLY_HOOKS = bp.apply_operand.registry  # the default, and any that are registered
+
+
+def _are_unhooked() -> bool:
+    """Whether no hook serves the types that a layer takes as they are."""
+    hook = bp.apply_operand
+    return all(hook.dispatch(cls) is hook.default for cls in (*BARE, Oriented))
 
 
 def _resolved(x: Any, name: str) -> Any:
@@ -110,7 +117,7 @@ def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -
         or forward_ad._current_level >= 0
     )
     # Otherwise only a gradient can be the reason for this call.
-    is_plain = not is_watched and plan is None and len(_APPLY_HOOKS) == 1
+    is_plain = not is_watched and plan is None and (len(_APPLY_HOOKS) == 1 or _are_unhooked())
     if is_plain and (result := layers.call(a, b, arguments)) is not None:
         return result
     return take_over(a, b, arguments, plan)

@@ -154,6 +154,12 @@ def is_native(y):
     return "Blasplan" not in y.grad_fn.name()
 
 
+def test_a_hook_for_another_class_leaves_training_its_quick_way(modelled, torch_lib):
+    bp.apply_operand.register(type("Unrelated", (), {}), lambda x, trans, name: x)
+    x, w = tensors(torch_lib, "float32", (3, 4), (5, 4))
+    assert is_native(bp.matmul(x, T(w)))
+
+
 def test_training_hands_torch_only_its_own_arithmetic(modelled, torch_lib, request):
     inputs = x, w, bias = tensors(torch_lib, "float32", (2, 3, 4), (5, 4), (5,))
     assert is_native(bp.matmul(x, T(w), bias=bias)) and is_native(bp.matmul(x, w.T))
