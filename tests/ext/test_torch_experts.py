@@ -69,7 +69,11 @@ def test_no_tokens(device):
 
 
 @pytest.mark.parametrize("former", ["eager", "grouped_mm", "batched_mm"])
-def test_where_nothing_gains_the_former_implementation_runs(former):
+def test_where_nothing_gains_the_former_implementation_runs(former, request):
+    # Otherwise torch's threads add the gradients of an indexed weight in any order.
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(was_deterministic))
+    torch.use_deterministic_algorithms(True)
     stock = build("qwen3 moe")
     stock.set_experts_implementation(former)
     model = blasplan_torch.accelerate(copy.deepcopy(stock))
