@@ -88,6 +88,21 @@ def test_a_commonplace_layer_is_taken_only_for_its_epilogue(
         assert (y - expected).abs().max() < 8 * torch.finfo(dtype).eps
 
 
+@pytest.mark.parametrize("needs_grad", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_parametrization_runs_once_a_call(modelled, monkeypatch, dtype, needs_grad):
+    """One with a state, as a spectral norm has, would otherwise give other weights."""
+    monkeypatch.setattr(blasplan_torch.takeover, "serves_host", True)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.SiLU()).to(dtype)
+    identity, runs = torch.nn.Identity(), []
+    torch.nn.utils.parametrize.register_parametrization(model[0], "weight", identity)
+    blasplan_torch.accelerate(model)
+    identity.register_forward_hook(lambda *_: runs.append(1))
+    with torch.set_grad_enabled(needs_grad):
+        model(torch.ones(4, 64, dtype=dtype))
+    assert len(runs) == 1
+
+
 def test_the_host_gains_only_with_packed_weights():
     x = torch.ones(90000, 4, 32)
     assert not gains.expects_gain(x, x, trans_b=True)

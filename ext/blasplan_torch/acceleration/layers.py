@@ -100,8 +100,8 @@ def is_layer(x: Any) -> bool:
 
 
 def is_open(x: Any) -> bool:
-    """Whether `x` is a layer whose call may be left out."""
-    return is_layer(x) and is_bare(x)
+    """Whether `x` is a layer whose call may be left out, and whose weight is free to read."""
+    return is_layer(x) and is_bare(x) and "parametrizations" not in x._modules
 
 
 def wants_quantized(x: Any) -> bool:

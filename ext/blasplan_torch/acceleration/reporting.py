@@ -21,7 +21,7 @@ from .quantizing import WHY_PLAIN
 
 _HEADER = "Module", "Count", "Shape", "Runs as", "Why"
 _ALIGNMENT = 16  # bytes, for cuBLAS's fast kernels
-_WATCHED = "not fused, as a hook or an adapter needs the separate calls"
+_WATCHED = "not fused, as a hook, an adapter or a parametrization needs the separate calls"
 _FEWER = "fewer launches"
 Note = tuple[str, str]  # what a layer is fused with, and why or why not
 
