@@ -29,6 +29,9 @@ def test_every_multiply_compiles_without_spills(capability, sides, dtype, multip
     assert launch.shared_bytes <= 99 << 10  # the least that any of these GPUs gives a block
 
 
-def test_a_growing_length_meets_few_kernels():
-    launches = [launch_of((9, 0), 40, 40, k, "float64", "doubles") for k in range(33, 3000, 7)]
+@pytest.mark.parametrize(
+    "m, n, dtype, multiply", [(40, 40, "float64", "doubles"), (4, 64, "bfloat16", "halves")]
+)
+def test_a_growing_length_meets_few_kernels(m, n, dtype, multiply):
+    launches = [launch_of((9, 0), m, n, k, dtype, multiply) for k in range(33, 3000, 7)]
     assert len({launch.source for launch in launches}) <= 8

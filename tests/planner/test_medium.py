@@ -30,7 +30,14 @@ def multiplied(new, a, b, shape, dtype, multiply):
 @every_multiply
 @pytest.mark.parametrize(
     "m, n, k, shift",
-    [(24, 24, 24, 0), (33, 33, 33, 0), (49, 14, 63, 1), (64, 64, 64, 0), (70, 131, 203, 0)],
+    [
+        (24, 24, 24, 0),
+        (33, 33, 33, 0),
+        (49, 14, 63, 1),
+        (64, 64, 64, 0),
+        (70, 131, 203, 0),
+        (2, 5, 301, 1),
+    ],
 )
 def test_every_multiply_and_orientation(engine, dtype, multiply, m, n, k, shift):
     new = Maker(engine)
@@ -61,3 +68,10 @@ def test_it_is_the_default_for_a_large_batch_of_odd_sides(dtype):
     with planning_for((9, 0)):
         assert bp.plan_matmul(many, many).strategy == "medium"
         assert bp.plan_matmul(few, few).strategy != "medium"
+
+
+@pytest.mark.parametrize("m, n, k", [(5, 10, 900), (2, 3, 100), (8, 8, 128)])
+def test_it_is_the_default_for_many_small_results_of_long_sums(m, n, k):
+    a, b = (bp.Spec((4000, *sides), "bfloat16", device="cpu") for sides in ((m, k), (k, n)))
+    with planning_for((9, 0)):
+        assert bp.plan_matmul(a, b).strategy == "medium"

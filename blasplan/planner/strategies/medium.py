@@ -53,11 +53,16 @@ def _multiplies(p: Product, machine: Machine) -> list[Multiply]:
 
 
 def _is_middling(p: Product, machine: Machine) -> bool:
-    """The kernel has its sides compiled in, in eights, and a short one may be a growing length."""
-    sides, enough = p.shape[M:K], machine.multiprocessors * (4 if p.shape[K] > TILE_SIDE else 1)
+    """The kernel has its sides compiled in, in eights, and a short one may be a growing length.
+
+    Beside a long K, which is not compiled in, short sides are taken to be fixed.
+    """
+    sides, is_long = p.shape[M:K], p.shape[K] > TILE_SIDE
+    enough = machine.multiprocessors * (4 if is_long else 1)
     if min(sides) == 1 or max(sides) > TILE_SIDE or p.batch < enough:
         return False
-    return min(p.shape[M:]) > MAX_SIDE or Small(p.shape, p.views, p.formula).repays_compiling
+    is_fixed = is_long or min(p.shape[M:]) > MAX_SIDE
+    return is_fixed or Small(p.shape, p.views, p.formula).repays_compiling
 
 
 def _gains_by_doubles(p: Product, machine: Machine) -> bool:
