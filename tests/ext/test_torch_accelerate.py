@@ -154,6 +154,38 @@ def test_hooks_see_and_change_what_they_did(taking, kind, is_early):
     assert_still_fused(model, stock)
 
 
+@pytest.mark.parametrize("is_early", [False, True])
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_spectral_norm_keeps_its_pace_and_can_be_removed(taking, name, is_early):
+    """Each reading of such a weight in training changes it."""
+    stock, model = build(name), build(name)
+    if not is_early:
+        accelerate(model)
+    normed = []
+    for x in stock, model:
+        torch.manual_seed(0)
+        for path, module in list(x.named_modules()):
+            if path.endswith(("up_proj", "k_proj", "c_fc", "c_proj")):
+                normed.append(torch.nn.utils.parametrizations.spectral_norm(module).train())
+    assert "it is parametrized" in report(accelerate(model))
+    inputs = batch(stock)
+    assert_close(inference(model, inputs)[0], inference(stock, inputs)[0])
+    for key, value in stock.state_dict().items():
+        assert torch.equal(model.state_dict()[key], value), key
+    for module in normed:
+        torch.nn.utils.parametrize.remove_parametrizations(module, "weight")
+    assert "parametrized" not in report(accelerate(model))
+    assert_close(inference(model, inputs)[0], inference(stock, inputs)[0])
+
+
+def test_a_parametrization_of_a_block_can_be_removed(taking):
+    block = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU())
+    block.gain = torch.nn.Parameter(torch.ones(8))
+    torch.nn.utils.parametrize.register_parametrization(block, "gain", torch.nn.Identity())
+    torch.nn.utils.parametrize.remove_parametrizations(accelerate(block), "gain")
+    assert "relu fused" in report(accelerate(block))
+
+
 def test_a_global_hook_sees_every_call(taking):
     calls = []
     with torch.nn.modules.module.register_module_forward_hook(

@@ -228,8 +228,8 @@ def test_a_subclass_with_its_own_forward_is_left_alone():
     assert fused(*models) == "" and "its own forward" in blasplan_torch.report(models[1])
 
 
-def test_a_parametrized_weight_is_computed_on_each_call():
+def test_a_parametrized_layer_is_left_to_torch():
     models = both(module_with(lambda self, x: self.act(self.a(x)) * self.b(x)))
     for model in models:
         nn.utils.parametrizations.weight_norm(model.b).parametrizations.weight.original0.data *= 2
-    assert fused(*models) == "plain plain"
+    assert fused(*models) == "plain"

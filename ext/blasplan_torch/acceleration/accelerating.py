@@ -11,7 +11,7 @@ from ..holding import Holder
 from ..linear import Linear
 from . import blocks, experts, quantizing
 from .layers import TakenConv1D, TakenLinear
-from .mixing import Mixin, mix, original_class
+from .mixing import Mixin, may_mix, mix, original_class
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -21,7 +21,7 @@ _REPLACED = None, "auto", "eager", "grouped_mm", "batched_mm"  # any other was c
 def mixin_for(module: nn.Module) -> type[Mixin] | None:
     """What takes over a layer, if its `forward` is still that of torch or of transformers."""
     cls = original_class(module)
-    if "forward" in vars(module):
+    if not may_mix(module):
         return None
     if cls.forward is nn.Linear.forward and not isinstance(module, nn.LazyLinear):
         return TakenLinear

@@ -15,7 +15,7 @@ from . import fusions, patterns, probing, sharing
 from .bytecode import calls_on_one_input
 from .joining import join
 from .layers import SharingQuantized, TakenLinear, is_layer, is_left_bare
-from .mixing import Mixin, mix, original_class
+from .mixing import Mixin, may_mix, mix, original_class
 from .patterns import Parts, Path
 from .recording import record
 
@@ -185,7 +185,7 @@ def _introduce(layers: list[Any], names: Names) -> None:
 def fuse_within(module: nn.Module) -> None:
     """Fuse what a module's own `forward` does with its layers."""
     forward = original_class(module).forward
-    if "forward" in vars(module) or not any(map(is_layer, module.children())):
+    if not may_mix(module) or not any(map(is_layer, module.children())):
         return
     if forward is nn.Sequential.forward:
         pairs = itertools.pairwise(module._modules.values())

@@ -12,7 +12,7 @@ from ..linear import QuantizedLinear
 from ..subclasses import BARE
 from ..takeover import attempt, is_unobserved, wants_layer
 from . import sharing
-from .mixing import Mixin, is_bare
+from .mixing import Mixin, is_bare, is_parametrized
 
 _TILE, _HALVES = 64, (torch.bfloat16, torch.float16)
 _LEAST_WORK = 1 << 34  # multiply-adds, which take an H100 about as long as our checks take the host
@@ -39,7 +39,8 @@ def is_commonplace(layer: Any, weight: Any) -> bool:
 
 def is_left_bare(layer: Any) -> bool:
     """Whether a module is a layer of ours that torch runs, unless it has an epilogue."""
-    return isinstance(layer, TakenLinear) and is_commonplace(layer, weight_and_bias(layer)[0])
+    is_ours = isinstance(layer, TakenLinear) and not is_parametrized(layer)
+    return is_ours and is_commonplace(layer, weight_and_bias(layer)[0])
 
 
 def activates_apart(layer: Any, activation: str) -> bool:
@@ -61,7 +62,7 @@ class TakenLinear(Mixin):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = weight_and_bias(self)
-        if not is_commonplace(self, weight):
+        if not (is_commonplace(self, weight) or is_parametrized(self)):
             y = sharing.result(self, input) if self._siblings and not _is_traced() else None
             if y is None and wants_layer(input, weight, True, {"bias": bias}):
                 y = attempt(input, Oriented("T", weight), {"bias": bias})
@@ -72,6 +73,8 @@ class TakenLinear(Mixin):
 
 class TakenConv1D(Mixin):
     def forward(self, x: Tensor) -> Tensor:
+        if is_parametrized(self):
+            return super().forward(x)
         weight, bias = weight_and_bias(self)
         epilogue = {"bias": bias}
         y = attempt(x, weight, epilogue) if wants_layer(x, weight, False, epilogue) else None
@@ -101,7 +104,7 @@ def is_layer(x: Any) -> bool:
 
 def is_open(x: Any) -> bool:
     """Whether `x` is a layer whose call may be left out, and whose weight is free to read."""
-    return is_layer(x) and is_bare(x) and "parametrizations" not in x._modules
+    return is_layer(x) and is_bare(x) and not is_parametrized(x)
 
 
 def wants_quantized(x: Any) -> bool:

@@ -48,6 +48,16 @@ def mix(module: nn.Module, mixin: type[Mixin], plan: Hashable = None) -> None:
     module.__class__ = _subclass(*classes, plan)
 
 
+def is_parametrized(module: nn.Module) -> bool:
+    """Such a module is torch's: to read its weight may change a state, and torch needs the class
+    that it gave the module to take the parametrization off."""
+    return "parametrizations" in module._modules
+
+
+def may_mix(module: nn.Module) -> bool:
+    return "forward" not in vars(module) and not is_parametrized(module)
+
+
 def is_bare(module: nn.Module) -> bool:
     """Whether a call of the module is only a call of its class's `forward`, which nobody sees."""
     state = module.__dict__

@@ -17,6 +17,7 @@ from . import experts, fusions, joining, probing
 from .accelerating import mixin_for
 from .blocks import Block, Sequence, Site, resolve
 from .layers import TakenConv1D, TakenLinear, activates_apart, is_layer, is_left_bare, is_open
+from .mixing import is_parametrized
 from .quantizing import WHY_PLAIN
 
 _HEADER = "Module", "Count", "Shape", "Runs as", "Why"
@@ -93,6 +94,11 @@ def _of_experts(module: Any) -> tuple[str, str, str]:
 
 
 def _of_layer(layer: Any, note: Note) -> tuple[str, str, str]:
+    if is_parametrized(layer) and not isinstance(layer, Holder | Linear):
+        sides = (
+            (layer.nx, layer.nf) if is_conv1d(layer) else (layer.in_features, layer.out_features)
+        )
+        return "{} to {}".format(*sides), "torch", "it is parametrized"
     weight = layer.weight
     sides = (
         weight.shape[:: 1 if is_conv1d(layer) else -1] if not nn.parameter.is_lazy(weight) else ()
