@@ -73,11 +73,11 @@ class TakenLinear(Mixin):
 
 class TakenConv1D(Mixin):
     def forward(self, x: Tensor) -> Tensor:
-        if is_parametrized(self):
-            return super().forward(x)
-        weight, bias = weight_and_bias(self)
-        epilogue = {"bias": bias}
-        y = attempt(x, weight, epilogue) if wants_layer(x, weight, False, epilogue) else None
+        y = None
+        if not is_parametrized(self):
+            weight, bias = weight_and_bias(self)
+            if wants_layer(x, weight, False, epilogue := {"bias": bias}):
+                y = attempt(x, weight, epilogue)
         return super().forward(x) if y is None else y
 
 

@@ -95,10 +95,8 @@ def _of_experts(module: Any) -> tuple[str, str, str]:
 
 def _of_layer(layer: Any, note: Note) -> tuple[str, str, str]:
     if is_parametrized(layer) and not isinstance(layer, Holder | Linear):
-        sides = (
-            (layer.nx, layer.nf) if is_conv1d(layer) else (layer.in_features, layer.out_features)
-        )
-        return "{} to {}".format(*sides), "torch", "it is parametrized"
+        names = ("nx", "nf") if is_conv1d(layer) else ("in_features", "out_features")
+        return " to ".join(str(getattr(layer, x)) for x in names), "torch", "it is parametrized"
     weight = layer.weight
     sides = (
         weight.shape[:: 1 if is_conv1d(layer) else -1] if not nn.parameter.is_lazy(weight) else ()
