@@ -122,6 +122,37 @@ def test_memory_that_another_tensor_shares_stays_where_it_is(taking):
     assert "their memory is shared" in report(model)
 
 
+def test_memory_of_another_library_stays_where_it_is(torch_gpu, cupy_gpu):
+    import cupy
+
+    model = build("llama", "cuda")
+    weight = model.model.layers[0].mlp.up_proj.weight
+    array = cupy.asarray(weight.detach()).copy()
+    weight.data = torch.from_dlpack(array)
+    accelerate(model)
+    assert weight.data_ptr() == array.data.ptr
+    assert "their memory is shared" in report(model)
+
+
+def double(tensors):
+    while tensors:
+        tensors.popitem()[1].mul_(2)
+    torch.cuda.synchronize()
+
+
+def test_another_process_can_update_joined_weights(torch_gpu, taking):
+    stock, model = pair("biased llama", "cuda")
+    process = torch.multiprocessing.get_context("spawn").Process(
+        target=double, args=(model.state_dict(),)
+    )
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+    double(stock.state_dict())
+    assert_close(model.state_dict(), stock.state_dict(), 0)
+    assert_still_fused(model, stock)
+
+
 @pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook"])
 @pytest.mark.parametrize("is_early", [True, False])
 def test_hooks_see_and_change_what_they_did(taking, kind, is_early):

@@ -73,17 +73,20 @@ def test_parts_of_k_stacked_matrices_and_copies(engine, name):
 @pytest.mark.parametrize(
     "name", [name for name, x in VARIANTS.items() if x[1:] == (4, False, False)]
 )
-def test_parts_of_groups_of_terms(engine, name):
+@pytest.mark.parametrize("count", [1, 5, 64, 75])
+def test_parts_of_groups_of_terms(engine, name, count):
+    """Groups of every length against the mean, which are taken out of their order."""
     new = Maker(engine)
-    x, y = (new.random((344, n), "bfloat16") for n in (72, 136))
-    given = {"offsets": engine.array(ENDS, "int32")}
-    out = new.poisoned((len(ENDS), 72, 136), "bfloat16")
+    ends = sorted(new.rng.integers(700, size=count).tolist())
+    x, y = (new.random((700, n), "bfloat16") for n in (72, 136))
+    given = {"offsets": engine.array(ends, "int32")}
+    out = new.poisoned((count, 72, 136), "bfloat16")
     given["out"] = out.array
     plan_of(T(x.array), y.array, name, "dense", **given)(T(x.array), y.array, **given)
     left, right = ref.wide(x.values).T, ref.wide(y.values)
-    size = ragged_product("K", abs(left), abs(right), ENDS)
+    size = ragged_product("K", abs(left), abs(right), ends)
     ref.assert_within(
-        out.read(), ragged_product("K", left, right, ENDS), ref.TERM_ERROR["f32"] * size
+        out.read(), ragged_product("K", left, right, ends), ref.TERM_ERROR["f32"] * size
     )
 
 

@@ -4,6 +4,7 @@ Each tensor keeps a storage of its own, which is a slice of the joint one. So no
 ties tensors takes them for shared, and the joint memory goes with the last of them.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -95,10 +96,15 @@ def _stacks_by_rows(layer: Any) -> bool:
 
 
 def _is_movable(x: Tensor) -> bool:
-    """Whether nothing else looks into its memory, as a flat buffer's owner or a view would."""
+    """Whether nothing else looks into its memory, as a flat buffer's owner or a view would.
+
+    What torch cannot resize on a GPU belongs to another library or process, unless it is our slice.
+    """
     if type(x) not in BARE or x.layout is not torch.strided or not x.is_contiguous():
         return False
     storage = x.untyped_storage()
+    if x.is_cuda and not (storage.resizable() or hasattr(storage, "_blasplan_joint")):
+        return False
     is_alone = torch._C._storage_Use_Count(storage._cdata) <= _SOLE_USES
     return is_alone and storage.nbytes() == x.nbytes > 0 and not x.is_inference()
 
@@ -124,6 +130,18 @@ def obstacle(layers: Sequence[Any]) -> str | None:
     return None
 
 
+def _share(whole: Any, start: int, end: int) -> tuple[Any, ...]:
+    """What another process needs to map a part of a storage. torch can give it only for a whole."""
+    device, handle, _, offset, *rest = whole._share_cuda_()
+    return device, handle, end - start, offset + start, *rest
+
+
+def _slice(whole: Any, start: int, end: int) -> Any:
+    part = whole[start:end]
+    part._share_cuda_ = functools.partial(_share, whole, start, end)
+    return part
+
+
 def join(layers: Sequence[Any]) -> None:
     """Move the layers' tensors together, if they can be. Each stays the same object."""
     for layer in layers:
@@ -139,9 +157,11 @@ def join(layers: Sequence[Any]) -> None:
             wholes[name] = raw.view(parts[0].dtype)
             bounds = itertools.pairwise(itertools.accumulate([x.nbytes for x in parts], initial=0))
             for x, (start, end) in zip(parts, bounds, strict=True):
-                storages.append(raw.untyped_storage()[start:end])
+                storages.append(_slice(raw.untyped_storage(), start, end))
                 x.data = x.new_empty(0).set_(storages[-1], 0, x.shape, x.stride())
-        storages[0]._blasplan_joint = Joint(layers, wholes)
+        joint = Joint(layers, wholes)
+    for storage in storages:
+        storage._blasplan_joint = joint
 
 
 def trained(layers: Sequence[nn.Module], name: str) -> list[Any]:
