@@ -200,13 +200,15 @@ class Dense(NamedTuple):
             batch[-1], down, m = ceil_div(batch[-1], 2), ceil_div(m, PANEL), 2 * m
         across = ceil_div(n, tile.n)
         tiles = self.parts * max(1, math.ceil(math.prod(batch) * down * across))
-        cost, span = self._tile_times((m / down, n / across), k, min(tiles, count), machine)
+        sides, used = (m / down, n / across), min(tiles, count)
+        cost, span = self._tile_times(sides, k, used, machine)
         is_uneven = self.ragged == K and batch[0] > 1
-        rounds = max(ceil_div(tiles, count * tile.residents), _LONGEST * is_uneven)
-        busy = max(ceil_div(tiles, count) * cost, rounds * span)
+        longest = self._tile_times(sides, _LONGEST * k, used, machine)[1] if is_uneven else span
+        rounds = ceil_div(tiles, count * tile.residents)
+        busy = max(ceil_div(tiles, count) * cost, rounds * span, longest)
         # Tiles of 128 columns keep memory the busiest, and none do while the last of them end.
         memory = (1.03 + 0.02 * (tile.n != 2 * PANEL)) * self._traffic(shape) / machine.bandwidth
-        return LAUNCH + bound(4, memory + span * (1.2 if is_uneven else 0.12), busy)
+        return LAUNCH + bound(4, memory + 0.12 * span + 0.4 * (longest - span), busy)
 
     def text(self) -> str:
         tile, parts = self.tile, f", K in {self.parts} parts" * (self.parts > 1)
