@@ -21,6 +21,7 @@ from . import reference as ref
 from .layouts import Maker, Placed, dense_strides
 from .problems import E4M3, E5M2
 from .quantized_problems import NAMED, RandomQuantized, spread
+from .ragged_problems import ragged_product
 
 # Each type's values in a block, and the bytes at which it has a float16.
 GGUF = {
@@ -147,6 +148,27 @@ def check(lib, w, x, variant=None):
     return plan
 
 
+def check_gate(lib, w, x, variant=None, ends=None):
+    """`x @ w.T` plus a bias, gated by ReLU and kept in `aux`. Returns the plan."""
+    new, right = Maker(lib), w.numbers.swapaxes(-1, -2)
+    (m, _), n = x.shape, right.shape[-1]
+    multiply = np.matmul if ends is None else lambda a, b: ragged_product("M", a, b, ends)
+    bias, a = new.random((n,), "float32"), Placed(lib, x, dense_strides(x.shape))
+    owned = np.arange(m)[:, None] < (ends or [m])[-1]
+    z = multiply(ref.wide(x), right) + bias.values * owned
+    error = w.term_error(x.dtype.name) * (multiply(abs(ref.wide(x)), abs(right)) + abs(bias.values))
+    out, aux = new.poisoned((m, n // 2), "float32"), new.poisoned((m, n), "float32")
+    given = {"bias": bias.array, "out": out.array, "aux": aux.array}
+    given |= {"offsets": lib.array(ends, "int32")} if ends else {}
+    b = bp.batched_transpose(w.array)
+    plan = plan_of(a.array, b, variant, activation="relu", gated=True, **given)
+    plan(a.array, b, **given)
+    ref.assert_within(aux.read(), z, error)
+    gate, up = np.split(ref.wide(aux.read()), 2, -1)
+    ref.assert_within(out.read(), np.maximum(gate, 0) * up, 0)
+    return plan
+
+
 def as_before_hopper():
     """Have the planner do without the copy engine, clusters and wgmma."""
     return mock.patch.object(Machine, "is_hopper", False)
@@ -161,13 +183,14 @@ EDGES = [
 ]
 
 
-def check_edges(lib, number):
+def check_edges(lib, number, gated=False):
     """No extent is a whole number of tiles. The formats and the layouts take turns."""
     (tile, parts, is_hopper), name = EDGES[number], FORMATS[number % len(FORMATS)]
     dtype = "float32" if tile.multiply == "fma" else ("bfloat16", "float16")[number % 2]
     m, n, k = 2 * tile.m - 3, 2 * tile.n + 5, least_k(name, 2900 if number % 2 else 2688)
+    n += gated * (1 + 2 * (number % 4))  # halves at every alignment
     w = Weights(lib, name, (n, k), dtype, shift=(0, 0, 4, 0, 1)[number % 5], seed=number)
     variant = f"{tile.multiply} {tile.m}x{tile.n}/{parts}"
     with contextlib.nullcontext() if is_hopper else as_before_hopper():
-        plan = check(lib, w, ref.random(w.rng, (m, k), dtype), variant)
+        plan = (check_gate if gated else check)(lib, w, ref.random(w.rng, (m, k), dtype), variant)
     assert plan.route == [("tiled", variant)]

@@ -30,10 +30,10 @@ def is_mappable(view: View) -> bool:
     )
 
 
-def tail_of(shape: Shape, tile: Tile, parts: int, machine: Machine) -> int:
+def tail_of(shape: Shape, tile: Tile, parts: int, gated: bool, machine: Machine) -> int:
     """The last columns, if their tall tiles would leave half of the GPU idle for a whole wave."""
     *batch, m, n, _ = shape
-    if batch or parts > 1 or tile.m < _TALL:
+    if batch or gated or parts > 1 or tile.m < _TALL:
         return 0
     down = ceil_div(m, tile.m)
     waves, rest = divmod(down * ceil_div(n, tile.n), machine.multiprocessors)
@@ -43,7 +43,9 @@ def tail_of(shape: Shape, tile: Tile, parts: int, machine: Machine) -> int:
     return tail if is_idle else 0
 
 
-def busy_time(shape: Shape, format: Format, tile: Tile, parts: int, machine: Machine) -> float:
+def busy_time(
+    shape: Shape, format: Format, tile: Tile, parts: int, gated: bool, machine: Machine
+) -> float:
     """How long the busiest multiprocessor works, if memory keeps up with it."""
     *batch, m, n, k = shape
     blocks = math.prod(batch) * ceil_div(m, tile.m) * ceil_div(n, tile.n) * parts
@@ -56,12 +58,12 @@ def busy_time(shape: Shape, format: Format, tile: Tile, parts: int, machine: Mac
     loaded = terms * (tile.n * format.value.bits / 8 + 2 * min(m, tile.m)) / _LOAD_RATE
     drain = ceil_div(min(m, tile.m), tile.band) * (0.4 if parts == 1 else 0.5 + 0.15 * parts)
     restart = 2.5 * (parts > 1)  # only a block that has a tile to itself goes on to the next
-    saved = 0.4 * bool(tail_of(shape, tile, parts, machine))
+    saved = 0.4 * bool(tail_of(shape, tile, parts, gated, machine))
     return (waves - saved) * (math.hypot(work, loaded) + drain) + (waves - 1) * restart
 
 
 class Tiled(NamedTuple):
-    """A product over `(*batch, m, n, k)` of "a" and of packed weights, with its epilogue.
+    """A product over `(*batch, m, n, k)` of "a" and of packed weights, with its epilogue and gate.
 
     The weights are rounded to the type of "a". That view's rows are contiguous and aligned. `parts`
     blocks share K for each tile, and their sums are added in order.
@@ -86,7 +88,7 @@ class Tiled(NamedTuple):
         plain = {role: x for role, x in self.views.items() if role not in PACKED_ROLES}
         shape = as_batch(self.shape, self.ragged)
         size = packed_traffic(shape, self.views, self.format) + traffic(self.shape, plain)
-        busy = busy_time(shape, self.format, self.tile, self.parts, machine)
+        busy = busy_time(shape, self.format, self.tile, self.parts, self.formula.gated, machine)
         if codes_alignment(self.views["codes"], self.format, self.shape[-1]) < 4:
             size *= _UNALIGNED
         # The larger bound rules, but bounds that are alike do not quite hide behind each other.

@@ -23,16 +23,15 @@ def tiles_of(capability):
     return [tile for tile in TILES if capability == (9, 0) or tile.multiply != "wgmma"]
 
 
-def source_of(capability, tile, name, dtype, parts=1):
+def source_of(capability, tile, name, dtype, parts=1, gated=False):
     """With a bias and an activation. It is None if the tile's stages do not fit on this GPU."""
     lib, dtype = NumPy(), "float32" if tile.multiply == "fma" else dtype
     w = bp.transpose(Weights(lib, name, (256, 1536), dtype).array)
     x, bias = (lib.poisoned(shape, dtype) for shape in ((tile.m, 1536), (256,)))
     with planning_for(capability):
         try:
-            plan = plan_of(
-                x, w, f"{tile.multiply} {tile.m}x{tile.n}/{parts}", bias=bias, activation="silu"
-            )
+            variant = f"{tile.multiply} {tile.m}x{tile.n}/{parts}"
+            plan = plan_of(x, w, variant, bias=bias, activation="silu", gated=gated)
         except bp.UnsupportedError as refusal:
             assert "shared memory" in str(refusal)
             return None
@@ -62,6 +61,13 @@ def test_every_format_and_every_tile_compile_without_spills(capability, number):
     parts = 1 + (capability == (9, 0) and number % 3 == 0)
     found = (source_of(capability, x, FORMATS[number], dtype, parts) for x in (tiles * 4)[first:])
     assert faults_of(next(filter(None, found)), capability) == []
+
+
+@pytest.mark.parametrize("number", range(len(TILES)))
+def test_every_tile_compiles_with_a_gate_without_spills(number):
+    name, parts = ("Q4_0", "Q4_K", "FP8_ROW")[number % 3], 1 + number % 2
+    source = source_of((9, 0), TILES[number], name, "bfloat16", parts, gated=True)
+    assert faults_of(source, (9, 0)) == []
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

@@ -19,6 +19,7 @@ from ..packed_weights import (
     Weights,
     check,
     check_edges,
+    check_gate,
     least_k,
     plan_of,
 )
@@ -52,6 +53,19 @@ def test_dequantize_rounds_each_weight_once(engine, name):
 @pytest.mark.parametrize("number", range(len(EDGES)))
 def test_the_ragged_edges_of_every_tile(engine, number):
     check_edges(engine, number)
+
+
+@pytest.mark.parametrize("number", range(len(EDGES)))
+def test_a_gate_at_the_edges_of_every_tile(engine, number):
+    check_edges(engine, number, gated=True)
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q6_K", "FP8_128x128"])
+@pytest.mark.parametrize("variant", [None, "wgmma 64x128/1"])
+def test_gated_experts(engine, name, variant):
+    w = Weights(engine, name, (5, 2 * 203, 768), "bfloat16")
+    x = ref.random(w.rng, (170, 768), "bfloat16")
+    assert check_gate(engine, w, x, variant, [0, 1, 1, 150, 157]).workspace_size == 0
 
 
 @pytest.mark.parametrize("name", ["Q4_1", "Q5_0", "Q6_K"])
@@ -162,6 +176,15 @@ def test_up_to_64_rows_no_gpu_writes_the_weights_out(kind, dtype):
             for m in (1, 16, 64):
                 plan = bp.plan_matmul(bp.Spec((m, 4096), dtype), bp.transpose(w))
                 assert (plan.strategy, plan.workspace_size) == ("tiled", 0), (capability, m)
+
+
+@pytest.mark.parametrize("m", [1, 64, 4096])
+def test_packed_experts_write_no_halves(m):
+    x, w = bp.Spec((m, 2048), "bfloat16"), bp.Spec((16, 1536, 2048), "bfloat16", scheme=s.Q4_0)
+    given = {"offsets": bp.Spec(16, "int32"), "a_index": bp.Spec(2 * m, "int64", device="cpu")}
+    with planning_for((9, 0)):
+        plan = bp.plan_matmul(x, bp.batched_transpose(w), activation="silu", gated=True, **given)
+    assert [name for name, _ in plan.route] == ["gather", "tiled"]
 
 
 def test_hopper_offers_both_multiplies():

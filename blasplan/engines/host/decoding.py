@@ -11,7 +11,7 @@ from ...core.views import Shape, View, Views, with_entry
 from ...operands.formats import BIASES, LEVELS, Field, Format, Record
 from ...steps.decoding import PACKED_ROLES, Decode, block_of, segment_of
 from ...steps.tiled import Tiled
-from .epilogue import finish
+from .epilogue import finish, second_half
 from .indices import by_groups
 from .memory import Array, Memory
 from .pieces import Piece, cut
@@ -143,20 +143,28 @@ def _multiply(step: Tiled, memory: Memory, shape: Shape, whole: Views) -> None:
     axes = [*range(len(batch)), -2, -1]
     weights = {role: x.pick(axes) for role, x in whole.items() if role in PACKED_ROLES}
     plain = {role: x for role, x in whole.items() if role not in PACKED_ROLES}
-    # Eight rows of weights at least, which are a whole byte of a mask.
-    for start, extents in cut((*batch, -(-n // 8), 8 * k), range(len(batch) + 1)):
-        first = 8 * start[-2]
-        rows = Piece((*start[:-2], first, 0), (*extents[:-2], min(8 * extents[-2], n - first), k))
+    formula, width = step.formula, n >> step.formula.gated
+    second = {role: x.skip(-2, width) for role, x in plain.items()} if formula.gated else {}
+
+    def columns(rows: Piece, further: int) -> Array:
+        rows = Piece(with_entry(rows.start, -2, rows.start[-2] + further), rows.shape)
         w = _decoded(rows, weights, step.format, plain["a"].dtype, memory).astype(np.float32)
-        w = np.broadcast_to(w, rows.shape).swapaxes(-1, -2)
-        for (row, _), (count, _) in cut((m, max(k, rows.shape[-2])), [0]):
-            piece = Piece((*start[:-2], row, first, 0), (*extents[:-2], count, rows.shape[-2], k))
-            views = piece.views(plain)
+        return np.broadcast_to(w, rows.shape).swapaxes(-1, -2)
+
+    # Eight rows of weights at least, which are a whole byte of a mask.
+    for start, extents in cut((*batch, -(-width // 8), 8 * k), range(len(batch) + 1)):
+        first = 8 * start[-2]
+        height = min(8 * extents[-2], width - first)
+        rows = Piece((*start[:-2], first, 0), (*extents[:-2], height, k))
+        halves = [columns(rows, further) for further in range(0, n, width)]
+        for (row, _), (count, _) in cut((m, max(k, height)), [0]):
+            piece = Piece((*start[:-2], row, first, 0), (*extents[:-2], count, height, k))
+            views, results = piece.views(plain), with_entry(piece.shape, -1, 1)
             a = memory.load(views["a"], piece.shape, F32)[..., 0, :]
-            y = (np.broadcast_to(a, (*a.shape[:-1], k)) @ w)[..., None].astype(
-                step.formula.math.numpy
-            )
-            finish(y, with_entry(piece.shape, -1, 1), views, step.formula, memory)
+            a = np.broadcast_to(a, (*a.shape[:-1], k))
+            y, *ups = [(a @ w)[..., None].astype(formula.math.numpy) for w in halves]
+            ups = [second_half(up, results, piece.views(second), formula, memory) for up in ups]
+            finish(y, results, views, formula, memory, *ups)
 
 
 def run_tiled(step: Tiled, memory: Memory) -> None:

@@ -112,6 +112,14 @@ def complete(y: Array, shape: Shape, views: Views, formula: Formula, memory: Mem
     return y
 
 
+def second_half(y: Array, shape: Shape, views: Views, formula: Formula, memory: Memory) -> Array:
+    """What a gate multiplies by, from its sums and the views of its own columns."""
+    y = complete(y, shape, views, formula, memory)
+    if "aux" in views:
+        memory.store(views["aux"], shape, y)
+    return y
+
+
 def finish(
     y: Array, shape: Shape, views: Views, formula: Formula, memory: Memory, up: Array | None = None
 ) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from ...core.views import K, M, N, Shape, Views, with_entry
 from ...steps.dense import Dense
 from ...steps.ordered import Ordered
-from .epilogue import complete, finish
+from .epilogue import finish, second_half
 from .indices import by_groups, gathered_rows, integers
 from .memory import Array, Memory
 from .pieces import PIECE, pieces
@@ -50,11 +50,8 @@ def _multiply(step: Step, memory: Memory, shape: Shape, views: Views) -> None:
         own, terms, up = piece.views(views), with_entry(piece.shape, K, shape[K]), None
         if formula.gated:
             second = {role: view.skip(N, width) for role, view in own.items()}
-            up = complete(
-                _product(step, terms, second, memory), piece.shape, second, formula, memory
-            )
-            if "aux" in second:
-                memory.store(second["aux"], piece.shape, up)
+            sums = _product(step, terms, second, memory)
+            up = second_half(sums, piece.shape, second, formula, memory)
         finish(_product(step, terms, own, memory), piece.shape, own, formula, memory, up)
 
 

@@ -27,8 +27,8 @@ def _copied(p: Product) -> Rewrite:
 
 
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
-    # Of ragged products only those with packed weights have no kernel that gathers.
-    is_wanted = not ((p.ragged and p.is_plain) or p.batch_invariant or p.formula.gated)
+    # Of ragged and gated products only those with packed weights have no kernel that gathers.
+    is_wanted = not (((p.ragged or p.formula.gated) and p.is_plain) or p.batch_invariant)
     if p.gathered and is_wanted and p.schemes.keys().isdisjoint((p.gathered_role, "out")):
         yield rewriting(p, _copied, context.solve, context.machine)._replace(
             why="the rows that a_index names are copied to scratch"

@@ -42,8 +42,10 @@ def _weights_second(p: Product) -> Product:
         raise UnsupportedError(Refusal.QUANTIZED, "it needs one packed operand, and a plain result")
     if p.inputs[0] not in (F16, BF16, F32) or p.formula.math is not F32:
         raise UnsupportedError(Refusal.DTYPE, "it needs real numbers of 16 or 32 bits")
-    if p.gathered or p.formula.gated or p.batch_invariant:
-        raise UnsupportedError(Refusal.SHAPE, "it takes no a_index, gated or batch_invariant")
+    if p.gathered or p.batch_invariant:
+        raise UnsupportedError(Refusal.SHAPE, "it takes no a_index or batch_invariant")
+    if p.formula.gated and _is_packed(p, "a"):
+        raise UnsupportedError(Refusal.EPILOGUE, "it needs a gate that halves the weights")
     p = folded(p).coalesced()
     p = p.transposed() if _is_packed(p, "a") else p
     if p.ragged not in (None, M):
@@ -90,7 +92,7 @@ def _step(p: Product, tile: Tile, parts: int, machine: Machine) -> Tiled:
 
 
 def _solve(p: Product, tile: Tile, parts: int, machine: Machine) -> Proposal:
-    pieces, tail = [(p, tile)], tail_of(p.shape, tile, parts, machine)
+    pieces, tail = [(p, tile)], tail_of(p.shape, tile, parts, p.formula.gated, machine)
     start = p.shape[N] - tail
     if tail and not any(x.blocks and start % x.blocks[N] for x in p.views.values()):
         pieces = [
@@ -120,7 +122,7 @@ def _ranked(p: Product, variants: dict[str, tuple[Tile, int]], machine: Machine)
     heights = {tile.multiply: tile.m for tile in TILES}
     heights |= {tile.multiply: tile.m for tile in reversed(TILES) if tile.m >= shape[M]}
     times = {
-        name: busy_time(shape, _format(p), tile, parts, machine)
+        name: busy_time(shape, _format(p), tile, parts, p.formula.gated, machine)
         for name, (tile, parts) in variants.items()
         if heights[tile.multiply] // 2 <= tile.m <= heights[tile.multiply]
         and (tile.m == heights[tile.multiply] or tile.m > _FEW_ROWS // 2)

@@ -13,7 +13,8 @@ from .source import Source
 
 _DIGEST_BYTES = 32
 _WARPS = "epilogue", "tensor/warps", "tensor/instructions"
-_TENSOR = *_WARPS, "groups", *(f"tensor/{x}" for x in ("rings", "schedule", "cluster", "transfers"))
+_TILES = "rings", "schedule", "cluster", "transfers", "finish"
+_TENSOR = *_WARPS, "groups", *(f"tensor/{name}" for name in _TILES)
 _TILED = "pipeline", "copies", "scales", "codes", "decoder", "multiply", "drain"
 _DENSE = "pipeline", "operands", "loaders", "multiply", "parts", "drain_sums", "drain_results"
 # What each kernel is made of, besides the types, its definitions and access.cuh.

@@ -7,7 +7,6 @@ from ..source import Access, Constants, Launch, Struct, access, in_role_order
 from . import epilogue, tensor
 
 _METHODS = "mapped", "copied", "shifted", "singly"
-_WIDTH = 8  # the results that a thread finishes at a time
 _STRIP = 2048  # the rows whose tiles run together
 
 
@@ -18,17 +17,12 @@ def _tensor_map(step: Dense, role: str, free: int, loading: Loading) -> Struct |
     return tensor.mapped(step.views[role], step.shape, outer, step.shape[inner], (PANEL, PANEL))
 
 
-def _along_rows(step: Dense, role: str) -> Access:
-    """Under a gate, it has to suit both halves."""
-    view, half = step.views[role], step.shape[N] // 2 * (step.formula.gated and role != "out")
-    each = [access(role, x, N, _WIDTH, coarse=True) for x in (view, view.skip(N, half))]
-    return min(each, key=lambda found: found.align)
-
-
 def _accesses(step: Dense, views: Views) -> tuple[list[Access], bool]:
     """And whether a thread's results lie along a row."""
     out, is_light = views["out"], step.is_light
-    is_aligned = _along_rows(step, "out").align >= min(ALIGNMENT, out.dtype.nbytes(_WIDTH))
+    is_aligned = tensor.along_rows(step, "out").align >= min(
+        ALIGNMENT, out.dtype.nbytes(tensor.WIDTH)
+    )
     is_bound = is_light or out.strides[N] != 1 or epilogue.writes_mask(views, step.formula)
     in_rows = is_aligned or is_bound
 
@@ -36,8 +30,8 @@ def _accesses(step: Dense, views: Views) -> tuple[list[Access], bool]:
         if role in OPERAND_ROLES:
             return access(role, views[role], K, 1)
         if in_rows and (role in ("out", "aux") or not is_light):
-            return _along_rows(step, role)
-        return access(role, views[role], N if in_rows else M, _WIDTH, blocked=False)
+            return tensor.along_rows(step, role)
+        return access(role, views[role], N if in_rows else M, tensor.WIDTH, blocked=False)
 
     return [of(role) for role in views], in_rows
 
@@ -50,7 +44,7 @@ def for_dense(step: Dense) -> Launch:
     loaders = max(crew, 4 * (tile.m * tile.n > 128 * 128))
     threads, size = 2 * tile.m + 32 * loaders, tile.shared_bytes(step.stages, step.loadings)
     constants: Constants = epilogue.constants_of(step.formula)
-    constants.update(V=_WIDTH, LANE=lane, DEPTH=PANEL, STRIP=_STRIP // tile.m)
+    constants.update(V=tensor.WIDTH, LANE=lane, DEPTH=PANEL, STRIP=_STRIP // tile.m)
     constants.update(STAGES=step.stages, SHARED_BYTES=size, RESIDENTS=tile.residents)
     constants.update(BLOCK=threads, CREW=crew)
     constants.update(IS_LIGHT=step.is_light, BAND_BYTES=tile.band_bytes)

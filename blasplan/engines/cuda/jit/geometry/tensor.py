@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from .....core.limits import ALIGNMENT
-from .....core.views import Shape, View, Views, ceil_div
+from .....core.views import N, Shape, View, Views, ceil_div
 from .....steps.dense import Dense
 from .....steps.tiled import MAPPED_BATCH_AXES, Tiled
-from ..source import Access, Constants, Launch, Struct, TensorMap, launch
+from ..source import Access, Constants, Launch, Struct, TensorMap, access, launch
 
 SWIZZLED = 128  # the bytes of a row that are permuted together
+WIDTH = 8  # the results that a thread finishes at a time
 _MULTIPLIES = "wgmma", "mma", "fma"
 _RAGGED = None, -3, -1
 _NO_MAP = bytes(128), None
@@ -23,6 +24,13 @@ def mapped(view: View, shape: Shape, axis: int, length: int, box: Shape) -> Stru
     box = *box, *[1] * MAPPED_BATCH_AXES
     found = TensorMap(size, extents, strides, box, size * box[0] == SWIZZLED)
     return found, (view.slot, size * view.offset)
+
+
+def along_rows(step: Tiled | Dense, role: str, width: int = WIDTH) -> Access:
+    """Under a gate, it has to suit both halves."""
+    view, half = step.views[role], step.shape[N] // 2 * (step.formula.gated and role != "out")
+    each = [access(role, x, N, width, coarse=True) for x in (view, view.skip(N, half))]
+    return min(each, key=lambda found: found.align)
 
 
 def launch_in_tiles(

@@ -7,11 +7,14 @@ from .....operands.formats import LEVELS
 from .....steps.decoding import block_of, codes_alignment, has_gaps
 from .....steps.tiled import Tiled, is_mappable
 from .....steps.tiles import Decoder, decoder_for
-from ..source import Access, Constants, Launch, Struct, access, in_role_order
+from ..source import Access, Constants, Launch, Struct, in_role_order
 from . import epilogue, format, tensor
 from .format import in_pieces
 
-_WIDTH = 8  # the results that a thread finishes at a time
+
+def _width(step: Tiled) -> int:
+    """Under a gate a thread holds two sums for each result, and has no more registers."""
+    return tensor.WIDTH >> step.formula.gated
 
 
 def _grid_piece(view: View, step: Tiled, decoder: Decoder) -> int:
@@ -32,7 +35,8 @@ def _tensor_maps(step: Tiled, decoder: Decoder) -> tuple[Struct | None, Struct |
         return None, None
     *_, n, k = shape
     are_dense = not has_gaps(codes, step.format, k) and (codes.strides[-2] != 0 or n == 1)
-    panel, stage = (tensor.SWIZZLED // a.dtype.nbytes(1), tile.m), (decoder.pitch, tile.n)
+    panel = tensor.SWIZZLED // a.dtype.nbytes(1), tile.m
+    stage = decoder.pitch, tile.n >> step.formula.gated
     return (
         tensor.mapped(a, shape, -3, k, panel) if is_mappable(a) else None,
         tensor.mapped(codes, shape, -2, step.format.value.nbytes(k), stage)
@@ -51,7 +55,7 @@ def _accesses(step: Tiled, views: Views, decoder: Decoder) -> list[Access]:
     return [
         in_pieces(role, view, sizes[role])
         if role in sizes
-        else access(role, view, -2, _WIDTH, coarse=True)
+        else tensor.along_rows(step, role, _width(step))
         for role, view in views.items()
     ]
 
@@ -69,7 +73,7 @@ def _constants(step: Tiled, decoder: Decoder) -> Constants:
     constants = epilogue.constants_of(step.formula) | format.constants_of(
         step.format, step.views, k
     )
-    constants.update(V=_WIDTH, LANE=1, BAND=tile.band)
+    constants.update(V=_width(step), LANE=1, BAND=tile.band)
     constants.update(TEAMS=tile.teams, CREW=tile.crew, CREWS=tile.crews, BLOCK=tile.threads)
     constants.update(USED_M=2 if tile.multiply == "fma" and m <= 2 else tile.m)
     constants.update(PAIRED=decoder.is_paired, LARGE_VALUE=_large_value(step.format.value))

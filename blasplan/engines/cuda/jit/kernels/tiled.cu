@@ -14,7 +14,9 @@ inline void load_weights(const Args &args, const TensorMap &map, uint32 own) {
             ScaleLoader::prefetch(args, ahead, ahead.first + own + i * CREWS);
         if constexpr (MAPS_CODES)
             if (in_crew() < 32 && is_elected())
-                Box<CODES, 1>(map, args, ahead).prefetch((ahead.first + own) * STAGE_BYTES);
+                for (int top = 0; top < TILE_N; top += TILE_COLUMNS)
+                    Box<CODES, 1>(map, args, ahead)
+                        .prefetch((ahead.first + own) * STAGE_BYTES, weight_row(args, ahead, top));
     }
     wait_for_turn();
     const float global = GLOBAL::present ? read<GLOBAL, float>(args, 0) : 1;

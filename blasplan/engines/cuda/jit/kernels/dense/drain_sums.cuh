@@ -64,16 +64,7 @@ inline void drain_sums(const Sums &sums, const Args &args, const Work &work, uin
             Place at = work.corner;
             if constexpr (!LANE) at.end = at.index[0] + work.rows;
             at.index[0] += top + row, at.index[1] += left + column;
-            Place second = at;
-            second.index[1] += args.columns, second.end += LANE * args.columns;
-            if (work.is_unowned) {
-                clear(args, at);
-                if constexpr (GATED) store_zeros<AUX>(args, second);
-            } else if constexpr (GATED) {
-                finish(y, up, args, at, second, peak);
-            } else {
-                finish(y, args, at, peak);
-            }
+            finish_or_clear(y, up, args, work, at, peak);
         }
         __syncwarp();
     }

@@ -31,9 +31,9 @@ template <class Op, int AXIS> struct Box {
                      "r"(in_shared(&full))
                      : "memory");
     }
-    void prefetch(uint32 term) const {
+    void prefetch(uint32 inner, uint32 outer) const {
         asm volatile(
             "cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-            "r"(term), "r"(at[0]), "r"(at[1]), "r"(at[2]));
+            "r"(inner), "r"(outer), "r"(at[1]), "r"(at[2]));
     }
 };

@@ -53,16 +53,25 @@ inline void load_codes(const Args &args, const TensorMap &map, const Work &work,
     if constexpr (MAPS_CODES) {
         if (in_crew() >= 32 || !is_elected()) return;
         full.expect(sizeof(rows));
-        Box<CODES, 1>(map, args, work).copy(rows, stage * STAGE_BYTES, full);
+#pragma unroll
+        for (int top = 0; top < TILE_N; top += TILE_COLUMNS)
+            Box<CODES, 1>(map, args, work)
+                .copy(rows[top], stage * STAGE_BYTES, weight_row(args, work, top), full);
     } else {
-        const char *first = args.data[CODES::slot] + offset_of<CODES>(args, work.corner);
         const int64 *strides = args.strides[CODES::slot];
-        copy_rows<CODES::align, TILE_N, STAGE_BYTES, 32 * CREW>(
-            in_crew(), work.columns, stage * STAGE_BYTES, uint32(args.terms * CODE_BITS / 8),
-            [&](uint32 row, uint32 byte) {
-                return first + row * strides[1] + past_gaps(byte, strides[RANK]);
-            },
-            [&](uint32 row, uint32 byte) { return &rows[row][place_of_code(row, byte)]; });
+#pragma unroll 1
+        for (int half = 0; half <= GATED; ++half) {
+            const char *first = args.data[CODES::slot] + offset_of<CODES>(args, work.corner) +
+                                half * args.columns * strides[1];
+            copy_rows<CODES::align, TILE_COLUMNS, STAGE_BYTES, 32 * CREW>(
+                in_crew(), work.columns, stage * STAGE_BYTES, uint32(args.terms * CODE_BITS / 8),
+                [&](uint32 row, uint32 byte) {
+                    return first + row * strides[1] + past_gaps(byte, strides[RANK]);
+                },
+                [&](uint32 row, uint32 byte) {
+                    return &rows[half * TILE_COLUMNS + row][place_of_code(row, byte)];
+                });
+        }
         if constexpr (CODES::align >= 4) full.expect_copies();
     }
 }

@@ -17,36 +17,38 @@ inline void stage_band(const Sums &sums, uint32 first) {
     });
 }
 
+inline void take(Math (&y)[V], uint32 row, uint32 column) {
+#pragma unroll
+    for (uint32 part = 0; part < TEAMS * PARTS; ++part) {
+#pragma unroll
+        for (int j = 0; j < V; j += 4) {
+            const float4 x = read_part(&shared().sums[part % TEAMS][row][column + j], part / TEAMS);
+            const float four[] = {x.x, x.y, x.z, x.w};
+#pragma unroll
+            for (int i = 0; i < 4; ++i) y[j + i] = part ? y[j + i] + four[i] : four[i];
+        }
+    }
+}
+
 inline void drain(const Sums &sums, const Args &args, const Work &work, Peak &peak) {
+    constexpr int across = TILE_COLUMNS / V, sharers = CONSUMERS * PARTS;
 #pragma unroll 1
     for (uint32 first = 0; first < work.rows; first += BAND) {
         stage_band(sums, first);
         sync_parts<true>();
-        const uint32 count = min(work.rows - first, BAND) * (TILE_N / V);
+        const uint32 count = min(work.rows - first, BAND) * across;
         const uint32 own = (threadIdx.x / 32 * PARTS + own_part()) * 32 + threadIdx.x % 32;
-        constexpr int sharers = CONSUMERS * PARTS,
-                      rounds = (BAND * TILE_N / V + sharers - 1) / sharers;
 #pragma unroll 1
-        for (int round = 0; round < rounds; ++round) {
+        for (int round = 0; round < (BAND * across + sharers - 1) / sharers; ++round) {
             const uint32 item = round * sharers + own;
-            const uint32 row = item / (TILE_N / V), column = item % (TILE_N / V) * V;
+            const uint32 row = item / across, column = item % across * V;
             if (item >= count || column >= work.columns) continue;
-            Math y[V];
-#pragma unroll
-            for (uint32 part = 0; part < TEAMS * PARTS; ++part) {
-#pragma unroll
-                for (int j = 0; j < V; j += 4) {
-                    const float4 x =
-                        read_part(&shared().sums[part % TEAMS][row][column + j], part / TEAMS);
-                    const float four[] = {x.x, x.y, x.z, x.w};
-#pragma unroll
-                    for (int i = 0; i < 4; ++i) y[j + i] = part ? y[j + i] + four[i] : four[i];
-                }
-            }
+            Math y[V], up[V];
+            take(y, row, column);
+            if constexpr (GATED) take(up, row, column + TILE_COLUMNS);
             Place at = work.corner;
             at.index[0] += first + row, at.index[1] += column;
-            if (work.is_unowned) clear(args, at);
-            else finish(y, args, at, peak);
+            finish_or_clear(y, up, args, work, at, peak);
         }
         sync_parts<false>();
     }

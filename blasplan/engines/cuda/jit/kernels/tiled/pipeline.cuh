@@ -8,6 +8,15 @@ constexpr bool HAS_PAIR_TABLE = PAIRED && CODING == LEVELLED;
 // Of the CREW warps that load one stage of weights.
 inline uint32 in_crew() { return (threadIdx.x - CONSUMERS) % (32 * CREW); }
 
+// Under a gate, a tile's rows of weights are some of the first half and then the same of the second.
+inline bool has_row(const Work &work, uint32 row) {
+    return (GATED && row >= TILE_COLUMNS ? row - TILE_COLUMNS : row) < work.columns;
+}
+inline Index weight_row(const Args &args, const Work &work, uint32 row) {
+    const Index gap = GATED && row >= TILE_COLUMNS ? Index(args.columns) - TILE_COLUMNS : 0;
+    return work.corner.index[1] + row + gap;
+}
+
 using Panel = Swizzled<TILE_M>; // of activations
 
 // Rows of codes are permuted likewise if they have 128 bytes, and else they are padded.

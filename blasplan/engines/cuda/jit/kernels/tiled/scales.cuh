@@ -24,7 +24,7 @@ template <class Op, int ENTRY_BYTES> struct Entries {
     static const char *address(const Args &args, const Work &work, uint32 row, uint32 term) {
         const int64 *strides = args.strides[Op::slot];
         const int64 offset = offset_of<Op, 2>(args, work.corner) + block_of(term) * strides[RANK] +
-                             (work.corner.index[1] + row) / BLOCK_ROWS * strides[1];
+                             weight_row(args, work, row) / BLOCK_ROWS * strides[1];
         return args.data[Op::slot] + offset * sizeof(typename Op::Type);
     }
 
@@ -35,7 +35,7 @@ template <class Op, int ENTRY_BYTES> struct Entries {
             uint32 *found = words + byte / held;
 #pragma unroll
             for (int i = 0; i < piece / held; ++i) found[i] = 0;
-            if (row < work.columns && term < uint32(args.terms))
+            if (has_row(work, row) && term < uint32(args.terms))
                 load_piece<piece>(found, address(args, work, row, term) + byte % ENTRY_BYTES);
         }
     }
@@ -133,7 +133,7 @@ struct ScaleLoader {
 #pragma unroll
         for (int i = 0; i < count; ++i) {
             if (const uint32 row = across * i + in_crew();
-                row < work.columns && stage < work.last) {
+                has_row(work, row) && stage < work.last) {
                 decltype(RowScales::scales)::prefetch(args, work, row, stage);
                 if constexpr (ZERO::present)
                     decltype(RowScales::zeros)::prefetch(args, work, row, stage);
