@@ -9,6 +9,7 @@ def take_everything(patch):
     patch.setattr(takeover, "serves_host", True)
     patch.setattr(takeover, "_verdicts", {})
     patch.setattr(layers, "is_commonplace", lambda layer, weight: False)
+    patch.setattr(layers, "_LEAST_WORK", 0)
     for module in (takeover, enabling):
         patch.setattr(module, "expects_gain", lambda *args, **kwargs: True)
     patch.setattr(enabling, "einsum_gains", lambda *args, **kwargs: True)

@@ -88,6 +88,39 @@ def test_a_commonplace_layer_is_taken_only_for_its_epilogue(
         assert (y - expected).abs().max() < 8 * torch.finfo(dtype).eps
 
 
+class Block(torch.nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.gate, self.up = (torch.nn.Linear(64, 72) for _ in range(2))
+        self.activation = activation
+
+    def forward(self, x):
+        return self.activation(self.gate(x)) * self.up(x)
+
+
+class SpeltOut(torch.nn.Module):
+    def forward(self, x):
+        return x * torch.sigmoid(x)
+
+
+@pytest.mark.parametrize("activation", [torch.nn.SiLU, SpeltOut])
+def test_a_block_fuses_by_its_present_type_and_rows(modelled, monkeypatch, torch_lib, activation):
+    monkeypatch.setattr(blasplan_torch.takeover, "serves_host", True)
+    monkeypatch.setattr(blasplan_torch.acceleration.layers, "_LEAST_WORK", 40 * 64 * 72)
+    torch.manual_seed(0)
+    model = Block(activation()).to("cuda" if torch_lib.on_gpu else "cpu", torch.bfloat16)
+    stock = copy.deepcopy(model).double()
+    blasplan_torch.accelerate(model)
+    halves = [(torch.bfloat16, 39, 0), (torch.bfloat16, 40, 1)]
+    for dtype, rows, count in *halves, (torch.float32, 2, 0), (torch.float32, 3, 1):
+        x = torch.randn(rows, 64).to(model.to(dtype).up.weight)
+        with torch.no_grad(), products() as calls, monkeypatch.context() as patch:
+            patch.delattr(torch, "sigmoid")  # the activation is one kernel, if it is not fused
+            found = model(x)
+        assert len(calls) == count
+        assert (found - stock(x.double())).abs().max() < 8 * torch.finfo(dtype).eps
+
+
 @pytest.mark.parametrize("needs_grad", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_parametrization_runs_once_a_call(modelled, monkeypatch, dtype, needs_grad):

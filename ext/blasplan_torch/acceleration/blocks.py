@@ -5,16 +5,24 @@ The compiler always gets the original `forward`, in which it fuses for itself.
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from . import fusions, patterns, probing, sharing
 from .bytecode import calls_on_one_input
 from .joining import join
-from .layers import SharingQuantized, TakenLinear, is_layer, is_left_bare
+from .layers import (
+    SharingQuantized,
+    TakenLinear,
+    activates_apart,
+    is_layer,
+    is_left_bare,
+    least_input,
+)
 from .mixing import Mixin, may_mix, mix, original_class
 from .patterns import Parts, Path
 from .recording import record
@@ -36,6 +44,7 @@ class Site(NamedTuple):
     fusion: Callable[..., Any]
     callees: list[Path]
     keywords: dict[str, Any]
+    takes_input: bool  # its layers are called on the block's first argument
 
 
 def resolve(module: nn.Module, path: Path) -> Any:
@@ -62,15 +71,19 @@ def _fused_graph(forward: Any, parts: Parts) -> tuple[fx.Graph | None, list[Site
         count = {fusions.gated: 3}.get(node.target, 2)  # type: ignore[arg-type]
         paths = [path for x in node.args[:count] if (path := patterns.path_of(x))]
         keywords = next((dict(x) for x in node.args if isinstance(x, dict)), {})
-        sites.append(Site(node.target, paths, keywords))  # type: ignore[arg-type]
+        x = node.args[2 if node.target is fusions.added else -1]
+        takes_input = x in node.graph.find_nodes(op="placeholder")[2:3]
+        sites.append(Site(node.target, paths, keywords, takes_input))  # type: ignore[arg-type]
     return graph, sites
 
 
 def _replaying(original: Any, graph: fx.Graph) -> Any:
     run, scope = type(fx.GraphModule({}, graph)).forward, original.__globals__
 
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if _is_traced():
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_traced() or (
+            args and type(args[0]) is Tensor and args[0].numel() < self._least_input
+        ):
             return original(self, *args, **kwargs)
         return run(None, scope, self, *args, **kwargs)
 
@@ -100,7 +113,24 @@ def _layers(module: nn.Module, groups: tuple[Names, ...]) -> Iterator[list[Any]]
             yield layers
 
 
+def _least_input(block: nn.Module, site: Site) -> float:
+    """The elements of the block's first argument under which a site changes nothing."""
+    layer, *others = [resolve(block, path) for path in site.callees]
+    if not site.takes_input:
+        return 0
+    if site.fusion is fusions.added:
+        return least_input(layer)
+    name = probing.proven(others[-1], site.keywords)
+    if name is None or not probing.is_one_kernel(others[-1]):
+        return 0
+    is_apart = site.fusion is fusions.activated and activates_apart(layer, name)
+    return math.inf if is_apart else least_input(layer)
+
+
 class Block(Mixin):
+    # Below this the original `forward` runs: even to find that a site does not gain would slow a
+    # model that waits for the host.
+    _least_input: float = 0
     _sites: ClassVar[list[Site]]
     _groups: ClassVar[tuple[Names, ...]]
 
@@ -114,22 +144,18 @@ class Block(Mixin):
             forward = functools.wraps(base.forward)(forward)
         return {"forward": forward, "_sites": sites, "_groups": plan.siblings}
 
-    def _join(self) -> None:
+    def _prepare(self) -> None:
+        self._least_input = min([_least_input(self, site) for site in self._sites], default=0)
         gates = [site.callees[:2] for site in self._sites if site.fusion is fusions.gated]
         groups = [[resolve(self, path) for path in paths] for paths in gates]
         for layers in (*groups, *_layers(self, self._groups)):
             if all(map(is_layer, layers)):
                 join(layers)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
-        self._join()
-        return self
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if all(vars(child) for child in self.children()):  # else a cycle of references leads here
-            self._join()
+            self._prepare()
 
 
 class Sequence(Mixin):
@@ -199,4 +225,3 @@ def fuse_within(module: nn.Module) -> None:
         for names in siblings:
             _introduce([module.get_submodule(name) for name in names], names)
         mix(module, Block, Plan(parts, siblings))
-        module._join()  # type: ignore[operator]

@@ -14,8 +14,9 @@ from ..takeover import attempt, is_unobserved, wants_layer
 from . import sharing
 from .mixing import Mixin, is_bare, is_parametrized
 
-_TILE, _HALVES = 64, (torch.bfloat16, torch.float16)
+_HALVES, _ALIGNED = (torch.bfloat16, torch.float16), 8  # elements, for cuBLAS's fast kernels
 _LEAST_WORK = 1 << 34  # multiply-adds, which take an H100 about as long as our checks take the host
+_SLOWER = 16  # wider types, than 16 bits on tensor cores
 _is_traced, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
 _is_autocast_enabled = torch._C._is_any_autocast_enabled
 
@@ -33,14 +34,19 @@ def is_commonplace(layer: Any, weight: Any) -> bool:
 
     Deciding that for each call would cost a model that waits for the host more than it could gain.
     """
-    is_whole = not (layer.in_features % _TILE or layer.out_features % _TILE)
-    return is_whole and (weight.dtype in _HALVES or _is_autocast_enabled())
+    inputs, outputs = layer._widths()
+    if inputs % _ALIGNED or outputs % _ALIGNED:
+        return False
+    return weight.dtype in _HALVES or _is_autocast_enabled()
+
+
+def _plain_weight(layer: Any) -> Any:
+    return layer._parameters.get("weight") if isinstance(layer, Taken) else None
 
 
 def is_left_bare(layer: Any) -> bool:
     """Whether a module is a layer of ours that torch runs, unless it has an epilogue."""
-    is_ours = isinstance(layer, TakenLinear) and not is_parametrized(layer)
-    return is_ours and is_commonplace(layer, weight_and_bias(layer)[0])
+    return (weight := _plain_weight(layer)) is not None and is_commonplace(layer, weight)
 
 
 def activates_apart(layer: Any, activation: str) -> bool:
@@ -48,33 +54,70 @@ def activates_apart(layer: Any, activation: str) -> bool:
     return activation in ("silu", "gelu_erf") and is_left_bare(layer)
 
 
+def least_input(layer: Any) -> int:
+    """The elements under which a layer is too brief to hide what taking it costs the host.
+
+    Unaligned rows of 16 bits slow torch so much that such a layer is always taken.
+    """
+    if (weight := _plain_weight(layer)) is None:
+        return 0
+    least: int = _LEAST_WORK // (layer._widths()[1] or 1)
+    if is_commonplace(layer, weight):
+        return least
+    return 0 if weight.dtype in _HALVES else least // _SLOWER
+
+
 def is_not_worth_fusing(layer: Any, x: Any) -> bool:
-    """Whether a commonplace layer trains, or is too brief to hide what fusing costs the host."""
-    weight = layer._parameters.get("weight") if isinstance(layer, TakenLinear) else None
-    if weight is None or type(x) is not Tensor or not is_commonplace(layer, weight):
+    """Whether a layer is that brief, or is commonplace and trains."""
+    if type(x) is not Tensor or not (least := least_input(layer)):
         return False
-    is_brief = x.numel() * layer.out_features < _LEAST_WORK
-    return is_brief or (weight.requires_grad and _is_grad_enabled())
+    is_trained = _is_grad_enabled() and layer._parameters["weight"].requires_grad
+    return x.numel() < least or (is_trained and is_left_bare(layer))
 
 
-class TakenLinear(Mixin):
+class Taken(Mixin):
+    """A layer with a plain weight. Most calls go back to torch, and must find that out quickly."""
+
+    _is_left, _least_input = False, 0
+
+    def _widths(self) -> tuple[Any, Any]:
+        return self.in_features, self.out_features
+
+    def _prepare(self) -> None:
+        self._is_left, self._least_input = is_left_bare(self), least_input(self)
+
+    def _declines(self, x: Any) -> bool:
+        """The compiler is shown no test of a length, for which it would compile again."""
+        if not _is_traced() and type(x) is Tensor and x.numel() < self._least_input:
+            return True
+        return is_parametrized(self) or is_left_bare(self)
+
+
+class TakenLinear(Taken):
+    weight: Tensor
+    bias: Tensor | None
     _siblings: sharing.Siblings | None = None
 
     def forward(self, input: Tensor) -> Tensor:
+        if self._is_left or self._declines(input):
+            own: dict[str, Any] = self._parameters
+            if "weight" in own and "bias" in own:  # by a shorter way than torch's own
+                return functional.linear(input, own["weight"], own["bias"])
+            return functional.linear(input, self.weight, self.bias)
         weight, bias = weight_and_bias(self)
-        if not (is_commonplace(self, weight) or is_parametrized(self)):
-            y = sharing.result(self, input) if self._siblings and not _is_traced() else None
-            if y is None and wants_layer(input, weight, True, {"bias": bias}):
-                y = attempt(input, Oriented("T", weight), {"bias": bias})
-            if y is not None:
-                return y
-        return functional.linear(input, weight, bias)
+        y = sharing.result(self, input) if self._siblings and not _is_traced() else None
+        if y is None and wants_layer(input, weight, True, {"bias": bias}):
+            y = attempt(input, Oriented("T", weight), {"bias": bias})
+        return functional.linear(input, weight, bias) if y is None else y
 
 
-class TakenConv1D(Mixin):
+class TakenConv1D(Taken):
+    def _widths(self) -> tuple[Any, Any]:
+        return self.nx, self.nf
+
     def forward(self, x: Tensor) -> Tensor:
         y = None
-        if not is_parametrized(self):
+        if not (self._is_left or self._declines(x)):
             weight, bias = weight_and_bias(self)
             if wants_layer(x, weight, False, epilogue := {"bias": bias}):
                 y = attempt(x, weight, epilogue)

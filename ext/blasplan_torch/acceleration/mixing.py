@@ -6,7 +6,7 @@ as they are.
 
 import functools
 from collections.abc import Hashable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self, cast
 
 from torch import nn
 
@@ -18,6 +18,14 @@ class Mixin(nn.Module):
     def _members(cls, base: type[nn.Module], plan: Any) -> dict[str, Any]:
         """Further attributes for the subclass of `base`."""
         return {}
+
+    def _prepare(self) -> None:
+        """Work out ahead what each call would find. What goes stale may cost only speed."""
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self._prepare()
+        return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """No module exports the subclass, so a copy or a pickle says how to make it."""
@@ -46,6 +54,7 @@ def mix(module: nn.Module, mixin: type[Mixin], plan: Hashable = None) -> None:
     """Put `mixin` before the module's class, in place of any earlier one."""
     classes: tuple[Any, Any] = mixin, original_class(module)
     module.__class__ = _subclass(*classes, plan)
+    cast(Mixin, module)._prepare()
 
 
 def is_parametrized(module: nn.Module) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from ..activations import ACTIVATIONS, FUNCTIONS
 from .bytecode import global_names, is_straight
@@ -103,6 +104,24 @@ def examine(module: nn.Module) -> bool:
         return False
     vars(module)[_VERDICT] = names.pop(), settings
     return True
+
+
+class _Tally(TorchFunctionMode):
+    calls = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls += 1
+        return func(*args, **kwargs or {})
+
+
+def is_one_kernel(activation: Any) -> bool:
+    """Whether a proven activation is one of torch's functions, and not spelt out in several."""
+    if not isinstance(activation, nn.Module):
+        return True
+    x, tally = _probe(), _Tally()
+    with tally:
+        activation.forward(x)
+    return tally.calls == 1
 
 
 def proven(activation: Any, keywords: dict[str, Any] | None = None) -> str | None:

@@ -16,7 +16,7 @@ from ..subclasses import BARE
 from . import experts, fusions, joining, probing
 from .accelerating import mixin_for
 from .blocks import Block, Sequence, Site, resolve
-from .layers import TakenConv1D, TakenLinear, activates_apart, is_layer, is_left_bare, is_open
+from .layers import Taken, activates_apart, is_layer, is_left_bare, is_open, least_input
 from .mixing import is_parametrized
 from .quantizing import WHY_PLAIN
 
@@ -102,11 +102,12 @@ def _of_layer(layer: Any, note: Note) -> tuple[str, str, str]:
         weight.shape[:: 1 if is_conv1d(layer) else -1] if not nn.parameter.is_lazy(weight) else ()
     )
     shape, (fusion, why) = " to ".join(map(str, sides)), note
+    few = "torch's for few rows" * bool(least_input(layer))
     if isinstance(layer, Holder):
         way, whys = f"blasplan in {layer._scheme}", ["less memory to read", why]
     elif isinstance(layer, Linear):
         way, whys = "blasplan", ["it is a blasplan_torch.Linear"]
-    elif not isinstance(layer, TakenLinear | TakenConv1D):
+    elif not isinstance(layer, Taken):
         return shape, "torch", "not accelerated" if mixin_for(layer) else "it has its own forward"
     elif type(weight) not in BARE:
         return shape, "torch", f"its weight is a {type(weight).__name__}"
@@ -116,11 +117,11 @@ def _of_layer(layer: Any, note: Note) -> tuple[str, str, str]:
     elif weight.itemsize == 2 and any(n * 2 % _ALIGNMENT for n in sides):
         way, whys = "blasplan", ["torch is slow on unaligned rows", why]
     elif fusion:
-        way, whys = "blasplan", [why, "torch's for few rows" * is_left_bare(layer)]
+        way, whys = "blasplan", [why, few]
     elif is_left_bare(layer):
         way, whys = "torch", ["its kernel is the best for these widths", why]
     else:
-        way, whys = "blasplan", ["planned for its shape, in inference", why]
+        way, whys = "blasplan", ["planned for its shape, in inference", why, few]
     return shape, ", ".join(filter(None, [way, fusion])), "; ".join(filter(None, whys))
 
 
