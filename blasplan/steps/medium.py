@@ -29,6 +29,7 @@ _TEAMS = 4  # in a block, if each is one warp
 _RATES = {"halves": 0.52e6, "doubles": 0.25e6, "singles": 0.12e6}
 # Likewise the bytes that it loads in aligned rows and in others, and the results that it stores.
 _LOADS, _STORES = (135e3, 73e3), (31e3, 16e3)
+_FLAT = 0.08  # microseconds of a multiprocessor that a flat tile takes, however small it is
 _FIRST_STAGE, _NEXT_STAGE = 1.0, 0.4  # microseconds for which a team waits
 
 
@@ -190,7 +191,7 @@ class Medium(NamedTuple):
         work = math.prod(tile.held(wide)) * terms * (4 if wide.kind == "complex" else 1)
         loading = ceil_div(k, tile.depth) * sum([x.nbytes / _LOADS[x.skewed] for x in self.panels])
         storing = tile.m * tile.n / _STORES[not self.has_aligned_rows]
-        return work / rate * tile.imbalance + loading + storing
+        return max(work / rate * tile.imbalance + loading + storing, _FLAT * self.is_flat)
 
     def time(self, machine: Machine) -> float:
         *batch, m, n, k = self.shape
