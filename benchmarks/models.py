@@ -71,7 +71,7 @@ TEXT = (
 )
 IMAGES = Phase("forward", 1, 197), Phase("forward", 32, 197), Phase("training", 32, 197, True)
 _COMPILED_LAYERS = 2
-_SECONDS = 0.8  # for the timings of one row
+_SECONDS = 1.6  # for the timings of one row
 _WARM_UP = 20  # calls, after which those that recur are replayed
 
 
