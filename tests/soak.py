@@ -25,7 +25,12 @@ from .backends import backend
 from .crowd import crowd
 
 MIB, _PIECE = 1 << 20, 16
-_PINNING_TESTS = "every_tile", "parts or stacked", "every_multiply", "around_its_rows"
+_PINNING_TESTS = (
+    "every_tile",
+    "parts or stacked",
+    "every_multiply or every_variant",
+    "around_its_rows",
+)
 
 
 def _problems(library, seeds):
@@ -91,7 +96,7 @@ def tiles_under_sanitizer(start, step):
     """The ragged edges of every tile shape, with each way of loading."""
     lib = _unguarded()
     for number in range(start, len(packed_weights.EDGES), step):
-        packed_weights.check_edges(lib, number)
+        packed_weights.check_edges(lib, number, gated=number // step % 2 == 1)
 
 
 def groups_under_sanitizer(start, count):
@@ -106,9 +111,10 @@ def groups_under_sanitizer(start, count):
 
 
 def tests_under_sanitizer(words):
-    """The dense and the medium kernel's own tests, which pin variants that chance seldom does."""
+    """Some kernels' own tests, which pin variants that chance seldom does."""
     _unguarded()
-    files = [str(Path(__file__).parent / "planner" / f"test_{x}.py") for x in ("dense", "medium")]
+    folder = Path(__file__).parent / "planner"
+    files = [str(folder / f"test_{x}.py") for x in ("dense", "medium", "vector")]
     sys.exit(pytest.main([*files, "-q", "-n0", "-m", "gpu", "--require-gpu", "-k", words]))
 
 
