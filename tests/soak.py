@@ -91,7 +91,7 @@ def tiles_under_sanitizer(start, step):
     """The ragged edges of every tile shape, with each way of loading."""
     lib = _unguarded()
     for number in range(start, len(packed_weights.EDGES), step):
-        packed_weights.check_edges(lib, number)
+        packed_weights.check_edges(lib, number, gated=number // step % 2 == 1)
 
 
 def groups_under_sanitizer(start, count):

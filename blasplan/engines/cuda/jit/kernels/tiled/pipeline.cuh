@@ -8,7 +8,7 @@ constexpr bool HAS_PAIR_TABLE = PAIRED && CODING == LEVELLED;
 // Of the CREW warps that load one stage of weights.
 inline uint32 in_crew() { return (threadIdx.x - CONSUMERS) % (32 * CREW); }
 
-// Under a gate, a tile's rows of weights are some of the first half and then the same of the second.
+// Under a gate, a tile's rows of weights are some of the first half, then the same of the second.
 inline bool has_row(const Work &work, uint32 row) {
     return (GATED && row >= TILE_COLUMNS ? row - TILE_COLUMNS : row) < work.columns;
 }
