@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from blasplan.core.limits import ALIGNMENT
 from blasplan.operands.wrappers import Oriented
 
 from ..linear import QuantizedLinear
@@ -14,7 +15,8 @@ from ..takeover import attempt, is_unobserved, wants_layer
 from . import sharing
 from .mixing import Mixin, is_bare, is_parametrized
 
-_HALVES, _ALIGNED = (torch.bfloat16, torch.float16), 8  # elements, for cuBLAS's fast kernels
+_HALVES = torch.bfloat16, torch.float16
+_ALIGNED = ALIGNMENT // 2  # elements of those types
 _LEAST_WORK = 1 << 34  # multiply-adds, which take an H100 about as long as our checks take the host
 _SLOWER = 16  # wider types, than 16 bits on tensor cores
 _is_traced, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from blasplan.core.limits import ALIGNMENT
+
 from .. import takeover
 from ..checkpoints.models import is_conv1d
 from ..holding import Holder
@@ -21,7 +23,6 @@ from .mixing import is_parametrized
 from .quantizing import WHY_PLAIN
 
 _HEADER = "Module", "Count", "Shape", "Runs as", "Why"
-_ALIGNMENT = 16  # bytes, for cuBLAS's fast kernels
 _WATCHED = "not fused, as a hook, an adapter or a parametrization needs the separate calls"
 _FEWER = "fewer launches"
 Note = tuple[str, str]  # what a layer is fused with, and why or why not
@@ -114,7 +115,7 @@ def _of_layer(layer: Any, note: Note) -> tuple[str, str, str]:
     elif not takeover.is_served(weight):
         way, whys = "torch", ["it is not on a GPU"]
         fusion = fusion and f"then {fusion}"
-    elif weight.itemsize == 2 and any(n * 2 % _ALIGNMENT for n in sides):
+    elif weight.itemsize == 2 and any(n * 2 % ALIGNMENT for n in sides):
         way, whys = "blasplan", ["torch is slow on unaligned rows", why]
     elif fusion:
         way, whys = "blasplan", [why, few]
