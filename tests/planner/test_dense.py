@@ -75,7 +75,7 @@ def test_parts_of_k_stacked_matrices_and_copies(engine, name):
 )
 @pytest.mark.parametrize("count", [1, 5, 64, 75])
 def test_parts_of_groups_of_terms(engine, name, count):
-    """Groups of every length against the mean, which are taken out of their order."""
+    """Uneven groups, at times more than the 32 whose ends a warp reads at once."""
     new = Maker(engine)
     ends = sorted(new.rng.integers(700, size=count).tolist())
     x, y = (new.random((700, n), "bfloat16") for n in (72, 136))
