@@ -25,7 +25,8 @@ _PARTS = {
     "medium": [*_WARPS, "runs", "medium/panels", "medium/multiply", "medium/drain"],
     "ordered": ["epilogue", "groups"],
     "decode": ["format"],
-    "tiled": [*_TENSOR, "format", *(f"tiled/{name}" for name in _TILED)],
+    "vector": [*_WARPS, "format", "tensor/pairs"],
+    "tiled": [*_TENSOR, "format", "tensor/pairs", *(f"tiled/{name}" for name in _TILED)],
     "dense": [*_TENSOR, *(f"dense/{name}" for name in _DENSE)],
 }
 _TEGRA = (72, 87, 101)  # their binaries run on no other GPU

@@ -225,6 +225,18 @@ void finish(W (&y)[V], W (&up)[V], const Args &args, const Place &at, const Plac
     deliver(y, args, at, peak);
 }
 
+inline Place second_half(const Args &args, Place at) {
+    at.index[1] += args.columns, at.end += LANE * args.columns;
+    return at;
+}
+
+// Without a gate, `up` is not read.
+template <bool IS_GATED, class W>
+void finish_halves(W (&y)[V], W (&up)[V], const Args &args, const Place &at, Peak &peak) {
+    if constexpr (IS_GATED) finish(y, up, args, at, second_half(args, at), peak);
+    else finish(y, args, at, peak);
+}
+
 // For what lies in no group of a ragged product.
 template <class Op> void store_zeros(const Args &args, const Place &at) {
     Math zeros[V];

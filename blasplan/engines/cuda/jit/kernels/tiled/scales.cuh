@@ -58,8 +58,7 @@ template <class Op, int ENTRY_BYTES> struct Entries {
     }
 };
 
-// A code in the low bits of this number's mantissa counts in ones.
-constexpr float CARRIER = !PAIRED ? 32768 : same<Input, float16> ? 1024 : 128;
+constexpr float CARRIER = PAIRED ? PAIR_CARRIER : 32768; // float32 takes a code in its second byte
 // That of bfloat16 has no room for 8 bits, so there the highest is taken off as a second number.
 constexpr bool TOO_WIDE = PAIRED && same<Input, bfloat16> && CODE_BITS == 8;
 // What the decoder has for the value 0, before it takes a group's zero point off.
