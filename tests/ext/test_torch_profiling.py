@@ -33,8 +33,9 @@ def test_products_show_by_name_and_shape(torch_lib):
 
 @pytest.mark.parametrize("how", [lambda f: f, compiled], ids=["eager", "compiled"])
 def test_each_product_of_a_training_step_shows_once(torch_lib, how):
+    """torch's own TF32 switch is off, so none of the three is handed to torch."""
     x, w = tensors(torch_lib, "float32", (3, 4), (4, 5))
-    function = how(lambda x, w: bp.matmul(x, w, activation="gelu", batch_invariant=True))
+    function = how(lambda x, w: bp.matmul(x, w, activation="gelu", compute="tf32"))
     expected = torch.autograd.grad(function(x, w).sum(), (x, w))
     assert len(profiled(lambda: function(x, w).sum().backward())) == 3
     torch.testing.assert_close((x.grad, w.grad), expected, rtol=0, atol=0)
