@@ -210,6 +210,7 @@ cdef class Call(Signature):
         elif self.reader is None:
             self.reader, self.like = reader, x
         elif reader.library is not self.reader.library:
+            self._place(slot, x, reader)  # another device is the first mistake to name
             raise mixed(NAMES[slot], x, self.like)
         if reader.tracked is not None and not self.is_tracked:
             self.is_tracked = reader.tracked(x)

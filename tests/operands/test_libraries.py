@@ -34,6 +34,13 @@ def register(monkeypatch):
     return register
 
 
+def test_another_device_is_named_before_another_library(register):
+    x = np.ones((4, 4), "float32")
+    held = register(view=lambda _: bp.ArrayView(256, (4, 4), (4, 1), "float32", "cuda:0"))(x)
+    with pytest.raises(ValueError, match="b is on cpu, but a is on cuda:0"):
+        bp.matmul(held, x)
+
+
 def test_idle_memory_is_asked_of_every_library_that_can_give_it(register):
     asked = []
     register(release=asked.append)
