@@ -18,8 +18,11 @@ OFTEN = 30
 
 
 @pytest.fixture
-def replays(gpu, fresh_cache):
-    """Counts the replays since the test began."""
+def replays(gpu, fresh_cache, monkeypatch):
+    """Counts the replays since the test began. Threads of earlier tests would prevent captures."""
+    every = threading.enumerate
+    earlier = set(every()) - {threading.current_thread()}
+    monkeypatch.setattr(threading, "enumerate", lambda: [x for x in every() if x not in earlier])
     recorder = engine_for(0).recorder
     start = recorder.replays
     yield lambda: recorder.replays - start
