@@ -106,7 +106,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENTS)
     at.index[1] *= TILE_COLUMNS, at.gap = 1, at.end = args.columns;
     const Row rows[] = {{args, at, lane() / 4}, {args, at, lane() / 4 + 8}};
     const auto a = reinterpret_cast<const Input *>(args.data[A::slot]) + offset_of<A, 2>(args, at);
-    const uint32 start = warp() * ROUND_TERMS, own = lane() % 4 * RUN_TERMS;
+    const uint32 part = warp(); // a shuffle, in which every lane must take part
+    const uint32 start = part * ROUND_TERMS, own = lane() % 4 * RUN_TERMS;
     // The cache may be filled while the kernel ahead still runs: what that writes goes there too.
 #pragma unroll 1
     for (uint32 term = start + own; term < uint32(args.terms); term += BLOCK_TERMS)
@@ -126,14 +127,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENTS)
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
         sums[i] += __shfl_xor_sync(~0u, sums[i], 1), sums[i] += __shfl_xor_sync(~0u, sums[i], 2);
-        if (lane() % 4 == 0) parts[warp()][lane() / 4 + 8 * i] = sums[i];
+        if (lane() % 4 == 0) parts[part][lane() / 4 + 8 * i] = sums[i];
     }
     __syncthreads();
     if (threadIdx.x >= 32) return;
 
     float total = 0;
 #pragma unroll
-    for (int part = 0; part < WARPS; ++part) total += parts[part][lane() % 16];
+    for (int i = 0; i < WARPS; ++i) total += parts[i][lane() % 16];
     Math y[] = {flip<CODES>(total * VALUE_UNIT)}, up[] = {__shfl_down_sync(~0u, y[0], 8)};
     Peak peak;
     at.index[1] += lane();
