@@ -41,6 +41,22 @@ def compiled(function, backend="aot_eager", fullgraph=True, **options):
     return torch.compile(function, backend=backend, fullgraph=fullgraph, **options)
 
 
+def operators_in(function, *inputs, **options):
+    """blasplan's, in the forward and backward graphs."""
+    from torch._dynamo.backends.common import aot_autograd
+
+    found = []
+
+    def note(graph, _):
+        found.extend(str(x.target) for x in graph.graph.nodes if "blasplan" in str(x.target))
+        return torch._functorch.aot_autograd.make_boxed_func(graph)
+
+    out = compiled(function, aot_autograd(fw_compiler=note), **options)(*inputs)
+    if out.requires_grad:
+        out.sum().backward()
+    return found
+
+
 def tensors(lib, dtype, *shapes, requires_grad=True):
     rng = np.random.default_rng(len(shapes))
     made = [lib.array(random(rng, shape, dtype)) for shape in shapes]

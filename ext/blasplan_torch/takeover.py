@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
 import blasplan as bp
+from blasplan.operands.tracing import constant
 
 from .gains import expects_gain
 from .precision import compute_for
@@ -34,10 +35,16 @@ def is_served(x: Tensor) -> bool:
     return x.is_cuda or serves_host
 
 
+@constant
+def _is_exporting() -> bool:
+    """Not traced, as the compiler of torch 2.10 and 2.11 would take it for true without asking."""
+    return torch.compiler.is_exporting()
+
+
 def is_unobserved() -> bool:
     """Whether no mode, transform or tracer expects to see torch's own operations."""
     if _is_traced():
-        return not torch.compiler.is_exporting()
+        return not _is_exporting()
     if _has_function_modes():
         modes = torch.overrides._get_current_function_mode_stack()
         if not harmless_modes.issuperset(map(type, modes)):

@@ -9,7 +9,7 @@ import pytest
 
 import blasplan as bp
 
-from ..torch_helpers import compiled, torch
+from ..torch_helpers import compiled, operators_in, torch
 from .small_models import (
     MODELS,
     assert_close,
@@ -333,6 +333,13 @@ def test_compile_takes_the_whole_graph(device, name):
     model.loss_type = "ForCausalLM"  # or GPT-2 logs a warning, which cannot be compiled
     model.forward = compiled(model.forward)
     assert_close(outcome(model, inputs), outcome(stock, inputs))
+
+
+def test_compile_gets_the_products_and_export_does_not(taking):
+    """In torch 2.10 and 2.11, `is_exporting` is true in whatever the compiler traces."""
+    mlp, x = pair("llama")[1].model.layers[0].mlp.requires_grad_(False), torch.randn(3, 64)
+    assert operators_in(mlp, x) == ["blasplan.matmul.default"] * 3
+    assert "ops.blasplan" not in torch.export.export(mlp, (x,), strict=True).graph_module.code
 
 
 def test_compile_sees_only_torch_where_nothing_gains(torch_lib):

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from ..torch_helpers import compiled, torch
+from ..torch_helpers import compiled, operators_in, torch
 from .small_models import assert_close, blasplan_torch, products
 
 enabled, F = blasplan_torch.enabled, torch.nn.functional
@@ -126,6 +126,7 @@ def test_compile(device):
     inputs = random(BATCH, device)
     with enabled():
         y = compiled(lambda a, b: a @ b)(*inputs)
+        assert operators_in(lambda a, b: a @ b, *[x.detach() for x in inputs])
     assert_close(with_gradients(y, inputs), with_gradients(torch.bmm(*inputs), inputs), 1e-12)
 
 

@@ -1,13 +1,14 @@
 """The experts implementation "blasplan", beside transformers' loop over the experts."""
 
 import copy
+import sys
 
 import pytest
 
 import blasplan as bp
 
 from ..processes import python
-from ..torch_helpers import compiled, torch
+from ..torch_helpers import compiled, operators_in, torch
 from .small_models import (
     assert_close,
     batch,
@@ -98,6 +99,26 @@ def test_autocast_and_compile(device):
     assert calls
     experts.bfloat16()
     assert_close(run(compiled(experts), experts.down_proj), expected, 2**-5)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_compile_gets_both_products(device, name):
+    experts = experts_of(pair(name, device, torch.bfloat16)[1]).requires_grad_(False)
+    x, weights = (torch.randn(9, n).to(experts.down_proj) for n in (64, 2))
+    index = torch.rand(9, 4, device=device).topk(2).indices
+    assert operators_in(experts, x, index, weights) == ["blasplan.irregular_matmul.default"] * 2
+
+
+def test_the_former_implementation_compiles(monkeypatch):
+    """An import meanwhile is no reason to compile again."""
+    stock = build("qwen3 moe", dtype=torch.bfloat16)
+    stock.set_experts_implementation("batched_mm")
+    experts = compiled(experts_of(blasplan_torch.accelerate(copy.deepcopy(stock))))
+    expected = run(experts_of(looping(stock)), torch.empty(0, dtype=torch.float64))
+    assert_close(run(experts, experts.down_proj), expected, 2**-5)
+    monkeypatch.setitem(sys.modules, "newly_imported", copy)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        run(experts, experts.down_proj)
 
 
 @pytest.mark.parametrize("name", NAMES)

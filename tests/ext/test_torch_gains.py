@@ -8,7 +8,7 @@ import pytest
 import blasplan as bp
 from blasplan.steps.cost import Machine
 
-from ..torch_helpers import FUNCTIONS, assert_same_gradients, compiled, tensors, torch
+from ..torch_helpers import FUNCTIONS, assert_same_gradients, compiled, operators_in, tensors, torch
 from .small_models import blasplan_torch, products
 
 gains = pytest.importorskip("blasplan_torch.gains")
@@ -140,22 +140,6 @@ def test_the_host_gains_only_with_packed_weights():
     x = torch.ones(90000, 4, 32)
     assert not gains.expects_gain(x, x, trans_b=True)
     assert gains.expects_gain(x, bp.quantize(x[0], bp.schemes.Q8_0), trans_b=True)
-
-
-def operators_in(function, *inputs, **options):
-    """blasplan's, in the forward and backward graphs."""
-    from torch._dynamo.backends.common import aot_autograd
-
-    found = []
-
-    def note(graph, _):
-        found.extend(str(x.target) for x in graph.graph.nodes if "blasplan" in str(x.target))
-        return torch._functorch.aot_autograd.make_boxed_func(graph)
-
-    out = compiled(function, aot_autograd(fw_compiler=note), **options)(*inputs)
-    if out.requires_grad:
-        out.sum().backward()
-    return found
 
 
 @pytest.mark.parametrize("activation, dynamic", [("gelu", False), ("silu", True)])

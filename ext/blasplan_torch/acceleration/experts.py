@@ -94,7 +94,10 @@ def _as_before(experts: Any, *inputs: Tensor) -> Any:
     former = experts.__dict__.get(FORMER, "grouped_mm")
     if former == "eager":
         return type(experts).forward.__wrapped__(experts, *inputs)
-    return sys.modules[HOME].ALL_EXPERTS_FUNCTIONS[former](experts, *inputs)
+    # The compiler can follow an import, but not a look into sys.modules.
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    return ALL_EXPERTS_FUNCTIONS[former](experts, *inputs)
 
 
 class _Sum(torch.autograd.Function):
