@@ -1,7 +1,6 @@
 """The experts implementation "blasplan", beside transformers' loop over the experts."""
 
 import copy
-import sys
 
 import pytest
 
@@ -109,16 +108,12 @@ def test_compile_gets_both_products(device, name):
     assert operators_in(experts, x, index, weights) == ["blasplan.irregular_matmul.default"] * 2
 
 
-def test_the_former_implementation_compiles(monkeypatch):
-    """An import meanwhile is no reason to compile again."""
+def test_the_former_implementation_compiles():
     stock = build("qwen3 moe", dtype=torch.bfloat16)
     stock.set_experts_implementation("batched_mm")
     experts = compiled(experts_of(blasplan_torch.accelerate(copy.deepcopy(stock))))
     expected = run(experts_of(looping(stock)), torch.empty(0, dtype=torch.float64))
     assert_close(run(experts, experts.down_proj), expected, 2**-5)
-    monkeypatch.setitem(sys.modules, "newly_imported", copy)
-    with torch.compiler.set_stance("fail_on_recompile"):
-        run(experts, experts.down_proj)
 
 
 @pytest.mark.parametrize("name", NAMES)

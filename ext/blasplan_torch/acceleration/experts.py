@@ -94,7 +94,7 @@ def _as_before(experts: Any, *inputs: Tensor) -> Any:
     former = experts.__dict__.get(FORMER, "grouped_mm")
     if former == "eager":
         return type(experts).forward.__wrapped__(experts, *inputs)
-    # The compiler can follow an import, but not a look into sys.modules.
+    # Not from sys.modules, which the compiler of torch 2.11 fails on if it grows meanwhile.
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
     return ALL_EXPERTS_FUNCTIONS[former](experts, *inputs)
