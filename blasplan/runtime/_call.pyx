@@ -205,12 +205,12 @@ cdef class Call(Signature):
     cdef int _array(self, int slot, x, Reader reader) except -1:
         if reader.library is None:
             return self._foreign(slot, x)
+        self._place(slot, x, reader)  # first, as another device is named before another library
         if reader.is_spec:
             self.has_spec = True
         elif self.reader is None:
             self.reader, self.like = reader, x
         elif reader.library is not self.reader.library:
-            self._place(slot, x, reader)  # another device is the first mistake to name
             raise mixed(NAMES[slot], x, self.like)
         if reader.tracked is not None and not self.is_tracked:
             self.is_tracked = reader.tracked(x)
@@ -218,7 +218,7 @@ cdef class Call(Signature):
             self.aux = x
         elif reader.written is not None and WRITTEN_SLOTS >> slot & 1:
             self.outputs = (x,) if self.outputs is None else self.outputs + (x,)
-        return self._place(slot, x, reader)
+        return 0
 
     cdef int _foreign(self, int slot, x) except -1:
         """Such an array goes with those of any one library."""
