@@ -25,7 +25,12 @@ from .backends import backend
 from .crowd import crowd
 
 MIB, _PIECE = 1 << 20, 16
-_PINNING_TESTS = "every_tile", "parts or stacked", "every_multiply", "around_its_rows"
+_PINNING_TESTS = (
+    "every_tile",
+    "parts or stacked",
+    "every_multiply or every_variant",
+    "around_its_rows",
+)
 
 
 def _problems(library, seeds):
@@ -106,9 +111,10 @@ def groups_under_sanitizer(start, count):
 
 
 def tests_under_sanitizer(words):
-    """The dense and the medium kernel's own tests, which pin variants that chance seldom does."""
+    """Some kernels' own tests, which pin variants that chance seldom does."""
     _unguarded()
-    files = [str(Path(__file__).parent / "planner" / f"test_{x}.py") for x in ("dense", "medium")]
+    folder = Path(__file__).parent / "planner"
+    files = [str(folder / f"test_{x}.py") for x in ("dense", "medium", "vector")]
     sys.exit(pytest.main([*files, "-q", "-n0", "-m", "gpu", "--require-gpu", "-k", words]))
 
 

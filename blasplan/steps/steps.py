@@ -22,6 +22,7 @@ from .medium import Medium
 from .ordered import Ordered
 from .rows import AddRows, Invert, Weigh
 from .tiled import Tiled
+from .vector import Vector
 
 _PER_TERM = 0.1  # microseconds that a thread of the small kernel waits for memory
 _MUCH, _MANY = 64 << 20, 1 << 14  # bytes, and matrices
@@ -189,6 +190,7 @@ Step = (
     | Quantize
     | Decode
     | Tiled
+    | Vector
     | Dense
     | Ordered
     | Boxes

@@ -212,10 +212,28 @@ def test_packed_weights_are_bound_to_a_new_length_too(calls, monkeypatch):
         del calls[:], described[:], KEPT.maps[:]
         bp.matmul(x, w, out=out)
         found, calls[:], bound = calls[:], [], bound + (not described)
-        assert (4096, m, 1, 1) in [extents for _, extents, *_ in KEPT.maps]
+        is_mapped = (4096, m, 1, 1) in [extents for _, extents, *_ in KEPT.maps]
+        assert is_mapped == (m > 1)  # the vector kernel has no tensor map
         bp.plan_matmul(x, w, out=out)(x, w, out=out)
         assert found == calls != []
     assert bound > 200 and len(engines.started[DEVICE]._kernels._functions) <= 8
+
+
+def test_one_row_is_bound_to_more_weights(calls, monkeypatch):
+    described, x = [], remote(3, (1, 4096), "bfloat16")
+    monkeypatch.setattr(cache, "describe", lambda x, f=cache.describe: described.append(1) or f(x))
+    bound = 0
+    for n in range(1001, 1200, 2):
+        parts = remote(1, (n, 2048), "uint8"), remote(2, (n, 128), "float16")
+        w = bp.transpose(bp.Quantized(*parts, bp.schemes.Q4_0, dtype="bfloat16"))
+        out = remote(4, (1, n), "bfloat16")
+        del calls[:], described[:]
+        bp.matmul(x, w, out=out)
+        found, calls[:], bound = calls[:], [], bound + (not described)
+        plan = bp.plan_matmul(x, w, out=out)
+        plan(x, w, out=out)
+        assert found == calls != [] and plan.steps[-1].kind == "vector"
+    assert bound > 80
 
 
 def test_an_algorithm_with_workspace_is_checked_at_every_length(calls):

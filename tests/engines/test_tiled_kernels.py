@@ -6,6 +6,7 @@ import pytest
 
 import blasplan as bp
 from blasplan.engines.cuda.jit.geometry import geometry
+from blasplan.planner.strategies.tiled import VECTORS
 from blasplan.steps.tiles import TILES
 
 from ..backends import NumPy
@@ -78,3 +79,15 @@ def test_a_growing_length_meets_few_kernels(dtype):
             bp.plan_matmul(bp.Spec((m, 4096), dtype), w, strategy="tiled") for m in range(1, 600)
         ]
     assert len({geometry(plan._compiled.schedule.steps[-1]).source for plan in plans}) <= 10
+
+
+@pytest.mark.parametrize("variant", VECTORS)
+@pytest.mark.parametrize("capability", GENERATIONS, ids=str)
+def test_the_vector_kernel_compiles_without_spills(capability, variant):
+    lib = NumPy()
+    for name, dtype, gated in ("Q4_0", "bfloat16", True), ("uint4", "float16", False):
+        w = bp.transpose(Weights(lib, name, (256, 1536), dtype).array)
+        x, bias = (lib.poisoned(shape, dtype) for shape in ((1, 1536), (256,)))
+        with planning_for(capability):
+            plan = plan_of(x, w, variant, bias=bias, activation="silu", gated=gated)
+        assert faults_of(geometry(plan._compiled.schedule.steps[-1]).source, capability) == []

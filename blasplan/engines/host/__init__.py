@@ -26,6 +26,7 @@ from ...steps.rows import AddRows, Invert, Weigh
 from ...steps.schedule import Schedule
 from ...steps.steps import Loop, Pass, Quantize, Small, Step, Table
 from ...steps.tiled import Tiled
+from ...steps.vector import Vector
 from .. import rules
 from ..interface import Bench, Bytes, Make
 from . import boxes, decoding, gemm, indices, kernels, ordered, rows
@@ -52,6 +53,7 @@ _RUNNERS: dict[type, Callable[[Any, Memory], None]] = {
     Quantize: kernels.run_quantize,
     Decode: decoding.run_decode,
     Tiled: decoding.run_tiled,
+    Vector: decoding.run_vector,
     Dense: ordered.run_ordered,
     Ordered: ordered.run_ordered,
     Boxes: boxes.run_boxes,

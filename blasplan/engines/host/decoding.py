@@ -11,6 +11,7 @@ from ...core.views import Shape, View, Views, with_entry
 from ...operands.formats import BIASES, LEVELS, Field, Format, Record
 from ...steps.decoding import PACKED_ROLES, Decode, block_of, segment_of
 from ...steps.tiled import Tiled
+from ...steps.vector import Vector
 from .epilogue import finish, second_half
 from .indices import by_groups
 from .memory import Array, Memory
@@ -138,7 +139,7 @@ def run_decode(step: Decode, memory: Memory) -> None:
         memory.store(piece.view(out), piece.shape, y)
 
 
-def _multiply(step: Tiled, memory: Memory, shape: Shape, whole: Views) -> None:
+def _multiply(step: Tiled | Vector, memory: Memory, shape: Shape, whole: Views) -> None:
     *batch, m, n, k = shape
     axes = [*range(len(batch)), -2, -1]
     weights = {role: x.pick(axes) for role, x in whole.items() if role in PACKED_ROLES}
@@ -170,3 +171,7 @@ def _multiply(step: Tiled, memory: Memory, shape: Shape, whole: Views) -> None:
 def run_tiled(step: Tiled, memory: Memory) -> None:
     multiply = functools.partial(_multiply, step, memory)
     by_groups(step.shape, step.views, step.ragged, step.formula, memory, multiply)
+
+
+def run_vector(step: Vector, memory: Memory) -> None:
+    _multiply(step, memory, step.shape, step.views)

@@ -11,16 +11,16 @@ from functools import partial
 from ...core.dtypes import BF16, BIT, F16, F32, I8, DType
 from ...core.errors import Refusal, UnsupportedError
 from ...core.limits import ALIGNMENT
-from ...core.views import K, M, N, round_up, with_entry
+from ...core.views import K, M, N, Views, round_up, with_entry
 from ...operands.formats import Format
-from ...steps import decoding, passes
+from ...steps import decoding, passes, vector
 from ...steps.cost import Machine
 from ...steps.groups import as_batch
 from ...steps.steps import time_of
 from ...steps.tiled import Tiled, busy_time, is_mappable, tail_of
 from ...steps.tiles import LEAST_GROUP, TILES, Tile, decoder_for, fitted
 from ..product import Product
-from ..proposal import Context, Proposal, Strategy
+from ..proposal import Context, Proposal, Solve, Strategy
 from ..rewriting import Rewrite, rewriting
 from ..staging import copy_of, is_aligned
 from .fold import folded
@@ -28,6 +28,7 @@ from .fold import folded
 _FEW_ROWS = 64  # up to which the weights are never written out, whatever the estimates say
 _LEAST_PART = 512  # terms
 _OFFERS = 3  # of each multiply, for tuning
+VECTORS = {f"vector {team.warps}x{team.rounds}": team for team in vector.TEAMS}
 # The types to which these modes allow float32 to be rounded.
 _NARROWED = {"fast_bf16": BF16, "fast_f16": F16}
 
@@ -73,9 +74,12 @@ def _staged(p: Product, inputs: DType) -> Rewrite:
     return Rewrite([passes.copy(p.shape, a, copy)], [p.over(p.shape, p.views | {"a": copy})])
 
 
+def _views(p: Product) -> Views:
+    return p.without(*decoding.parts_of("b")).views | decoding.packed(_format(p), p.views, "b")
+
+
 def _step(p: Product, tile: Tile, parts: int, machine: Machine) -> Tiled:
-    format = _format(p)
-    views = p.without(*decoding.parts_of("b")).views | decoding.packed(format, p.views, "b")
+    format, views = _format(p), _views(p)
     if views["a"].dtype is F32 and "global" in views:  # which spares each weight a rounding
         views["b_global"] = views.pop("global")
     decoder = decoder_for(format, views)
@@ -131,27 +135,46 @@ def _ranked(p: Product, variants: dict[str, tuple[Tile, int]], machine: Machine)
     return sorted(times, key=times.__getitem__)
 
 
+def _as_vector(p: Product, team: vector.Team, machine: Machine) -> Proposal:
+    format, views = _format(p), _views(p)
+    if p.ragged or not vector.suits(p.shape, views, format):
+        raise UnsupportedError(Refusal.SCHEME, "it needs one row, and few 4-bit integers")
+    step = vector.Vector(p.shape, views, p.formula, format, team)
+    return Proposal(time_of([step], machine), lambda builder: builder.add(step))
+
+
+def _ways(p: Product, inputs: DType, context: Context) -> Iterator[tuple[str, str, Solve]]:
+    """The name, the kind and the solver of each variant to try. Each kind's best come first."""
+    machine, wanted = context.machine, context.variant
+    if p.shape[M] == 1:
+        names = [name for name in VECTORS if wanted in (None, name)]
+        if wanted is None:
+            names.sort(key=lambda name: VECTORS[name].busy_time(p.shape, machine))
+        for name in names:
+            yield name, "vector", partial(_as_vector, team=VECTORS[name], machine=machine)
+    variants = _variants(machine.is_hopper, inputs is F32)
+    for name in _ranked(p, variants, machine) if wanted is None else variants.keys() & {wanted}:
+        tile, parts = variants[name]
+        yield name, tile.multiply, partial(_solve, tile=tile, parts=parts, machine=machine)
+
+
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
     machine, p = context.machine, _weights_second(p)
     if machine.capability < (8, 0):
         raise UnsupportedError(Refusal.DEVICE, "it needs compute capability 8.0")
     inputs = _NARROWED.get(p.compute, p.inputs[0])
-    variants = _variants(machine.is_hopper, inputs is F32)
-    names = _ranked(p, variants, machine) if context.variant is None else [context.variant]
     is_decisive = machine.is_estimating and as_batch(p.shape, p.ragged)[M] <= _FEW_ROWS
     offered: Counter[str] = Counter()
     refusal = None
-    for name in filter(variants.__contains__, names):
-        tile, parts = variants[name]
-        if offered[tile.multiply] == (_OFFERS if context.pinned else 1):
+    for name, kind, solve in _ways(p, inputs, context):
+        if offered[kind] == (_OFFERS if context.pinned else 1):
             continue
-        solve = partial(_solve, tile=tile, parts=parts, machine=machine)
         try:
             cost, build, *_ = rewriting(p, partial(_staged, inputs=inputs), solve, machine)
         except UnsupportedError as error:
             refusal = error
             continue
-        offered[tile.multiply] += 1
+        offered[kind] += 1
         why = "the weights are decoded in registers, and never written out"
         yield Proposal(cost, build, why, name, is_decisive)
     if refusal and not offered:

@@ -25,6 +25,7 @@ _PARTS = {
     "medium": [*_WARPS, "runs", "medium/panels", "medium/multiply", "medium/drain"],
     "ordered": ["epilogue", "groups"],
     "decode": ["format"],
+    "vector": [*_WARPS, "format", "tensor/pairs"],
     "tiled": [*_TENSOR, "format", "tensor/pairs", *(f"tiled/{name}" for name in _TILED)],
     "dense": [*_TENSOR, *(f"dense/{name}" for name in _DENSE)],
 }

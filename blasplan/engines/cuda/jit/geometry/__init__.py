@@ -16,6 +16,7 @@ from .....steps.ordered import Ordered
 from .....steps.rows import AddRows, Invert, Weigh
 from .....steps.steps import Pass, Quantize, Small, Step, Table
 from .....steps.tiled import Tiled
+from .....steps.vector import Vector
 from ..source import Launch
 from .boxes import for_boxes
 from .decode import for_decode
@@ -29,6 +30,7 @@ from .rows import for_add_rows, for_invert, for_weigh
 from .small import for_small
 from .table import for_table
 from .tiled import for_tiled
+from .vector import for_vector
 
 GEOMETRIES: dict[type, Callable[[Any], Launch]] = {
     Pass: for_pass,
@@ -37,6 +39,7 @@ GEOMETRIES: dict[type, Callable[[Any], Launch]] = {
     Quantize: for_quantize,
     Decode: for_decode,
     Tiled: for_tiled,
+    Vector: for_vector,
     Dense: for_dense,
     Ordered: for_ordered,
     Boxes: for_boxes,
