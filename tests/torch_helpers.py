@@ -41,17 +41,25 @@ def compiled(function, backend="aot_eager", fullgraph=True, **options):
     return torch.compile(function, backend=backend, fullgraph=fullgraph, **options)
 
 
-def operators_in(function, *inputs, **options):
-    """blasplan's, in the forward and backward graphs."""
+def noting(found, as_inductor=False):
+    """A backend that lists blasplan's operators. It may rewrite them first, as Inductor does."""
     from torch._dynamo.backends.common import aot_autograd
+    from torch._inductor.decomposition import select_decomp_table
 
-    found = []
+    def table():
+        return {op: x for op, x in select_decomp_table().items() if "blasplan" in str(op)}
 
     def note(graph, _):
         found.extend(str(x.target) for x in graph.graph.nodes if "blasplan" in str(x.target))
         return torch._functorch.aot_autograd.make_boxed_func(graph)
 
-    out = compiled(function, aot_autograd(fw_compiler=note), **options)(*inputs)
+    return aot_autograd(fw_compiler=note, decompositions=table if as_inductor else None)
+
+
+def operators_in(function, *inputs, **options):
+    """blasplan's, in the forward and backward graphs."""
+    found = []
+    out = compiled(function, noting(found), **options)(*inputs)
     if out.requires_grad:
         out.sum().backward()
     return found

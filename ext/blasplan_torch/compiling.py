@@ -10,7 +10,7 @@ from torch import Tensor
 import blasplan as bp
 from blasplan.problem.roles import INDICES, PARTS
 
-from . import irregular_ops, native, operators, packed, transforms
+from . import inductor, irregular_ops, native, operators, packed, transforms
 from .arguments import (
     ADDENDS,
     FLAGS,
@@ -33,6 +33,7 @@ from .subclasses import is_ordinary
 _NUMBERS = (*SCALARS, *OPTIONS, "out_scale")
 
 torch.compiler.allow_in_graph(transforms.through)
+inductor.register()
 
 
 class _Unwrappers:

@@ -52,7 +52,7 @@ def kept_of(a: Operand, b: Operand, given: dict[str, Any]) -> tuple[dict[str, An
     kept: dict[str, Any] = {"a": form_of(a), "b": form_of(b)}
     for name, x in ("a", a), ("b", b):
         if isinstance(x, PackedOperand):
-            given = given | {f"{name}.{part}": y for part, y in zip(FIELDS, x.fields, strict=True)}
+            given = given | x.named_fields(name)
     tensors = []
     for name, value in given.items():
         if value is None:

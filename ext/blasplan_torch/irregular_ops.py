@@ -57,14 +57,23 @@ def irregular_matmul(*inputs: Any) -> tuple[Tensor, Tensor]:
     return bypass(bp.matmul, a, b, aux=aux, **given), a.new_empty(0) if aux is None else aux
 
 
+def result_shapes(a: Operand, b: Operand, given: dict[str, Any], keep_aux: bool) -> tuple[Any, Any]:
+    """Those of the result, and of aux or else None."""
+    shape, is_gated = products.product_shape(a.shape, b.shape, given), given["gated"]
+    has_aux = keep_aux and products.needs_aux(given["activation"], is_gated)
+    return gated_shape(shape, tuple(b.shape)) if is_gated else shape, shape if has_aux else None
+
+
+def new_results(like: Operand, dtype: torch.dtype, shape: Any, aux: Any) -> list[Tensor]:
+    out = like.new_empty(shape, dtype=dtype)
+    return [out] if aux is None else [out, like.new_empty(aux, dtype=products.aux_dtype(dtype))]
+
+
 @irregular_matmul.register_fake
 def _(*inputs: Any) -> tuple[Tensor, Tensor]:
     a, b, given, keep_aux = call_of(inputs)
-    shape, dtype = products.product_shape(a.shape, b.shape, given), given["out_dtype"]
-    out = a.new_empty(gated_shape(shape, tuple(b.shape)) if given["gated"] else shape, dtype=dtype)
-    if keep_aux and products.needs_aux(given["activation"], given["gated"]):
-        return out, a.new_empty(shape, dtype=products.aux_dtype(dtype))
-    return out, a.new_empty(0)
+    out, *kept = new_results(a, given["out_dtype"], *result_shapes(a, b, given, keep_aux))
+    return out, kept[0] if kept else a.new_empty(0)
 
 
 def inputs_of(a: Operand, b: Operand, given: dict[str, Any], keep_aux: bool) -> tuple[Any, ...]:

@@ -20,6 +20,7 @@ from . import gradients, irregular_ops, native, ops, packed_ops, products, rows
 from .arguments import is_irregular
 from .packed import Operand
 
+PRODUCTS = ops.matmul, packed_ops.quantized_matmul, irregular_ops.irregular_matmul
 gather_rows, add_rows = rows.gather_rows, rows.add_rows
 
 
@@ -77,7 +78,7 @@ def count(like: Tensor, operations: int) -> None:
 
 count.register_fake(lambda like, operations: None)
 
-for _operator in ops.matmul, packed_ops.quantized_matmul, irregular_ops.irregular_matmul:
+for _operator in PRODUCTS:
     _operator.register_autograd(
         functools.partial(backward, sys.modules[__name__]), setup_context=save
     )

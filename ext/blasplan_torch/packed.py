@@ -46,6 +46,9 @@ class PackedOperand:
     def fields(self) -> tuple[Any, ...]:
         return (*self.arrays, self.scheme, self.dtype, self.is_transposed)
 
+    def named_fields(self, name: str) -> dict[str, Any]:
+        return {f"{name}.{part}": x for part, x in zip(FIELDS, self.fields, strict=True)}
+
     @property
     def device(self) -> torch.device:
         return self.arrays[0].device

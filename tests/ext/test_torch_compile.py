@@ -8,9 +8,20 @@ import pytest
 
 import blasplan as bp
 
+from ..backends import backend
 from ..processes import python
 from ..reference import assert_product
-from ..torch_helpers import FUNCTIONS, Flipped, assert_same_gradients, compiled, tensors, torch
+from ..torch_helpers import (
+    FUNCTIONS,
+    Flipped,
+    assert_same_gradients,
+    compiled,
+    noting,
+    tensors,
+    torch,
+)
+
+CPU = backend("torch-cpu")
 
 
 def experts(x, up, up_bias, down, down_bias):
@@ -30,6 +41,24 @@ def expert_inputs(lib, tokens):
 def test_forward_and_backward(torch_lib, backend, monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # it would keep an old backward
     assert_same_gradients(compiled(experts, backend), torch_experts, expert_inputs(torch_lib, 3))
+
+
+@pytest.mark.parametrize(
+    "alpha, dynamic, operator",
+    [
+        (0.1, False, "launch"),
+        (-3, False, "launch"),
+        (-3, True, "matmul"),  # now a symbol
+        (2j, False, "matmul"),
+        (np.float64(3), False, "matmul"),
+    ],
+)
+def test_inductor_keeps_the_long_operator_only_for_unusual_scalars(alpha, operator, dynamic):
+    found, inputs = [], tensors(CPU, "complex128", (2, 3, 4), (4, 5))
+    rewriting = noting(found, as_inductor=True)
+    function = compiled(lambda a, b: bp.matmul(a, b, alpha=alpha), rewriting, dynamic=dynamic)
+    assert_same_gradients(function, lambda a, b: a @ b * alpha, inputs)
+    assert found == [f"blasplan.{operator}.default"] * 3
 
 
 def test_dynamic_shapes(torch_lib):

@@ -9,7 +9,15 @@ import blasplan as bp
 
 from .. import reference as ref
 from ..backends import backend
-from ..torch_helpers import FUNCTIONS, assert_same_gradients, compiled, refusal, tensors, torch
+from ..torch_helpers import (
+    FUNCTIONS,
+    assert_same_gradients,
+    compiled,
+    noting,
+    refusal,
+    tensors,
+    torch,
+)
 
 blasplan_torch = pytest.importorskip("blasplan_torch")
 gradcheck, gradgradcheck = torch.autograd.gradcheck, torch.autograd.gradgradcheck
@@ -124,6 +132,13 @@ def test_on_each_device(torch_lib, case):
 def test_compiled(cpu, case):
     function, reference, inputs = functions(cpu, case)
     assert_same_gradients(compiled(function), reference, inputs)
+
+
+@pytest.mark.parametrize("case", [*REAL_CASES][:6])
+def test_inductor_launches_each_product_by_the_short_operator(torch_lib, case):
+    found, (function, reference, inputs) = [], functions(torch_lib, case)
+    assert_same_gradients(compiled(function, noting(found, as_inductor=True)), reference, inputs)
+    assert "blasplan.launch.default" in found and not any("matmul" in name for name in found)
 
 
 def test_gradcheck_with_inductor(cpu, monkeypatch, tmp_path):
