@@ -16,24 +16,23 @@ ROWS = 16  # of weights, for each block
 _STORE = STORES["runs", 4]
 _ROUND = 4 * _STORE.unit  # the terms that a warp multiplies at a time
 _WAIT = 0.4  # microseconds, each time that a block's warps wait for their loads
-_MOST_WEIGHTS = 40_000_000  # beyond which the tiled kernel's ring keeps memory the busier
+_MOST_WEIGHTS = 20_000_000  # beyond which the tiled kernel's ring keeps memory the busier
 
 
 class Team(NamedTuple):
     """A block's warps, which take turns along K."""
 
     warps: int
-    rounds: int  # that each loads at a time
     residents: int  # the blocks on one multiprocessor
 
     def busy_time(self, shape: Shape, machine: Machine) -> float:
         *batch, _, n, k = shape
         blocks = math.prod(batch) * ceil_div(n, ROWS)
         waves = ceil_div(blocks, self.residents * machine.multiprocessors)
-        return _WAIT * waves * ceil_div(k, self.warps * self.rounds * _ROUND)
+        return _WAIT * waves * ceil_div(k, self.warps * _ROUND)
 
 
-TEAMS = Team(4, 1, 8), Team(8, 1, 4), Team(16, 1, 2), Team(32, 1, 1), Team(8, 2, 3), Team(16, 2, 1)
+TEAMS = Team(4, 8), Team(8, 4), Team(16, 2), Team(32, 1)
 
 
 def suits(shape: Shape, views: Views, format: Format) -> bool:

@@ -28,7 +28,7 @@ from .fold import folded
 _FEW_ROWS = 64  # up to which the weights are never written out, whatever the estimates say
 _LEAST_PART = 512  # terms
 _OFFERS = 3  # of each multiply, for tuning
-VECTORS = {f"vector {team.warps}x{team.rounds}": team for team in vector.TEAMS}
+VECTORS = {f"vector {team.warps}": team for team in vector.TEAMS}
 # The types to which these modes allow float32 to be rounded.
 _NARROWED = {"fast_bf16": BF16, "fast_f16": F16}
 

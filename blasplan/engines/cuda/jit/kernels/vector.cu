@@ -116,13 +116,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENTS)
 
     float sums[2] = {};
 #pragma unroll 1
-    for (uint32 term = start; term < uint32(args.terms); term += ROUNDS * BLOCK_TERMS) {
-        Round rounds[ROUNDS];
-#pragma unroll
-        for (int i = 0; i < ROUNDS; ++i)
-            rounds[i].load(args, rows, a, term + i * BLOCK_TERMS + own);
-#pragma unroll
-        for (const Round &round : rounds) round.add_to(sums);
+    for (uint32 term = start; term < uint32(args.terms); term += BLOCK_TERMS) {
+        Round round;
+        round.load(args, rows, a, term + own);
+        round.add_to(sums);
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
