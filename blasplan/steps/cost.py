@@ -41,6 +41,16 @@ class Machine(NamedTuple):
         return (164 if self.capability in ((8, 0), (8, 7)) else 100) << 10
 
 
+def credited_bandwidth(rate: float, speed: float) -> float:
+    """That of a GPU whose memory has this `rate`, or 0 if it is not known.
+
+    The factors on traffic also stand for instructions, such as unaligned loads. So memory is not
+    taken to have outgrown arithmetic since the H100, as an H200's has.
+    """
+    fitted = Machine(True).bandwidth
+    return min(rate or fitted, fitted * max(speed, 1))
+
+
 LAUNCH = 2.5  # what one more kernel adds, however little it does
 CALL = 3.5  # likewise for a cuBLASLt call
 HOST_CALL = 10.0  # what the host takes to issue one

@@ -9,7 +9,7 @@ import blasplan as bp
 from blasplan import Refusal, engines
 from blasplan.core.limits import LIBRARY_WORKSPACE
 from blasplan.operands.libraries import HOST
-from blasplan.steps.cost import Machine
+from blasplan.steps.cost import Machine, credited_bandwidth
 
 from ..layouts import Maker
 from ..reference import assert_product
@@ -255,3 +255,11 @@ def test_a_gpu_does_not_add_launches_to_a_brief_product(host_plans_as_a_gpu):
     a, b = spec(2, 96, 384), spec(2, 384, 55)
     default, direct, padded = (bp.plan_matmul(a, b, strategy=x) for x in (None, "direct", "pad"))
     assert len(default.steps) == 1 and estimate(padded) < estimate(direct)
+
+
+@pytest.mark.parametrize(
+    "rate, speed, credited",
+    [(0.9e6, 0.7, 0.9e6), (4.3e6, 1.0, 3e6), (7e6, 2.0, 6e6), (3e6, 0.5, 3e6), (0, 0.5, 3e6)],
+)
+def test_memory_is_not_taken_to_outgrow_arithmetic(rate, speed, credited):
+    assert credited_bandwidth(rate, speed) == credited

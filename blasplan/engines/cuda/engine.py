@@ -12,7 +12,7 @@ from ...runtime import _launch
 from ...runtime._driver import FUNCTION_NAMES, ContextScope, Driver
 from ...runtime._program import CudaProgram, Launcher, Program
 from ...runtime._replay import Recorder
-from ...steps.cost import Machine
+from ...steps.cost import Machine, credited_bandwidth
 from ...steps.gemm import Algorithm, Gemm, Kernel
 from ...steps.schedule import Schedule
 from ...steps.steps import Loop, Step
@@ -71,7 +71,7 @@ class CudaEngine:
             True,
             (get("COMPUTE_CAPABILITY_MAJOR"), get("COMPUTE_CAPABILITY_MINOR")),
             multiprocessors,
-            0.9 * peak or Machine(True).bandwidth,
+            credited_bandwidth(0.9 * peak, speed),
             speed,
             speed * 2 / get("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO"),
         )
