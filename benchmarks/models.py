@@ -86,9 +86,8 @@ def build(name: str, layers: int | None = None) -> Any:
         return cls._from_config(config, dtype=torch.bfloat16).eval()
 
 
-def phases(name: str, is_compiled: bool) -> tuple[Phase, ...]:
-    every = IMAGES if name == "ViT-B" else TEXT
-    return tuple(x for x in every if not is_compiled or x.sequences * x.tokens > 1024)
+def phases(name: str) -> tuple[Phase, ...]:
+    return IMAGES if name == "ViT-B" else TEXT
 
 
 def step(model: Any, phase: Phase) -> Step:
@@ -201,9 +200,9 @@ def _summary(rows: list[Row]) -> str:
 
 
 def run(options: Namespace) -> str:
-    jobs = [(name, phases(name, False), False) for name in MODELS]
+    jobs = [(name, phases(name), False) for name in MODELS]
     if "compile" in options.peers:
-        jobs += [(name, (phase,), True) for name in MODELS for phase in phases(name, True)]
+        jobs += [(name, (phase,), True) for name in MODELS for phase in phases(name)]
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
         gate = manager.Barrier(len(jobs)), manager.Lock()
