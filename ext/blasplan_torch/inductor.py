@@ -17,14 +17,16 @@ from torch.utils.flop_counter import register_flop_formula
 import blasplan as bp
 
 from . import irregular_ops, operators, products
+from .arguments import SCALARS
 from .bypass import bypass
 from .dtypes import BY_NAME, NAMES
 from .packed import FIELDS, Operand, PackedOperand
 
-_LITERALS = bool, int, float, str
-
 _library = torch.library.Library("blasplan", "FRAGMENT")
-_library.define("launch(Tensor[] arrays, str call, SymInt[] shape, SymInt[]? aux) -> Tensor[]")
+_library.define(
+    "launch(Tensor[] arrays, str call, SymInt[] shape, SymInt[]? aux, Scalar? alpha, Scalar? beta) "
+    "-> Tensor[]"
+)
 launch = torch.ops.blasplan.launch.default
 
 
@@ -51,8 +53,12 @@ def _arguments(arrays: list[Tensor], call: str) -> tuple[Operand, Operand, dict[
 
 
 @torch.library.impl("blasplan::launch", "CompositeExplicitAutograd", lib=_library)
-def _run(arrays: list[Tensor], call: str, shape: Any, aux: Any) -> list[Tensor]:
+def _run(arrays: list[Tensor], call: str, shape: Any, aux: Any, *numbers: Any) -> list[Tensor]:
     a, b, given = _arguments(arrays, call)
+    if numbers != (None, None):
+        given = dict(zip(SCALARS, numbers, strict=True)) | given
+    if given.pop("by_value"):
+        irregular_ops.read_scalars(given)
     if aux is None:
         return [bypass(bp.matmul, a, b, **given)]
     kept = arrays[0].new_empty(aux, dtype=products.aux_dtype(given["out_dtype"]))
@@ -60,7 +66,7 @@ def _run(arrays: list[Tensor], call: str, shape: Any, aux: Any) -> list[Tensor]:
 
 
 @torch.library.register_fake(launch, lib=_library)  # type: ignore[untyped-decorator]
-def _(arrays: list[Tensor], call: str, shape: Any, aux: Any) -> list[Tensor]:
+def _(arrays: list[Tensor], call: str, shape: Any, aux: Any, *numbers: Any) -> list[Tensor]:
     return irregular_ops.new_results(arrays[0], _parsed(call)[1]["out_dtype"], shape, aux)
 
 
@@ -70,18 +76,15 @@ def _count(arrays: list[Tensor], call: str, *_: Any, out_val: Any = None) -> int
     return operators.operations(a.shape, b.shape, given)
 
 
-def _as_launch(*inputs: Any) -> Any:
-    """A complex, symbolic or NumPy scalar leaves the operator as it is."""
+def _as_launch(*inputs: Any) -> tuple[Tensor, Tensor]:
     a, b, given, keep_aux = irregular_ops.call_of(inputs)
-    shape, aux = irregular_ops.result_shapes(a, b, given, keep_aux)
+    shapes = irregular_ops.result_shapes(a, b, given, keep_aux)
+    numbers = [None if isinstance(given[x], Tensor) else given.pop(x) for x in SCALARS]
     for name, x in ("a", a), ("b", b):
         given |= x.named_fields(name) if isinstance(x, PackedOperand) else {name: x}
     arrays = {name: x for name, x in given.items() if isinstance(x, Tensor)}
     constants = {name: x for name, x in given.items() if name not in arrays and x is not None}
-    is_literal = all(type(x) in (*_LITERALS, torch.dtype) for x in constants.values())
-    if constants.pop("by_value") or not is_literal:
-        return NotImplemented
-    out, *kept = launch([*arrays.values()], _text([*arrays], constants), shape, aux)
+    out, *kept = launch([*arrays.values()], _text([*arrays], constants), *shapes, *numbers)
     return out, kept[0] if kept else a.new_empty(0)
 
 

@@ -41,6 +41,13 @@ def call_of(inputs: tuple[Any, ...]) -> tuple[Operand, Operand, dict[str, Any], 
     return a, b, given, keep_aux
 
 
+def read_scalars(given: dict[str, Any]) -> None:
+    """Put the number in place of each array that holds one on the host, as `by_value` asks."""
+    for name in SCALARS:
+        if isinstance(x := given.get(name), Tensor) and x.ndim == 0:
+            given[name] = ops.scalar(x, None, True)
+
+
 @torch.library.custom_op(
     "blasplan::irregular_matmul",
     mutates_args=(),
@@ -48,10 +55,8 @@ def call_of(inputs: tuple[Any, ...]) -> tuple[Operand, Operand, dict[str, Any], 
 )
 def irregular_matmul(*inputs: Any) -> tuple[Tensor, Tensor]:
     a, b, given, keep_aux = call_of(inputs)
-    by_value = given.pop("by_value")
-    for name in SCALARS:
-        if isinstance(x := given[name], Tensor) and x.ndim == 0:
-            given[name] = ops.scalar(x, None, by_value)
+    if given.pop("by_value"):
+        read_scalars(given)
     has_aux = keep_aux and products.needs_aux(given["activation"], given["gated"])
     aux = products.new_aux(a, b, given) if has_aux else None
     return bypass(bp.matmul, a, b, aux=aux, **given), a.new_empty(0) if aux is None else aux

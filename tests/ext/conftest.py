@@ -4,12 +4,12 @@ import pytest
 def take_everything(patch):
     """Take every product that can be taken, on the host too, whether or not that gains."""
     from blasplan_torch import enabling, takeover
-    from blasplan_torch.acceleration import layers
+    from blasplan_torch.acceleration import brevity, layers
 
     patch.setattr(takeover, "serves_host", True)
     patch.setattr(takeover, "_verdicts", {})
     patch.setattr(layers, "is_commonplace", lambda layer, weight: False)
-    patch.setattr(layers, "_LEAST_WORK", 0)
+    patch.setattr(brevity, "LEAST_WORK", 0)
     for module in (takeover, enabling):
         patch.setattr(module, "expects_gain", lambda *args, **kwargs: True)
     patch.setattr(enabling, "einsum_gains", lambda *args, **kwargs: True)

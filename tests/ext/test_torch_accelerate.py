@@ -342,6 +342,29 @@ def test_compile_gets_the_products_and_export_does_not(taking):
     assert "ops.blasplan" not in torch.export.export(mlp, (x,), strict=True).graph_module.code
 
 
+@pytest.mark.parametrize(
+    "rows, options, is_taken",
+    [
+        (4, {}, False),
+        (5, {}, True),
+        (4, {"dynamic": True}, True),
+        (4, {"mode": "reduce-overhead"}, True),
+    ],
+)
+def test_compile_leaves_a_brief_layer_to_torch_if_the_host_runs_it(
+    taking, monkeypatch, rows, options, is_taken
+):
+    monkeypatch.setattr(blasplan_torch.acceleration.brevity, "LEAST_WORK", 5 * 8 * 7)
+    graphs = []
+    monkeypatch.setattr(
+        "torch._inductor.compile_fx.compile_fx",
+        lambda graph, *_, **__: graphs.append(graph) or graph,
+    )
+    layer = blasplan_torch.accelerate(torch.nn.Linear(8, 7, dtype=torch.bfloat16))
+    compiled(layer, "inductor", **options)(torch.ones(rows, 8, dtype=torch.bfloat16))
+    assert ["blasplan.matmul" in graph.code for graph in graphs] == [is_taken]
+
+
 def test_compile_sees_only_torch_where_nothing_gains(torch_lib):
     graphs, model = [], accelerate(build("llama", "cuda" if torch_lib.on_gpu else "cpu"))
     compiled(model.model, lambda graph, _: graphs.append(graph) or graph)(batch(model)["input_ids"])

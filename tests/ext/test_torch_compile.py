@@ -43,22 +43,14 @@ def test_forward_and_backward(torch_lib, backend, monkeypatch, tmp_path):
     assert_same_gradients(compiled(experts, backend), torch_experts, expert_inputs(torch_lib, 3))
 
 
-@pytest.mark.parametrize(
-    "alpha, dynamic, operator",
-    [
-        (0.1, False, "launch"),
-        (-3, False, "launch"),
-        (-3, True, "matmul"),  # now a symbol
-        (2j, False, "matmul"),
-        (np.float64(3), False, "matmul"),
-    ],
-)
-def test_inductor_keeps_the_long_operator_only_for_unusual_scalars(alpha, operator, dynamic):
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("alpha", [0.1, -3, 2j, np.float64(3)])
+def test_inductors_short_operator_takes_every_kind_of_scalar(alpha, dynamic):
     found, inputs = [], tensors(CPU, "complex128", (2, 3, 4), (4, 5))
     rewriting = noting(found, as_inductor=True)
     function = compiled(lambda a, b: bp.matmul(a, b, alpha=alpha), rewriting, dynamic=dynamic)
     assert_same_gradients(function, lambda a, b: a @ b * alpha, inputs)
-    assert found == [f"blasplan.{operator}.default"] * 3
+    assert found == ["blasplan.launch.default"] * 3
 
 
 def test_dynamic_shapes(torch_lib):

@@ -108,6 +108,23 @@ def test_compile_gets_both_products(device, name):
     assert operators_in(experts, x, index, weights) == ["blasplan.irregular_matmul.default"] * 2
 
 
+@pytest.mark.parametrize(
+    "former, tokens, count",
+    [("grouped_mm", 8, 0), ("grouped_mm", 9, 2), ("eager", 8, 2), ("blasplan", 8, 2)],
+)
+def test_compile_leaves_brief_experts_their_grouped_product(
+    device, monkeypatch, former, tokens, count
+):
+    model = build("qwen3 moe", device, torch.bfloat16).requires_grad_(False)
+    model.set_experts_implementation(former)
+    experts = experts_of(blasplan_torch.accelerate(model))
+    least = 9 * 2 * experts.gate_up_proj[0].numel()
+    monkeypatch.setattr(blasplan_torch.acceleration.brevity, "LEAST_WORK", least)
+    x, weights = (torch.randn(tokens, n).to(experts.down_proj) for n in (64, 2))
+    index = torch.rand(tokens, 4, device=device).topk(2).indices
+    assert len(operators_in(experts, x, index, weights)) == count
+
+
 def test_the_former_implementation_compiles():
     stock = build("qwen3 moe", dtype=torch.bfloat16)
     stock.set_experts_implementation("batched_mm")

@@ -69,7 +69,7 @@ def test_a_commonplace_layer_is_taken_only_for_its_epilogue(
     modelled, monkeypatch, torch_lib, dtype, width, activation, inference
 ):
     monkeypatch.setattr(blasplan_torch.takeover, "serves_host", True)
-    monkeypatch.setattr(blasplan_torch.acceleration.layers, "_LEAST_WORK", 40 * 64 * 256)
+    monkeypatch.setattr(blasplan_torch.acceleration.brevity, "LEAST_WORK", 40 * 64 * 256)
     device, nn = "cuda" if torch_lib.on_gpu else "cpu", torch.nn
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 256), getattr(nn, activation)(), nn.Linear(256, width))
@@ -106,7 +106,7 @@ class SpeltOut(torch.nn.Module):
 @pytest.mark.parametrize("activation", [torch.nn.SiLU, SpeltOut])
 def test_a_block_fuses_by_its_present_type_and_rows(modelled, monkeypatch, torch_lib, activation):
     monkeypatch.setattr(blasplan_torch.takeover, "serves_host", True)
-    monkeypatch.setattr(blasplan_torch.acceleration.layers, "_LEAST_WORK", 40 * 64 * 72)
+    monkeypatch.setattr(blasplan_torch.acceleration.brevity, "LEAST_WORK", 40 * 64 * 72)
     torch.manual_seed(0)
     model = Block(activation()).to("cuda" if torch_lib.on_gpu else "cpu", torch.bfloat16)
     stock = copy.deepcopy(model).double()

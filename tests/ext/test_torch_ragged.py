@@ -134,7 +134,7 @@ def test_compiled(cpu, case):
     assert_same_gradients(compiled(function), reference, inputs)
 
 
-@pytest.mark.parametrize("case", [*REAL_CASES][:6])
+@pytest.mark.parametrize("case", ["rows", "columns", "sum", "routing", "experts"])
 def test_inductor_launches_each_product_by_the_short_operator(torch_lib, case):
     found, (function, reference, inputs) = [], functions(torch_lib, case)
     assert_same_gradients(compiled(function, noting(found, as_inductor=True)), reference, inputs)

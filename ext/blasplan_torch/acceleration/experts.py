@@ -4,6 +4,7 @@ The compiler traces this file. Nothing in it reads the routing on the host.
 """
 
 import inspect
+import math
 import sys
 from typing import Any
 
@@ -17,7 +18,7 @@ from .. import takeover
 from ..holding import Holder
 from ..precision import compute_for
 from ..subclasses import BARE
-from . import probing
+from . import brevity, probing
 from .bytecode import is_straight
 from .mixing import is_bare
 
@@ -27,6 +28,7 @@ _GATE = "_blasplan_gate"  # on a module of experts: the activation that it was f
 FORMER = "_blasplan_former"  # and the implementation that it had before
 _FLAGS = "has_gate", "has_bias", "is_transposed"
 _HALVES = torch.bfloat16, torch.float16
+_is_traced = torch.compiler.is_dynamo_compiling
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -90,6 +92,16 @@ def _is_worthwhile(x: Tensor, weights: list[Any]) -> bool:
     )
 
 
+def _is_left_to_compile(experts: Any, rows: Any, weight: Any) -> bool:
+    """Whether they are brief, and had torch's grouped product, which costs the host less."""
+    return (
+        experts.__dict__.get(FORMER) == "grouped_mm"
+        and type(weight) in BARE
+        and weight.dtype is torch.bfloat16
+        and brevity.is_brief_when_compiled(rows * math.prod(weight.shape[1:]), brevity.LEAST_WORK)
+    )
+
+
 def _as_before(experts: Any, *inputs: Tensor) -> Any:
     former = experts.__dict__.get(FORMER, "grouped_mm")
     if former == "eager":
@@ -129,7 +141,8 @@ def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     """An index past the last expert, as expert parallelism gives, is in no group and adds zero."""
     names = weight_names(experts)
     weights = [getattr(experts, name) for name in names]
-    if not _is_worthwhile(hidden_states, weights):
+    is_left = _is_traced() and _is_left_to_compile(experts, top_k_index.numel(), weights[0])
+    if is_left or not _is_worthwhile(hidden_states, weights):
         return _as_before(experts, hidden_states, top_k_index, top_k_weights)
     is_packed = isinstance(weights[0], Holder)
     x = hidden_states if is_packed else hidden_states.to(weights[0].dtype)

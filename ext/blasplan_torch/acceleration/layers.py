@@ -12,12 +12,11 @@ from blasplan.operands.wrappers import Oriented
 from ..linear import QuantizedLinear
 from ..subclasses import BARE
 from ..takeover import attempt, is_unobserved, wants_layer
-from . import sharing
+from . import brevity, sharing
 from .mixing import Mixin, is_bare, is_parametrized
 
 _HALVES = torch.bfloat16, torch.float16
 _ALIGNED = ALIGNMENT // 2  # elements of those types
-_LEAST_WORK = 1 << 34  # multiply-adds, which take an H100 about as long as our checks take the host
 _SLOWER = 16  # wider types, than 16 bits on tensor cores
 _is_traced, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
 _is_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -56,14 +55,19 @@ def activates_apart(layer: Any, activation: str) -> bool:
     return activation in ("silu", "gelu_erf") and is_left_bare(layer)
 
 
+def _least_halves(layer: Any) -> int:
+    least: int = brevity.LEAST_WORK // (layer._widths()[1] or 1)
+    return least
+
+
 def least_input(layer: Any) -> int:
     """The elements under which a layer is too brief to hide what taking it costs the host.
 
-    Unaligned rows of 16 bits slow torch so much that such a layer is always taken.
+    Unaligned rows of 16 bits slow torch so much that such a layer is always taken, unless compiled.
     """
     if (weight := _plain_weight(layer)) is None:
         return 0
-    least: int = _LEAST_WORK // (layer._widths()[1] or 1)
+    least = _least_halves(layer)
     if is_commonplace(layer, weight):
         return least
     return 0 if weight.dtype in _HALVES else least // _SLOWER
@@ -89,8 +93,11 @@ class Taken(Mixin):
         self._is_left, self._least_input = is_left_bare(self), least_input(self)
 
     def _declines(self, x: Any) -> bool:
-        """The compiler is shown no test of a length, for which it would compile again."""
-        if not _is_traced() and type(x) is Tensor and x.numel() < self._least_input:
+        if type(x) is Tensor and (
+            brevity.is_brief_when_compiled(x.numel(), self._least_input or _least_halves(self))
+            if _is_traced()
+            else x.numel() < self._least_input
+        ):
             return True
         return is_parametrized(self) or is_left_bare(self)
 
@@ -114,6 +121,9 @@ class TakenLinear(Taken):
 
 
 class TakenConv1D(Taken):
+    weight: Tensor
+    bias: Tensor
+
     def _widths(self) -> tuple[Any, Any]:
         return self.nx, self.nf
 
@@ -123,6 +133,8 @@ class TakenConv1D(Taken):
             weight, bias = weight_and_bias(self)
             if wants_layer(x, weight, False, epilogue := {"bias": bias}):
                 y = attempt(x, weight, epilogue)
+        if y is None and _is_traced():  # where `super` would add guards to every call
+            return functional.linear(x, self.weight.T, self.bias)
         return super().forward(x) if y is None else y
 
 
