@@ -11,6 +11,7 @@ from blasplan.operands.libraries import Shortcuts
 from blasplan.operands.tracing import register_tracer
 
 from . import contractions, memory, reading, subclasses, transforms
+from . import inductor as inductor  # which defines an operator
 from .acceleration.accelerating import accelerate
 from .acceleration.registering import offer_experts
 from .acceleration.reporting import report

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor import decomposition
 from torch.utils.flop_counter import register_flop_formula
 
 import blasplan as bp
@@ -22,12 +21,7 @@ from .bypass import bypass
 from .dtypes import BY_NAME, NAMES
 from .packed import FIELDS, Operand, PackedOperand
 
-_library = torch.library.Library("blasplan", "FRAGMENT")
-_library.define(
-    "launch(Tensor[] arrays, str call, SymInt[] shape, SymInt[]? aux, Scalar? alpha, Scalar? beta) "
-    "-> Tensor[]"
-)
-launch = torch.ops.blasplan.launch.default
+_INPUTS = "Tensor[] arrays, str call, Scalar? alpha, Scalar? beta, SymInt[] shape"
 
 
 def _text(names: list[str], constants: dict[str, Any]) -> str:
@@ -52,42 +46,63 @@ def _arguments(arrays: list[Tensor], call: str) -> tuple[Operand, Operand, dict[
     return a, given.pop("b") if "b" in given else _packed(given, "b"), given
 
 
-@torch.library.impl("blasplan::launch", "CompositeExplicitAutograd", lib=_library)
-def _run(arrays: list[Tensor], call: str, shape: Any, aux: Any, *numbers: Any) -> list[Tensor]:
+def _run(
+    arrays: list[Tensor], call: str, alpha: Any, beta: Any, shape: Any, aux: Any = None
+) -> Any:
     a, b, given = _arguments(arrays, call)
-    if numbers != (None, None):
-        given = dict(zip(SCALARS, numbers, strict=True)) | given
+    if alpha is not None or beta is not None:
+        given = {"alpha": alpha, "beta": beta} | given
     if given.pop("by_value"):
         irregular_ops.read_scalars(given)
     if aux is None:
-        return [bypass(bp.matmul, a, b, **given)]
+        return bypass(bp.matmul, a, b, **given)
     kept = arrays[0].new_empty(aux, dtype=products.aux_dtype(given["out_dtype"]))
-    return [bypass(bp.matmul, a, b, aux=kept, **given), kept]
+    return bypass(bp.matmul, a, b, aux=kept, **given), kept
 
 
-@torch.library.register_fake(launch, lib=_library)  # type: ignore[untyped-decorator]
-def _(arrays: list[Tensor], call: str, shape: Any, aux: Any, *numbers: Any) -> list[Tensor]:
-    return irregular_ops.new_results(arrays[0], _parsed(call)[1]["out_dtype"], shape, aux)
+def _fake(
+    arrays: list[Tensor], call: str, alpha: Any, beta: Any, shape: Any, aux: Any = None
+) -> Any:
+    results = irregular_ops.new_results(arrays[0], _parsed(call)[1]["out_dtype"], shape, aux)
+    return results[0] if aux is None else results
 
 
-@register_flop_formula(torch.ops.blasplan.launch, get_raw=True)
 def _count(arrays: list[Tensor], call: str, *_: Any, out_val: Any = None) -> int:
     a, b, given = _arguments(arrays, call)
     return operators.operations(a.shape, b.shape, given)
 
 
-def _as_launch(*inputs: Any) -> tuple[Tensor, Tensor]:
+def _as_launch(*inputs: Any) -> Any:
     a, b, given, keep_aux = irregular_ops.call_of(inputs)
-    shapes = irregular_ops.result_shapes(a, b, given, keep_aux)
+    shape, aux = irregular_ops.result_shapes(a, b, given, keep_aux)
     numbers = [None if isinstance(given[x], Tensor) else given.pop(x) for x in SCALARS]
     for name, x in ("a", a), ("b", b):
         given |= x.named_fields(name) if isinstance(x, PackedOperand) else {name: x}
     arrays = {name: x for name, x in given.items() if isinstance(x, Tensor)}
     constants = {name: x for name, x in given.items() if name not in arrays and x is not None}
-    out, *kept = launch([*arrays.values()], _text([*arrays], constants), *shapes, *numbers)
-    return out, kept[0] if kept else a.new_empty(0)
+    short = [*arrays.values()], _text([*arrays], constants), *numbers, shape
+    launch = torch.ops.blasplan.launch
+    return (launch.default(*short), a.new_empty(0)) if aux is None else launch.aux(*short, aux)
 
 
 def register() -> None:
+    """This imports the compiler. Code that was compiled ahead needs only the operator."""
+    from torch._inductor import decomposition
+
     decomposition.decompositions.update({x._opoverload: _as_launch for x in operators.PRODUCTS})
     decomposition.fast_random_decomps.cache_clear()  # its copy of that table
+
+
+def _define() -> torch.library.Library:
+    """Two overloads, as Inductor's C++ crashes on a list of one result."""
+    library = torch.library.Library("blasplan", "FRAGMENT")
+    library.define(f"launch({_INPUTS}) -> Tensor")
+    library.define(f"launch.aux({_INPUTS}, SymInt[] aux) -> (Tensor, Tensor)")
+    for name in "launch", "launch.aux":
+        library.impl(name, _run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"blasplan::{name}", _fake, lib=library)
+    register_flop_formula(torch.ops.blasplan.launch, get_raw=True)(_count)
+    return library
+
+
+_library = _define()  # last, as an import that was cut short could not define them again

@@ -69,16 +69,17 @@ def result_shapes(a: Operand, b: Operand, given: dict[str, Any], keep_aux: bool)
     return gated_shape(shape, tuple(b.shape)) if is_gated else shape, shape if has_aux else None
 
 
-def new_results(like: Operand, dtype: torch.dtype, shape: Any, aux: Any) -> list[Tensor]:
+def new_results(like: Operand, dtype: torch.dtype, shape: Any, aux: Any) -> tuple[Tensor, Tensor]:
     out = like.new_empty(shape, dtype=dtype)
-    return [out] if aux is None else [out, like.new_empty(aux, dtype=products.aux_dtype(dtype))]
+    if aux is None:
+        return out, like.new_empty(0)
+    return out, like.new_empty(aux, dtype=products.aux_dtype(dtype))
 
 
 @irregular_matmul.register_fake
 def _(*inputs: Any) -> tuple[Tensor, Tensor]:
     a, b, given, keep_aux = call_of(inputs)
-    out, *kept = new_results(a, given["out_dtype"], *result_shapes(a, b, given, keep_aux))
-    return out, kept[0] if kept else a.new_empty(0)
+    return new_results(a, given["out_dtype"], *result_shapes(a, b, given, keep_aux))
 
 
 def inputs_of(a: Operand, b: Operand, given: dict[str, Any], keep_aux: bool) -> tuple[Any, ...]:

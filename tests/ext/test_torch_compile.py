@@ -38,8 +38,7 @@ def expert_inputs(lib, tokens):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_forward_and_backward(torch_lib, backend, monkeypatch, tmp_path):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # it would keep an old backward
+def test_forward_and_backward(torch_lib, backend, uncached):
     assert_same_gradients(compiled(experts, backend), torch_experts, expert_inputs(torch_lib, 3))
 
 
@@ -51,6 +50,33 @@ def test_inductors_short_operator_takes_every_kind_of_scalar(alpha, dynamic):
     function = compiled(lambda a, b: bp.matmul(a, b, alpha=alpha), rewriting, dynamic=dynamic)
     assert_same_gradients(function, lambda a, b: a @ b * alpha, inputs)
     assert found == ["blasplan.launch.default"] * 3
+
+
+@pytest.fixture
+def uncached(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # it would keep an old backward
+
+
+def assert_right_with_inductors(setting, lib):
+    def product(a, b):
+        return bp.matmul(a, b, alpha=0.5, activation="gelu", batch_invariant=True)
+
+    function = compiled(product, "inductor", options={setting: True})
+    forms = tensors(lib, "float64", (3, 4), (4, 5))
+    torch.manual_seed(0)
+    for _ in range(4):  # a graph is warmed up, recorded, and then replayed
+        inputs = [torch.randn_like(x, requires_grad=True) for x in forms]
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same_gradients(function, lambda a, b: FUNCTIONS["gelu"](0.5 * a @ b), inputs)
+    torch.compiler.reset()
+
+
+def test_inductors_code_in_cpp(uncached):
+    assert_right_with_inductors("cpp_wrapper", CPU)
+
+
+def test_inductors_cuda_graphs(torch_lib, uncached):
+    assert_right_with_inductors("triton.cudagraphs", torch_lib)
 
 
 def test_dynamic_shapes(torch_lib):

@@ -122,7 +122,7 @@ def test_compile_leaves_brief_experts_their_grouped_product(
     monkeypatch.setattr(blasplan_torch.acceleration.brevity, "LEAST_WORK", least)
     x, weights = (torch.randn(tokens, n).to(experts.down_proj) for n in (64, 2))
     index = torch.rand(tokens, 4, device=device).topk(2).indices
-    assert len(operators_in(experts, x, index, weights)) == count
+    assert len(operators_in(experts, x, index, weights, fullgraph=False)) == count
 
 
 def test_the_former_implementation_compiles():
