@@ -3,7 +3,8 @@ import pytest
 
 def take_everything(patch):
     """Take every product that can be taken, on the host too, whether or not that gains."""
-    from blasplan_torch import enabling, takeover
+    from blasplan_torch import enabling, gains, takeover
+    from blasplan_torch import layers as nodes
     from blasplan_torch.acceleration import brevity, layers
 
     patch.setattr(takeover, "serves_host", True)
@@ -12,6 +13,8 @@ def take_everything(patch):
     patch.setattr(brevity, "LEAST_WORK", 0)
     for module in (takeover, enabling):
         patch.setattr(module, "expects_gain", lambda *args, **kwargs: True)
+    patch.setattr(gains, "expects_no_gain", lambda *args, **kwargs: False)
+    patch.setattr(nodes, "_recipes", {})
     patch.setattr(enabling, "einsum_gains", lambda *args, **kwargs: True)
 
 
