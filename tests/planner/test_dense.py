@@ -11,7 +11,7 @@ from blasplan.planner.strategies.dense import VARIANTS
 from blasplan.steps.dense import DENSE_TILES
 
 from .. import reference as ref
-from ..layouts import Maker
+from ..layouts import Maker, Placed
 from ..packed_weights import plan_of
 from ..quantized_problems import planning_for
 from ..ragged_problems import RandomRaggedProblem, ragged_product, run
@@ -164,3 +164,21 @@ def test_an_expert_layer_is_two_launches(capability):
             bp.plan_matmul(h, T(w2), offsets=ends, alpha=weights),
         ]
     assert [(x.strategy, len(x.steps), x.workspace_size) for x in plans] == [("dense", 1, 0)] * 2
+
+
+@pytest.mark.parametrize("shift", range(8))
+@pytest.mark.parametrize(
+    "strategy, variant", [("pad", "copy"), ("dense", "wgmma 128x128x1 copied")]
+)
+def test_a_padded_copy_takes_nothing_from_around_its_rows(engine, strategy, variant, shift):
+    """Rows start and end anywhere in a piece of 16 bytes, with NaNs between them."""
+    new, k, dtype = Maker(engine), 257 + shift, ("bfloat16", "float16")[shift % 2]
+    a, b = (
+        Placed(engine, ref.random(new.rng, (2, m, n), dtype), (m * (n + 2), n + 2, 1), shift)
+        for m, n in ((131, k), (k, 133))
+    )
+    out = new.poisoned((2, 131, 133), "float32")
+    plan = plan_of(a.array, b.array, variant, strategy, out=out.array)
+    assert [step.kind for step in plan.steps[:2]] == ["pass"] * 2
+    plan(a.array, b.array, out=out.array)
+    ref.assert_product(out.read(), a.values, b.values, mode="f32")

@@ -194,7 +194,8 @@ A_GPU_CHOOSES = {
     "pointer_array": (PER_HEAD, T(PER_HEAD)),
     "small": (spec(2**20, 3, 3, dtype="float32"), spec(2**20, 3, 3, dtype="float32")),
     "split_k": (T(spec(16, 16384, 64, dtype="float32")), spec(16, 16384, 64, dtype="float32")),
-    "pad": (spec(4, 1023, 1027), spec(4, 1027, 1025)),
+    "pad": (spec(5, 2000, 2501), T(spec(5, 1600, 2501))),
+    "dense": (spec(4, 1023, 1027), spec(4, 1027, 1025)),
 }
 
 

@@ -26,6 +26,7 @@ from .pad import is_slowed
 
 _OFFERS = 4  # for tuning
 # Where cuBLASLt can serve too, the kernel has to win clearly, as it must first be compiled.
+# With copies its rival is `pad`, which compiles too, so then the margin is enough.
 _MARGIN, _LEAST_GAIN = 1.02, 6
 _LEAST_PART = 256  # terms
 
@@ -156,7 +157,8 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     p = folded(p.transposed() if p.ragged == N else p)
     found = [_proposal(p, variant, machine) for variant in _possible(p, context)]
     for each in sorted(found, key=lambda x: x.cost)[: _OFFERS if context.pinned else 1]:
-        yield each if is_needed else each._replace(cost=_MARGIN * each.cost + _LEAST_GAIN)
+        least = 0 if VARIANTS[each.variant].copies else _LEAST_GAIN
+        yield each if is_needed else each._replace(cost=_MARGIN * each.cost + least)
 
 
 STRATEGY = Strategy("dense", propose, irregular="also", is_for_gpus=True)

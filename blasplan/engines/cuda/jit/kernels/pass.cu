@@ -17,9 +17,36 @@ template <class W> void ungate(W (&y)[V], const Args &args, const Place &at) {
     store<OUT>(y, args, at), store<UP_OUT>(up, args, at);
 }
 
+constexpr bool IS_SKEWED = X::mode == RUN && X::bits == 16 && X::align % 16 > 1 && V == 8;
+constexpr int FEW_BLOCKS = 1024; // which a large GPU runs all at once
+
+// An unaligned run of 16 bytes, from the aligned pieces in which it lies.
+template <class Op> void load_in_pieces(Math (&y)[V], const Args &args, const Place &at) {
+    const int count = at.has(0) ? min(at.end - at.index[LANE], Index(V)) : 0;
+    const char *first = args.data[Op::slot] + offset_of<Op>(args, at) * 2;
+    const uint32 skew = reinterpret_cast<uint64>(first) % 16;
+    const auto from = reinterpret_cast<const uint4 *>(first - skew);
+    uint4 pieces[2] = {};
+    if (count > 0) pieces[0] = from[0];
+    if (skew + 2 * count > 16) pieces[1] = from[1];
+    uint32 words[8];
+    memcpy(words, pieces, sizeof(words));
+#pragma unroll
+    for (int step = 2; step > 0; --step)
+#pragma unroll
+        for (int i = 0; i < 4 + step; ++i) words[i] = skew & 4 * step ? words[i + step] : words[i];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) words[i] = __funnelshift_r(words[i], words[i + 1], 8 * (skew & 2));
+    typename Op::Type elements[8];
+    memcpy(elements, words, sizeof(elements));
+#pragma unroll
+    for (int j = 0; j < V; ++j) y[j] = j < count ? value_of<Op, Math>(elements[j]) : Math(0);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
     blasplan_pass(const __grid_constant__ Args args) {
-    wait_for_turn();
+    // The next kernel's early start hides a brief sweep, but slows a long one.
+    gridDim.x <= FEW_BLOCKS ? wait_for_turn() : wait_for_turn<false>();
     Peak peak;
 #pragma unroll 2
     for (int round = 0; round < ROUNDS; ++round) {
@@ -50,7 +77,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                 for (int d = 0; d < RANK; ++d)
                     if (at.index[d] >= Index(args.axes[d].valid)) source.end = 0;
             }
-            load<X>(y, args, source);
+            if constexpr (IS_SKEWED) load_in_pieces<X>(y, args, source);
+            else load<X>(y, args, source);
         }
         if constexpr (UP_OUT::present) ungate(y, args, at);
         else finish(y, args, at, peak);
