@@ -177,7 +177,8 @@ def leaks(options):
                 bp.matmul(a, b, out=out)
 
     def shapes(part):
-        for i in range(10000 * part, 10000 * (part + 1)):
+        """Every part spans all the families, or later ones would still be filling their cache."""
+        for i in range(part, 50000, 5):
             m, n, k = 8 + i % 250, 8 + i // 250, 8 * draw.randrange(1, 64)
             bp.matmul(large[0, :, :m, :k], large[1, :, :k, :n], out=large[2, :, :m, :n])
 
