@@ -19,6 +19,11 @@ def take_everything(patch):
 
 
 @pytest.fixture
+def uncached(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # it would keep an old backward
+
+
+@pytest.fixture
 def taking(monkeypatch):
     take_everything(monkeypatch)
 

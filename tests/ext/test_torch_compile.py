@@ -52,11 +52,6 @@ def test_inductors_short_operator_takes_every_kind_of_scalar(alpha, dynamic):
     assert found == ["blasplan.launch.default"] * 3
 
 
-@pytest.fixture
-def uncached(monkeypatch, tmp_path):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # it would keep an old backward
-
-
 def assert_right_with_inductors(setting, lib):
     def product(a, b):
         return bp.matmul(a, b, alpha=0.5, activation="gelu", batch_invariant=True)

@@ -237,8 +237,7 @@ class Experts(torch.nn.Module):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_a_module_compiles_once_for_every_length(torch_lib, backend, monkeypatch, tmp_path):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # it would keep an old backward
+def test_a_module_compiles_once_for_every_length(torch_lib, backend, uncached):
     (up, first), (down, second) = weights(torch_lib, (2, 64, 32)), weights(torch_lib, (3, 8, 64))
     module = compiled(Experts(up, down), backend, dynamic=True)
     for rows in (5, 7):

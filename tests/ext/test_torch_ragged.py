@@ -141,8 +141,7 @@ def test_inductor_launches_each_product_by_the_short_operator(torch_lib, case):
     assert "blasplan.launch.default" in found and not any("matmul" in name for name in found)
 
 
-def test_gradcheck_with_inductor(cpu, monkeypatch, tmp_path):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+def test_gradcheck_with_inductor(cpu, uncached):
     function, reference, inputs = functions(cpu, "experts")
     function = compiled(function, "inductor")
     assert_same_gradients(function, reference, inputs)
