@@ -11,8 +11,9 @@ import blasplan as bp
 from blasplan.planner import planning
 
 from ..layouts import Maker
-from ..released.samples import PLANS
+from ..released.samples import PLANS as RELEASED
 
+PLANS = RELEASED["2bd56e8"]
 X = np.ones((4, 32), np.float32)
 Q = bp.quantize(X, bp.schemes.NVFP4)
 

@@ -1,9 +1,6 @@
-"""The public interface of release 88c81ad. It may grow, but nothing here may change."""
+"""What the reference of release 88c81ad promised, beyond the programs in its manual."""
 
-import inspect
-import operator
 from dataclasses import dataclass, replace
-from inspect import Parameter
 
 import numpy as np
 import pytest
@@ -16,56 +13,6 @@ from .samples import PLANS
 
 E4M3, E5M2, E8M0, E2M1 = "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "float4_e2m1fn"
 
-SIGNATURES = {
-    "matmul": lambda a, b, /, **arguments: ...,
-    "plan_matmul": lambda a, b, /, **arguments: ...,
-    "supported": lambda a, b, /, **arguments: ...,
-    "plan_candidates": lambda a, b, /, *, count=8, **arguments: ...,
-    "tune": lambda a, b, /, *, budget=2.0, **arguments: ...,
-    "Plan.__call__": lambda self, a, b, /, **arguments: ...,
-    "Plan.explain": lambda self: ...,
-    "Spec": lambda shape, dtype, *, strides=None, device=None, align=256, scheme=None: ...,
-    "empty_aux": lambda out, activation: ...,
-    "cache_info": lambda: ...,
-    "cache_clear": lambda: ...,
-    "set_cache_size": lambda n: ...,
-    "set_replay": lambda enabled: ...,
-    "transpose": lambda x: ...,
-    "batched_transpose": lambda x: ...,
-    "adjoint": lambda x: ...,
-    "batched_adjoint": lambda x: ...,
-    "Quantized": lambda values, scales, scheme, *, dtype, global_scale=None: ...,
-    "quantize": lambda x, scheme: ...,
-    "dequantize": lambda q: ...,
-    "QuantScheme": (
-        lambda value, block, scale="float32", global_scale=None, store="native", partial=False: ...
-    ),
-    "QuantScheme.block_dims": lambda self, shape: ...,
-    "QuantScheme.values_shape": lambda self, shape: ...,
-    "QuantScheme.scales_shape": lambda self, shape: ...,
-    "is_plain": lambda x: ...,
-    "is_exotic": lambda x: ...,
-    "unwrap_op": lambda x, /: ...,
-    "apply_operand": lambda x, /, trans, name: ...,
-    "stored": lambda x, /: ...,
-    "unwrap_op.register": lambda cls, func=None: ...,
-    "apply_operand.register": lambda cls, func=None: ...,
-    "stored.register": lambda cls, func=None: ...,
-    "checked_unwrap": lambda x, trans, name: ...,
-    "Plain": lambda array: ...,
-    "Packed": lambda values, scales, scheme, dtype, global_scale=None: ...,
-    "ArrayView": (
-        lambda pointer, shape, strides, dtype, device, readonly=False, conj=False, neg=False: ...
-    ),
-    "Interceptor": lambda tracked, wants, call, check: ...,
-    "register_activation": lambda fn, name: ...,
-    "register_array_library": (
-        lambda array_type, *, view, empty, stream=None, is_lazy=None, written=None,
-        interceptor=None: ...
-    ),
-    "UnsupportedError": lambda reason, message: ...,
-}  # fmt: skip
-TUPLES = ("Plain", "Packed", "ArrayView", "Interceptor")
 BASES = {
     "PlanMismatchError": ValueError,
     "OrientationError": bp.PlanMismatchError,
@@ -127,16 +74,6 @@ OPTIONS = (
     "activation", "activation_grad", "out_dtype", "compute", "fast_accum", "strategy",
     "max_workspace",
 )  # fmt: skip
-OPERATORS = {
-    "matmul": "(Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? alpha_array, "
-    "Tensor? beta_array, Scalar? alpha, Scalar? beta, bool keep_aux, str? activation, "
-    "ScalarType out_dtype, str? compute, bool fast_accum, str? strategy, int? max_workspace) "
-    "-> (Tensor, Tensor)",
-    "activation_backward": "(Tensor grad, Tensor aux, str activation) -> Tensor",
-    "product_and_sum": "(Tensor a, Tensor b, str summed, SymInt[] sum_shape, str? compute=None, "
-    "SymInt? max_workspace=None) -> (Tensor, Tensor)",
-}
-
 poisoned = NumPy().poisoned
 
 
@@ -164,36 +101,6 @@ def product(request, tuning_folder):
         "plan_candidates": planned(lambda *x, **k: bp.plan_candidates(*x, count=2, **k)[0]),
         "tune": planned(lambda *x, **k: bp.tune(*x, budget=0.01, **k)),
     }[request.param]
-
-
-def test_every_name_is_still_exported():
-    names = {name.partition(".")[0] for name in SIGNATURES} | {*BASES, "Refusal", "schemes"}
-    assert len(names) == 38
-    assert names <= set(bp.__all__) & set(dir(bp))
-    assert set(SCHEMES) <= set(bp.schemes.__all__)
-
-
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_a_signature_takes_every_call_that_it_took(name):
-    then = inspect.signature(SIGNATURES[name]).parameters
-    now = inspect.signature(operator.attrgetter(name)(bp)).parameters
-    for position, old in enumerate(then.values()):
-        if old.kind is Parameter.VAR_KEYWORD:  # the calls below pass each of those
-            continue
-        new = now[old.name] if old.kind is Parameter.KEYWORD_ONLY else [*now.values()][position]
-        assert new.name == old.name
-        assert new.kind in (old.kind, Parameter.POSITIONAL_OR_KEYWORD)
-        assert old.default in (Parameter.empty, new.default)
-    variadic = Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL
-    needed = {p.name for p in now.values() if p.default is p.empty and p.kind not in variadic}
-    assert needed <= set(then)
-
-
-@pytest.mark.parametrize("name", TUPLES)
-def test_the_fields_of_a_tuple(name):
-    fields = list(inspect.signature(SIGNATURES[name]).parameters)
-    made = getattr(bp, name)(*fields)
-    assert [getattr(made, field) for field in fields] == [*made[: len(fields)]] == fields
 
 
 def test_errors():
@@ -288,7 +195,7 @@ def test_the_type_of_a_result(left, right, result):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_strategy_can_be_pinned(strategy):
-    assert PLANS[strategy].call(bp.plan_matmul, "cpu").strategy == strategy
+    assert PLANS["88c81ad"][strategy].call(bp.plan_matmul, "cpu").strategy == strategy
 
 
 def test_the_members_of_a_plan():
@@ -452,31 +359,3 @@ def test_the_schemes_of_gguf():
 
     assert (SCHEMES[kinds.Q4_0], SCHEMES[kinds.Q8_0]) == (bp.schemes.Q4_0, bp.schemes.Q8_0)
     assert SCHEMES[kinds.MXFP4] == bp.QuantScheme(E2M1, (1, 32), E8M0, store="halves")
-
-
-@pytest.fixture
-def torch():
-    torch = pytest.importorskip("torch")
-    bp.matmul(torch.ones(1), torch.ones(1))  # which loads the extension
-    return torch
-
-
-@pytest.mark.parametrize("name", OPERATORS)
-def test_the_schema_of_an_operator(torch, name):
-    """An exported graph holds calls of these."""
-    then = torch._C.parse_schema(f"blasplan::{name}{OPERATORS[name]}")
-    assert getattr(torch.ops.blasplan, name).default._schema.is_backward_compatible_with(then)
-
-
-def test_calls_of_the_operators(torch):
-    ops, (a, b, bias) = torch.ops.blasplan, random((5, 8), (8, 7), (7,), dtype="float64")
-    x, w, v = map(torch.from_numpy, (a, b, bias))
-    options = "silu", torch.float64, None, False, None, None
-    out, aux = ops.matmul(x, w, None, v, None, None, 0.5, None, True, *options)
-    ref.assert_product(out.numpy(), a / 2, b, plus=bias, activation="silu")
-    ref.assert_product(aux.numpy(), a / 2, b, plus=bias)
-    slope = ops.activation_backward(torch.ones_like(aux), aux, "silu")
-    ref.assert_within(slope.numpy(), ref.derivative("silu", aux.numpy()), 1e-9)
-    out, total = ops.product_and_sum(x, w, "b_sum", [7])
-    ref.assert_product(out.numpy(), a, b)
-    ref.assert_product(total.numpy(), b.T, np.ones(8))

@@ -1,4 +1,4 @@
-"""What release 88c81ad stored still opens, and means what it meant. `samples.py` made the files."""
+"""What each release stored still opens, and means what it meant. `samples.py` made the files."""
 
 import functools
 import inspect
@@ -17,10 +17,13 @@ import pytest
 import blasplan as bp
 
 from .. import reference as ref
-from .samples import PLANS, SCHEMES, TUNED
+from .samples import CONTRACTIONS, PLANS, SCHEMES, TUNED
 
-DATA = Path(__file__).parent / "data" / "88c81ad"
-SAMPLES = PLANS | {f"tuned_{name}": sample for name, sample in TUNED.items()}
+DATA = Path(__file__).parent / "data"
+SAMPLES = {
+    release: plans | {f"tuned_{name}": sample for name, sample in TUNED[release].items()}
+    for release, plans in PLANS.items()
+}
 DEFAULTS = {
     "activation": None,
     "activation_grad": None,
@@ -30,8 +33,13 @@ DEFAULTS = {
 }
 
 
-def folder_of(engine):
-    return DATA / ("h100" if engine.on_gpu else "host")
+def each_of(samples):
+    pairs = [(release, name) for release, names in samples.items() for name in names]
+    return pytest.mark.parametrize(("release", "name"), pairs)
+
+
+def folder_of(release, engine):
+    return DATA / release / ("h100" if engine.on_gpu else "host")
 
 
 @functools.cache
@@ -41,16 +49,16 @@ def is_where_it_was_stored(engine):
         return True
     from nvmath.bindings import cublasLt
 
-    key = json.loads(next(DATA.glob("h100/tuning/*.json")).read_text())["key"]
+    key = json.loads(next(DATA.glob("*/h100/tuning/*.json")).read_text())["key"]
     gpu = engine.xp.cuda.runtime.getDeviceProperties(0)
     found = gpu["name"].decode(), gpu["multiProcessorCount"], cublasLt.get_version()
     return found == (key["gpu"], key["multiprocessors"], key["cublaslt"])
 
 
-def assert_same_choice(plan, engine, name):
+def assert_same_choice(plan, release, engine, name):
     """The release gave its algorithms only as text."""
     if is_where_it_was_stored(engine):
-        then = (folder_of(engine) / f"{name}.txt").read_text()
+        then = (folder_of(release, engine) / f"{name}.txt").read_text()
         assert f"\nstrategy: {plan.strategy}\n" in then
         named = re.findall(r"algorithm (\S+), tile (\S+), split-K (\S+)]", then)
         now = [step.algorithm for step in plan.steps if step.algorithm]
@@ -71,17 +79,32 @@ def assert_computes(function, engine, sample):
 
     inputs = [rng.uniform(-1, 1, shape) for shape in (sample.a, sample.b)]
     a, b, out = map(operand, [*inputs, np.full(sample.shape, np.nan)], sample.schemes)
-    bias = operand(rng.uniform(-1, 1, sample.shape[-1]), None) if sample.has_bias else None
-    assert function(a, bp.batched_transpose(b), out=out, bias=bias) is out
+    bias = operand(rng.uniform(-1, 1, sample.b[-2]), None) if sample.has_bias else None
+    left, right, indices = numbers(a) * sample.options.get("alpha", 1), numbers(b).mT, {}
+    if sample.gathered:
+        indices["a_index"] = rng.integers(0, len(left), sample.gathered)
+        left = left[indices["a_index"]]
+    if sample.groups:
+        owners = np.sort(rng.integers(0, sample.groups, len(left)))
+        indices["offsets"] = np.bincount(owners, minlength=sample.groups).cumsum()
+        left, right = left[:, None], right[owners]  # a batch of single rows
+    indices = {name: engine.array(x, "int32") for name, x in indices.items()}
+    assert function(a, bp.batched_transpose(b), out=out, bias=bias, **indices) is out
 
-    left, right = numbers(a) * sample.options.get("alpha", 1), numbers(b).mT
-    if sample.schemes[2]:  # half a step of int8, and the rounding of a float16 scale
+    found = numbers(out)[:, None] if sample.groups else numbers(out)
+    if sample.options.get("gated"):
+        z = ref.wide(left) @ ref.wide(right) + (0 if bias is None else numbers(bias))
+        gate, up = np.split(z, 2, -1)
+        expected = gate / (1 + np.exp(-gate)) * up
+        error = ref.TERM_ERROR["f32"] * (np.abs(left) @ np.abs(right) + 1).max()
+        ref.assert_within(found, expected, error * (1.2 * abs(up) + abs(gate)))
+    elif sample.schemes[2]:  # half a step of int8, and the rounding of a float16 scale
         expected = ref.wide(left) @ ref.wide(right)
         peaks = np.abs(expected).reshape(-1, 32).max(-1).repeat(32).reshape(expected.shape)
-        ref.assert_within(numbers(out), expected, peaks * (1 / 254 + 2.0**-11))
+        ref.assert_within(found, expected, peaks * (1 / 254 + 2.0**-11))
     else:
         ref.assert_product(
-            numbers(out),
+            found,
             left,
             right,
             plus=0 if bias is None else numbers(bias),
@@ -92,15 +115,17 @@ def assert_computes(function, engine, sample):
 
 
 @pytest.mark.parametrize("folder", ["host", "h100"])
-def test_every_stored_file_is_covered(folder):
-    names = {path.stem for path in (DATA / folder).glob("*.pickle")}
-    assert names - {"operands"} == set(SAMPLES)
-    assert len(list((DATA / folder).glob("tuning/*.json"))) == len(TUNED)
+@pytest.mark.parametrize("release", SAMPLES)
+def test_every_stored_file_is_covered(release, folder):
+    names = {path.stem for path in (DATA / release / folder).glob("*.pickle")}
+    assert names - {"operands", *CONTRACTIONS} == set(SAMPLES[release])
+    assert len(list((DATA / release / folder).glob("tuning/*.json"))) == len(TUNED[release])
 
 
-@pytest.mark.parametrize("name", SAMPLES)
-def test_a_plan_opens_and_computes(engine, name):
-    sample, pickled = SAMPLES[name], (folder_of(engine) / f"{name}.pickle").read_bytes()
+@each_of(SAMPLES)
+def test_a_plan_opens_and_computes(engine, release, name):
+    sample = SAMPLES[release][name]
+    pickled = (folder_of(release, engine) / f"{name}.pickle").read_bytes()
     if not is_where_it_was_stored(engine) and not sample.call(bp.supported, engine.device):
         with pytest.raises(bp.UnsupportedError):  # it pins a strategy that this GPU lacks
             pickle.loads(pickled)
@@ -112,8 +137,25 @@ def test_a_plan_opens_and_computes(engine, name):
         assert (DEFAULTS | types | sample.options).items() <= opened.options.items()
         assert (opened.trans_a, opened.trans_b) == ("N", "T")
         assert ("bias" in opened.arrays, "out" in opened.arrays) == (sample.has_bias, True)
-        assert_same_choice(opened, engine, name)
+        assert_same_choice(opened, release, engine, name)
         assert_computes(opened, engine, sample)
+
+
+@pytest.mark.parametrize("name", CONTRACTIONS)
+def test_an_einsum_plan_opens_and_computes(engine, name):
+    subscripts, shapes, dtype, options = CONTRACTIONS[name]
+    plan = pickle.loads((folder_of("2bd56e8", engine) / f"{name}.pickle").read_bytes())
+    assert (plan.subscripts, plan.operands) == (subscripts, tuple((x, dtype) for x in shapes))
+    assert f"stages: {'; '.join(plan.stages)}\n" in (
+        (folder_of("2bd56e8", engine) / f"{name}.txt").read_text()
+    )
+    rng = np.random.default_rng(0)
+    operands = [ref.random(rng, shape, dtype) for shape in shapes]
+    found = engine.host(plan(*map(engine.array, operands)))
+    assert found.dtype == options.get("out_dtype", dtype)
+    wide = [ref.wide(x) for x in operands]
+    bound = 4 * ref.rounding(dtype, np.einsum(subscripts, *map(abs, wide)))
+    ref.assert_within(found, np.einsum(subscripts, *wide), bound)
 
 
 class _WithoutPlanning(pickle.Unpickler):
@@ -124,39 +166,40 @@ class _WithoutPlanning(pickle.Unpickler):
         return inspect.signature(found).bind if name == "_rebuild" else found
 
 
-@pytest.mark.parametrize("name", SAMPLES)
-def test_the_parts_of_a_gpus_plan_open_anywhere(name):
-    pickled = (DATA / "h100" / f"{name}.pickle").read_bytes()
+@each_of(SAMPLES)
+def test_the_parts_of_a_gpus_plan_open_anywhere(release, name, monkeypatch):
+    monkeypatch.setattr(bp.pickles, "restored", inspect.signature(bp.pickles.restored).bind)
+    pickled = (DATA / release / "h100" / f"{name}.pickle").read_bytes()
     *_, has_out, scalars = _WithoutPlanning(io.BytesIO(pickled)).load().args
     assert has_out
-    assert scalars.get("alpha") == SAMPLES[name].options.get("alpha")
+    assert scalars.get("alpha") == SAMPLES[release][name].options.get("alpha")
 
 
-@pytest.mark.parametrize("name", TUNED)
-def test_a_tuning_result_is_still_used(engine, name, tuning_folder):
-    sample = TUNED[name]
-    shutil.copytree(folder_of(engine) / "tuning", tuning_folder)
+@each_of(TUNED)
+def test_a_tuning_result_is_still_used(engine, release, name, tuning_folder):
+    sample = TUNED[release][name]
+    shutil.copytree(folder_of(release, engine) / "tuning", tuning_folder)
     with warnings.catch_warnings(record=True, action="always") as caught:
         plan = sample.call(bp.plan_matmul, engine.device)
     assert [str(w.message) for w in caught if "tuning" in str(w.message)] == []
-    assert_same_choice(plan, engine, f"tuned_{name}")
+    assert_same_choice(plan, release, engine, f"tuned_{name}")
     assert_computes(functools.partial(bp.matmul, **sample.options), engine, sample)
     assert_computes(plan, engine, sample)
 
 
-@pytest.mark.parametrize("name", TUNED)
-def test_a_tuning_result_is_found_by_its_released_name(name, tuning_folder):
+@each_of(TUNED)
+def test_a_tuning_result_is_found_by_its_released_name(release, name, tuning_folder):
     """Only a file that is looked at can be found damaged, whatever the default happens to be."""
     tuning_folder.mkdir()
-    for path in DATA.glob("host/tuning/*.json"):
+    for path in DATA.glob(f"{release}/host/tuning/*.json"):
         (tuning_folder / path.name).write_text("{")
     with pytest.warns(UserWarning, match="tuning result"):
-        TUNED[name].call(bp.plan_matmul, "cpu")
+        TUNED[release][name].call(bp.plan_matmul, "cpu")
 
 
-@pytest.fixture(scope="module")
-def operands():
-    return pickle.loads((DATA / "host" / "operands.pickle").read_bytes())
+@pytest.fixture(scope="module", params=SAMPLES)
+def operands(request):
+    return pickle.loads((DATA / request.param / "host" / "operands.pickle").read_bytes())
 
 
 def test_schemes_come_back_whole(operands):
