@@ -98,11 +98,12 @@ def gptq(n=40, k=128, bits=4, size=32, sym=False, order=None, version="gptq", se
     )
     tensors = {
         "qweight": words(codes, bits).T.contiguous(),
-        "qzeros": words((zeros.T - (version == "gptq")) % 2**bits, bits),
+        "qzeros": words(zeros.T, bits) - (version == "gptq") * (0xFFFFFFFF // (2**bits - 1)),
         "scales": scales.T.contiguous(),
         "g_idx": groups,
     }
     config = {"quant_method": "gptq", "bits": bits, "group_size": size, "sym": sym}
+    config["meta"] = {"quantizer": ["gptqmodel:5.0.0"]}
     return Case(tensors, config | {"desc_act": bool(order), "checkpoint_format": version}, weight)
 
 

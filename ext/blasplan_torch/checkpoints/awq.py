@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from .layer import FLOATS, WORDS, Config, Layer, Repacked, group_size, one_of
+from .layer import FLOATS, WORDS, Config, Layer, Repacked, group_size, one_of, refuse
 from .packing import integers, unpacked
+from .settings import synonyms
 
 PARTS = "qweight", "qzeros", "scales"
 
@@ -14,13 +15,15 @@ def _by_output(words: Tensor) -> Tensor:
 
 
 def read(layer: Layer, config: Config) -> Repacked:
-    one_of(config.get("bits", 4), "bits", (4,))
-    version = config.get("version") or config.get("format") or "gemm"
-    one_of(version.lower() if isinstance(version, str) else version, "version", ("gemm",))
+    one_of(synonyms(config, ("bits", "w_bit"), 4), "bits", (4,))
+    version = synonyms(config, ("version", "format", "checkpoint_format"), "gemm")
+    one_of(version, "version", ("gemm",))
+    if config.get("backend") == "llm-awq":  # other backends name a kernel, and this one a layout
+        refuse("a checkpoint whose backend is 'llm-awq'", "AutoAWQ's layout")
 
     words = layer.take("qweight", WORDS, (None, None))
     k, n = len(words), words.shape[1] * 8
-    size = group_size(config.get("group_size", 128), k)
+    size = group_size(synonyms(config, ("group_size", "q_group_size"), 128), k)
     if k % size:
         raise ValueError(f"{layer.label('qweight')} has {k} rows, not whole groups of {size}")
     count, because = k // size, f"a qweight of {tuple(words.shape)} in groups of {size}"

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from blasplan.core.dtypes import NF4
 from blasplan.operands.formats import LEVELS
 
+from . import settings
 from .layer import FLOATS, Config, Layer, Repacked, blocks, extents, parsed, positive, refuse
 from .packing import bytes_of, packed
 
@@ -39,10 +40,11 @@ def _scales(layer: Layer, state: Config, count: int, because: str) -> Tensor:
 def read(layer: Layer, config: Config) -> Repacked:
     if _FP4_STATE in layer.tensors:
         refuse("bitsandbytes' fp4", "its nf4")
-    if "SCB" in layer.tensors or config.get("load_in_8bit"):
+    if "SCB" in layer.tensors:
         refuse("bitsandbytes' 8-bit weights (load_in_8bit)", "its nf4")
     label = layer.label(_STATE)
     state = parsed(bytes(layer.take(_STATE, (torch.uint8,), (None,)).tolist()), label)
+    settings.check(state, settings.QUANT_STATE, label)
     n, k = extents(state.get("shape"), f"shape in {label}")
     size = positive(state.get("blocksize"), f"blocksize in {label}")
     levels = layer.take("weight.quant_map", FLOATS, (16,))

@@ -5,6 +5,7 @@ from torch import Tensor
 
 import blasplan as bp
 
+from . import settings
 from .layer import (
     FLOATS,
     FP8,
@@ -60,13 +61,16 @@ def _block(weights: Config, k: int) -> tuple[int, int] | None:
     return None if strategy == "tensor" else (1, group_size(size if strategy == "group" else -1, k))
 
 
-def _unsigned(x: Tensor, bits: int) -> Tensor:
+def _unsigned(x: Tensor, bits: int, label: str) -> Tensor:
+    if x.min() < -(1 << bits - 1) or x.max() > (1 << bits - 1) - 1:
+        raise ValueError(f"{label} has values that do not fit in {bits} bits")
     return x.view(torch.uint8) + (1 << bits - 1)
 
 
 def _codes(layer: Layer, bits: int, is_packed: bool) -> Tensor:
     if not is_packed:
-        return _unsigned(layer.take("weight", (torch.int8,), (None, None)), bits)
+        codes = layer.take("weight", (torch.int8,), (None, None))
+        return _unsigned(codes, bits, layer.label("weight"))
     shape = layer.take("weight_shape", INDICES, (2,)).tolist()
     n, k = extents(shape, layer.label("weight_shape"))
     because = f"{bits} bits and a weight_shape of {(n, k)}"
@@ -80,10 +84,7 @@ def _zeros(layer: Layer, bits: int, grid: tuple[int, ...] | None, because: str) 
     if grid and layer.take(part, (*WORDS, torch.int8)).dtype in WORDS:
         words = layer.take(part, WORDS, (blocks(grid[0] * bits, 32), grid[1]), because)
         return unpacked(words.T, bits)[:, : grid[0]].T
-    zeros = layer.grid(part, (torch.int8,), grid, because)
-    if zeros.min() < -(1 << bits - 1) or zeros.max() > (1 << bits - 1) - 1:
-        raise ValueError(f"{layer.label(part)} has zero points that do not fit in {bits} bits")
-    return _unsigned(zeros, bits)
+    return _unsigned(layer.grid(part, (torch.int8,), grid, because), bits, layer.label(part))
 
 
 def _groups(layer: Layer, weights: Config, k: int, count: int, because: str) -> Tensor | None:
@@ -97,7 +98,7 @@ def _groups(layer: Layer, weights: Config, k: int, count: int, because: str) -> 
 
 
 def _read_as(layer: Layer, group: Config, format: str | None) -> Repacked:
-    weights = mapping(group["weights"], "weights")
+    weights = group["weights"]
     is_float = one_of(weights.get("type", "int"), "type", ("int", "float")) == "float"
     format = one_of(group.get("format") or format, "format", _FORMATS)
     bits = one_of(weights.get("num_bits", 8), "num_bits", (8,) if is_float else (4, 8))
@@ -124,12 +125,12 @@ def _read_as(layer: Layer, group: Config, format: str | None) -> Repacked:
 
 
 def read(layer: Layer, config: Config) -> Repacked:
-    if config.get("transform_config"):
-        refuse("a checkpoint with a transform_config", "those whose layers need no rotation")
     sparsity = mapping(config.get("sparsity_config") or {}, "sparsity_config")
-    one_of(sparsity.get("format", "dense"), "format in sparsity_config", ("dense",))
+    settings.check(sparsity, settings.SPARSITY, "sparsity_config")
     found, errors = {}, {}
     for key, group in _candidates(config, layer.name).items():
+        settings.check(group, settings.CONFIG_GROUP, f"{key} of config_groups")
+        settings.check(mapping(group["weights"], "weights"), settings.WEIGHTS, f"{key}'s weights")
         try:
             found[key] = _read_as(layer, group, config.get("format"))
         except (ValueError, bp.UnsupportedError) as error:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -29,11 +30,13 @@ class Repacked(NamedTuple):
     columns: Tensor | None = None
 
 
-class Layer(NamedTuple):
+@dataclass(frozen=True)
+class Layer:
     """One layer's tensors, and its name in the checkpoint if that is known."""
 
     tensors: Mapping[str, Tensor]
     name: str = ""
+    taken: set[str] = field(default_factory=set)  # the tensors that have been read
 
     def label(self, part: str) -> str:
         return f"{self.name}.{part}" if self.name else part
@@ -44,6 +47,8 @@ class Layer(NamedTuple):
         dtypes: Sequence[torch.dtype] | None,
         shape: Sequence[int | None] | None = None,
         because: str = "",
+        *,
+        may_be_empty: bool = False,
     ) -> Tensor:
         """A tensor that must be there, as described. None stands for anything."""
         x, label = self.tensors.get(part), self.label(part)
@@ -59,8 +64,9 @@ class Layer(NamedTuple):
                 f"{label} has shape {tuple(x.shape)}, but needs {wanted}"
                 + (f" for {because}" if because else "")
             )
-        if not x.numel():
+        if not x.numel() and not may_be_empty:
             raise ValueError(f"{label} is empty, with shape {tuple(x.shape)}")
+        self.taken.add(part)
         return x.detach()
 
     def grid(
@@ -91,6 +97,15 @@ def blocks(extent: int, size: int) -> int:
 
 def refuse(what: str, instead: str) -> NoReturn:
     raise bp.UnsupportedError(bp.Refusal.SCHEME, f"blasplan cannot read {what}; it reads {instead}")
+
+
+def refuse_unread(labels: Sequence[str]) -> None:
+    """A layer would compute something else without a tensor that belongs to it."""
+    if labels:
+        raise bp.UnsupportedError(
+            bp.Refusal.SCHEME,
+            f"blasplan has no use for {', '.join(labels)}, which may change what a layer computes",
+        )
 
 
 def one_of(value: Any, name: str, choices: Sequence[Any]) -> Any:

@@ -18,7 +18,7 @@ import blasplan as bp
 from ..linear import Linear, QuantizedLinear
 from . import models
 from .folder import open_tensors, quantization_config
-from .layer import FLOATS, Config, Layer, refuse
+from .layer import FLOATS, Config, Layer, refuse, refuse_unread
 from .methods import method_of, read_layer
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -35,10 +35,12 @@ def load_checkpoint(model: Model, folder: str | os.PathLike[str], *, device: Any
     Layers that are quantized there become a `Linear`. Tensors keep the model's types and devices,
     except that those on the meta device go to `device`. After an error, the model is as it was.
     """
+    models.check_transformers(model)
     with ExitStack() as files, torch.no_grad(), torch.device("cpu"):
         config = quantization_config(Path(folder))
         loader = _Loader(model, open_tensors(Path(folder), files), config, torch.device(device))
         changes = [*loader.layers(), *loader.tensors()]
+        loader.check_plain_layers()
         if loader.unused:
             warnings.warn(
                 f"the model has no place for {len(loader.unused)} of the tensors in {folder}, "
@@ -78,12 +80,12 @@ class _Loader:
             self._place(key, names)
 
     def _place(self, key: str, names: list[str]) -> None:
-        part = next((part for part in self.parts if key.endswith(f".{part}")), None)
         for name in names:
-            end = part or name.rpartition(".")[2]
-            path = name.removesuffix(f".{end}")
-            if is_in_layer := path in self.modules and _is_linear(self.modules[path]):
-                self.layer_keys[self.modules[path]][end] = key
+            path = name.rpartition(".")[0]
+            while path and path not in self.modules:
+                path = path.rpartition(".")[0]
+            if is_in_layer := bool(path) and _is_linear(self.modules[path]):
+                self.layer_keys[self.modules[path]][name.removeprefix(f"{path}.")] = key
             if is_in_layer or name in self.state:
                 self.keys[name] = key
                 return
@@ -92,7 +94,7 @@ class _Loader:
                 f"{key} into a model whose experts are fused into one tensor",
                 "a tensor for each expert only into a linear layer for each expert",
             )
-        if part:  # the model would compute something else without it
+        if key.endswith(tuple(f".{part}" for part in self.parts)):
             raise ValueError(
                 f"{key} is part of the quantization, but of no linear layer in the model"
             )
@@ -117,6 +119,13 @@ class _Loader:
                 self.unused -= set(keys.values())
         self.replaced = set(made)
         return (self._setter(name, made[x]) for name, x in self.modules.items() if x in made)
+
+    def check_plain_layers(self) -> None:
+        """A quantizer may give a tensor, such as an input's scale, to a layer that it skips."""
+        if self.config:
+            spared = "bias", *method_of(self.config).harmless
+            keys = {x[part] for x in self.layer_keys.values() for part in x if part not in spared}
+            refuse_unread(sorted(keys & self.unused)[:1])
 
     def _is_quantized(self, keys: dict[str, str]) -> bool:
         if any(part in keys for part in self.parts):
@@ -145,8 +154,8 @@ class _Loader:
             raise ValueError(f"the tensor {name}.bias is missing")
         if old.bias is None and bias is not None and bias.any():  # GPTQ often saves one of zeros
             raise ValueError(f"the checkpoint has {name}.bias, but the model's layer has no bias")
-        activation = old.activation if isinstance(old, Linear) else None
-        layer = QuantizedLinear(repacked, None if old.bias is None else bias, activation)
+        fusion = (old.activation, old.gated) if isinstance(old, Linear) else (None, False)
+        layer = QuantizedLinear(repacked, None if old.bias is None else bias, *fusion)
         return layer.to(_dtype_of(old)).train(old.training)
 
     def tensors(self) -> Iterator[Change]:

@@ -4,12 +4,15 @@ That package is never imported for a model that does not come from it.
 """
 
 import copy
+import re
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+_LEAST_VERSION = 5, 7  # the first in which another package can implement the experts
 
 
 def _is_a(module: nn.Module, home: str, name: str) -> bool:
@@ -18,6 +21,15 @@ def _is_a(module: nn.Module, home: str, name: str) -> bool:
 
 def _is_pretrained(module: nn.Module) -> bool:
     return _is_a(module, "modeling_utils", "PreTrainedModel")
+
+
+def check_transformers(model: nn.Module) -> None:
+    """Refuse a model from a release of transformers that is too old."""
+    if any(map(_is_pretrained, model.modules())):
+        version = sys.modules["transformers"].__version__
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < _LEAST_VERSION:
+            least = ".".join(map(str, _LEAST_VERSION))
+            raise ImportError(f"blasplan needs transformers {least} or later, but found {version}")
 
 
 def is_conv1d(module: nn.Module) -> bool:
