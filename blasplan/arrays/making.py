@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from ..core.dtypes import BF16, DType
 from ..core.views import Layout, Shape, Slot, View, contiguous_strides, round_up
@@ -50,6 +50,10 @@ def _read_source(x: Any, function: str) -> Call:
     return call
 
 
+def _after_hooks(call: Call, x: Any) -> Any:
+    return x if call.applied_a is None else call.applied_a.parent
+
+
 @functools.lru_cache(maxsize=256)
 def arrays_for(scheme: QuantScheme, shape: Shape) -> tuple[tuple[Shape, str], ...]:
     """The shape and dtype of the values, of the scales, and of the global scale if there is one."""
@@ -71,8 +75,7 @@ def quantize(x: Any, scheme: QuantScheme) -> Quantized:
     if already or dtype.kind != "float" or dtype.bits < 16:
         raise TypeError(f"x is {already or dtype}, but must be plain floats of 16 bits or more")
     if call.deferred:
-        made: Quantized = call.deferred.quantize(x, scheme)
-        return made
+        return cast(Quantized, call.deferred.quantize(_after_hooks(call, x), scheme))
     values, scales, *overall = [call.allocate(*array) for array in arrays_for(scheme, shape)]
     arrays = values, scales, overall[0] if overall else None, None
     result = unchecked(arrays, scheme, dtype.name, shape)
@@ -89,7 +92,7 @@ def dequantize(q: Any) -> Any:
     if operand.is_plain:
         raise TypeError(f"a {type(q).__name__} is plain already; dequantize takes a Quantized")
     if call.deferred:
-        return call.deferred.dequantize(q)
+        return call.deferred.dequantize(_after_hooks(call, q))
     return call.run(conversion(call, "a", operand.dtype))
 
 

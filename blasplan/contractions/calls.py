@@ -72,6 +72,8 @@ def read_each(operands: Sequence[Any]) -> list[tuple[Call, Layout]]:
     """One at a time, which is slower, but serves any number of them."""
     each = [_read_alone(x, position) for position, x in enumerate(operands)]
     placed = [(i, call.device) for i, (call, _) in enumerate(each) if call.device != ANY_DEVICE]
+    if any(call.deferred for call, _ in each):  # a compiler takes NumPy's arrays as constants
+        placed = [(i, device) for i, device in placed if not isinstance(operands[i], np.ndarray)]
     for position, device in placed:
         if device != placed[0][1]:
             raise ValueError(

@@ -102,10 +102,27 @@ def checked_unwrap(x: Any, trans: str, name: str) -> Any:
     return parent
 
 
+class Applied:
+    """An operand whose `apply_operand` has run, and given `parent`. No hook runs on it again."""
+
+    __slots__ = ("flag", "parent")
+
+    def __init__(self, flag: str, parent: Any) -> None:
+        self.flag = flag
+        self.parent = parent
+
+
+@unwrap_op.register
+def _(x: Applied) -> tuple[str, Any]:
+    return x.flag, x.parent
+
+
 @Hook
 def apply_operand(x: Any, /, trans: str, name: str) -> Any:
     """Return the parent of operand `name` for a plan made with the flag `trans`."""
     checked_unwrap(x, trans, name)
+    if type(x) is Applied:
+        return x.parent
     flag, parent = unwrap_op(x)  # one layer at a time, as an inner one may have a hook of its own
     return x if parent is x else apply_operand(parent, compose(trans, flag), name)
 

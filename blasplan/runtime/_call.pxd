@@ -25,6 +25,7 @@ cdef class Call(Signature):
     cdef tuple outputs
     cdef tuple exports  # of the arrays that belong to no registered library
     cdef object held  # what hooks gave, which may be the only reference to an array
+    cdef readonly object applied_a, applied_b  # `Applied`, for an operand that went by its hooks
     cdef bint is_tracked, is_for_planning
     cdef readonly bint has_spec
 
@@ -36,7 +37,7 @@ cdef class Call(Signature):
     cdef bint _number(self, int slot, value) except -1
     cdef int _array(self, int slot, x, Reader reader) except -1
     cdef int _foreign(self, int slot, x) except -1
-    cdef int _place(self, int slot, x, Reader reader) except -1
+    cdef int _place(self, int slot, x, Reader reader, bint is_anywhere=*) except -1
     cdef int _check_deferred(self) except -1
     cpdef object interceptor(self)
     cpdef uintptr_t stream_in_use(self) except? 0

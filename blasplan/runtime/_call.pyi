@@ -1,6 +1,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..operands.hooks import Applied
 from ..operands.libraries import Deferred, Interceptor
 from ._program import Program
 from ._signature import Signature
@@ -15,6 +16,8 @@ class Routine:
     ) -> None: ...
 
 class Call(Signature):
+    applied_a: Applied | None
+    applied_b: Applied | None
     @property
     def has_spec(self) -> bool: ...
     @property

@@ -12,6 +12,8 @@ from ._signature cimport NAMES, WORKSPACE, WRITTEN_SLOTS
 
 import numbers
 
+import numpy as np
+
 from ..core import dtypes, limits
 from ..core.errors import Refusal, UnsupportedError
 from ..operands import foreign, hooks, libraries
@@ -151,6 +153,10 @@ cdef class Call(Signature):
             flag = planned or hooks.peel(x)[0]
             parent = hooks.apply_operand(x, flag, NAMES[slot])
             self.held, reader = (self.held, parent), reader_of(parent)
+            if slot == 0:
+                self.applied_a = hooks.Applied(flag, parent)
+            else:
+                self.applied_b = hooks.Applied(flag, parent)
         self._contents(slot, parent, reader)
         self.trans[slot] = 0 if flag == "N" else FLAGS.index(flag)
         return 0
@@ -205,6 +211,12 @@ cdef class Call(Signature):
     cdef int _array(self, int slot, x, Reader reader) except -1:
         if reader.library is None:
             return self._foreign(slot, x)
+        if self.reader is not None and reader.library is not self.reader.library:
+            # A compiler takes NumPy arrays as constants, and puts them where its own arrays are.
+            if self.reader.is_deferred and isinstance(x, np.ndarray):
+                return self._place(slot, x, reader, True)
+            if reader.is_deferred and isinstance(self.like, np.ndarray):
+                self.reader, self.device = None, ANY_DEVICE
         self._place(slot, x, reader)  # first, as another device is named before another library
         if reader.is_spec:
             self.has_spec = True
@@ -228,14 +240,14 @@ cdef class Call(Signature):
         self.exports = (*(self.exports or ()), exported)
         return self._place(slot, exported, reader_of(exported))
 
-    cdef int _place(self, int slot, x, Reader reader) except -1:
+    cdef int _place(self, int slot, x, Reader reader, bint is_anywhere=False) except -1:
         cdef str name = NAMES[slot]
         cdef Array array
         array.shape = self.words + self.length + 1
         reader.read(x, &array, name)
         if array.dtype == INT64:
             dtypes.as_dtype("int64", name, name in INDICES)
-        if array.device != self.device and array.device != ANY_DEVICE:
+        if array.device != self.device and array.device != ANY_DEVICE and not is_anywhere:
             if self.device != ANY_DEVICE:
                 raise ValueError(
                     f"{name} is on {libraries.device_name(array.device)}, but "

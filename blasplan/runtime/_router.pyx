@@ -38,6 +38,9 @@ cdef class Router:
                 raise
             raise PlanMismatchError(f"the plan was made for another dtype: {error}") from None
         interceptor = call.interceptor()
+        if interceptor is not None:  # it must go on with what the hooks gave
+            a = a if call.applied_a is None else call.applied_a
+            b = b if call.applied_b is None else call.applied_b
         if interceptor is not None and plan is None:
             return interceptor.call(a, b, arguments, None)
         routine = self._table.routine_for(call)

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import numpy as np
 
 import blasplan as bp
 from blasplan.core.dtypes import BY_NAME
@@ -43,6 +44,11 @@ def view(x: Any) -> bp.ArrayView:
         )
     name = "cpu" if device == HOST else device
     return bp.ArrayView(ALIGNMENT, x.shape, contiguous_strides(x.shape), x.dtype, name)
+
+
+def as_jax(x: Any) -> Any:
+    """A NumPy array becomes a constant, in the type that JAX's own functions would give it."""
+    return jax.numpy.asarray(x) if isinstance(x, np.ndarray) else x
 
 
 def move(x: Any, device: Any, non_blocking: bool) -> Any:

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 import blasplan as bp
 from blasplan.core.dtypes import BF16, name_of
-from blasplan.operands.hooks import peel
+from blasplan.operands.hooks import Applied, peel
 from blasplan.operands.wrappers import Oriented
 from blasplan.planner.planning import Choice
 from blasplan.problem.arguments import Options, options_of
@@ -79,7 +80,7 @@ def split(a: Any, b: Any, arguments: Mapping[str, Any]) -> tuple[Form, list[Any]
             continue
         if name in Options._fields:
             options[name] = x
-        elif name in SCALARS and not isinstance(x, jax.Array | bp.Spec):
+        elif name in SCALARS and not isinstance(x, jax.Array | np.ndarray | bp.Spec):
             scalars.append((name, number if (number := complex(x)).imag else number.real))
         else:
             assert name in ROLES
@@ -102,7 +103,8 @@ def problem_from(data: Any, specs: Specs) -> Problem:
     slots, flags, storage, kinds, options = data
     storage = tuple((name, (bp.QuantScheme(*scheme), dtype)) for name, scheme, dtype in storage)
     a, b, arguments = Form(slots, flags, storage, (), options).join([specs[x] for x in slots])
-    reading = _call.read(a, b, arguments | {"aux": specs.get("aux")}).reading()
+    operands = [Applied(x.flag, x.parent) for x in (a, b)]
+    reading = _call.read(operands[0], operands[1], arguments | {"aux": specs.get("aux")}).reading()
     return describe(reading._replace(scalars=dict(kinds)))
 
 

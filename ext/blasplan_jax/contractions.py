@@ -17,7 +17,7 @@ from blasplan.core.dtypes import as_dtype
 from blasplan.operands.libraries import device_index
 
 from . import custom_calls
-from .arrays import new_type
+from .arrays import as_jax, new_type
 from .custom_calls import Job, Specs, bind, buffer_of
 
 
@@ -52,10 +52,9 @@ def _stage(stage: Stage, inputs: list[Any]) -> Any:
 def intercept(request: Request, operands: Sequence[Any], arguments: dict[str, Any]) -> Any:
     if arguments:
         calls.read(operands[:1], arguments)  # which refuses them
+    operands = list(map(as_jax, operands))
     if not all(isinstance(x, jax.Array) for x in operands):
-        raise TypeError(
-            "a JAX array goes only with others; convert them all with jax.numpy.asarray"
-        )
+        raise TypeError("a JAX array goes only with JAX's and NumPy's; use jax.numpy.asarray")
     layouts = [dense_layout(x.shape, as_dtype(x.dtype, "an operand").name) for x in operands]
     return through(calls.stages_for(request, layouts), operands, _stage)
 

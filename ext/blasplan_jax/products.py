@@ -17,7 +17,7 @@ from blasplan.steps.gemm import Algorithm
 from blasplan.steps.schedule import Leg
 
 from . import custom_calls
-from .arrays import new_type
+from .arrays import as_jax, new_type
 from .calls import Form, aux_type, problem_from, problem_of, split
 from .custom_calls import Job, Specs, bind, buffer_of
 
@@ -76,8 +76,9 @@ def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -
     if plan is not None:
         arguments = plan.options | {name: x for name, x in arguments.items() if x is not None}
     form, arrays = split(a, b, arguments)
-    if not all(isinstance(x, jax.Array) for x in arrays):
+    if any(isinstance(x, bp.Spec) for x in arrays):
         raise TypeError("a Spec has no elements, so it can only be used for planning")
+    arrays = list(map(as_jax, arrays))
     if plan is not None and is_served_by(problem_of(form, arrays), plan._compiled.problem):
         form = form._replace(plan=(plan._compiled.problem.device == HOST, plan._compiled.choice))
     if set(INDICES).isdisjoint(form.slots):

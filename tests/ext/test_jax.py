@@ -241,8 +241,8 @@ def test_malformed_calls_raise_as_with_numpy(new):
     for function in bp.matmul, jax.jit(bp.matmul), jax.grad(bp.matmul):
         with pytest.raises(ValueError, match="inner sizes differ"):
             function(x, x[1:])
-    with pytest.raises(TypeError, match="one library"):
-        bp.matmul(x, np.asarray(x))
+    with refused(bp.Refusal.NO_STORAGE, "immutable"):
+        bp.matmul(x, x, out=np.zeros((4, 4), "float32"))
     with pytest.raises(TypeError, match="only be used for planning"):
         bp.matmul(x, bp.Spec((4, 4), "float32"))
     with pytest.raises(ValueError, match="stream"):
@@ -308,3 +308,22 @@ for kind in jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit:
 print("done")
 """
     assert python("-c", script, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2") == "done\n"
+
+
+@pytest.mark.parametrize("is_jitted", [False, True])
+def test_numpy_arrays_are_constants(jax_lib, is_jitted):
+    rng = np.random.default_rng(0)
+    x, w, v = rng.uniform(-1, 1, (6, 32)).astype("f4"), rng.uniform(-1, 1, (6, 32)), np.arange(6.0)
+    q = bp.quantize(w.astype("f4"), bp.schemes.Q8_0)
+    rounded, index = ref.wide(w.astype("f4")), np.array([5, 0, 0])
+    cases = [
+        (lambda x: bp.matmul(x, w.T, bias=v), x @ rounded.T + v),
+        (lambda x: bp.matmul(w[::2], bp.transpose(x), alpha=np.array(2.0)), 2 * rounded[::2] @ x.T),
+        (lambda x: bp.matmul(w, w.T, c=x[:, :6]), rounded @ rounded.T + x[:, :6]),
+        (lambda x: bp.matmul(x, bp.transpose(q), a_index=index), x[index] @ bp.dequantize(q).T),
+        (lambda x: bp.einsum("ik,jk,j->i", w, x, v), rounded @ x.T @ v),
+    ]
+    for function, expected in cases:
+        found = (jax_lib.jax.jit(function) if is_jitted else function)(jax_lib.array(x))
+        assert found.devices() == {jax_lib.place}
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
