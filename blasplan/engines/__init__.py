@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from typing import cast
 
 from ..core.errors import CudaError
 from ..operands.foreign import Gpus, register_gpus
@@ -49,9 +50,10 @@ def _current_gpu() -> int:
 
 @functools.cache
 def _gpus() -> Gpus:
+    from .cuda.engine import CudaEngine
     from .cuda.sharing import Sharing
 
-    return Sharing(lambda device: engine_for(device).planning())
+    return Sharing(lambda device: cast(CudaEngine, engine_for(device)).launching())
 
 
 register_current_gpu(_current_gpu)

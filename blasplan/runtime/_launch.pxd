@@ -10,6 +10,7 @@ cdef enum:
 cdef struct Frame:
     double scalars[6]  # alpha, beta and out_scale, each as a real and an imaginary part
     void *stream
+    bint is_in_other_context  # than the primary one
     char *workspace
     char *slots[MAX_SLOTS]
 

@@ -16,7 +16,13 @@ class HostProgram(Program):
     ) -> None: ...
 
 class Launcher:
-    def __init__(self, driver: Driver, recorder: Recorder, scratch: object) -> None: ...
+    def __init__(
+        self,
+        driver: Driver,
+        recorder: Recorder,
+        scratch: object,
+        stays_in_current: Callable[[], bool],
+    ) -> None: ...
 
 class CudaProgram(Program):
     def __init__(

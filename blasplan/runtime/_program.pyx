@@ -65,14 +65,17 @@ cdef class Launcher:
     - `run_with(stream, size, launch)` then calls `launch(address)` with memory of its own;
     - `lend_to_capture(stream, size)` gives memory that lives as long as the graph being captured;
     - `make_room()` has idle memory given back to the driver.
+
+    `stays_in_current()` is asked if some other context than the driver's is current. It may raise.
     """
 
     cdef Driver driver
     cdef Recorder recorder
     cdef void *pool
-    cdef object scratch
+    cdef object scratch, stays_in_current
 
-    def __init__(self, Driver driver, Recorder recorder, scratch):
+    def __init__(self, Driver driver, Recorder recorder, scratch, stays_in_current):
+        self.stays_in_current = stays_in_current
         self.driver, self.recorder, self.scratch = driver, recorder, scratch
         self.pool = <void *><uintptr_t>scratch.pool
 
@@ -125,7 +128,11 @@ cdef class CudaProgram(Program):
         cdef Driver driver = self._launcher.driver
         cdef void *context = NULL
         driver.functions.get_context(&context)
+        frame.is_in_other_context = False
         if context == driver.context:
+            return self._with_scratch(frame)
+        if context != NULL and self._launcher.stays_in_current():
+            frame.is_in_other_context = True
             return self._with_scratch(frame)
         cdef int status = driver.functions.push_context(driver.context)
         if status:

@@ -17,7 +17,7 @@ cdef struct Sighting:
 cdef class Recorder:
     cdef Driver _driver
     cdef void *_stream
-    cdef object _may_capture
+    cdef object _may_capture, _is_confined
     cdef Sighting _sightings[SETS * WAYS]
     cdef list _recordings  # for each sighting None, or its exact key and its step or None
     cdef unsigned _misses

@@ -55,9 +55,11 @@ cdef class Recorder:
     """Remembers SETS * WAYS calls on one GPU.
 
     `stream` is its own to capture, and `may_capture()` says whether other threads allow that now.
+    `is_confined(stream)` says that a stream has only part of the GPU, which a graph would leave.
     """
 
-    def __init__(self, Driver driver, uintptr_t stream, may_capture):
+    def __init__(self, Driver driver, uintptr_t stream, may_capture, is_confined):
+        self._is_confined = is_confined
         self._driver, self._stream, self._may_capture = driver, <void *>stream, may_capture
         self.forget()
 
@@ -71,6 +73,8 @@ cdef class Recorder:
         if not (replay_enabled and 0 < steps.launches <= MAX_LAUNCHES):
             return steps
         cdef Frame *frame = run.frame
+        if frame.is_in_other_context:
+            return steps
         cdef uint64_t key[MAX_KEY]
         cdef uint64_t digest = 0
         cdef int i, length = NAMED + 10, capture = 0
@@ -88,7 +92,8 @@ cdef class Recorder:
             if steps.needs_capture and not self._may_capture():
                 self._sightings[place].score = 1
                 return steps
-            recording = (<char *>key)[:8 * length], self._record(steps, run)
+            graph = None if self._is_confined(<uintptr_t>frame.stream) else self._record(steps, run)
+            recording = (<char *>key)[:8 * length], graph
             self._recordings[place] = recording
         if recording[1] is None or memcmp(<char *><bytes>recording[0], key, 8 * length):
             return steps

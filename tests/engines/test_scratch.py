@@ -23,7 +23,7 @@ def scratch(request, gpu, fresh_cache, monkeypatch):
     if request.param == "shared":
         with engine.planning():
             monkeypatch.setattr(engine, "scratch", SharedScratch(engine.driver))
-        launcher = Launcher(engine.driver, engine.recorder, engine.scratch)
+        launcher = Launcher(engine.driver, engine.recorder, engine.scratch, bool)
         monkeypatch.setattr(engine, "launcher", launcher)
     yield engine.scratch
     bp.cache_clear()

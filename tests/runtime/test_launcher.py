@@ -16,6 +16,7 @@ from blasplan.runtime._program import CudaProgram, Launcher
 from blasplan.runtime._replay import Recorder
 
 CONTEXT, HANDLE, POOL, RECORDER, STREAM, SCRATCH = 11, 12, 13, 14, 15, 0x700000
+GREEN = 16  # a context, and a stream
 POINTERS = {"a": 0x1000, "b": 0x2000, "out": 0x3000, "bias": 0x4000, "alpha": 0x5000}
 A, B, OUT, BIAS, ALPHA = (SLOTS.index(name) for name in POINTERS)
 KEPT = []  # whatever is destroyed late still calls its stand-in
@@ -46,8 +47,11 @@ class StandIn:
         addresses = {name: ctypes.cast(f, c_void_p).value for name, f in self._callbacks.items()}
         self.driver = Driver(addresses, CONTEXT, self.fail)
         self.driver.handle = HANDLE
-        self.recorder = Recorder(self.driver, RECORDER, lambda: self.is_alone)
-        self.launcher = Launcher(self.driver, self.recorder, self)
+        self.recorder = Recorder(self.driver, RECORDER, lambda: self.is_alone, self.is_confined)
+        self.launcher = Launcher(self.driver, self.recorder, self, lambda: self.context == GREEN)
+
+    def is_confined(self, stream):
+        return stream == GREEN
 
     def _callback(self, name):
         def function(*arguments):
@@ -241,6 +245,22 @@ def test_a_failure_stops_the_steps_and_restores_the_context(cuda, failing, calls
         *calls,
         "cuCtxPopCurrent",
     ]
+
+
+def test_a_launch_stays_in_a_green_context_and_is_never_replayed_there(cuda):
+    program = cuda.run([cuda.matmul()], times=40)
+    cuda.context = GREEN
+    cuda.calls.clear()
+    for _ in range(40):
+        program.run(POINTERS, STREAM)
+    assert cuda.names() == ["cublasLtMatmul"] * 40
+
+
+def test_a_stream_of_a_green_context_is_never_replayed(cuda):
+    program = cuda.run([cuda.matmul()], times=0)
+    for _ in range(40):
+        program.run(POINTERS, GREEN)
+    assert cuda.names() == ["cublasLtMatmul"] * 40
 
 
 def test_a_call_that_recurs_is_recorded_once_and_runs_once_each_time(cuda):

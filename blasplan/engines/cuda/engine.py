@@ -2,7 +2,8 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from ...core.errors import CudaError, Refusal, UnsupportedError
@@ -18,6 +19,7 @@ from ...steps.schedule import Schedule
 from ...steps.steps import Loop, Step
 from ..interface import Bench, Make
 from .bench import open_bench
+from .contexts import is_in_green_context, stays_in_current
 from .driver import address_of, call, cu, fail, initialise, private_stream
 from .jit.geometry import GEOMETRIES, geometry
 from .jit.loader import Loader
@@ -48,10 +50,13 @@ class CudaEngine:
             self.scratch = (
                 PooledScratch(self.driver, ordinal) if has_pools else SharedScratch(self.driver)
             )
-            self.recorder = Recorder(self.driver, private_stream(), may_capture)
-        self.launcher = Launcher(self.driver, self.recorder, self.scratch)
+            self.recorder = Recorder(
+                self.driver, private_stream(), may_capture, is_in_green_context
+            )
+        self._stays = partial(stays_in_current, int(self._device), context)
+        self.launcher = Launcher(self.driver, self.recorder, self.scratch, self._stays)
         self._vetter = Vetter(self.driver, self.machine, self.library_version)
-        self._kernels = Loader(self.machine.capability)
+        self._kernels = Loader(self.machine.capability, self.planning)
         self._loaders: dict[type, Callable[[Any, Slots, Make], _launch.Step]] = {
             Gemm: self._load_gemm,
             Loop: self._load_loop,
@@ -78,6 +83,10 @@ class CudaEngine:
 
     def planning(self) -> AbstractContextManager[None]:
         return ContextScope(self.driver)
+
+    def launching(self) -> AbstractContextManager[None]:
+        """The context in which a caller's streams mean what they do to the caller."""
+        return nullcontext() if self._stays() else self.planning()
 
     def vet(self, gemm: Gemm, room: int) -> Iterator[Kernel]:
         return self._vetter.kernels(gemm, room)

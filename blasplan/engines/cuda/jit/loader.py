@@ -1,7 +1,9 @@
 """Our kernels on one GPU, as compiled steps."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from typing import Any
 
 from ....core.views import Slot
 from ....runtime._launch import Kernel
@@ -25,8 +27,10 @@ def load_function(binary: bytes, name: str, shared_bytes: int) -> int:
 class Loader:
     """Belongs to one device, which must be current."""
 
-    def __init__(self, capability: tuple[int, int]) -> None:
-        self._capability = capability
+    def __init__(
+        self, capability: tuple[int, int], context: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self._capability, self._context = capability, context
         self._functions: dict[Source, int] = {}
         self._loading = threading.Lock()
         self._kin: set[Hashable] = set()
@@ -42,7 +46,7 @@ class Loader:
                     self._functions[source] = load_function(binary, name, launch.shared_bytes)
         addresses = [(slots[slot], offset) for slot, offset in launch.addresses]
         structs = [
-            (x if isinstance(x, bytes) else make(encoded, *x), at and (slots[at[0]], at[1]))
+            (x if isinstance(x, bytes) else make(self._encoded, *x), at and (slots[at[0]], at[1]))
             for x, at in launch.structs
         ]
         starts_early = self._capability >= (9, 0)  # see wait_for_turn in access.cuh
@@ -58,6 +62,11 @@ class Loader:
             launch.cluster,
             structs,
         )
+
+    def _encoded(self, *fields: Any) -> bytes:
+        """A new length is bound outside planning, perhaps on a thread that has no context."""
+        with self._context():
+            return encoded(*fields)
 
     def _is_worth_compiling(self, quicker: Quicker) -> bool:
         if quicker.launch.source in self._functions:
