@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..core.dtypes import BF16, F16, DType, promote
+from ..core.dtypes import F16, DType, promote
 from ..core.errors import UnsupportedError
 from ..core.limits import MAX_EXTENT
 from ..core.views import M, Shape, View, Views, memory_order, scratch_view
@@ -23,6 +23,7 @@ from ..steps.cost import LAUNCH, Machine
 from ..steps.formula import traffic
 from ..steps.schedule import Builder, scratch_of
 from ..steps.steps import Step, time_of
+from .stages import intermediate_type
 from .sweeps import boxed, formula_for, multiplied, suits_boxes, summed
 
 Run = list[int]  # axes, slowest first, that every view steps over as over one
@@ -32,11 +33,6 @@ class Way(NamedTuple):
     before: list[Step]
     product: Product | None
     after: list[Step]
-
-
-def _scaled_type(dtype: DType, factor: View) -> DType:
-    common = promote(dtype, factor.dtype)
-    return BF16 if common.bits == 8 else common
 
 
 def _runs(shape: Shape, axes: Sequence[int], views: Sequence[View]) -> list[Run]:
@@ -99,7 +95,7 @@ class _Pair:
         sources = [source, factor] if factor else [source]
         dtype = self._inputs(*[x.dtype for x in self.operands.values()])[role == "b"]
         if factor:
-            dtype = _scaled_type(dtype, factor)
+            dtype = intermediate_type(promote(dtype, factor.dtype), self.out.dtype, self.compute)
         batch = [axis for axis in self.batch if any(x.strides[axis] for x in sources)]
         sides = terms + free if _innermost(source) in free else free + terms
         copy = scratch_view(f"copy of {source.slot}", dtype, self.shape, batch + sides)
@@ -121,7 +117,9 @@ class _Pair:
         sums = accumulator(self.compute, passes.math_type(a, b))
         formula = formula_for(passes.math_type(sums, out.dtype), out)
         formula = formula._replace(may_unfuse=self.machine.is_gpu)
-        return Product(shape, views, formula, self.compute, self._inputs(a, b))
+        inputs = self._inputs(a, b)
+        compute = "f32" if self.compute == "tf32" and inputs[0].bits < 32 else self.compute
+        return Product(shape, views, formula, compute, inputs)
 
     def _over(self, before: list[Step], views: Views, is_staged: bool) -> Iterator[Way]:
         """With these operands. Terms that make no single run are multiplied as a batch."""
@@ -208,7 +206,8 @@ def ways(
         own = [axis for axis in lost if not any(y.strides[axis] for y in others)]
         if own and x.dtype.bits > 8:
             order = [axis for axis in memory_order(x) if axis not in own]
-            inputs[position] = scratch_view(f"sum of {x.slot}", x.dtype, shape, order)
+            dtype = intermediate_type(x.dtype, out.dtype, compute)
+            inputs[position] = scratch_view(f"sum of {x.slot}", dtype, shape, order)
             before += summed(shape, x, own, inputs[position], machine)
             lost = [axis for axis in lost if axis not in own]
     if not lost:
@@ -230,7 +229,8 @@ def ways(
             found.insert(0, pair.ways(factor, "weight"))
         if not places:  # an operand has stride 0 along an axis of the factor
             order = [*dict.fromkeys(memory_order(a) + memory_order(factor))]
-            both = scratch_view(f"scaled {a.slot}", _scaled_type(a.dtype, factor), shape, order)
+            dtype = intermediate_type(promote(a.dtype, factor.dtype), out.dtype, compute)
+            both = scratch_view(f"scaled {a.slot}", dtype, shape, order)
             before += multiplied(shape, [a, factor], both, machine)
             found = [ways(shape, [both, b], out, compute, machine)]
     for way in itertools.chain(*found):

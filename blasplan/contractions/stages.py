@@ -4,15 +4,16 @@ opt_einsum chooses the pairs. A pair that only scales an operand then joins the 
 and each intermediate gets the order of axes that suits the stages on both sides.
 """
 
+import contextlib
 import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
-from ..core.dtypes import BF16, C64, C128, F32, F64, DType, promote
+from ..core.dtypes import BF16, C64, C128, F16, F32, F64, DType, promote
 from ..core.errors import Refusal, UnsupportedError
-from ..core.limits import MAX_RANK
+from ..core.limits import MAX_BYTES, MAX_RANK
 from ..core.views import Shape
 from ..problem.arguments import Options, one_of
 from ..problem.problem import Reading
@@ -21,19 +22,21 @@ from .subscripts import Contraction, parse
 
 T = TypeVar("T")
 Path = tuple[tuple[int, ...], ...]
+Optimizer = str | bool | Path | tuple[str, int]  # the last limits an intermediate's elements
 Operands = tuple[tuple[Shape, str], ...]  # the shape and the dtype's name of each
 
 OPTIMIZERS = ("auto", "auto-hq", "greedy", "optimal", "dp", "branch-all", "branch-2", "branch-1")
 # For so few operands "auto" tries every order, and counts an intermediate's trip through memory
 # as this many multiply-adds an element.
 _FEW, _ELEMENT_COST = 6, 32
+_REAL = {C64: F32, C128: F64}
 
 
 class Request(NamedTuple):
     """What a caller asks for, but for the arrays."""
 
     subscripts: str | Contraction
-    optimize: str | bool | Path = "auto"
+    optimize: Optimizer = "auto"
     out_dtype: Any = None
     compute: str | None = None
     planned: Operands = ()  # which a plan's call must have
@@ -64,21 +67,25 @@ def through(stages: Sequence[Stage], operands: Sequence[T], do: Callable[[Stage,
     return values[number]
 
 
-def optimizer_of(optimize: Any) -> str | bool | Path:
+def optimizer_of(optimize: Any) -> Optimizer:
     """`optimize` in a form that can be hashed. A path may be one of `numpy.einsum_path`."""
-    if isinstance(optimize, bool):
+    if optimize is None or isinstance(optimize, bool):
         return "auto" if optimize else False
     if isinstance(optimize, str):
         return one_of("optimize", optimize, OPTIMIZERS)
     if not isinstance(optimize, list | tuple):
         raise TypeError(f"optimize is {optimize!r}; it must be a name, True, False or a path")
+    if len(optimize) == 2 and isinstance(optimize[0], str) and optimize[0] != "einsum_path":
+        return one_of("optimize", optimize[0], OPTIMIZERS), int(min(optimize[1], MAX_BYTES))
     return tuple([tuple(map(operator.index, x)) for x in optimize if x != "einsum_path"])
 
 
-def _path(whole: Contraction, shapes: Sequence[Shape], optimize: str | bool | Path) -> Path:
-    count = len(shapes)
+def _path(whole: Contraction, shapes: Sequence[Shape], optimize: Optimizer) -> Path:
+    count, limit = len(shapes), None
     if isinstance(optimize, tuple):
-        return optimize
+        if not (optimize and isinstance(optimize[0], str)):
+            return cast(Path, optimize)
+        optimize, limit = cast(tuple[str, int], optimize)
     if count <= 2 or not optimize:
         return (tuple(range(count)),)
     import opt_einsum  # only now, as it takes longer to import than a product takes to plan
@@ -88,7 +95,12 @@ def _path(whole: Contraction, shapes: Sequence[Shape], optimize: str | bool | Pa
     find = opt_einsum.paths.get_path_fn(optimize)
     if optimize == "auto" and count <= _FEW:
         find = opt_einsum.DynamicProgramming(f"combo-{_ELEMENT_COST}", False, search_outer=True)
-    return tuple(map(tuple, find(terms, frozenset(whole.result), extents, None)))
+    search = functools.partial(find, terms, frozenset(whole.result), extents)
+    # Where no order of pairs keeps to the limit, NumPy does without intermediates. We cannot.
+    with contextlib.suppress(RuntimeError):
+        if limit is not None and max(map(len, path := search(limit))) <= 2:
+            return tuple(map(tuple, path))
+    return tuple(map(tuple, search(None)))
 
 
 def _pairs(whole: Contraction, path: Path) -> list[Stage]:
@@ -204,8 +216,22 @@ def _laid_out(stages: list[Stage], count: int, extents: dict[str, int]) -> list[
     return stages
 
 
+def intermediate_type(operand: DType, result: DType, compute: str) -> DType:
+    """What holds numbers made from an operand's, on their way to the result.
+
+    It is as precise as either. It is never float16 unless the sums are, as an intermediate may
+    leave that range where the result does not.
+    """
+    wide = BF16 if operand.bits == 8 else operand
+    if result.bits >= 32 and result.kind != "int":
+        wide = promote(wide, _REAL.get(result, result))
+    if compute == "f64":
+        return promote(wide, F64)
+    return F32 if wide is F16 and compute != "f16" else wide
+
+
 def _typed(stages: list[Stage], dtypes: Sequence[DType], options: Options) -> list[Stage]:
-    """Intermediates have the precision of the widest operand, and are real while they can be."""
+    """Intermediates have the `intermediate_type`, and are real while they can be."""
     for position, dtype in enumerate(dtypes):
         if dtype.kind == "raw" or (dtype.kind == "int" and (dtype.bits > 8 or len(dtypes) > 2)):
             raise UnsupportedError(
@@ -216,11 +242,17 @@ def _typed(stages: list[Stage], dtypes: Sequence[DType], options: Options) -> li
         functools.reduce(promote, dtypes[1:] or dtypes), dtypes[0], options.out_dtype
     )
     compute = compute_mode(Reading(0, {}, (), ("N", "N"), {}, {}, (), options), common)
-    real = {C64: F32, C128: F64}.get(common, common)
+    if len(stages) > 1 and promote(result, F64) is result:
+        compute = "f64"
+    elif common is F16 and (options.compute == "tf32" or (result is F16 and not options.compute)):
+        compute = "tf32"  # float16's digits in float32's range, for products of intermediates
+    elif options.compute == "f32":
+        common = promote(common, F32)
+    real = intermediate_type(_REAL.get(common, common), result, compute)
     types, typed = list(dtypes), []
     for stage in stages:
         is_complex = any(types[i].kind == "complex" for i in stage.inputs)
-        types.append(common if is_complex else BF16 if real.bits == 8 else real)
+        types.append(promote(real, C64) if is_complex else real)
         typed.append(stage._replace(dtype=types[-1].name, compute=compute))
     return [*typed[:-1], typed[-1]._replace(dtype=result.name)]
 
@@ -228,7 +260,7 @@ def _typed(stages: list[Stage], dtypes: Sequence[DType], options: Options) -> li
 @functools.lru_cache(maxsize=1024)
 def stages_of(
     subscripts: str | Contraction,
-    optimize: str | bool | Path,
+    optimize: Optimizer,
     shapes: tuple[Shape, ...],
     dtypes: tuple[DType, ...],
     options: Options,

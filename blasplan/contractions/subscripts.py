@@ -12,6 +12,9 @@ from ..core.limits import MAX_RANK
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase  # as NumPy numbers them
 _ELLIPSIS = "..."
+# A label is a letter, or one of the later characters with which opt_einsum goes on. The ellipsis
+# as one character is none, as it would silently stand for a single axis.
+_LABELS = r"[a-zA-Z \xaa\xb5\xba\xc0-\u2025\u2027-\U0010ffff]*"
 
 
 class Contraction(NamedTuple):
@@ -37,24 +40,29 @@ def written(text: str) -> Contraction:
     return Contraction(tuple(terms.split(",")), result)
 
 
+def _more_letters() -> Iterator[str]:
+    return filter(str.isalpha, map(chr, itertools.count(0x100)))
+
+
 def unused_labels(used: str) -> Iterator[str]:
     """Letters for as long as there are any."""
-    labels = itertools.chain(reversed(_LETTERS), map(chr, itertools.count(0x100)))
-    return (label for label in labels if label not in used)
+    return (x for x in itertools.chain(reversed(_LETTERS), _more_letters()) if x not in used)
 
 
 def from_sublists(arguments: Sequence[Any]) -> tuple[str, tuple[Any, ...]]:
     """The subscripts and the operands of NumPy's other form: `a, [0, 1], b, [1, 2], [0, 2]`."""
-
-    def label(entry: Any) -> str:
-        if entry is ...:
-            return _ELLIPSIS
-        if not 0 <= operator.index(entry) < len(_LETTERS):
-            raise ValueError(f"a subscript is {entry}; it must be from 0 to {len(_LETTERS) - 1}")
-        return _LETTERS[entry]
-
     if len(arguments) < 2:
         raise ValueError("einsum needs subscripts and at least one operand")
+    sublists = [*arguments[1::2], *arguments[len(arguments) // 2 * 2 :]]
+    numbers = sorted({operator.index(x) for sublist in sublists for x in sublist if x is not ...})
+    if numbers and numbers[0] < 0:
+        raise ValueError(f"a subscript is {numbers[0]}; it must be 0 or more")
+    more = _more_letters()  # in rising order too, which an implicit result follows
+    letters = {n: _LETTERS[n] if n < len(_LETTERS) else next(more) for n in numbers}
+
+    def label(entry: Any) -> str:
+        return _ELLIPSIS if entry is ... else letters[operator.index(entry)]
+
     text = ",".join(["".join(map(label, sublist)) for sublist in arguments[1::2]])
     if len(arguments) % 2:
         text += f"->{''.join(map(label, arguments[-1]))}"
@@ -62,7 +70,7 @@ def from_sublists(arguments: Sequence[Any]) -> tuple[str, tuple[Any, ...]]:
 
 
 def _term(text: str, owner: str) -> str:
-    if not re.fullmatch(r"[a-zA-Z ]*(\.\.\.[a-zA-Z ]*)?", text):
+    if not re.fullmatch(rf"{_LABELS}(\.\.\.{_LABELS})?", text):
         raise ValueError(
             f"{owner} has the subscripts {text!r}; they must be letters, with at most one '...'"
         )
@@ -84,8 +92,6 @@ def _result(text: str | None, named: str, spare: str) -> str:
     if text is None:
         return spare + "".join(sorted([label for label in named if named.count(label) == 1]))
     text = _term(text, "the result")
-    if spare and _ELLIPSIS not in text:
-        raise ValueError("'...' stands for axes of an operand, so the result needs '...' too")
     for label in text.replace(_ELLIPSIS, ""):
         if label not in named:
             raise ValueError(f"the result has the subscript {label!r}, but no operand does")

@@ -159,3 +159,35 @@ def test_arrays_that_blasplan_cannot_make_need_only_out(numba_gpu):
     assert_right(out.copy_to_host(), "ij,jk,kl->li", values)
     with pytest.raises(TypeError, match="out="):
         bp.einsum("ij,jk,kl->li", *operands)
+
+
+def test_an_ellipsis_that_the_result_lacks_is_summed(lib):
+    rng = np.random.default_rng(0)
+    x, g = rng.normal(size=(2, 5, 3)), rng.normal(size=(5, 4))
+    found = lib.host(bp.einsum("...i,...o->io", lib.array(x), lib.array(g)))
+    np.testing.assert_allclose(found, x.sum(0).T @ g, rtol=0, atol=1e-13)
+
+
+def test_any_number_of_labels(engine):
+    import opt_einsum
+
+    matrices = np.random.default_rng(0).normal(size=(120, 2, 2))
+    expected, operands = np.linalg.multi_dot(matrices), list(map(engine.array, matrices))
+    sublists = [x for i, m in enumerate(operands) for x in (m, [1000 * i, 1000 * (i + 1)])]
+    letters = [opt_einsum.get_symbol(i) + opt_einsum.get_symbol(i + 1) for i in range(120)]
+    for found in bp.einsum(*sublists), bp.einsum(",".join(letters), *operands):
+        np.testing.assert_allclose(engine.host(found), expected, rtol=1e-9)
+
+
+def test_letters_of_any_alphabet():
+    a, b = np.random.default_rng(0).normal(size=(2, 3, 3))
+    np.testing.assert_allclose(bp.einsum("μλ,λξ->ξμ", a, b), (a @ b).T, rtol=0, atol=1e-14)
+    with pytest.raises(ValueError, match="must be letters"):
+        bp.einsum("…i,…i", a, b)
+
+
+@pytest.mark.parametrize("optimize", [("greedy", 10**6), ["optimal", 2.0**40], ("dp", 1), None])
+def test_optimize_as_numpy_spells_it(optimize):
+    a, b, c = np.random.default_rng(0).normal(size=(3, 6, 6))
+    found = bp.einsum("ij,jk,kl", a, b, c, optimize=optimize)
+    np.testing.assert_allclose(found, a @ b @ c, rtol=0, atol=1e-13)
