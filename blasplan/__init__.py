@@ -7,6 +7,7 @@ print(bp.plan_matmul(x, bp.batched_transpose(w), bias=v, activation="gelu").expl
 """
 
 import pkgutil
+import sys
 
 # In a clone this folder shadows an installed copy, which is the one with the compiled modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -28,6 +29,7 @@ from .api import (
 )
 from .arrays import Quantized, dequantize, empty_aux, quantize
 from .core.errors import CudaError, OrientationError, PlanMismatchError, Refusal, UnsupportedError
+from .core.version import VERSION as _VERSION
 from .operands.hooks import (
     Packed,
     Plain,
@@ -45,7 +47,11 @@ from .operands.wrappers import adjoint, batched_adjoint, batched_transpose, tran
 from .plan.plan import Plan
 from .problem.arguments import register_activation
 
-__version__ = "0.1.0"
+__version__ = _VERSION
+
+# Loading the compiled modules has switched the GIL on, unless the user forbids that.
+if not getattr(sys, "_is_gil_enabled", lambda: True)():
+    raise ImportError("blasplan's caches need the GIL; run without PYTHON_GIL=0 or -X gil=0")
 
 __all__ = [
     "ArrayView", "CudaError", "Interceptor", "OrientationError", "Packed", "Plain", "Plan",

@@ -1,11 +1,15 @@
 """Tuning, and the files in which its results are kept. No test depends on a measured time."""
 
+import functools
 import json
+import operator
+import os
 import random
 import shutil
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -109,7 +113,7 @@ def test_the_record(engine, tuned, record):
     found = json.loads(record.read_text())
     key = found.pop("key")
     assert list(found) == [
-        *("format", "strategy", "variant", "route", "algorithms", "workspaces"),
+        *("format", "blasplan", "strategy", "variant", "route", "algorithms", "workspaces"),
         *("microseconds", "default_microseconds"),
     ]
     assert found["format"] == 1
@@ -164,6 +168,49 @@ def test_a_bad_record_is_a_warning_and_a_miss(tuned, record, damage):
     product(bp.tune, budget=BRIEF)  # which is the advice, and mends it
     forget_all_but_the_files()
     assert product.in_use() == winner
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"strategy": None, "variant": None, "algorithms": [ALGORITHM] * 3, "route": []},
+        {"variant": "sideways"},
+        {"strategy": None, "route": [["pad", "copy"]]},
+    ],
+    ids=["the default won", "a variant is gone", "a route is gone"],
+)
+def test_what_an_earlier_release_timed_gives_way_silently(tuned, record, changes):
+    product, default, _ = tuned
+    earlier = json.loads(record.read_text()) | changes
+    del earlier["blasplan"]
+    record.write_text(json.dumps(earlier))
+    with warnings.catch_warnings(action="error"):
+        assert product.in_use() == default
+
+
+def paths_in(x, path=()):
+    members = x.items() if isinstance(x, dict) else enumerate(x) if isinstance(x, list) else ()
+    return [path] + [found for key, y in members for found in paths_in(y, (*path, key))]
+
+
+@pytest.mark.parametrize("value", [10**30, 2**63, -1, 1e400, "x", None, [[]], {}], ids=repr)
+def test_no_value_in_a_record_stops_a_product(tuned, record, value):
+    (product, default, winner), text = tuned, record.read_text()
+    for *parents, last in paths_in(json.loads(text))[1:]:
+        functools.reduce(operator.getitem, parents, damaged := json.loads(text))[last] = value
+        record.unlink()  # so that the folder's date changes
+        record.write_text(json.dumps(damaged))
+        forget_all_but_the_files()
+        store._shapes_in.cache_clear()
+        with warnings.catch_warnings(action="ignore"):
+            assert product.in_use() in (default, winner)
+            assert bp.matmul(np.ones((77, 8)), np.ones((8, 8)))[-1, -1] == 8
+
+
+def test_a_pipe_among_the_records_is_not_waited_for(tuning_folder):
+    tuning_folder.mkdir()
+    os.mkfifo(tuning_folder / "pipe.json")
+    assert bp.matmul(np.ones((77, 8)), np.ones((8, 8)))[-1, -1] == 8
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])

@@ -7,14 +7,16 @@ import contextlib
 import functools
 import hashlib
 import json
-import operator
 import os
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...core import log
 from ...core.errors import UnsupportedError
 from ...core.files import cache_folder, write_atomically
+from ...core.limits import MAX_EXTENT
+from ...core.version import VERSION
 from ...core.views import Shape
 from ...engines import engine_for
 from ...operands.schemes import QuantScheme
@@ -96,6 +98,7 @@ def save(result: Result) -> None:
     key = _key(problem)
     record = {
         "format": FORMAT,
+        "blasplan": VERSION,
         "key": key,
         "strategy": choice.strategy,
         "variant": choice.variant,
@@ -117,6 +120,8 @@ def save(result: Result) -> None:
 
 
 def _read(path: Path) -> Any:
+    if not path.is_file():  # to open a pipe would wait for ever
+        raise ValueError("it is not a file")
     with path.open("rb") as file:
         content = file.read(_MAX_RECORD_BYTES + 1)
     if len(content) > _MAX_RECORD_BYTES:
@@ -124,8 +129,17 @@ def _read(path: Path) -> Any:
     return json.loads(content)  # from bytes, it takes a BOM and UTF-16 as editors write them
 
 
-def _parse(path: Path, key: dict[str, Any]) -> Choice:
-    record = _read(path)
+def _count(value: Any) -> int:
+    if type(value) is not int or not 0 <= value <= MAX_EXTENT:
+        raise TypeError(f"{value!r:.40} is no count")
+    return value
+
+
+def _algorithm(fields: Any) -> Algorithm:
+    return Algorithm(*map(_count, Algorithm(**fields)))
+
+
+def _parse(record: Any, key: dict[str, Any]) -> Choice:
     if not isinstance(record, dict) or "format" not in record:
         raise ValueError("it is not a tuning record")
     if record["format"] != FORMAT:
@@ -138,12 +152,12 @@ def _parse(path: Path, key: dict[str, Any]) -> Choice:
     if strategy is not None and (strategy not in STRATEGIES or pinned not in (None, strategy)):
         raise ValueError(f"it names the strategy {strategy!r}")
     try:
-        algorithms = tuple(None if a is None else Algorithm(**a) for a in record["algorithms"])
+        algorithms = tuple(None if a is None else _algorithm(a) for a in record["algorithms"])
     except TypeError:
         raise ValueError("its algorithms are malformed") from None
     try:
-        route = tuple(Leg(*leg) for leg in record.get("route", ()))
-        workspaces = tuple(map(operator.index, record.get("workspaces", ())))
+        route = tuple(Leg(*map(str, leg)) for leg in record.get("route", ()))
+        workspaces = tuple(map(_count, record.get("workspaces", ())))
     except TypeError:
         raise ValueError("its route or its workspaces are malformed") from None
     wanted = Leg(strategy or pinned, record["variant"])
@@ -163,7 +177,7 @@ def _shapes_in(folder: Path, modified: int) -> dict[Shape, list[tuple[Shape, Sha
     for path in folder.glob("*.json"):
         with contextlib.suppress(OSError, ValueError, TypeError, LookupError, RecursionError):
             arrays = _read(path)["key"]["arrays"]
-            a, b = (tuple(map(operator.index, arrays[name]["shape"])) for name in "ab")
+            a, b = (tuple(map(_count, arrays[name]["shape"])) for name in "ab")
             found.setdefault(_family(a, b), []).append((a, b))
     return found
 
@@ -186,6 +200,26 @@ def tuned_shapes(problem: Problem) -> list[tuple[Shape, Shape]]:
     return shapes
 
 
+def _stored_winner(problem: Problem, record: Any, key: dict[str, Any]) -> Compiled | None:
+    """None if the route that another release timed is gone, or was never recorded."""
+    choice, is_ours = _parse(record, key), record.get("blasplan") == VERSION
+    was_default = record.get("microseconds") == record.get("default_microseconds")
+    if was_default and not (is_ours or choice.strategy or choice.route):
+        return None
+    try:
+        # An algorithm is only ever taken from those that the engine has just vetted.
+        compiled = compile_problem(problem, choice)
+    except UnsupportedError:
+        if is_ours:
+            raise
+        return None
+    if compiled.schedule.algorithms == choice.algorithms:
+        return compiled
+    if is_ours:
+        raise ValueError("cuBLASLt no longer offers its algorithm, or that is known to be wrong")
+    return None
+
+
 def compile_best(problem: Problem) -> Compiled:
     """The tuned plan for a problem if there is a sound one, and else the default."""
     choice, folder = _winners.get(problem), cache_folder("tuning")
@@ -193,15 +227,15 @@ def compile_best(problem: Problem) -> Compiled:
         return compile_problem(problem, choice)
     if os.access(folder, os.F_OK) and os.path.exists(path := _path(folder, key := _key(problem))):
         try:
-            # An algorithm is only ever taken from those that the engine has just vetted.
-            compiled = compile_problem(problem, choice := _parse(path, key))
-            if compiled.schedule.algorithms == choice.algorithms:
-                return compiled
-            cause = "cuBLASLt no longer offers its algorithm, or that is known to be wrong"
+            winner = _stored_winner(problem, _read(path), key)
         except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
             cause = f"it is not valid JSON: {error}"
         except (OSError, ValueError, TypeError, UnsupportedError) as error:
             cause = str(error)
+        else:
+            if winner is None:
+                log.logger.info("the tuning result %s gives way to this release's default", path)
+            return winner or compile_default(problem)
         message = f"ignoring the tuning result {path} ({cause}); tune again, or delete it"
         warnings.warn(message, stacklevel=5)
     return compile_default(problem)
