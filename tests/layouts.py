@@ -51,6 +51,11 @@ def dense_strides(shape, order=None, pads=None, step=1):
 def place(draw, lib, values, *, written=False, tidy=0.5):
     """Lay `values` out at random; with probability `tidy`, as an allocator would."""
     shape, rank = values.shape, values.ndim
+    if not written and draw.random() < 0.15:  # as `expand` and `broadcast_to` give
+        chances = [0.7] * (rank - 2) + [0.2] * min(rank, 2)
+        own = [1 if draw.random() < x else n for x, n in zip(chances, shape, strict=True)]
+        strides = [s * (n > 1) for s, n in zip(dense_strides(own), own, strict=True)]
+        return Placed(lib, values, strides)
     if draw.random() < tidy:
         return Placed(lib, values, dense_strides(shape))
     order = list(range(rank))

@@ -64,6 +64,7 @@ _OF_ARRAYS: dict[object, DType] = {
     key: dtype for dtype in ALL if dtype.dlpack is not None for key in (dtype.name, dtype.numpy)
 }
 _OF_ARRAYS["float4_e2m1fn_x2"] = U8  # torch's name for a byte of two FP4 values
+_MAY_BE_INT32 = "out", "the result", "c", "bias", "alpha", "beta"  # as an operand may not
 
 
 def name_of(dtype: Any) -> str:
@@ -83,8 +84,9 @@ def as_dtype(dtype: Any, owner: str, are_indices: bool = False) -> DType:
     """The type of an array's elements. `owner` names the array in the error."""
     found = _OF_ARRAYS.get(dtype) or _OF_ARRAYS.get(name_of(dtype))
     if found is None or (found is I64 and not are_indices):
-        usable = ", ".join(d.name for d in ALL if d.kind != "raw" and d.dlpack is not None)
-        usable = "int32, int64" if are_indices else usable
+        types = [d for d in ALL if d.kind != "raw" and d.dlpack is not None]
+        types = [d for d in types if d is not I32 or owner in _MAY_BE_INT32]
+        usable = ", ".join(map(str, (I32, I64) if are_indices else types))
         raise UnsupportedError(
             Refusal.DTYPE, f"{owner} has dtype {name_of(dtype)}; convert it to one of {usable}"
         )

@@ -74,7 +74,8 @@ def _rank(x: Any) -> int:
 def _wrap(x: Any, flag: str, name: str, batched: bool) -> Oriented:
     rank = _rank(x)
     if rank < 2 or (rank > 2 and not batched):
-        fix = f"use batched_{name}" if rank > 2 else "a vector needs no wrapper"
+        for_vector = "for a vector x, pass x.conj()" if flag == "C" else "a vector needs no wrapper"
+        fix = f"use batched_{name}" if rank > 2 else for_vector
         raise ValueError(f"{name} needs a matrix, but the array has rank {rank}; {fix}")
     if type(x) is Oriented:
         return Oriented(compose(flag, x.flag), x.parent)

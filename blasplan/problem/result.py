@@ -12,7 +12,11 @@ def result_shape(a: Operand, b: Operand) -> Shape:
         if not operand.shape:
             raise ValueError(f"{name} is 0-d, but needs at least one axis; pass a scalar as alpha")
         if len(operand.shape) == 1 and operand.trans in "TC":
-            raise ValueError(f"{name} is a vector, which cannot be transposed; pass it bare")
+            is_conjugated = operand.trans == "C" and operand.dtype.kind == "complex"
+            raise ValueError(
+                f"{name} is a vector, which cannot be transposed; "
+                f"pass {'its conj()' if is_conjugated else 'it bare'}"
+            )
     left, right = a.oriented_shape, b.oriented_shape
     inner = right[-2] if len(right) > 1 else right[0]
     if left[-1] != inner:

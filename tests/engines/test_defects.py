@@ -196,6 +196,7 @@ ROWS = [
             gemm(m=3145681, n=1),
         ],
     ),
+    Row("6435705", "13.5.1-13.6.0", GPUS, [gemm(m=1), gemm(n=1)], [gemm()], Response.WARN),
     Row("6288786", "13.5.1-13.6.0", GPUS, response=Response.SPARE_CAPTURE),
     Row(
         "raft#3097",

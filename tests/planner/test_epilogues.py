@@ -331,3 +331,18 @@ def test_int8_is_exact_at_any_shape(lib, a, b):
     assert np.array_equal(out.read(), expected)
     bp.matmul(a.array, b.array, alpha=-3, bias=bias.array, activation="relu", out=out.array)
     assert np.array_equal(out.read(), np.maximum(-3 * expected + bias.values, 0))
+
+
+@pytest.mark.parametrize("rows", [1, 32])
+@pytest.mark.parametrize("batch", [(), (3,)])
+def test_an_expanded_operand_is_summed_once_for_each_matrix(engine, rows, batch):
+    new = Maker(engine)
+    own, shared = new.random((3, rows, 8)), new.random((3, 8, 16), strides=(0, 16, 1))
+    expected = ref.wide(shared.values).sum(1 if batch else (0, 1))
+    for name, a, b in (
+        ("b_sum", own.array, shared.array),
+        ("a_sum", bp.batched_transpose(shared.array), bp.batched_transpose(own.array)),
+    ):
+        for plan in bp.plan_candidates(a, b, **{name: new.poisoned((*batch, 16)).array}):
+            plan(a, b, **{name: (total := new.poisoned((*batch, 16))).array})
+            ref.assert_within(total.read(), expected, 1e-5)

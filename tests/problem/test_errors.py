@@ -232,3 +232,15 @@ def test_numpy_users_import_no_other_library():
         "print({'torch', 'cupy', 'cuda', 'nvmath'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_the_advice_for_the_adjoint_of_a_vector_keeps_the_conjugate():
+    with pytest.raises(ValueError, match=r"x\.conj\(\)"):
+        bp.adjoint(np.ones(3, complex))
+
+
+def test_every_type_that_is_advised_for_an_operand_is_served():
+    with pytest.raises(bp.UnsupportedError, match="one of") as refused:
+        bp.matmul(np.ones((2, 2), np.int64), np.ones((2, 2)))
+    for name in str(refused.value).partition("one of ")[2].split(", "):
+        assert bp.supported(bp.Spec((2, 2), name), np.ones((2, 2)))

@@ -47,7 +47,7 @@ def own_axes(p: Product, role: str) -> list[int]:
     """The batch axes along which the other operand, scales and all, stays the same."""
     other, *scales = _OTHER[role]
     strides = p.views[other].strides[:M]
-    if 0 not in strides:
+    if 0 not in strides or f"{other}_sum" in p.views:  # which counts it once for each matrix
         return []
     axes = [axis for axis, stride in enumerate(strides) if not stride and p.shape[axis] > 1]
     for name in scales:

@@ -415,6 +415,15 @@ DEFECTS = (
         Response.WARN,
     ),
     Defect(
+        "6435705",
+        "a product with one row or one column may fail as not supported",
+        ((130501, 130601),),
+        None,
+        _upgrade("13.6.1"),
+        lambda g, _: 1 in (g.m, g.n),
+        Response.WARN,
+    ),
+    Defect(
         "6288786",
         "planning would ruin the capture of a blocking stream",
         ((130501, 130601),),
