@@ -9,7 +9,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 from ..core.dtypes import BF16, C64, C128, F16, F32, F64, DType, promote
 from ..core.errors import Refusal, UnsupportedError
@@ -84,8 +84,8 @@ def _path(whole: Contraction, shapes: Sequence[Shape], optimize: Optimizer) -> P
     count, limit = len(shapes), None
     if isinstance(optimize, tuple):
         if not (optimize and isinstance(optimize[0], str)):
-            return cast(Path, optimize)
-        optimize, limit = cast(tuple[str, int], optimize)
+            return optimize
+        optimize, limit = optimize
     if count <= 2 or not optimize:
         return (tuple(range(count)),)
     import opt_einsum  # only now, as it takes longer to import than a product takes to plan

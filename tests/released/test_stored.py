@@ -20,6 +20,7 @@ from .. import reference as ref
 from .samples import CONTRACTIONS, PLANS, SCHEMES, TUNED
 
 DATA = Path(__file__).parent / "data"
+GPUS = {"88c81ad": "h100", "2bd56e8": "h200"}  # on which each release's files were made
 SAMPLES = {
     release: plans | {f"tuned_{name}": sample for name, sample in TUNED[release].items()}
     for release, plans in PLANS.items()
@@ -39,17 +40,17 @@ def each_of(samples):
 
 
 def folder_of(release, engine):
-    return DATA / release / ("h100" if engine.on_gpu else "host")
+    return DATA / release / (GPUS[release] if engine.on_gpu else "host")
 
 
 @functools.cache
-def is_where_it_was_stored(engine):
+def is_where_it_was_stored(release, engine):
     """Any host is. A GPU is if it has the same model and cuBLASLt."""
     if not engine.on_gpu:
         return True
     from nvmath.bindings import cublasLt
 
-    key = json.loads(next(DATA.glob("*/h100/tuning/*.json")).read_text())["key"]
+    key = json.loads(next(folder_of(release, engine).glob("tuning/*.json")).read_text())["key"]
     gpu = engine.xp.cuda.runtime.getDeviceProperties(0)
     found = gpu["name"].decode(), gpu["multiProcessorCount"], cublasLt.get_version()
     return found == (key["gpu"], key["multiprocessors"], key["cublaslt"])
@@ -57,7 +58,7 @@ def is_where_it_was_stored(engine):
 
 def assert_same_choice(plan, release, engine, name):
     """The release gave its algorithms only as text."""
-    if is_where_it_was_stored(engine):
+    if is_where_it_was_stored(release, engine):
         then = (folder_of(release, engine) / f"{name}.txt").read_text()
         assert f"\nstrategy: {plan.strategy}\n" in then
         named = re.findall(r"algorithm (\S+), tile (\S+), split-K (\S+)]", then)
@@ -114,8 +115,7 @@ def assert_computes(function, engine, sample):
         )
 
 
-@pytest.mark.parametrize("folder", ["host", "h100"])
-@pytest.mark.parametrize("release", SAMPLES)
+@pytest.mark.parametrize(("release", "folder"), [*GPUS.items(), *[(x, "host") for x in GPUS]])
 def test_every_stored_file_is_covered(release, folder):
     names = {path.stem for path in (DATA / release / folder).glob("*.pickle")}
     assert names - {"operands", *CONTRACTIONS} == set(SAMPLES[release])
@@ -126,7 +126,7 @@ def test_every_stored_file_is_covered(release, folder):
 def test_a_plan_opens_and_computes(engine, release, name):
     sample = SAMPLES[release][name]
     pickled = (folder_of(release, engine) / f"{name}.pickle").read_bytes()
-    if not is_where_it_was_stored(engine) and not sample.call(bp.supported, engine.device):
+    if not is_where_it_was_stored(release, engine) and not sample.call(bp.supported, engine.device):
         with pytest.raises(bp.UnsupportedError):  # it pins a strategy that this GPU lacks
             pickle.loads(pickled)
         return
@@ -169,7 +169,7 @@ class _WithoutPlanning(pickle.Unpickler):
 @each_of(SAMPLES)
 def test_the_parts_of_a_gpus_plan_open_anywhere(release, name, monkeypatch):
     monkeypatch.setattr(bp.pickles, "restored", inspect.signature(bp.pickles.restored).bind)
-    pickled = (DATA / release / "h100" / f"{name}.pickle").read_bytes()
+    pickled = (DATA / release / GPUS[release] / f"{name}.pickle").read_bytes()
     *_, has_out, scalars = _WithoutPlanning(io.BytesIO(pickled)).load().args
     assert has_out
     assert scalars.get("alpha") == SAMPLES[release][name].options.get("alpha")

@@ -11,7 +11,7 @@ samples = pytest.importorskip("tests.released.torch_samples", reason="it needs t
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
 
-@pytest.fixture(params=["host", "h100"])
+@pytest.fixture(params=["host", "h200"])
 def folder(request):
     return DATA / "2bd56e8" / request.param / "torch"
 
@@ -44,7 +44,7 @@ def test_a_state_dict_loads_into_a_new_module(name, folder, results, torch_lib):
 
 @pytest.mark.parametrize("name", samples.EXPORTED)
 def test_an_exported_program_computes_what_it_did(name, torch_lib):
-    folder = DATA / "2bd56e8" / ("h100" if torch_lib.on_gpu else "host") / "torch"
+    folder = DATA / "2bd56e8" / ("h200" if torch_lib.on_gpu else "host") / "torch"
     results, program = torch.load(folder / "results.pt"), torch.export.load(folder / f"{name}.pt2")
     x = results["input"].requires_grad_()
     torch.testing.assert_close(y := program.module()(x), results[name], **CLOSE)
