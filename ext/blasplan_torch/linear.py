@@ -41,8 +41,6 @@ class Linear(nn.Linear):
     TF32 setting.
     """
 
-    gated = False  # also of a layer that was saved without this
-
     def __init__(
         self,
         in_features: int,

@@ -1,6 +1,5 @@
 """The operator `blasplan::matmul`, for products of plain tensors. The others extend its inputs."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -117,36 +116,3 @@ def other_inputs(a: Operand, b: Operand, given: dict[str, Any], keep_aux: bool) 
 def call_matmul(a: Tensor, b: Tensor, given: dict[str, Any], keep_aux: bool) -> Tensor:
     out: Tensor = matmul(a, b, *other_inputs(a, b, given, keep_aux))[0]
     return out
-
-
-# Only backward graphs that an earlier release exported name the rest.
-
-
-@torch.library.custom_op("blasplan::activation_backward", mutates_args=())
-def activation_backward(grad: Tensor, aux: Tensor, activation: str) -> Tensor:
-    found: Tensor = products.before_activation(grad, aux, activation, False)
-    return found.contiguous()
-
-
-@activation_backward.register_fake
-def _(grad: Tensor, aux: Tensor, activation: str) -> Tensor:
-    return grad.new_empty(grad.shape)
-
-
-@torch.library.custom_op("blasplan::product_and_sum", mutates_args=())
-def product_and_sum(
-    a: Tensor,
-    b: Tensor,
-    summed: str,
-    sum_shape: Sequence[int],
-    compute: str | None = None,
-    max_workspace: int | None = None,
-) -> tuple[Tensor, Tensor]:
-    total = a.new_empty(sum_shape)
-    options: Any = {"compute": compute, "max_workspace": max_workspace, summed: total}
-    return bypass(bp.matmul, a, b, **options), total
-
-
-@product_and_sum.register_fake
-def _(a: Tensor, b: Tensor, summed: str, sum_shape: Sequence[int], *_: Any) -> Any:
-    return a.new_empty(products.product_shape(a.shape, b.shape, {})), a.new_empty(sum_shape)

@@ -172,18 +172,6 @@ def test_opcheck_matmul(torch_lib, activation):
     assert set(report.values()) == {"SUCCESS"}
 
 
-def test_opcheck_backward_operators(torch_lib):
-    from blasplan_torch import ops
-
-    a, b = tensors(torch_lib, "float32", (2, 3, 4), (2, 4, 5), requires_grad=False)
-    for operator, inputs in (
-        (ops.activation_backward, (a, a + 1, "silu")),
-        (ops.product_and_sum, (a, b, "a_sum", (2, 3))),
-        (ops.product_and_sum, (a, b, "b_sum", (2, 5))),
-    ):
-        assert set(torch.library.opcheck(operator, inputs).values()) == {"SUCCESS"}
-
-
 def test_a_plan_checks_its_arrays(torch_lib):
     x, w, bias = tensors(torch_lib, "float32", (2, 3, 4), (4, 5), (5,), requires_grad=False)
     plan = bp.plan_matmul(x, w, bias=bias)
