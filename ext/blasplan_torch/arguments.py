@@ -11,6 +11,7 @@ from blasplan.problem import roles
 from blasplan.problem.arguments import Options
 from blasplan.problem.roles import ROLES
 
+from .dtypes import dtype_name
 from .memory import on_stream
 from .packed import Operand, PackedOperand
 from .subclasses import BARE
@@ -22,6 +23,7 @@ ADDENDS = tuple(name for name, role in ROLES.items() if role.is_trainable and ro
 SCALARS = tuple(name for name in roles.SCALARS if ROLES[name].is_trainable)
 _DIFFERENTIABLE = (*ADDENDS, *SCALARS, *OPTIONS)
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_WIDER_THAN_HALF = (torch.bfloat16, torch.float32, torch.float64)
 _Wrapper = type(bp.transpose(bp.Spec((1, 1), "float32")))
 
 
@@ -78,6 +80,15 @@ def is_irregular(given: dict[str, Any]) -> bool:
 
 def irregular_obstacles(given: dict[str, Any]) -> list[str]:
     return [name for name in obstacles(given) if name not in (*IRREGULAR, "alpha")]
+
+
+def narrows_to_half(a: Operand, b: Operand, given: dict[str, Any]) -> bool:
+    """Whether a float16 result comes of wider numbers, whose range the backward pass needs."""
+    terms = [given.get(name) for name in (*ADDENDS, "alpha") if "activation" in given]
+    types = [a.dtype, b.dtype, *[x.dtype for x in terms if isinstance(x, Tensor)]]
+    return any(dtype in _WIDER_THAN_HALF for dtype in types) and (
+        dtype_name(a.dtype, b.dtype, given.get("out_dtype")) == "float16"
+    )
 
 
 def autocasts(a: Operand, given: dict[str, Any], plan: bp.Plan | None) -> bool:

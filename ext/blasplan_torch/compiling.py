@@ -21,6 +21,7 @@ from .arguments import (
     completed,
     irregular_obstacles,
     is_irregular,
+    narrows_to_half,
     needs_gradient,
     obstacles,
     oriented,
@@ -138,6 +139,14 @@ def _call_operator(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | No
         given = {"out_dtype": out.dtype, **given}
     if not takes(left, right, given):
         return None
+    may_train = needs_grad or transforms.is_active()
+    if may_train and out is None and narrows_to_half(left, right, given):
+        return _product(left, right, {**given, "out_dtype": torch.float32}, plan, needs_grad).half()
+    return _product(left, right, given, plan, needs_grad)
+
+
+def _product(left: Any, right: Any, given: dict[str, Any], plan: Any, needs_grad: bool) -> Any:
+    out = given.get("out")
     if transforms.is_active():
         inputs = irregular_ops.inputs_of(left, right, given, torch.is_grad_enabled())
         return transforms.through(*inputs) if out is None else None

@@ -56,11 +56,11 @@ def _gradients(ctx: Any, grad: Tensor, needs: Sequence[bool]) -> list[Tensor | N
         inputs = [grad, *[x.conj() for i, x in enumerate(saved) if i != position]]
         # The forward product's compute mode may not suit other types.
         is_even = all(x.dtype is dtype for x in inputs)
-        request = (
-            Request(contraction, "auto", dtype, ctx.compute) if is_even else Request(contraction)
-        )
+        is_real_part = not dtype.is_complex and any(x.is_complex() for x in inputs)
+        compute = ctx.compute if is_even else None
+        request = Request(contraction, "auto", None if is_real_part else dtype, compute)
         found = _differentiable(request, inputs)
-        found = (found.real if found.is_complex() and not dtype.is_complex else found).to(dtype)
+        found = (found.real if is_real_part else found).to(dtype)
         if contraction.result == term:
             return found
         return found.reshape(gradient_shape(contraction, term, shape)).expand(shape)

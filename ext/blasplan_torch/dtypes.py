@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+import blasplan as bp
 from blasplan.core.dtypes import as_dtype
+from blasplan.operands.tracing import constant
 from blasplan.problem.result import result_type
 
 NAMES = {
@@ -19,3 +21,12 @@ def result_dtype(a: torch.dtype, b: torch.dtype, out_dtype: Any) -> torch.dtype:
     """Raises what a product of these types would."""
     wanted = None if out_dtype is None else as_dtype(out_dtype, "the result")
     return BY_NAME[result_type(as_dtype(a, "a"), as_dtype(b, "b"), wanted).name]
+
+
+@constant
+def dtype_name(a: torch.dtype, b: torch.dtype, out_dtype: Any) -> str:
+    """The result's type, or "" if there is none, in a form that the compiler keeps as it is."""
+    try:
+        return NAMES[result_dtype(a, b, out_dtype)]
+    except (TypeError, bp.UnsupportedError):
+        return ""

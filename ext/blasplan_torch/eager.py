@@ -19,6 +19,7 @@ from .arguments import (
     completed,
     irregular_obstacles,
     is_irregular,
+    narrows_to_half,
     needs_gradient,
     obstacles,
     oriented,
@@ -125,16 +126,25 @@ def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -
 
 def take_over(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -> Any:
     _refuse_tracing()
-    function: Callable[..., Any] = bp.matmul if plan is None else plan
     given = completed(arguments, plan)
     left, right = _resolved(a, "a"), _resolved(b, "b")
     if not (isinstance(left, Tensor) and isinstance(right, Tensor)):
         if not (_holds_tensors(left) and _holds_tensors(right)):
-            return bypass(function, a, b, **arguments)  # which refuses a Spec
+            return bypass(plan or bp.matmul, a, b, **arguments)  # which refuses a Spec
         if needs_gradient(*packed.arrays_in(left, right)):
             gradients.refuse_packed()
-    if is_cast := _is_autocast_enabled() and autocasts(left, given, plan):
+    if _is_autocast_enabled() and autocasts(left, given, plan):
         a, b, arguments = left, right, given = autocast(left, right, given)
+    needs_grad = needs_gradient(left, right, *given.values())
+    is_narrowed = (needs_grad or _is_transformed()) and narrows_to_half(left, right, given)
+    if is_narrowed and "out" not in given:
+        given = given | {"out_dtype": torch.float32}
+        return _recorded(left, right, given, (None, left, right, given), needs_grad).half()
+    return _recorded(left, right, given, (plan, a, b, arguments), needs_grad)
+
+
+def _recorded(left: Any, right: Any, given: dict[str, Any], call: Any, needs_grad: bool) -> Any:
+    plan, a, b, arguments = call
     if _is_transformed():
         return transforms.call_matmul(left, right, given, irregular_obstacles(given))
     hindrances = obstacles(given)
@@ -150,15 +160,15 @@ def take_over(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -
         raise bp.UnsupportedError(
             bp.Refusal.GRADIENT, "blasplan has no forward-mode gradients; use torch.matmul here"
         )
-    needs_grad = needs_gradient(left, right, given.get("c"), given.get("bias"), given.get("alpha"))
     if _count_modes():  # a mode sees only operators; selective checkpointing can then keep results
         if plan is None and not hindrances and _suits_operator(left, right, given):
             return operators.call_matmul(left, right, given, needs_grad)
         if bp.supported(a, b, **arguments if plan is None else given):
             like = _tensors(left)[0].detach()
             operators.count(like, operators.operations(left.shape, right.shape, given))
-    elif is_cast and needs_grad and (result := layers.call(a, b, arguments)) is not None:
-        return result
+    elif a is left and needs_grad and plan is None and _is_autocast_enabled():
+        if (result := layers.call(a, b, arguments)) is not None:
+            return result
     if needs_grad:
-        return nodes.apply(left, right, (function, (a, b), arguments, given))
-    return bypass(function, a, b, **arguments)
+        return nodes.apply(left, right, (plan or bp.matmul, (a, b), arguments, given))
+    return bypass(plan or bp.matmul, a, b, **arguments)

@@ -88,6 +88,8 @@ def _cast(grad: Tensor, dtype: torch.dtype) -> Tensor:
 
 def of_term(grad: Tensor, form: Form, factor: Any = None) -> Tensor:
     """The gradient of `c` or `bias`."""
+    if grad.dtype is torch.float16 and (factor is not None or form.dtype is not grad.dtype):
+        grad = grad.float()  # the sum may leave float16's range where the gradient does not
     total = grad if grad.shape == form.shape else grad.sum_to_size(form.shape)
     return _cast(total if factor is None else total * _conjugate(factor), form.dtype)
 
@@ -208,9 +210,10 @@ class _Backward:
         grad = grad[..., None] if self.vectors[1] else grad
         return grad[..., None, :] if self.vectors[0] else grad
 
-    def of_rows(self, grad: Tensor) -> Tensor:
+    def of_rows(self, grad: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """The gradient of `a[a_index]` as a matrix, given that of the bare product."""
         form, grad = self.kept["a"], self._as_matrices(grad)
+        form = form if dtype is None else Form(form.shape, dtype)
         if self.index is not None:
             form = Form((self.index.shape[0], form.shape[1]), form.dtype)
         elif self.vectors[0]:
@@ -219,10 +222,10 @@ class _Backward:
         return self._product(grad, right, form, tuple(grad.shape[:-2]))
 
     def of_a(self, grad_rows: Tensor) -> Any:
-        shape = self.kept["a"].shape
+        shape, dtype, _ = self.kept["a"]
         if self.index is None:
-            return _reshaped(grad_rows, shape)
-        return self.calls.add_rows(grad_rows, self.index, shape[0])
+            return _cast(_reshaped(grad_rows, shape), dtype)
+        return _cast(self.calls.add_rows(grad_rows, self.index, shape[0]), dtype)
 
     def of_b(self, grad: Tensor, rows: Any = None) -> Tensor:
         form, grad = self.kept["b"], self._as_matrices(grad)
@@ -252,7 +255,9 @@ class _Backward:
             return of_term(grad.reshape(*[1] * (len(form.shape) - grad.ndim), *grad.shape), form)
         ones = grad.new_ones((1, grad.shape[0]) if self.axis == "M" else (grad.shape[1], 1))
         operands = (ones, grad) if self.axis == "M" else (grad, ones)
-        return of_term(self.calls.product(*operands, offsets=self.kept["offsets"]), form)
+        dtype = torch.float32 if grad.dtype is torch.float16 else grad.dtype
+        sums = self.calls.product(*operands, offsets=self.kept["offsets"], out_dtype=dtype)
+        return of_term(sums, form)
 
     def _has_row_weights(self) -> bool:
         """Then alpha's gradient follows from that of the rows, without the forward product."""
@@ -267,7 +272,9 @@ class _Backward:
     def _by_rows(self) -> tuple[Any, Any, Tensor]:
         """The gradients of the rows, of b and of one weight for each row."""
         grad, weights, rows, needs_b = self.grad, self.weights, self.rows, self.needs[1]
-        unweighted = self.of_rows(grad)
+        # Without its weight, a gradient or a row may lie outside float16's range.
+        is_half = grad.dtype is torch.float16
+        unweighted = self.of_rows(grad, torch.float32 if is_half else None)
         if not (self.is_swept and weights.shape == (len(grad), 1) and rows.numel() > 0):
             wide = unweighted.to(torch.promote_types(grad.dtype, torch.float32))
             return (
@@ -276,7 +283,7 @@ class _Backward:
                 self.of_alpha((wide * rows.conj()).sum(-1, keepdim=True)),
             )
         # The gradient of b needs either factor weighted: one more store here, or a sweep over grad.
-        weighs_rows = needs_b and rows.shape[1] <= 2 * grad.shape[1]
+        weighs_rows = needs_b and rows.shape[1] <= 2 * grad.shape[1] and not is_half
         weighted = rows.new_empty(rows.shape) if weighs_rows else None
         dots = weights.new_empty(weights.shape)
         sweeps.weigh(unweighted, rows, weights, self.kept.get("offsets"), dots, weighted)

@@ -19,7 +19,7 @@ from blasplan.runtime import _call
 
 from . import gradients, native, nodes, products, profiling
 from .activations import name_of
-from .arguments import ADDENDS, OPTIONS, SCALARS
+from .arguments import ADDENDS, OPTIONS, SCALARS, narrows_to_half
 from .bypass import bypass
 from .dtypes import NAMES, result_dtype
 from .memory import empty_strided
@@ -55,6 +55,7 @@ def _recipe(a: Tensor, b: Tensor, is_flipped: bool, arguments: dict[str, Any]) -
         dtype is b.dtype is result_dtype(dtype, b.dtype, given.get("out_dtype"))
         and dtype.is_floating_point
         and dtype.itemsize > 1
+        and not narrows_to_half(a, b, given)
         and min(a.ndim, b.ndim) > 1
         and batch in ((), a.shape[:-2])
         and 0 not in (*a.shape, *b.shape)

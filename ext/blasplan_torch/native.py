@@ -70,7 +70,12 @@ def is_no_slower(a: Any, b: Any, given: dict[str, Any]) -> bool:
 
 
 def suits_compiler(a: Any, b: Any, given: dict[str, Any]) -> bool:
-    return is_no_slower(a, b, given) and is_torchs_arithmetic(a.dtype, given.get("compute"))
+    """The compiler traces a backward pass under the autocast of its forward pass."""
+    if not (is_no_slower(a, b, given) and is_torchs_arithmetic(a.dtype, given.get("compute"))):
+        return False
+    device = a.device.type
+    is_cast = a.dtype is not torch.float64 and torch.is_autocast_enabled(device)
+    return not is_cast or torch.get_autocast_dtype(device) is a.dtype
 
 
 def product(a: Any, b: Any, given: dict[str, Any]) -> Tensor:

@@ -12,7 +12,7 @@ from . import products
 from .activations import name_of
 from .arguments import FLAGS, OPTIONS, SCALARS
 from .bypass import bypass
-from .dtypes import BY_NAME, NAMES, result_dtype
+from .dtypes import BY_NAME, dtype_name
 from .packed import Operand
 
 INPUTS = (
@@ -75,15 +75,6 @@ matmul = torch.library.custom_op(
     "blasplan::matmul", run, mutates_args=(), schema=f"({INPUTS}=False) -> (Tensor, Tensor)"
 )
 matmul.register_fake(fake)
-
-
-@constant
-def dtype_name(a: torch.dtype, b: torch.dtype, out_dtype: Any) -> str:
-    """The result's type, or "" if there is none, in a form that the compiler keeps as it is."""
-    try:
-        return NAMES[result_dtype(a, b, out_dtype)]
-    except (TypeError, bp.UnsupportedError):
-        return ""
 
 
 def takes(a: Operand, b: Operand, given: dict[str, Any]) -> bool:

@@ -213,3 +213,15 @@ def test_training_hands_torch_only_its_own_arithmetic(modelled, torch_lib, reque
             torch.nn.functional.linear,
             inputs,
         )
+
+
+def test_autocast_does_not_reach_the_backward_pass_of_a_plan(modelled, torch_lib):
+    inputs = tensors(torch_lib, "float32", (3, 4), (4, 5))
+    plan = bp.plan_matmul(*inputs)
+    with torch.autocast(inputs[0].device.type, torch.float16):
+        y = compiled(lambda a, b: plan(a, b))(*inputs)
+    grad = torch.full_like(y, 1e6)
+    a, b = (x.double() for x in inputs)
+    expected = [grad.double() @ b.T, a.T @ grad.double()]
+    found = [x.double() for x in torch.autograd.grad(y, inputs, grad)]
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1)
