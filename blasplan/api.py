@@ -9,8 +9,8 @@ from .contractions import calls as contractions
 from .contractions.plan import EinsumPlan, plan_for
 from .contractions.stages import Request, optimizer_of
 from .contractions.subscripts import from_sublists
-from .core.errors import Refusal, UnsupportedError
-from .operands.tracing import tracer, transformed, untraced
+from .core.errors import UnsupportedError
+from .operands.tracing import tracer, untraced
 from .plan.cache import CACHE, CacheInfo, problem_of
 from .plan.candidates import candidates
 from .plan.plan import Plan
@@ -54,14 +54,7 @@ def matmul(a: Any, b: Any, /, **arguments: Unpack[Arguments]) -> Any:
     """
     if traced := tracer():
         return traced.product(a, b, arguments, None)
-    try:
-        return _route(a, b, arguments)
-    except UnsupportedError as error:
-        if error.reason is not Refusal.NO_STORAGE:
-            raise
-        if (result := transformed(a, b, arguments)) is None:
-            raise
-        return result
+    return _route(a, b, arguments)
 
 
 @untraced

@@ -23,9 +23,6 @@ class Tracer(Protocol):
     def outside(self, function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
         """Calls a function where the compiler does not look."""
 
-    def transformed(self, a: Any, b: Any, arguments: Any) -> Any:
-        """The result of `matmul` for arrays that a transform such as vmap has wrapped, or None."""
-
     def methods(self, x: Any) -> Any:
         """The `Methods` of the library of `x`, if the compiler can follow them, or else None."""
 
@@ -67,11 +64,6 @@ def register_tracer(
 def tracer() -> Tracer | None:
     """Who must take this call, if anyone."""
     return _tracer if _is_tracing() or _is_watching() else None
-
-
-def transformed(a: Any, b: Any, arguments: Any) -> Any:
-    """Asked only once an array has proved to have no memory, so that other calls pay nothing."""
-    return _tracer and _tracer.transformed(a, b, arguments)
 
 
 def is_traced() -> bool:

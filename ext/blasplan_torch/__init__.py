@@ -10,15 +10,14 @@ import blasplan as bp
 from blasplan.operands.libraries import Shortcuts
 from blasplan.operands.tracing import register_tracer
 
-from . import contractions, memory, reading, subclasses, transforms
+from . import contractions, memory, reading, subclasses
 from . import inductor as inductor  # which defines an operator
 from .acceleration.accelerating import accelerate
 from .acceleration.registering import offer_experts
 from .acceleration.reporting import report
 from .activations import ACTIVATIONS
-from .bypass import is_bypassed
 from .checkpoints.loading import load_checkpoint
-from .eager import check, intercept, take_over, wants
+from .eager import check, intercept, wants
 from .enabling import enabled
 from .linear import Linear
 from .methods import METHODS
@@ -43,11 +42,6 @@ class _Tracer:
         from .compiling import outside_the_graph
 
         return outside_the_graph(function, args, kwargs)
-
-    def transformed(self, a: Any, b: Any, arguments: Any) -> Any:
-        if transforms.is_active() and not is_bypassed():
-            return take_over(a, b, arguments, None)
-        return None
 
     def methods(self, x: Any) -> Any:
         return METHODS if isinstance(x, torch.Tensor) else None

@@ -55,17 +55,8 @@ def completed(arguments: dict[str, Any], plan: bp.Plan | None) -> dict[str, Any]
 
 
 def obstacles(given: dict[str, Any]) -> list[str]:
-    """The names of the arguments that stand in the way of a regular product's gradient."""
-    return [
-        name
-        for name, value in given.items()
-        if (name not in _DIFFERENTIABLE and (name not in FLAGS or value))
-        or (name in SCALARS and isinstance(value, Tensor) and _is_no_number(name, value))
-    ]
-
-
-def _is_no_number(name: str, x: Tensor) -> bool:
-    return x.requires_grad or (name == "alpha" and x.ndim > 0)
+    """The names of the arguments that stand in the way of a product's gradient."""
+    return [name for name in given if name not in (*_DIFFERENTIABLE, *IRREGULAR)]
 
 
 def is_irregular(given: dict[str, Any]) -> bool:
@@ -76,10 +67,6 @@ def is_irregular(given: dict[str, Any]) -> bool:
         or any(given.get(name) for name in FLAGS)
         or (isinstance(alpha, Tensor) and alpha.ndim > 0)
     )
-
-
-def irregular_obstacles(given: dict[str, Any]) -> list[str]:
-    return [name for name in obstacles(given) if name not in (*IRREGULAR, "alpha")]
 
 
 def narrows_to_half(a: Operand, b: Operand, given: dict[str, Any]) -> bool:

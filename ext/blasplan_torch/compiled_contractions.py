@@ -13,6 +13,7 @@ from . import contractions
 from .arguments import needs_gradient
 from .compiling import outside_the_graph
 from .subclasses import BARE
+from .transforms import is_forward_mode
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -24,7 +25,10 @@ def _in_graph(fields: tuple[Any, ...], *operands: Tensor) -> Any:
 def intercept(request: Request, operands: Sequence[Any], arguments: dict[str, Any]) -> Any:
     out = arguments.get("out")
     tensors = [*operands, *arguments.values()]
-    if torch.compiler.is_dynamo_compiling() and operands and all(type(x) in BARE for x in tensors):
+    are_bare = operands and all(type(x) in BARE for x in tensors)
+    # The compiler's later passes would not tell an operator of dual tensors outside torch.func.
+    are_dual = is_forward_mode() and not torch._C._are_functorch_transforms_active()
+    if torch.compiler.is_dynamo_compiling() and are_bare and not are_dual:
         if out is None:
             return _in_graph(tuple(request), *operands)
         if not (needs_gradient(*tensors) or request.out_dtype or torch.is_autocast_enabled()):

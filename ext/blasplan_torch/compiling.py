@@ -19,8 +19,6 @@ from .arguments import (
     autocast,
     autocasts,
     completed,
-    irregular_obstacles,
-    is_irregular,
     narrows_to_half,
     needs_gradient,
     obstacles,
@@ -116,9 +114,7 @@ def _call_operator(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | No
     frozen = packed.arrays_in(left, right)
     arrays = [x for x in (left, right) if not isinstance(x, packed.PackedOperand)]
     arrays += [*frozen, *[given[name] for name in (*ADDENDS, *INDICES, "out") if name in given]]
-    irregular = is_irregular(given)
-    needs_grad = needs_gradient(*arrays, given.get("alpha") if irregular else None)
-    hindrances = irregular_obstacles(given) if irregular else obstacles(given)
+    needs_grad, hindrances = needs_gradient(*arrays, *_scalar_tensors(given)), obstacles(given)
     if (
         not all(isinstance(x, Tensor) for x in arrays)
         or needs_gradient(*frozen)
@@ -148,7 +144,7 @@ def _call_operator(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | No
 def _product(left: Any, right: Any, given: dict[str, Any], plan: Any, needs_grad: bool) -> Any:
     out = given.get("out")
     if transforms.is_active():
-        inputs = irregular_ops.inputs_of(left, right, given, torch.is_grad_enabled())
+        inputs = irregular_ops.inputs_of(left, right, given, transforms.may_differentiate())
         return transforms.through(*inputs) if out is None else None
     if plan is None and out is None and native.suits_compiler(left, right, given):
         return native.product(left, right, given)

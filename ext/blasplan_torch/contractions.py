@@ -16,11 +16,12 @@ from blasplan.contractions.stages import Request, Stage, through
 from blasplan.contractions.subscripts import Contraction, written
 from blasplan.core.dtypes import DType, as_dtype
 
-from . import profiling
+from . import profiling, transforms
 from .arguments import _autocast, needs_gradient
 from .bypass import bypass
 from .dtypes import BY_NAME, NAMES
 from .gains import _numbers
+from .gradients import in_memory
 
 
 class _Form(NamedTuple):
@@ -48,7 +49,7 @@ def _save(ctx: Any, subscripts: str, operands: Sequence[Tensor], compute: str) -
 
 
 def _gradients(ctx: Any, grad: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:
-    saved, grad = ctx.saved_tensors, grad.clone() if grad._is_zerotensor() else grad
+    saved, grad = ctx.saved_tensors, in_memory(grad)
 
     def of(position: int) -> Tensor:
         contraction, term = gradient_of(ctx.contraction, position), ctx.contraction.terms[position]
@@ -145,13 +146,14 @@ class _Transformable(BlasplanEinsum):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        saved, options = ctx.saved_tensors, (ctx.dtype, ctx.compute)
-        first, *others = [
-            _apply(str(ctx.contraction), [*saved[:i], tangent, *saved[i + 1 :]], *options)
-            for i, tangent in enumerate(tangents[3:])
-            if tangent is not None
-        ]
-        return sum(others, first)
+        subscripts, options = str(ctx.contraction), (ctx.dtype, ctx.compute)
+        with transforms.primals(ctx) as saved:
+            first, *others = [
+                _apply(subscripts, [*saved[:i], in_memory(tangent), *saved[i + 1 :]], *options)
+                for i, tangent in enumerate(tangents[3:])
+                if tangent is not None
+            ]
+            return sum(others, first)
 
     @staticmethod
     def vmap(info: Any, axes: Any, subscripts: str, dtype: Any, compute: str, *xs: Tensor) -> Any:

@@ -1,7 +1,6 @@
 """Calls that autograd, autocast, a mode or a profiler must know about, outside the compiler."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,13 +11,11 @@ import blasplan as bp
 from blasplan.operands.libraries import TO_WATCH
 from blasplan.operands.wrappers import Oriented
 
-from . import gradients, layers, nodes, operators, ops, packed, profiling, transforms
+from . import gradients, layers, nodes, operators, ops, packed, profiling, reading, transforms
 from .arguments import (
     autocast,
     autocasts,
     completed,
-    irregular_obstacles,
-    is_irregular,
     narrows_to_half,
     needs_gradient,
     obstacles,
@@ -31,7 +28,7 @@ from .subclasses import BARE
 
 _is_grad_enabled, _is_jit_tracing = torch.is_grad_enabled, torch._C._is_tracing
 _is_autocast_enabled = torch._C._is_any_autocast_enabled
-_is_transformed = transforms.is_active
+_is_transformed = torch._C._are_functorch_transforms_active
 _count_modes = torch._C._len_torch_dispatch_stack
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 _APPLY_HOOKS = bp.apply_operand.registry  # the default, and any that are registered
@@ -66,7 +63,8 @@ def _tensors(*values: Any) -> list[Tensor]:
 def wants(tracked: bool) -> int:
     """Whether a call has to leave the compiled path. Every call on tensors pays for this."""
     if (
-        (tracked and (_is_grad_enabled() or _is_transformed()))
+        (tracked and _is_grad_enabled())
+        or _is_transformed()
         or _is_autocast_enabled()
         or forward_ad._current_level >= 0
         or _count_modes() > 0
@@ -100,6 +98,7 @@ def _holds_tensors(x: Any) -> bool:
 
 def check(x: Tensor, function: str) -> None:
     _refuse_tracing()
+    reading.check_storage(x)
     if needs_gradient(x) or _has_tangent(x):
         raise bp.UnsupportedError(
             bp.Refusal.GRADIENT, f"{function} has no gradient; detach its argument"
@@ -136,7 +135,7 @@ def take_over(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -
     if _is_autocast_enabled() and autocasts(left, given, plan):
         a, b, arguments = left, right, given = autocast(left, right, given)
     needs_grad = needs_gradient(left, right, *given.values())
-    is_narrowed = (needs_grad or _is_transformed()) and narrows_to_half(left, right, given)
+    is_narrowed = (needs_grad or transforms.is_active()) and narrows_to_half(left, right, given)
     if is_narrowed and "out" not in given:
         given = given | {"out_dtype": torch.float32}
         return _recorded(left, right, given, (None, left, right, given), needs_grad).half()
@@ -145,21 +144,20 @@ def take_over(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -
 
 def _recorded(left: Any, right: Any, given: dict[str, Any], call: Any, needs_grad: bool) -> Any:
     plan, a, b, arguments = call
-    if _is_transformed():
-        return transforms.call_matmul(left, right, given, irregular_obstacles(given))
     hindrances = obstacles(given)
-    if hindrances and is_irregular(given):
-        hindrances = irregular_obstacles(given)
-    if hindrances and needs_gradient(*_tensors(left, right, *given.values())):
+    if _is_transformed():
+        return transforms.call_matmul(left, right, given, hindrances)
+    is_dual = forward_ad._current_level >= 0 and _has_tangent(
+        *_tensors(left, right, *given.values())
+    )
+    if hindrances and (is_dual or needs_gradient(*_tensors(left, right, *given.values()))):
         raise bp.UnsupportedError(
             bp.Refusal.GRADIENT,
             f"a tensor requires a gradient, but a product with {' and '.join(hindrances)} has "
             "none; leave that out, detach the tensor, or use torch.no_grad()",
         )
-    if forward_ad._current_level >= 0 and _has_tangent(*_tensors(left, right, *given.values())):
-        raise bp.UnsupportedError(
-            bp.Refusal.GRADIENT, "blasplan has no forward-mode gradients; use torch.matmul here"
-        )
+    if is_dual:
+        return transforms.call_matmul(left, right, given, hindrances)
     if _count_modes():  # a mode sees only operators; selective checkpointing can then keep results
         if plan is None and not hindrances and _suits_operator(left, right, given):
             return operators.call_matmul(left, right, given, needs_grad)
@@ -167,7 +165,8 @@ def _recorded(left: Any, right: Any, given: dict[str, Any], call: Any, needs_gra
             like = _tensors(left)[0].detach()
             operators.count(like, operators.operations(left.shape, right.shape, given))
     elif a is left and needs_grad and plan is None and _is_autocast_enabled():
-        if (result := layers.call(a, b, arguments)) is not None:
+        result = layers.call(a, b, arguments)
+        if result is not None:
             return result
     if needs_grad:
         return nodes.apply(left, right, (plan or bp.matmul, (a, b), arguments, given))

@@ -5,6 +5,7 @@ The compiler traces this file.
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .activations import FUNCTIONS
 
@@ -28,9 +29,18 @@ def before_activation(grad: Tensor, z: Tensor, activation: str, gated: bool) -> 
     elif activation != "silu":
         form = "tanh" if activation == "gelu" else "none"
         found = torch.ops.aten.gelu_backward(grad, z, approximate=form)
-    elif torch.is_grad_enabled():  # torch's own has no derivative
+    elif torch.is_grad_enabled() or forward_ad._current_level >= 0:  # torch's has no derivative
         gate = z.sigmoid()
         found = grad * gate * (1 + z * (1 - gate))
     else:
         found = torch.ops.aten.silu_backward(grad, z)
     return found
+
+
+def after_activation(tangent: Tensor, z: Tensor, activation: str, gated: bool) -> Tensor:
+    """The tangent of the result, given that of `z`."""
+    if not gated:
+        return before_activation(tangent, z, activation, False)
+    (gate, up), (of_gate, of_up) = z.chunk(2, -1), tangent.chunk(2, -1)
+    through = before_activation(of_gate, gate, activation, False)
+    return through * up + FUNCTIONS[activation](gate) * of_up

@@ -22,7 +22,8 @@ from . import formulas, products
 from .arguments import ADDENDS
 from .packed import FIELDS, Operand, PackedOperand
 
-Gradients = tuple[Tensor | None, ...]  # of a, b, c, bias and alpha
+Gradients = tuple[Tensor | None, ...]  # of those in DIFFERENTIABLE
+DIFFERENTIABLE = "a", "b", "c", "bias", "alpha", "beta"
 _HANDED_ON: tuple[str, ...] = ("offsets", "compute", "max_workspace")
 
 
@@ -68,12 +69,12 @@ def kept_of(a: Operand, b: Operand, given: dict[str, Any]) -> tuple[dict[str, An
 
 
 def save(ctx: Any, a: Operand, b: Operand, aux: Tensor | None, given: dict[str, Any]) -> None:
-    """Each operand is kept only for the gradient of the other, or of alpha."""
-    needs_a, needs_b, _, _, needs_alpha, *_ = ctx.needs_input_grad
+    """Each operand is kept only for the gradient of the other or of alpha, and `c` for beta's."""
+    needs_a, needs_b, _, _, needs_alpha, needs_beta, *_ = ctx.needs_input_grad
     ctx.kept, tensors = kept_of(a, b, given)
     left = a if isinstance(a, Tensor) and (needs_b or needs_alpha) else None
     right = b if isinstance(b, Tensor) and (needs_a or needs_alpha) else None
-    ctx.save_for_backward(left, right, aux, *tensors)
+    ctx.save_for_backward(left, right, aux, given["c"] if needs_beta else None, *tensors)
 
 
 def _conjugate(scalar: Any) -> Any:
@@ -241,11 +242,11 @@ class _Backward:
         eye = torch.eye(self.a.shape[1], dtype=self.a.dtype, device=self.grad.device)
         return self.calls.product(self.a, eye, a_index=self.index)
 
-    def of_alpha(self, terms: Tensor) -> Tensor:
-        """Given what it multiplies, times the gradient of that."""
-        alpha, terms = self.weights, self.in_groups(terms)
-        shape = alpha.shape if alpha.ndim <= terms.ndim else ()
-        return _cast(terms.sum_to_size(shape), alpha.dtype).reshape(alpha.shape)
+    def of_factor(self, name: str, terms: Tensor) -> Tensor:
+        """Of alpha or beta, given what it multiplies times the gradient of that."""
+        factor, terms = self.kept[name], self.in_groups(terms)
+        shape = factor.shape if factor.ndim <= terms.ndim else ()
+        return _cast(terms.sum_to_size(shape), factor.dtype).reshape(factor.shape)
 
     def of_bias(self) -> Tensor:
         grad, form = self.grad, self.kept["bias"]
@@ -280,7 +281,7 @@ class _Backward:
             return (
                 self.in_groups(self.weighted(unweighted)) if self.needs[0] else None,
                 self.of_b(self.weighted(grad)) if needs_b else None,
-                self.of_alpha((wide * rows.conj()).sum(-1, keepdim=True)),
+                self.of_factor("alpha", (wide * rows.conj()).sum(-1, keepdim=True)),
             )
         # The gradient of b needs either factor weighted: one more store here, or a sweep over grad.
         weighs_rows = needs_b and rows.shape[1] <= 2 * grad.shape[1] and not is_half
@@ -290,17 +291,17 @@ class _Backward:
         grad = grad if weighs_rows or not needs_b else self.weighted(grad)
         return unweighted, self.of_b(grad, weighted) if needs_b else None, dots
 
-    def gradients(self) -> Gradients:
-        needs_a, needs_b, needs_c, needs_bias, needs_alpha = self.needs
+    def gradients(self, c: Any) -> Gradients:
+        needs_a, needs_b, needs_c, needs_bias, needs_alpha, needs_beta = self.needs
         grad, kept, grad_alpha = self.grad, self.kept, None
+        wide = torch.promote_types(grad.dtype, torch.float32)
         if needs_alpha and self._has_row_weights():
             grad_rows, grad_b, grad_alpha = self._by_rows()
         else:
             if needs_alpha:
-                wide = torch.promote_types(grad.dtype, torch.float32)
                 options = self.options | {"a_index": self.index, "out_dtype": wide}
                 bare = self.calls.product(self.a, self.b, **options)
-                grad_alpha = self.of_alpha(grad * bare.conj())
+                grad_alpha = self.of_factor("alpha", grad * bare.conj())
             weighted = self.weighted(grad) if needs_a or needs_b else grad
             grad_rows = self.of_rows(weighted) if needs_a else None
             grad_b = self.of_b(weighted) if needs_b else None
@@ -310,10 +311,11 @@ class _Backward:
             of_term(self.in_groups(grad), kept["c"], kept.get("beta")) if needs_c else None,
             self.of_bias() if needs_bias else None,
             grad_alpha,
+            self.of_factor("beta", grad.to(wide) * c.conj()) if needs_beta else None,
         )
 
 
-def _in_memory(grad: Tensor) -> Tensor:
+def in_memory(grad: Tensor) -> Tensor:
     """A derivative that is known to be zero, as the second of `abs` is, comes without memory."""
     return grad.clone() if grad._is_zerotensor() else grad
 
@@ -326,11 +328,11 @@ def backward(
     calls: ModuleType,
 ) -> Gradients:
     """`grads` are of the result and of the pre-activation, which only a second derivative gives."""
-    (a, b, aux, *tensors), (grad, grad_aux) = saved, grads
+    (a, b, aux, c, *tensors), (grad, grad_aux) = saved, grads
     if tensors:
         kept = {name: tensors.pop(0) if x is ... else x for name, x in kept.items()}
     if grad is not None:
-        grad = _cast(_in_memory(grad), products.aux_dtype(grad.dtype))
+        grad = _cast(in_memory(grad), products.aux_dtype(grad.dtype))
     if grad is not None and (activation := kept.get("activation")):
         if aux is None:
             raise bp.UnsupportedError(
@@ -339,7 +341,7 @@ def backward(
         before = products.before_activation if calls is products else formulas.before_activation
         grad = before(grad, _cast(aux, grad.dtype), activation, bool(kept.get("gated")))
     if grad_aux is not None:
-        grad = _in_memory(grad_aux) if grad is None else grad + grad_aux
+        grad = in_memory(grad_aux) if grad is None else grad + grad_aux
     if grad is None:
-        return (None,) * 5
-    return _Backward(a, b, grad, kept, needs[:5], calls).gradients()
+        return (None,) * 6
+    return _Backward(a, b, grad, kept, needs[:6], calls).gradients(c)

@@ -148,8 +148,10 @@ class BlasplanLayer(torch.autograd.Function):
         if is_usual and nodes.is_unwatched(grad):
             return _backward(ctx, a, b, aux, grad)
         is_flipped = ctx.recipe.is_flipped
-        saved = a, b.mT if is_flipped and b is not None else b, aux
-        found = nodes.backward(ctx.kept, saved, ctx.needs_input_grad, (grad, grad_aux))
+        saved = a, b.mT if is_flipped and b is not None else b, aux, None
+        found = nodes.backward(ctx.kept, saved, (*ctx.needs_input_grad, False), (grad, grad_aux))[
+            :5
+        ]
         return (found[0], found[1].mT, *found[2:]) if is_flipped and found[1] is not None else found
 
 

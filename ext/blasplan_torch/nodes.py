@@ -39,12 +39,12 @@ def backward(kept: Any, saved: Any, needs: Any, grads: Any) -> gradients.Gradien
 
 class BlasplanMatmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Operand, b: Operand, c: Any, bias: Any, alpha: Any, call: Any) -> Any:
-        """`c`, `bias` and `alpha` are here for autograd to see; the call's arguments hold them too.
+    def forward(ctx: Any, a: Operand, b: Operand, *rest: Any) -> Any:
+        """The other differentiable arguments follow for autograd to see, and then the call.
 
         Where there is an aux, it is a second output, so that a second derivative can reach it.
         """
-        function, operands, arguments, given = call
+        function, operands, arguments, given = rest[-1]
         activation = given["activation"] = name_of(given.get("activation"))
         if products.needs_aux(activation, given.get("gated")):  # and so another plan
             aux = products.new_aux(a, b, given)
@@ -72,5 +72,5 @@ _apply = without_python(BlasplanMatmul)
 
 def apply(a: Operand, b: Operand, call: Any) -> Any:
     given = call[-1]
-    outputs = _apply(a, b, given.get("c"), given.get("bias"), given.get("alpha"), call)
+    outputs = _apply(a, b, *map(given.get, gradients.DIFFERENTIABLE[2:]), call)
     return outputs[0] if type(outputs) is tuple else outputs

@@ -14,8 +14,6 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-import blasplan as bp
-
 from . import gradients, irregular_ops, native, ops, packed_ops, products, rows
 from .arguments import is_irregular
 from .packed import Operand
@@ -51,8 +49,6 @@ def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> No
 
 def backward(calls: ModuleType, ctx: Any, *grads: Any) -> gradients.Gradients:
     needs = ctx.needs_input_grad
-    if needs[5]:
-        raise bp.UnsupportedError(bp.Refusal.GRADIENT, "beta has no gradient")
     if any(needs[6:]) or any(needs[i] and f"{x}.values" in ctx.kept for i, x in enumerate("ab")):
         gradients.refuse_packed()
     found = gradients.backward(ctx.kept, ctx.saved_tensors, needs, grads, calls)

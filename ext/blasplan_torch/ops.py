@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 import blasplan as bp
-from blasplan.operands.tracing import constant
 
 from . import products
 from .activations import name_of

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 import blasplan as bp
+from blasplan.core.limits import ALIGNMENT
 from blasplan.operands.libraries import Bounds
 
+from .bypass import is_bypassed
 from .dtypes import NAMES
 from .memory import empty_on_host
 from .subclasses import means_its_memory
@@ -30,7 +32,7 @@ def _refuse(cause: str, fix: str) -> NoReturn:
     raise bp.UnsupportedError(bp.Refusal.NO_STORAGE, f"a tensor {cause}; {fix}") from None
 
 
-def _check_storage(x: Tensor) -> None:
+def check_storage(x: Tensor) -> None:
     ordinary = "pass an ordinary strided tensor"
     if x.is_nested:
         _refuse("is a nested one, whose rows differ in length", ordinary)
@@ -57,12 +59,20 @@ def _check_storage(x: Tensor) -> None:
         _refuse("is a wrapper or a functionalized one, with no memory of its own", ordinary)
 
 
+def _is_stand_in(x: Tensor) -> bool:
+    """Whether it is a running transform's. Its call is then intercepted, so it needs no address."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(x)
+    return is_wrapped and torch._C._are_functorch_transforms_active() and not is_bypassed()
+
+
 def view(x: Tensor) -> bp.ArrayView:
     with torch._C.DisableTorchFunctionSubclass():
-        _check_storage(x)
+        is_stand_in = _is_stand_in(x)
+        if not is_stand_in:
+            check_storage(x)
         device = "cpu" if x.is_cpu else x.get_device() if x.is_cuda else x.device
         found = bp.ArrayView(
-            x.data_ptr(),
+            ALIGNMENT if is_stand_in else x.data_ptr(),
             x.shape,
             x.stride(),
             NAMES[x.dtype],

@@ -4,22 +4,47 @@ torch peels one transform after another off an autograd function, until its forw
 ordinary tensors. A mapped axis becomes a batch axis of one product, where it can.
 """
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._functorch import TransformType, get_interpreter_stack
+from torch.autograd import forward_ad
 
 import blasplan as bp
+from blasplan.operands.tracing import constant
 
-from . import irregular_ops, operators, ops, rows
+from . import gradients, irregular_ops, operators, ops, products, rows, tangents
 from .packed import Operand
 
-is_active = torch._C._are_functorch_transforms_active
 _TERMS = (2, 3, 4)  # the positions of c, bias and alpha among an operator's inputs, after a and b
+
+
+@constant
+def is_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_active() -> bool:
+    return torch._C._are_functorch_transforms_active() or is_forward_mode()
+
+
+def may_differentiate() -> bool:
+    return torch.is_grad_enabled() or is_forward_mode()
+
+
+@contextlib.contextmanager
+def primals(ctx: Any) -> Iterator[list[Any]]:
+    """The saved tensors, for a `jvp`. torch switches forward mode off in there, for the transforms
+    around it too, whose derivatives of the tangent would silently be zero."""
+    with forward_ad._set_fwd_grad_enabled(True):
+        yield [
+            x if x is None else forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors
+        ]
 
 
 def _in_turn(function: Callable[..., Any], info: Any, dims: Any, *inputs: Any) -> Any:
@@ -76,7 +101,30 @@ def _in_one_batch(info: Any, dims: Any, *inputs: Any) -> Any:
 
 class _Product(torch.autograd.Function):
     apply: Any
-    setup_context = staticmethod(operators.save)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        operators.save(ctx, inputs, output)
+        ctx.constants = [None if isinstance(x, Tensor) else x for x in inputs]
+        ctx.save_for_forward(*output, *[x if isinstance(x, Tensor) else None for x in inputs])
+
+    @staticmethod
+    def jvp(ctx: Any, *found: Any) -> Any:
+        with primals(ctx) as (out, aux, *tensors):
+            inputs = [y if x is None else x for x, y in zip(tensors, ctx.constants, strict=True)]
+            a, b, given, _ = irregular_ops.call_of(tuple(inputs))
+            moving = {
+                name: gradients.in_memory(x)
+                for name, x in zip(gradients.DIFFERENTIABLE, found, strict=False)
+                if x is not None
+            }
+            frozen = [t for t, x in zip(found, (a, b), strict=False) if not isinstance(x, Tensor)]
+            if any(x is not None for x in (*frozen, *found[6:])):
+                gradients.refuse_packed()
+            has_aux = products.needs_aux(given["activation"], given["gated"])
+            z = aux if has_aux else out if given["activation"] else None
+            after, before = tangents.of_product(a, b, given, moving, z, product)
+            return after, before if has_aux else None
 
     @staticmethod
     def forward(*inputs: Any) -> Any:
@@ -104,6 +152,13 @@ class _Rows(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         rows.save(ctx, inputs, output)
         ctx.count = ctx.count if inputs[2] is None else None
+        ctx.own_count = inputs[2]
+        ctx.save_for_forward(inputs[1])
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Any:
+        with primals(ctx) as (index,):
+            return _Rows.apply(gradients.in_memory(tangent), index, ctx.own_count)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -131,13 +186,7 @@ def product(a: Operand, b: Operand, **options: Any) -> Any:
 
 
 def call_matmul(a: Operand, b: Operand, given: dict[str, Any], hindrances: list[str]) -> Any:
-    kinds = [interpreter.key() for interpreter in get_interpreter_stack()]
-    if TransformType.Jvp in kinds:
-        raise bp.UnsupportedError(
-            bp.Refusal.GRADIENT,
-            "blasplan has no forward-mode gradients; use jacrev or torch.matmul",
-        )
-    if TransformType.Functionalize in kinds:
+    if TransformType.Functionalize in [x.key() for x in get_interpreter_stack() or ()]:
         raise bp.UnsupportedError(
             bp.Refusal.NO_STORAGE, "torch.func.functionalize cannot record a blasplan call"
         )
@@ -149,4 +198,4 @@ def call_matmul(a: Operand, b: Operand, given: dict[str, Any], hindrances: list[
     if not ops.takes(a, b, given):  # the planner names the mistake
         forms = [bp.Spec(x.shape, x.dtype) for x in (a, b)]
         bp.plan_matmul(*forms, **{name: x for name, x in given.items() if not torch.is_tensor(x)})
-    return through(*irregular_ops.inputs_of(a, b, given, torch.is_grad_enabled()))
+    return through(*irregular_ops.inputs_of(a, b, given, may_differentiate()))

@@ -13,20 +13,19 @@ TRACERS = ["fx", "jit"] if hasattr(torch.jit, "trace") else ["fx"]  # torch 2.16
 
 
 @pytest.mark.parametrize("planned", [False, True])
-@pytest.mark.parametrize("name", ["out", "b_sum", "aux", "alpha"])
+@pytest.mark.parametrize("name", ["out", "b_sum", "aux"])
 def test_a_gradient_is_never_dropped(torch_lib, name, planned):
-    a, b, alpha = tensors(torch_lib, "float32", (3, 4), (4, 8), ())
+    a, b = tensors(torch_lib, "float32", (3, 4), (4, 8))
     arguments = {
         "out": {"out": a.new_zeros(3, 8)},
         "b_sum": {"b_sum": a.new_zeros(8)},
         "aux": {"aux": a.new_zeros(3, 8)},
-        "alpha": {"alpha": alpha},
     }[name]
     options = {"activation": "gelu"} if name == "aux" else {}
     call = bp.plan_matmul(a, b, **arguments, **options) if planned else bp.matmul
     options = {} if planned else options
     assert refusal(call, a, b, **arguments, **options) is bp.Refusal.GRADIENT
-    assert name == "alpha" or not arguments[name].any()
+    assert not arguments[name].any()
     with torch.no_grad():
         assert not call(a, b, **arguments, **options).requires_grad
 
@@ -43,16 +42,6 @@ def test_quantized_operands_have_no_gradient(torch_lib):
     assert bp.matmul(x, bp.transpose(q)).requires_grad
     q.scales.requires_grad_()
     assert refusal(bp.matmul, x.detach(), Flipped(q)) is bp.Refusal.GRADIENT
-
-
-def test_forward_mode_is_refused(torch_lib):
-    a, b = tensors(torch_lib, "float32", (3, 4), (4, 8))
-    forward_ad = torch.autograd.forward_ad
-    with forward_ad.dual_level():
-        dual = forward_ad.make_dual(a.detach(), torch.ones_like(a))
-        assert refusal(bp.matmul, dual, b.detach()) is bp.Refusal.GRADIENT
-        assert refusal(bp.quantize, dual, bp.schemes.INT8_ROW) is bp.Refusal.GRADIENT
-        assert bp.matmul(a, b).requires_grad
 
 
 def test_a_parameter_can_be_quantized_for_inference_under_autocast(torch_lib):

@@ -191,9 +191,8 @@ def test_the_arrays_of_a_quantized_operand_get_no_gradient(name):
 
 
 def test_what_hinders_a_plain_gradient_hinders_this_one():
-    (q, _), (x, out, alpha) = weights(CPU, (5, 32)), tensors(CPU, "float64", (3, 32), (3, 5), ())
+    (q, _), (x, out) = weights(CPU, (5, 32)), tensors(CPU, "float64", (3, 32), (3, 5))
     assert refusal(bp.matmul, x, T(q), out=out.detach()) is bp.Refusal.GRADIENT
-    assert refusal(bp.matmul, x, T(q), alpha=alpha) is bp.Refusal.GRADIENT
     with pytest.raises(TypeError, match="Spec has no elements"):
         bp.matmul(x, T(bp.Spec((5, 32), "float64", scheme=s.Q4_0)))
 

@@ -43,6 +43,9 @@ CASES = {
     "gathered sum": ({"a": (5, 7), "b": (7, 2)}, RAGGED | GATHERED),
     "alpha by matrix": ({"a": (3, 1, 2, 4), "b": (2, 4, 3), "alpha": (2, 1, 1)}, {}),
     "alpha of high rank": ({"a": (2, 4), "b": (4, 3), "alpha": (1, 1, 1)}, {}),
+    "scalars": ({"a": (2, 4), "b": (4, 3), "c": (3,), "alpha": (), "beta": ()}, {}),
+    "scalars for a batch": ({"a": (4,), "b": (2, 4, 3), "c": (2, 1), "alpha": (), "beta": ()}, {}),
+    "beta for groups": ({"a": (7, 3), "b": (4, 3, 2), "c": (7, 2), "beta": (1, 1)}, RAGGED),
 }
 REAL_CASES = {
     "experts": (
@@ -259,9 +262,8 @@ def test_autocast_and_checkpointing(cpu):
 
 
 def test_what_has_no_gradient_is_refused(cpu):
-    a, b, c, beta = tensors(cpu, "float64", (7, 3), (4, 3, 2), (7, 2), ())
+    a, b, c = tensors(cpu, "float64", (7, 3), (4, 3, 2), (7, 2))
     ends = torch.tensor(ENDS)
-    assert refusal(bp.matmul, a, b, offsets=ends, c=c, beta=beta) is bp.Refusal.GRADIENT
     assert refusal(bp.matmul, a, b, offsets=ends, out=c.detach()) is bp.Refusal.GRADIENT
     weights = c[:, :1]
     frozen = a.detach(), b[0].detach()

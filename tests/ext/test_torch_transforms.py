@@ -9,7 +9,7 @@ import blasplan as bp
 
 from ..backends import backend
 from ..torch_helpers import FUNCTIONS, compiled, refusal, tensors, torch
-from .test_torch_ragged import ALL_CASES, functions
+from .test_torch_ragged import ALL_CASES, CASES, functions
 
 func = torch.func
 assert_close = functools.partial(torch.testing.assert_close, rtol=1e-11, atol=1e-11)
@@ -73,7 +73,7 @@ def test_per_sample_gradients(torch_lib):
     )
 
 
-@pytest.mark.parametrize("case", [*ALL_CASES][:16])
+@pytest.mark.parametrize("case", [*ALL_CASES][: len(CASES) + 4])
 def test_jacobians_and_maps_of_every_form(cpu, case):
     function, reference, inputs = functions(cpu, case)
     every = tuple(range(len(inputs)))
@@ -139,7 +139,12 @@ def test_transforms_compile_without_a_graph_break(torch_lib):
 
 def test_what_is_refused(cpu):
     x, out = tensors(cpu, "float64", (2, 3, 3), (3, 3), requires_grad=False)
-    assert refusal(func.jacfwd(lambda a: bp.matmul(a, a)), x) is bp.Refusal.GRADIENT
+    assert refusal(func.functionalize(lambda a: bp.matmul(a, a)), x) is bp.Refusal.NO_STORAGE
+    quantize = functools.partial(bp.quantize, scheme=bp.schemes.INT8_ROW)
+    assert refusal(torch.vmap(lambda a: quantize(a).values), x) is bp.Refusal.NO_STORAGE
+    escaped = []
+    torch.vmap(lambda a: escaped.append(a) or a)(x)
+    assert refusal(bp.matmul, out, *escaped) is bp.Refusal.NO_STORAGE
     assert refusal(torch.vmap(lambda a: bp.matmul(a, a, out=out)), x) is bp.Refusal.NO_STORAGE
     with pytest.raises(ValueError, match="inner sizes differ"):
         torch.vmap(bp.matmul)(x, x[:, :2])
