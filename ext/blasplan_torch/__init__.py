@@ -13,7 +13,7 @@ from blasplan.operands.tracing import register_tracer
 from . import contractions, memory, reading, subclasses
 from . import inductor as inductor  # which defines an operator
 from .acceleration.accelerating import accelerate
-from .acceleration.registering import offer_experts
+from .acceleration.experts import offer_experts
 from .acceleration.reporting import report
 from .activations import ACTIVATIONS
 from .checkpoints.loading import load_checkpoint
@@ -21,6 +21,7 @@ from .eager import check, intercept, wants
 from .enabling import enabled
 from .linear import Linear
 from .methods import METHODS
+from .saving import guard_save_pretrained
 
 __all__ = ["Linear", "accelerate", "enabled", "load_checkpoint", "report"]
 
@@ -55,6 +56,7 @@ register_tracer(
 for _function, _name in ACTIVATIONS:
     bp.register_activation(_function, _name)
 offer_experts()
+guard_save_pretrained()
 # Last, so that no tensor is served by an extension whose import was cut short.
 bp.register_array_library(
     torch.Tensor,

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 import blasplan as bp
 
 from .dtypes import BY_NAME
+from .packed import scheme_of, text_of
 
 PARTS = {f"weight_{part}": part for part in ("values", "scales", "zero_points", "global_scale")}
 _parts_of = operator.itemgetter(*PARTS)
@@ -86,14 +87,24 @@ class Holder(nn.Module):
         super()._apply(without_casts, recurse)  # type: ignore[no-untyped-call]
         return self
 
+    def get_extra_state(self) -> Tensor:
+        """The scheme, as bytes that safetensors can store. Other schemes may have like arrays."""
+        return torch.tensor([*text_of(self._scheme).encode()], dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """It was checked before any array was copied."""
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        """Report arrays of another type, which torch would round to ours as it copies them."""
+        """Report arrays of another scheme, or of another type, which torch would round to ours."""
         errors = [
             f"{prefix}{name} is {given.dtype}, but this layer holds {own.dtype}"
             for name, own in self.named_buffers(recurse=False)
             if isinstance(given := state_dict.get(prefix + name), Tensor)
             and given.dtype != own.dtype
         ]
+        stored = state_dict.setdefault(f"{prefix}_extra_state", self.get_extra_state())
+        if not stored.is_meta and (scheme := scheme_of(bytes(stored.tolist()))) != self._scheme:
+            errors.append(f"{prefix}weight is in {scheme}, but this layer holds {self._scheme}")
         args[-1].extend(errors)
         if not errors:
             self._kept = None

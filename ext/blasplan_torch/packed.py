@@ -56,7 +56,7 @@ class PackedOperand:
     @property
     def shape(self) -> tuple[int, ...]:
         values, scales, *_ = self.arrays
-        shape = _parsed(self.scheme).logical_shape(tuple(values.shape), tuple(scales.shape))
+        shape = scheme_of(self.scheme).logical_shape(tuple(values.shape), tuple(scales.shape))
         return (*shape[:-2], *shape[:-3:-1]) if self.is_transposed else shape
 
     def new_empty(self, shape: Any, dtype: torch.dtype | None = None) -> Tensor:
@@ -69,7 +69,7 @@ class PackedOperand:
         return PackedOperand(*self.arrays, self.scheme, dtype, self.is_transposed)
 
     def is_stored_as(self, scheme: bp.QuantScheme, dtype: str) -> bool:
-        return self.scheme == _text(scheme) and NAMES[self.dtype] == dtype
+        return self.scheme == text_of(scheme) and NAMES[self.dtype] == dtype
 
     def as_row(self) -> "PackedOperand":
         """A vector as a matrix."""
@@ -90,7 +90,7 @@ def _unwrap(x: PackedOperand) -> tuple[str, Any]:
 @bp.stored.register
 def _stored(x: PackedOperand) -> bp.Plain | bp.Packed:
     values, scales, *optional = x.arrays
-    return bp.Packed(values, scales, _parsed(x.scheme), NAMES[x.dtype], *optional)
+    return bp.Packed(values, scales, scheme_of(x.scheme), NAMES[x.dtype], *optional)
 
 
 @constant
@@ -98,7 +98,7 @@ def _dumped(*fields: Any) -> str:
     return json.dumps(fields)
 
 
-def _text(scheme: bp.QuantScheme) -> str:
+def text_of(scheme: bp.QuantScheme) -> str:
     """Each field is read here, so that a graph is guarded by it. No extent may stay a symbol."""
     block = scheme.block
     sizes = None if block is None else tuple([n if n is None else operator.index(n) for n in block])
@@ -107,11 +107,11 @@ def _text(scheme: bp.QuantScheme) -> str:
     )
 
 
-_known_text = functools.lru_cache(maxsize=256)(_text)
+_known_text = functools.lru_cache(maxsize=256)(text_of)
 
 
 @functools.lru_cache(maxsize=256)
-def _parsed(text: str) -> bp.QuantScheme:
+def scheme_of(text: str | bytes) -> bp.QuantScheme:
     return bp.QuantScheme(*json.loads(text))
 
 
@@ -125,7 +125,7 @@ def from_storage(x: bp.Packed, flag: str) -> PackedOperand:
 def from_traced(q: bp.Quantized, flag: str) -> PackedOperand:
     q = bp.Quantized.to(q)  # without what a subclass overrides, which `stored` ignores too
     arrays = q.values, q.scales, q.global_scale, q.zero_points
-    return PackedOperand(*arrays, _text(q.scheme), BY_NAME[q.dtype], flag in "TC")
+    return PackedOperand(*arrays, text_of(q.scheme), BY_NAME[q.dtype], flag in "TC")
 
 
 def arrays_in(*operands: Any) -> list[Any]:

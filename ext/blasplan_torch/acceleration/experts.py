@@ -16,6 +16,7 @@ from blasplan.arrays.backward import add_rows
 
 from .. import takeover
 from ..holding import Holder
+from ..importing import when_imported
 from ..precision import compute_for
 from ..subclasses import BARE
 from . import brevity, probing
@@ -177,3 +178,7 @@ def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     else:
         y = bp.matmul(h, second, alpha=routing, **ragged)
     return _sum(y, order, tokens, numbers, top_k_index.shape).to(hidden_states.dtype)
+
+
+def offer_experts() -> None:
+    when_imported(HOME, lambda home: home.ExpertsInterface.register(NAME, forward))

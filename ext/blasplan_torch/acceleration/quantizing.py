@@ -12,7 +12,7 @@ import blasplan as bp
 from ..checkpoints.layer import Repacked
 from ..checkpoints.models import is_conv1d
 from ..holding import Holder
-from ..linear import QuantizedLinear
+from ..linear import Linear, QuantizedLinear
 from ..subclasses import BARE
 from ..takeover import FLOATS
 from . import experts
@@ -67,8 +67,8 @@ def _quantize(module: Any, scheme: bp.QuantScheme) -> None:
             module.add_module(name, Holder()._hold(weight))
         return
     weight = weights["weight"]
+    fusion = (module.activation, module.gated) if isinstance(module, Linear) else (None, False)
     module.__class__ = QuantizedLinear
-    fusion = getattr(module, "activation", None), getattr(module, "gated", False)
     module._fill(Repacked(weight, weight.shape[1]), module.bias, *fusion)
 
 

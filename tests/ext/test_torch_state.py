@@ -1,0 +1,118 @@
+"""Saving and loading models with quantized weights: nothing is lost or misread in silence."""
+
+import dataclasses
+import io
+
+import pytest
+
+import blasplan as bp
+
+from ..processes import python
+from ..torch_helpers import torch
+from .small_models import assert_close, batch, blasplan_torch, build, outcome, transformers
+
+accelerate, Linear, nn = blasplan_torch.accelerate, blasplan_torch.Linear, torch.nn
+Q4_0 = bp.schemes.Q4_0
+
+
+def with_one_layer(model):
+    weight = bp.quantize(model.lm_head.weight.detach(), Q4_0)
+    model.lm_head = Linear.from_quantized(weight)
+    return model
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("name", "quantize"),
+    [
+        ("llama", lambda model: accelerate(model, weights=Q4_0)),
+        ("llama", with_one_layer),
+        ("qwen3 moe", lambda model: accelerate(model.model.layers[0].mlp, weights=Q4_0)),
+    ],
+)
+def test_save_pretrained_raises_and_writes_nothing(tmp_path, name, quantize):
+    model = build(name)
+    model.save_pretrained(tmp_path)
+    before = files_in(tmp_path)
+    quantize(model)
+    model.config.initializer_range = 0.5
+    for folder, options in (tmp_path, {}), (tmp_path / "new", {"state_dict": model.state_dict()}):
+        with pytest.raises(bp.UnsupportedError, match="Nothing was written"):
+            model.save_pretrained(folder, **options)
+    assert files_in(tmp_path) == before
+
+
+def test_save_pretrained_takes_plain_weights_in_their_place(tmp_path):
+    model = build("llama")
+    state, expected = model.state_dict(), outcome(model, batch(model))
+    with_one_layer(model).save_pretrained(tmp_path, state_dict=state)
+    assert_close(outcome(type(model).from_pretrained(tmp_path), batch(model)), expected, 0)
+
+
+def test_the_refusal_holds_for_a_transformers_that_is_imported_later(tmp_path):
+    script = """if True:
+        import sys, torch, blasplan as bp, blasplan_torch
+        layer = blasplan_torch.accelerate(torch.nn.Linear(32, 8), weights=bp.schemes.Q8_0)
+        from transformers import PreTrainedConfig, PreTrainedModel
+        model = PreTrainedModel(PreTrainedConfig())
+        model.head = layer
+        try:
+            model.save_pretrained(sys.argv[1])
+        except bp.UnsupportedError as error:
+            print(error.reason.name)
+    """
+    assert python("-c", script, tmp_path) == "QUANTIZED\n" and not files_in(tmp_path)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_adapters_are_saved(tmp_path, is_wrapped):
+    peft = pytest.importorskip("peft", reason="peft is not installed")
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
+    model, base = (accelerate(build("llama"), weights=Q4_0) for _ in range(2))
+    if is_wrapped:
+        model = peft.get_peft_model(model, config)
+    else:
+        model.add_adapter(config)
+    model.save_pretrained(tmp_path)
+    again, inputs = peft.PeftModel.from_pretrained(base, tmp_path), batch(base)
+    assert isinstance(base, transformers.PreTrainedModel)
+    assert torch.equal(again(**inputs).logits, model(**inputs).logits)
+
+
+def by_torch(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def by_safetensors(state):
+    from safetensors.torch import load, save
+
+    return load(save(state))
+
+
+@pytest.mark.parametrize("store", [by_torch, by_safetensors])
+@pytest.mark.parametrize("change", [{"store": "bytes"}, {"value": "float4_e2m1fn"}], ids=str)
+def test_state_loads_only_into_its_own_scheme(store, change):
+    torch.manual_seed(0)
+    schemes = Q4_0, Q4_0, dataclasses.replace(Q4_0, **change)
+    saved, like, other = (accelerate(nn.Sequential(nn.Linear(64, 8)), weights=x) for x in schemes)
+    state, x = store(saved.state_dict()), torch.randn(3, 64)
+    like.load_state_dict(state)
+    assert torch.equal(like(x), saved(x))
+    before = other(x)
+    with pytest.raises(RuntimeError, match=r"0\.weight is in Q4_0, but this layer holds"):
+        other.load_state_dict(state)
+    assert torch.equal(other(x), before)
+
+
+def test_an_attribute_called_activation_is_not_taken_for_one():
+    torch.manual_seed(0)
+    x = torch.randn(3, 64)
+    for value in x, "relu":
+        layer = nn.Linear(64, 8)
+        layer.activation, expected = value, layer(x)
+        found = accelerate(layer, weights=bp.schemes.Q8_0)(x)
+        torch.testing.assert_close(found, expected, rtol=0, atol=0.02)
