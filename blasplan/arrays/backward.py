@@ -9,6 +9,7 @@ from typing import Any
 from ..core.dtypes import I32, U8
 from ..core.views import Layout, Shape, View, contiguous_strides, scratch_view
 from ..engines import engine_for
+from ..operands.hooks import unhooked
 from ..planner.lowering import view_of
 from ..planner.planning import Choice, picking
 from ..runtime import _call
@@ -30,7 +31,7 @@ _routines: "Table[Routine]" = Table(512)
 
 def _run(make: Make, option: Any, a: Any, b: Any, /, **arrays: Any) -> Any:
     """The arrays travel under the names of a product's, so that the hot path can read them."""
-    call = _call.read(a, b, arrays)
+    call = _call.read(unhooked(a), unhooked(b), arrays)
     key = make, option, call.key()
     if (entry := _routines.get(key)) is None:
         entry = _routines.add(key, _routine(make, option, call))

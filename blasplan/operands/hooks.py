@@ -127,6 +127,20 @@ def apply_operand(x: Any, /, trans: str, name: str) -> Any:
     return x if parent is x else apply_operand(parent, compose(trans, flag), name)
 
 
+_APPLY_HOOKS = apply_operand.registry  # the default, and any that are registered
+
+
+def unhooked(x: Any) -> Any:
+    """An operand in a form on which no `apply_operand` runs, for a call that is part of another."""
+    if len(_APPLY_HOOKS) == 1 or type(x) is Applied:
+        return x
+    flag, parent = peel(x)
+    is_hooked = any(
+        apply_operand.dispatch(type(y)) is not apply_operand.default for y in (x, parent)
+    )
+    return Applied(flag, parent) if is_hooked else x
+
+
 class Plain(NamedTuple):
     """Storage in which each element of `array` is the number it appears to be."""
 

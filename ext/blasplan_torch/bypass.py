@@ -4,6 +4,9 @@ import contextvars
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import blasplan as bp
+from blasplan.operands.hooks import unhooked
+
 R = TypeVar("R")
 
 _active = contextvars.ContextVar("blasplan_torch.bypass", default=False)
@@ -15,3 +18,8 @@ def bypass(function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
     context = contextvars.copy_context()
     context.run(_active.set, True)
     return context.run(function, *args, **kwargs)
+
+
+def matmul(a: Any, b: Any, /, **arguments: Any) -> Any:
+    """`bp.matmul`, of operands whose hooks have run, or that are not the caller's."""
+    return bypass(bp.matmul, unhooked(a), unhooked(b), **arguments)

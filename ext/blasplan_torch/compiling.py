@@ -60,7 +60,7 @@ def _unwrap(x: Any) -> Any:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _needs_reading(cls: type) -> bool:
     """Whether the operator might miss a subclass's meaning. A wrapper cannot help but apply it."""
-    if bp.stored.dispatch(cls) is not bp.stored.default:
+    if any(hook.dispatch(cls) is not hook.default for hook in (bp.stored, bp.apply_operand)):
         return True
     return not (is_ordinary(cls) or hasattr(cls, "__tensor_flatten__"))
 
@@ -68,7 +68,8 @@ def _needs_reading(cls: type) -> bool:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_quantized(cls: type) -> bool:
     """Or a subclass that is stored in the same way."""
-    return bp.stored.dispatch(cls) is bp.stored.dispatch(bp.Quantized)
+    is_alike = bp.stored.dispatch(cls) is bp.stored.dispatch(bp.Quantized)
+    return is_alike and not _has_own_hook(cls)
 
 
 @torch.compiler.disable(  # type: ignore[untyped-decorator]

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.autograd import forward_ad, profiler
 
 import blasplan as bp
+from blasplan.operands.hooks import unhooked
 from blasplan.operands.libraries import TO_WATCH
-from blasplan.operands.wrappers import Oriented
 
 from . import gradients, layers, nodes, operators, ops, packed, profiling, reading, transforms
 from .arguments import (
@@ -31,20 +31,11 @@ _is_autocast_enabled = torch._C._is_any_autocast_enabled
 _is_transformed = torch._C._are_functorch_transforms_active
 _count_modes = torch._C._len_torch_dispatch_stack
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
-_APPLY_HOOKS = bp.apply_operand.registry  # the default, and any that are registered
 
 
-def _are_unhooked() -> bool:
-    """Whether no hook serves the types that a layer takes as they are."""
-    hook = bp.apply_operand
-    return all(hook.dispatch(cls) is hook.default for cls in (*BARE, Oriented))
-
-
-def _resolved(x: Any, name: str) -> Any:
-    """An operand as a tensor, or as a `PackedOperand` if it is quantized."""
+def _resolved(x: Any) -> Any:
+    """An operand whose `apply_operand` has run, as a tensor or a `PackedOperand`."""
     flag, parent = peel(x, bp.unwrap_op)
-    if len(_APPLY_HOOKS) > 1:
-        parent = bp.apply_operand(x, flag, name)
     if type(parent) not in BARE:
         storage = bp.stored(parent)
         if isinstance(storage, bp.Packed):
@@ -117,7 +108,7 @@ def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -
         or forward_ad._current_level >= 0
     )
     # Otherwise only a gradient can be the reason for this call.
-    is_plain = not is_watched and plan is None and (len(_APPLY_HOOKS) == 1 or _are_unhooked())
+    is_plain = not is_watched and plan is None
     if is_plain and (result := layers.call(a, b, arguments)) is not None:
         return result
     return take_over(a, b, arguments, plan)
@@ -126,7 +117,7 @@ def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -
 def take_over(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -> Any:
     _refuse_tracing()
     given = completed(arguments, plan)
-    left, right = _resolved(a, "a"), _resolved(b, "b")
+    left, right = _resolved(a), _resolved(b)
     if not (isinstance(left, Tensor) and isinstance(right, Tensor)):
         if not (_holds_tensors(left) and _holds_tensors(right)):
             return bypass(plan or bp.matmul, a, b, **arguments)  # which refuses a Spec
@@ -144,6 +135,7 @@ def take_over(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -
 
 def _recorded(left: Any, right: Any, given: dict[str, Any], call: Any, needs_grad: bool) -> Any:
     plan, a, b, arguments = call
+    a, b = unhooked(a), unhooked(b)
     hindrances = obstacles(given)
     if _is_transformed():
         return transforms.call_matmul(left, right, given, hindrances)

@@ -13,11 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-import blasplan as bp
-
-from . import irregular_ops, operators, products
+from . import bypass, irregular_ops, operators, products
 from .arguments import SCALARS
-from .bypass import bypass
 from .dtypes import BY_NAME, NAMES
 from .packed import FIELDS, Operand, PackedOperand
 
@@ -55,9 +52,9 @@ def _run(
     if given.pop("by_value"):
         irregular_ops.read_scalars(given)
     if aux is None:
-        return bypass(bp.matmul, a, b, **given)
+        return bypass.matmul(a, b, **given)
     kept = arrays[0].new_empty(aux, dtype=products.aux_dtype(given["out_dtype"]))
-    return bypass(bp.matmul, a, b, aux=kept, **given), kept
+    return bypass.matmul(a, b, aux=kept, **given), kept
 
 
 def _fake(

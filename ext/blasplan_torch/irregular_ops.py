@@ -9,13 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import blasplan as bp
 from blasplan.problem.irregular import gated_shape
 from blasplan.problem.roles import INDICES
 
-from . import ops, packed_ops, products
+from . import bypass, ops, packed_ops, products
 from .arguments import FLAGS, IRREGULAR, OPTIONS, SCALARS
-from .bypass import bypass
 from .packed import Operand
 
 _MORE = [f"Tensor? {name}" for name in INDICES] + [f"bool {name}" for name in FLAGS]
@@ -59,7 +57,7 @@ def irregular_matmul(*inputs: Any) -> tuple[Tensor, Tensor]:
         read_scalars(given)
     has_aux = keep_aux and products.needs_aux(given["activation"], given["gated"])
     aux = products.new_aux(a, b, given) if has_aux else None
-    return bypass(bp.matmul, a, b, aux=aux, **given), a.new_empty(0) if aux is None else aux
+    return bypass.matmul(a, b, aux=aux, **given), a.new_empty(0) if aux is None else aux
 
 
 def result_shapes(a: Operand, b: Operand, given: dict[str, Any], keep_aux: bool) -> tuple[Any, Any]:

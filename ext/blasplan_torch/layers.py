@@ -12,15 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-import blasplan as bp
+from blasplan.operands.hooks import unhooked
 from blasplan.operands.wrappers import Oriented
 from blasplan.plan.cache import CACHE
 from blasplan.runtime import _call
 
-from . import gradients, native, nodes, products, profiling
+from . import bypass, gradients, native, nodes, products, profiling
 from .activations import name_of
 from .arguments import ADDENDS, OPTIONS, SCALARS, narrows_to_half
-from .bypass import bypass
 from .dtypes import NAMES, result_dtype
 from .memory import empty_strided
 from .subclasses import BARE
@@ -87,10 +86,10 @@ def _recipe(a: Tensor, b: Tensor, is_flipped: bool, arguments: dict[str, Any]) -
 def _launch(a: Tensor | Oriented, b: Any, arguments: dict[str, Any], call: Any = None) -> Any:
     """`bp.matmul` without interception. A known signature goes straight to its routine."""
     if "alpha" not in arguments and not profiling.is_on():  # `read` takes no alpha for zero
-        call = call or _call.read(a, b, arguments)
+        call = call or _call.read(unhooked(a), unhooked(b), arguments)
         if routine := CACHE.find(call.key()):
             return call.run(routine)
-    return bypass(bp.matmul, a, b, **arguments)
+    return bypass.matmul(a, b, **arguments)
 
 
 def _backward(ctx: Any, a: Any, b: Any, aux: Any, grad: Tensor) -> tuple[Any, ...]:
@@ -164,7 +163,7 @@ def call(a: Any, b: Any, arguments: dict[str, Any]) -> Any:
     weight = b.parent if is_flipped else b
     if not (type(a) in BARE and type(weight) in BARE and _ARGUMENTS.issuperset(arguments)):
         return None
-    key = (read := _call.read(a, b, arguments)).key()
+    key = (read := _call.read(unhooked(a), unhooked(b), arguments)).key()
     try:
         recipe = _recipes[key]
     except KeyError:

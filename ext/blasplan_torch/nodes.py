@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-import blasplan as bp
+from blasplan.operands.hooks import unhooked
 
-from . import gradients, operators, products, transforms
+from . import bypass, gradients, operators, products, transforms
 from .activations import name_of
-from .bypass import bypass
 from .packed import Operand
 
 _is_batched = torch._C._functorch.is_legacy_batchedtensor  # by `is_grads_batched`
@@ -33,7 +32,7 @@ def backward(kept: Any, saved: Any, needs: Any, grads: Any) -> gradients.Gradien
     """`gradients.backward`, by the quickest calls that will do."""
     inputs = kept, saved, needs, grads
     if is_unwatched(grads[0]):
-        return bypass(gradients.backward, *inputs, products)
+        return bypass.bypass(gradients.backward, *inputs, products)
     return gradients.backward(*inputs, transforms if transforms.is_active() else operators)
 
 
@@ -48,11 +47,11 @@ class BlasplanMatmul(torch.autograd.Function):
         activation = given["activation"] = name_of(given.get("activation"))
         if products.needs_aux(activation, given.get("gated")):  # and so another plan
             aux = products.new_aux(a, b, given)
-            out = bypass(bp.matmul, *operands, aux=aux, **given)
+            out = bypass.matmul(*operands, aux=aux, **given)
             ctx.set_materialize_grads(False)
             gradients.save(ctx, a, b, aux, given)
             return out, aux
-        out = bypass(function, *operands, **arguments)
+        out = bypass.bypass(function, *map(unhooked, operands), **arguments)
         gradients.save(ctx, a, b, out if activation else None, given)
         return out
 

@@ -5,12 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import blasplan as bp
-
-from . import products
+from . import bypass, products
 from .activations import name_of
 from .arguments import FLAGS, OPTIONS, SCALARS
-from .bypass import bypass
 from .dtypes import BY_NAME, dtype_name
 from .packed import Operand
 
@@ -44,8 +41,7 @@ def run(*inputs: Any) -> tuple[Tensor, Tensor]:
     options, by_value = dict(zip(OPTIONS, rest, strict=False)), any(rest[len(OPTIONS) :])
     has_aux = keep_aux and products.needs_aux(options["activation"])
     aux = products.new_aux(a, b, options) if has_aux else None
-    out = bypass(
-        bp.matmul,
+    out = bypass.matmul(
         a,
         b,
         c=c,

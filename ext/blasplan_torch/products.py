@@ -9,18 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import blasplan as bp
 from blasplan.arrays import backward as sweeps
 from blasplan.core.dtypes import F32
 from blasplan.problem import irregular
 from blasplan.problem.problem import Operand
 from blasplan.problem.roles import INDICES
 
-from . import formulas, rows
+from . import bypass, formulas, rows
 from .dtypes import NAMES, result_dtype
 from .memory import empty
 
-product, gather_rows, add_rows = bp.matmul, rows.gathered, rows.added
+product, gather_rows, add_rows = bypass.matmul, rows.gathered, rows.added
 
 
 def product_shape(a: Sequence[int], b: Sequence[int], given: dict[str, Any]) -> tuple[int, ...]:
