@@ -49,7 +49,10 @@ def _save(ctx: Any, subscripts: str, operands: Sequence[Tensor], compute: str) -
 
 
 def _gradients(ctx: Any, grad: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:
-    saved, grad = ctx.saved_tensors, in_memory(grad)
+    # The function that `vjp` returns runs after its transform has ended.
+    unwrap: Any = torch._C._functorch.unwrap_if_dead
+    saved: Any = [x if x is None else unwrap(x) for x in ctx.saved_tensors]
+    grad = in_memory(grad)
 
     def of(position: int) -> Tensor:
         contraction, term = gradient_of(ctx.contraction, position), ctx.contraction.terms[position]
@@ -134,8 +137,8 @@ class _Transformable(BlasplanEinsum):
     """For `torch.func` and forward mode. torch takes much longer to call one of this form."""
 
     @staticmethod
-    def forward(subscripts: str, dtype: Any, compute: str, *operands: Tensor) -> Tensor:  # type: ignore[override]
-        return _run(subscripts, operands, dtype, compute)
+    def forward(subscripts: str, dtype: Any, compute: str, *operands: Tensor) -> Any:  # type: ignore[override]
+        return _operator(subscripts, operands, dtype, compute)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

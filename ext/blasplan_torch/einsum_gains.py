@@ -139,7 +139,7 @@ def einsum_gains(subscripts: str, *operands: Tensor, compute: str | None = None)
     """Whether `bp.einsum` should beat `torch.einsum`. `torch.compile` can trace this.
 
     The answer is no on the host, for mixed types, for one operand, of which torch may give a view,
-    and for subscripts that NumPy would refuse.
+    and for subscripts that `bp.einsum` would refuse.
     """
     if len(operands) < 2 or any(x.device != operands[0].device for x in operands):
         return False

@@ -125,7 +125,7 @@ def test_flops_are_counted_as_torchs():
         ("ij,jk->ik", [(2048, 2048), (2048, 2048)], False),
         ("ij,jk->ik", [(4, 5), (4, 5)], False),
         ("ij,jk->ik", [(0, 5), (5, 4)], False),
-        ("...j,...j->j", [(4, 5), (4, 5)], False),
+        ("ij,ij->z", [(4, 5), (4, 5)], False),
     ],
 )
 def test_a_gain_is_expected_where_torch_does_more(subscripts, shapes, is_gain, monkeypatch):
