@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 import blasplan as bp
-from blasplan.operands.libraries import Shortcuts
-from blasplan.operands.tracing import register_tracer
+from blasplan.frontend import Shortcuts, register_tracer
 
 from . import contractions, memory, reading, subclasses
 from . import inductor as inductor  # which defines an operator

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from blasplan.operands.tracing import constant
-from blasplan.problem.arguments import activation_name
+from blasplan.frontend import constant
+from blasplan.frontend.arguments import activation_name
 
 ACTIVATIONS = (
     (torch.relu, "relu"),

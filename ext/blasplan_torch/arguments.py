@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 import blasplan as bp
-from blasplan.problem import roles
-from blasplan.problem.arguments import Options
-from blasplan.problem.roles import ROLES
+from blasplan.frontend import arguments as names
 
 from .dtypes import dtype_name
 from .memory import on_stream
@@ -17,11 +15,10 @@ from .packed import Operand, PackedOperand
 from .subclasses import BARE
 
 FLAGS = ("gated", "batch_invariant")
-IRREGULAR = (*roles.INDICES, *FLAGS)  # which only blasplan::irregular_matmul takes
-OPTIONS = tuple(name for name in Options._fields if name not in ("activation_grad", *FLAGS))
-ADDENDS = tuple(name for name, role in ROLES.items() if role.is_trainable and role.form == "term")
-SCALARS = tuple(name for name in roles.SCALARS if ROLES[name].is_trainable)
-_DIFFERENTIABLE = (*ADDENDS, *SCALARS, *OPTIONS)
+IRREGULAR = (*names.INDICES, *FLAGS)  # which only blasplan::irregular_matmul takes
+OPTIONS = tuple(name for name in names.OPTIONS if name not in FLAGS)
+ADDENDS, SCALARS = names.TERMS, names.SCALARS
+completed, obstacles = names.completed, names.without_gradient
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _WIDER_THAN_HALF = (torch.bfloat16, torch.float32, torch.float64)
 _Wrapper = type(bp.transpose(bp.Spec((1, 1), "float32")))
@@ -45,25 +42,11 @@ def oriented(flag: str, parent: Tensor) -> Tensor:
     return parent.conj() if flag in "RC" else parent
 
 
-def completed(arguments: dict[str, Any], plan: bp.Plan | None) -> dict[str, Any]:
-    """The arguments with which `matmul` means the same as this call, less those that are None."""
-    given = {name: value for name, value in arguments.items() if value is not None}
-    if plan is None:
-        return given
-    planned = {name: x for name, x in plan.options.items() if x is not None and x is not False}
-    return {**planned, **given}
-
-
-def obstacles(given: dict[str, Any]) -> list[str]:
-    """The names of the arguments that stand in the way of a product's gradient."""
-    return [name for name in given if name not in (*_DIFFERENTIABLE, *IRREGULAR)]
-
-
 def is_irregular(given: dict[str, Any]) -> bool:
     """Whether a product is ragged, gathered, gated or batch-invariant, or has axes in its alpha."""
     alpha = given.get("alpha")
     return (
-        any(name in given for name in roles.INDICES)
+        any(name in given for name in names.INDICES)
         or any(given.get(name) for name in FLAGS)
         or (isinstance(alpha, Tensor) and alpha.ndim > 0)
     )

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blasplan.contractions import calls
-from blasplan.contractions.stages import Request
+from blasplan.frontend import contractions as calls
+from blasplan.frontend.contractions import Request
 
 from . import contractions
 from .arguments import needs_gradient

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import blasplan as bp
-from blasplan.problem.roles import INDICES, PARTS
+from blasplan.frontend.arguments import INDICES, PARTS, planned_storage
 
 from . import inductor, irregular_ops, native, operators, packed, transforms
 from .arguments import (
@@ -91,7 +91,7 @@ def _is_numpy_scalar(x: Any) -> bool:
 def _is_as_planned(plan: bp.Plan, arguments: dict[str, Any]) -> bool:
     """Strides are left out, because in a graph the compiler chooses them."""
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
-    for name, (scheme, dtype) in plan._packed.items():
+    for name, (scheme, dtype) in planned_storage(plan).items():
         x = arguments[name]
         if not (isinstance(x, packed.PackedOperand) and x.is_stored_as(scheme, dtype)):
             return False

@@ -3,18 +3,15 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 import blasplan as bp
-from blasplan.contractions import calls
-from blasplan.contractions.derivatives import batched, gradient_of, gradient_shape
-from blasplan.contractions.stages import Request, Stage, through
-from blasplan.contractions.subscripts import Contraction, written
-from blasplan.core.dtypes import DType, as_dtype
+from blasplan.frontend import contractions as calls
+from blasplan.frontend.contractions import Contraction, Request, Stage, batched, written
 
 from . import profiling, transforms
 from .arguments import _autocast, needs_gradient
@@ -22,16 +19,6 @@ from .bypass import bypass
 from .dtypes import BY_NAME, NAMES
 from .gains import _numbers
 from .gradients import in_memory
-
-
-class _Form(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: DType
-
-
-def _form(x: Tensor, name: str) -> _Form:
-    """The order is only a matter of speed, so it is found for the lengths of the moment."""
-    return _Form(_numbers(x.shape), as_dtype(NAMES[x.dtype], name))
 
 
 def _run(subscripts: str, operands: Sequence[Tensor], dtype: torch.dtype, compute: str) -> Tensor:
@@ -55,19 +42,13 @@ def _gradients(ctx: Any, grad: Tensor, needs: Sequence[bool]) -> list[Tensor | N
     grad = in_memory(grad)
 
     def of(position: int) -> Tensor:
-        contraction, term = gradient_of(ctx.contraction, position), ctx.contraction.terms[position]
         shape, dtype = ctx.forms[position]
         inputs = [grad, *[x.conj() for i, x in enumerate(saved) if i != position]]
-        # The forward product's compute mode may not suit other types.
-        is_even = all(x.dtype is dtype for x in inputs)
-        is_real_part = not dtype.is_complex and any(x.is_complex() for x in inputs)
-        compute = ctx.compute if is_even else None
-        request = Request(contraction, "auto", None if is_real_part else dtype, compute)
+        form, types = (shape, NAMES[dtype]), [NAMES[x.dtype] for x in inputs]
+        request, own = calls.gradient(ctx.contraction, ctx.compute, position, form, types)
         found = _differentiable(request, inputs)
-        found = (found.real if is_real_part else found).to(dtype)
-        if contraction.result == term:
-            return found
-        return found.reshape(gradient_shape(contraction, term, shape)).expand(shape)
+        found = (found if dtype.is_complex else found.real).to(dtype)
+        return found if found.shape == shape else found.reshape(own).expand(shape)
 
     return [of(position) if is_needed else None for position, is_needed in enumerate(needs)]
 
@@ -190,8 +171,9 @@ def _stage(stage: Stage, inputs: list[Tensor]) -> Any:
 
 
 def _differentiable(request: Request, operands: Sequence[Tensor]) -> Tensor:
-    forms = [_form(x, f"operand {position}") for position, x in enumerate(operands)]
-    return through(calls.stages_for(request, forms), operands, _stage)
+    """The order is only a matter of speed, so it is found for the lengths of the moment."""
+    forms = [(_numbers(x.shape), NAMES[x.dtype]) for x in operands]
+    return calls.by_stages(request, operands, forms, _stage)
 
 
 def intercept(request: Request, operands: Sequence[Tensor], arguments: dict[str, Any]) -> Any:

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 
 import blasplan as bp
-from blasplan.core.dtypes import as_dtype
-from blasplan.operands.tracing import constant
-from blasplan.problem.result import result_type
+from blasplan.frontend import arguments, constant
 
 NAMES = {
     d: str(d).removeprefix("torch.") for d in vars(torch).values() if isinstance(d, torch.dtype)
@@ -19,8 +17,7 @@ BY_NAME = {name: dtype for dtype, name in NAMES.items()}
 @functools.lru_cache(maxsize=256)
 def result_dtype(a: torch.dtype, b: torch.dtype, out_dtype: Any) -> torch.dtype:
     """Raises what a product of these types would."""
-    wanted = None if out_dtype is None else as_dtype(out_dtype, "the result")
-    return BY_NAME[result_type(as_dtype(a, "a"), as_dtype(b, "b"), wanted).name]
+    return BY_NAME[arguments.result_dtype(a, b, out_dtype)]
 
 
 @constant

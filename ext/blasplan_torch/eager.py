@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad, profiler
 
 import blasplan as bp
-from blasplan.operands.hooks import unhooked
-from blasplan.operands.libraries import TO_WATCH
+from blasplan.frontend import TO_WATCH, calls
 
 from . import gradients, layers, nodes, operators, ops, packed, profiling, reading, transforms
 from .arguments import (
@@ -22,7 +21,7 @@ from .arguments import (
     oriented,
     peel,
 )
-from .bypass import bypass, is_bypassed
+from .bypass import is_bypassed
 from .profiling import IS_UNDER_NSIGHT
 from .subclasses import BARE
 
@@ -120,7 +119,7 @@ def take_over(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -
     left, right = _resolved(a), _resolved(b)
     if not (isinstance(left, Tensor) and isinstance(right, Tensor)):
         if not (_holds_tensors(left) and _holds_tensors(right)):
-            return bypass(plan or bp.matmul, a, b, **arguments)  # which refuses a Spec
+            return calls.run(a, b, arguments, plan)  # which refuses a Spec
         if needs_gradient(*packed.arrays_in(left, right)):
             gradients.refuse_packed()
     if _is_autocast_enabled() and autocasts(left, given, plan):
@@ -135,7 +134,6 @@ def take_over(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -
 
 def _recorded(left: Any, right: Any, given: dict[str, Any], call: Any, needs_grad: bool) -> Any:
     plan, a, b, arguments = call
-    a, b = unhooked(a), unhooked(b)
     hindrances = obstacles(given)
     if _is_transformed():
         return transforms.call_matmul(left, right, given, hindrances)
@@ -153,7 +151,7 @@ def _recorded(left: Any, right: Any, given: dict[str, Any], call: Any, needs_gra
     if _count_modes():  # a mode sees only operators; selective checkpointing can then keep results
         if plan is None and not hindrances and _suits_operator(left, right, given):
             return operators.call_matmul(left, right, given, needs_grad)
-        if bp.supported(a, b, **arguments if plan is None else given):
+        if calls.is_supported(a, b, arguments if plan is None else given):
             like = _tensors(left)[0].detach()
             operators.count(like, operators.operations(left.shape, right.shape, given))
     elif a is left and needs_grad and plan is None and _is_autocast_enabled():
@@ -161,5 +159,5 @@ def _recorded(left: Any, right: Any, given: dict[str, Any], call: Any, needs_gra
         if result is not None:
             return result
     if needs_grad:
-        return nodes.apply(left, right, (plan or bp.matmul, (a, b), arguments, given))
-    return bypass(plan or bp.matmul, a, b, **arguments)
+        return nodes.apply(left, right, (plan, (a, b), arguments, given))
+    return calls.run(a, b, arguments, plan)

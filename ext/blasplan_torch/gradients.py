@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 import blasplan as bp
-from blasplan.arrays import backward as sweeps
-from blasplan.problem.irregular import ragged_axis
+from blasplan.frontend import gradients as sweeps
+from blasplan.frontend.gradients import ragged_axis
 
 from . import formulas, products
 from .arguments import ADDENDS

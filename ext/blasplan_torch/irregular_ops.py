@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blasplan.problem.irregular import gated_shape
-from blasplan.problem.roles import INDICES
+from blasplan.frontend.arguments import INDICES, result_shape
 
 from . import bypass, ops, packed_ops, products
 from .arguments import FLAGS, IRREGULAR, OPTIONS, SCALARS
@@ -64,7 +63,7 @@ def result_shapes(a: Operand, b: Operand, given: dict[str, Any], keep_aux: bool)
     """Those of the result, and of aux or else None."""
     shape, is_gated = products.product_shape(a.shape, b.shape, given), given["gated"]
     has_aux = keep_aux and products.needs_aux(given["activation"], is_gated)
-    return gated_shape(shape, tuple(b.shape)) if is_gated else shape, shape if has_aux else None
+    return result_shape(a.shape, b.shape, given), shape if has_aux else None
 
 
 def new_results(like: Operand, dtype: torch.dtype, shape: Any, aux: Any) -> tuple[Tensor, Tensor]:

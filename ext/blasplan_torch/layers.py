@@ -12,12 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from blasplan.operands.hooks import unhooked
-from blasplan.operands.wrappers import Oriented
-from blasplan.plan.cache import CACHE
-from blasplan.runtime import _call
+from blasplan.frontend import Oriented, calls
 
-from . import bypass, gradients, native, nodes, products, profiling
+from . import gradients, native, nodes, products, profiling
 from .activations import name_of
 from .arguments import ADDENDS, OPTIONS, SCALARS, narrows_to_half
 from .dtypes import NAMES, result_dtype
@@ -85,11 +82,9 @@ def _recipe(a: Tensor, b: Tensor, is_flipped: bool, arguments: dict[str, Any]) -
 
 def _launch(a: Tensor | Oriented, b: Any, arguments: dict[str, Any], call: Any = None) -> Any:
     """`bp.matmul` without interception. A known signature goes straight to its routine."""
-    if "alpha" not in arguments and not profiling.is_on():  # `read` takes no alpha for zero
-        call = call or _call.read(unhooked(a), unhooked(b), arguments)
-        if routine := CACHE.find(call.key()):
-            return call.run(routine)
-    return bypass.matmul(a, b, **arguments)
+    if profiling.is_on():
+        return calls.run(a, b, arguments)
+    return calls.launch(a, b, arguments, call)
 
 
 def _backward(ctx: Any, a: Any, b: Any, aux: Any, grad: Tensor) -> tuple[Any, ...]:
@@ -163,7 +158,7 @@ def call(a: Any, b: Any, arguments: dict[str, Any]) -> Any:
     weight = b.parent if is_flipped else b
     if not (type(a) in BARE and type(weight) in BARE and _ARGUMENTS.issuperset(arguments)):
         return None
-    key = (read := _call.read(unhooked(a), unhooked(b), arguments)).key()
+    key = (read := calls.read(a, b, arguments)).key()
     try:
         recipe = _recipes[key]
     except KeyError:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import blasplan as bp
-from blasplan.problem.arguments import activation_name
+from blasplan.frontend.arguments import activation_name
 
 from .activations import name_of
 from .checkpoints.layer import Layer, Repacked

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blasplan.operands.libraries import Methods
+from blasplan.frontend import Methods
 
 # torch cannot gather these types on every device.
 _STAND_INS = {

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from blasplan.operands.tracing import constant
+from blasplan.frontend import constant
 
 from . import formulas, gains
 from .activations import name_of

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from blasplan.operands.hooks import unhooked
+from blasplan.frontend import calls
 
 from . import bypass, gradients, operators, products, transforms
 from .activations import name_of
@@ -43,7 +43,7 @@ class BlasplanMatmul(torch.autograd.Function):
 
         Where there is an aux, it is a second output, so that a second derivative can reach it.
         """
-        function, operands, arguments, given = rest[-1]
+        plan, operands, arguments, given = rest[-1]
         activation = given["activation"] = name_of(given.get("activation"))
         if products.needs_aux(activation, given.get("gated")):  # and so another plan
             aux = products.new_aux(a, b, given)
@@ -51,7 +51,7 @@ class BlasplanMatmul(torch.autograd.Function):
             ctx.set_materialize_grads(False)
             gradients.save(ctx, a, b, aux, given)
             return out, aux
-        out = bypass.bypass(function, *map(unhooked, operands), **arguments)
+        out = calls.run(operands[0], operands[1], arguments, plan)
         gradients.save(ctx, a, b, out if activation else None, given)
         return out
 

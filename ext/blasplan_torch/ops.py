@@ -39,7 +39,7 @@ def run(*inputs: Any) -> tuple[Tensor, Tensor]:
     """
     a, b, c, bias, alpha_array, beta_array, alpha, beta, keep_aux, *rest = inputs
     options, by_value = dict(zip(OPTIONS, rest, strict=False)), any(rest[len(OPTIONS) :])
-    has_aux = keep_aux and products.needs_aux(options["activation"])
+    has_aux = keep_aux and products.needs_aux(options["activation"], False)
     aux = products.new_aux(a, b, options) if has_aux else None
     out = bypass.matmul(
         a,
@@ -61,7 +61,7 @@ def fake(*inputs: Any) -> tuple[Tensor, Tensor]:
         lambda: f"the inner sizes differ: a has shape {a.shape}, and b has shape {b.shape}",
     )
     out = a.new_empty(products.product_shape(a.shape, b.shape, {}), dtype=dtype)
-    if keep_aux and products.needs_aux(activation):
+    if keep_aux and products.needs_aux(activation, False):
         return out, torch.empty_like(out, dtype=products.aux_dtype(dtype))
     return out, a.new_empty(0)
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import blasplan as bp
-from blasplan.core.dtypes import as_dtype
-from blasplan.operands.tracing import constant
+from blasplan.frontend import constant
+from blasplan.frontend.arguments import dtype_name
 
 from .dtypes import BY_NAME, NAMES
 
@@ -117,7 +117,7 @@ def scheme_of(text: str | bytes) -> bp.QuantScheme:
 
 def from_storage(x: bp.Packed, flag: str) -> PackedOperand:
     """The elements are real, so only a flag's transposition counts."""
-    dtype = BY_NAME[as_dtype(x.dtype, "the quantized array").name]
+    dtype = BY_NAME[dtype_name(x.dtype, "the quantized array")]
     arrays = x.values, x.scales, x.global_scale, x.zero_points
     return PackedOperand(*arrays, _known_text(x.scheme), dtype, flag in "TC")
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from blasplan.operands.tracing import constant
+from blasplan.frontend import constant
 
 
 @constant

@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.autograd import profiler
 
 import blasplan as bp
-from blasplan.core.views import extents_text
-from blasplan.operands.hooks import peel
+from blasplan.frontend import peel
 
 from .dtypes import NAMES
 
@@ -33,7 +32,7 @@ def _text(x: Any) -> str:
         kind, shape = NAMES[found.array.dtype], tuple(found.array.shape)
     else:  # only its hook can say what it stands for
         return type(parent).__name__
-    return f"{kind}[{extents_text(shape, ',')}]{'' if flag == 'N' else f'.{flag}'}"
+    return f"{kind}[{','.join(map(str, shape))}]{'' if flag == 'N' else f'.{flag}'}"
 
 
 def is_on() -> bool:

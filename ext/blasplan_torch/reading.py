@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 import blasplan as bp
-from blasplan.core.limits import ALIGNMENT
-from blasplan.operands.libraries import Bounds
+from blasplan.frontend import ALIGNMENT, Bounds
 
 from .bypass import is_bypassed
 from .dtypes import NAMES

@@ -9,8 +9,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from blasplan.arrays import backward as sweeps
-from blasplan.steps.rows import MOST_INVERTED
+from blasplan.frontend import gradients as sweeps
+from blasplan.frontend.gradients import MOST_INVERTED
 
 
 def gathered(x: Tensor, index: Tensor) -> Tensor:

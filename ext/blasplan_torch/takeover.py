@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
 import blasplan as bp
-from blasplan.operands.tracing import constant
+from blasplan.frontend import constant
 
 from .gains import expects_gain
 from .precision import compute_for

@@ -16,7 +16,7 @@ from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.autograd import forward_ad
 
 import blasplan as bp
-from blasplan.operands.tracing import constant
+from blasplan.frontend import constant
 
 from . import gradients, irregular_ops, operators, ops, products, rows, tangents
 from .packed import Operand

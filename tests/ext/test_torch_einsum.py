@@ -5,7 +5,9 @@ import pytest
 import blasplan as bp
 
 torch = pytest.importorskip("torch")
-pytest.importorskip("blasplan_torch")  # a FLOP counter knows only the formulas that came before it
+blasplan_torch = pytest.importorskip(
+    "blasplan_torch"
+)  # a FLOP counter knows only the formulas that came before it
 
 CASES = [
     ("bij,bjk->bki", [(2, 3, 4), (2, 4, 2)]),
@@ -134,7 +136,10 @@ def test_a_gain_is_expected_where_torch_does_more(subscripts, shapes, is_gain, m
 
     operands = [torch.empty(shape, dtype=torch.float64) for shape in shapes]
     assert not einsum_gains(subscripts, *operands)
-    monkeypatch.setattr("blasplan_torch.gains.machine_of", lambda device: Machine(True))
+    monkeypatch.setattr("blasplan.frontend.estimates.machine_of", lambda device: Machine(True))
+    monkeypatch.setattr(
+        "blasplan_torch.einsum_gains._times", blasplan_torch.gains.estimates.of_contraction
+    )
     assert einsum_gains(subscripts, *operands) is is_gain
     torch.compiler.reset()
     traced = torch.compile(einsum_gains, fullgraph=True, backend="eager")

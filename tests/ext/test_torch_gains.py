@@ -19,7 +19,7 @@ T = bp.batched_transpose
 @pytest.fixture
 def modelled(monkeypatch):
     """Tensors on the host are judged as if they were on the GPU."""
-    monkeypatch.setattr(gains, "machine_of", lambda device: Machine(is_gpu=True))
+    monkeypatch.setattr(gains.estimates, "machine_of", lambda device: Machine(is_gpu=True))
     monkeypatch.setattr(layers, "_recipes", {})
     gains._times.cache_clear()
     yield
@@ -52,7 +52,7 @@ def test_where_a_gain_is_expected(modelled, a, b, epilogue, is_gain):
 def test_inductor_pads_an_odd_layer_for_itself(modelled):
     layouts = [(x.shape, x.stride()) for x in (meta(4096, 768), meta(30001, 768))]
     times = gains._times(0, torch.bfloat16, *layouts, True, (None, None), None, False, None)
-    assert times.favour_us(is_compiled=False, is_training=True)
+    assert gains.favour_us(times, is_compiled=False, is_training=True)
     assert times.compiled < times.eager / 2
 
 

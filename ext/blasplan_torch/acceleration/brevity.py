@@ -5,7 +5,7 @@ The compiler traces this file.
 
 from typing import Any
 
-from blasplan.operands.tracing import constant
+from blasplan.frontend import constant
 
 LEAST_WORK = 1 << 34  # multiply-adds, which take an H100 about as long as our checks take the host
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import blasplan as bp
-from blasplan.arrays.backward import add_rows
+from blasplan.frontend.gradients import add_rows
 
 from .. import takeover
 from ..holding import Holder

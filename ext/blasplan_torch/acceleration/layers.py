@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from blasplan.core.limits import ALIGNMENT
-from blasplan.operands.wrappers import Oriented
+from blasplan.frontend import ALIGNMENT, Oriented
 
 from ..linear import QuantizedLinear
 from ..subclasses import BARE

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from blasplan.core.limits import ALIGNMENT
+from blasplan.frontend import ALIGNMENT
 
 from .. import takeover
 from ..checkpoints.models import is_conv1d

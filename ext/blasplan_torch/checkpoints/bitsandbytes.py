@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from blasplan.core.dtypes import NF4
-from blasplan.operands.formats import LEVELS
+from blasplan.frontend import NF4_LEVELS
 
 from . import settings
 from .layer import FLOATS, Config, Layer, Repacked, blocks, extents, parsed, positive, refuse
@@ -48,7 +47,7 @@ def read(layer: Layer, config: Config) -> Repacked:
     n, k = extents(state.get("shape"), f"shape in {label}")
     size = positive(state.get("blocksize"), f"blocksize in {label}")
     levels = layer.take("weight.quant_map", FLOATS, (16,))
-    if not torch.allclose(levels, levels.new_tensor(LEVELS[NF4]), rtol=0, atol=1e-6):
+    if not torch.allclose(levels, levels.new_tensor(NF4_LEVELS), rtol=0, atol=1e-6):
         raise ValueError(f"{layer.label('weight.quant_map')} does not hold the levels of NF4")
 
     stored = layer.take("weight", None)  # bytes, under any type that `quant_storage` names

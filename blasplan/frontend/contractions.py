@@ -1,0 +1,51 @@
+"""An `einsum` as stages, which a library can record one by one, and the derivatives of a stage."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from ..contractions.calls import contract, stages_for
+from ..contractions.derivatives import batched, gradient_of, gradient_shape
+from ..contractions.stages import Request, Stage, through
+from ..contractions.subscripts import Contraction, written
+from ..core.dtypes import BY_NAME, F64, DType, as_dtype, promote
+from .arguments import Shape
+
+__all__ = [
+    "Contraction", "Request", "Stage", "batched", "by_stages", "contract", "gradient", "written",
+]  # fmt: skip
+
+T = TypeVar("T")
+
+
+class _Form(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+
+def by_stages(
+    request: Request,
+    operands: Sequence[T],
+    forms: Sequence[tuple[Shape, Any]],
+    do: Callable[[Stage, list[T]], T],
+) -> T:
+    """Do the stages in turn, in the order that suits operands of these shapes and types."""
+    typed = [_Form(shape, as_dtype(x, f"operand {i}")) for i, (shape, x) in enumerate(forms)]
+    return through(stages_for(request, typed), operands, do)
+
+
+def gradient(
+    stage: Contraction, compute: str, position: int, form: tuple[Shape, str], inputs: Sequence[str]
+) -> tuple[Request, list[int]]:
+    """What gives the gradient of one operand of a stage, which has this shape and type.
+
+    Its `inputs`, of these types, are the result's gradient and the other operands. Its result takes
+    the shape that is returned, and then broadcasts to the operand. It is complex if an input is.
+    """
+    (shape, dtype), backward = form, gradient_of(stage, position)
+    common = functools.reduce(promote, [BY_NAME[name] for name in inputs])
+    is_real_part = common.kind == "complex" and BY_NAME[dtype].kind != "complex"
+    # The forward stage's compute mode may not suit other types.
+    suits = {*inputs} == {dtype} or (compute == "tf32" and promote(common, F64) is not common)
+    request = Request(backward, "auto", None if is_real_part else dtype, compute if suits else None)
+    return request, gradient_shape(backward, stage.terms[position], shape)

@@ -1,0 +1,234 @@
+"""What a product would cost on a GPU, by the planner's cost model: here, and in torch.
+
+torch is taken to copy what cuBLAS cannot stride over, make one call, and run a kernel for each part
+of the epilogue. Inductor also pads unaligned operands, and fuses the epilogue into its neighbours.
+In an einsum torch is taken to follow our order, with one `bmm` for each pair.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..contractions.calls import stages_for
+from ..contractions.compiled import OPERAND_SLOTS, Task, dense_layout, schedule_of
+from ..contractions.stages import Request, Stage, through
+from ..contractions.subscripts import parse
+from ..core.dtypes import BY_NAME, DType
+from ..core.errors import UnsupportedError
+from ..core.limits import ALIGNMENT, MAX_SIDE
+from ..core.views import Layout, Shape, View, coalesce, round_up
+from ..engines import engine_for
+from ..operands.spec import Spec
+from ..plan.cache import problem_of
+from ..plan.estimates import _Model, estimate, likely_steps
+from ..planner.families import _lengthened, fixed_members
+from ..planner.planning import Choice
+from ..problem.problem import Problem
+from ..runtime import _call
+from ..runtime._signature import longest_like
+from ..steps.cost import LAUNCH as LAUNCH
+from ..steps.cost import Machine
+from ..steps.steps import time_of
+
+Strided = tuple[Shape, Any]  # an array's shape, and its strides or None for C order
+
+_TYPES = "float16", "bfloat16", "float32", "float64", "complex64", "complex128"
+_MISTAKES = ValueError, TypeError, UnsupportedError  # which torch may report in its own way
+
+
+class Times(NamedTuple):
+    """Estimates for the forward product and its epilogue, in microseconds of the device."""
+
+    ours: float
+    eager: float
+    compiled: float
+    aux: float  # what training adds to ours, where an activation's input has to be kept
+    steps: int  # of ours
+    kernels: int  # of eager torch
+
+
+def machine_of(device: int) -> Machine:
+    """`device` is a GPU's ordinal, or -1 for the host."""
+    return engine_for(device).machine
+
+
+def speed(device: int) -> float:
+    """A GPU's arithmetic, against an H100's. It is 0 for the host, where nothing is estimated."""
+    machine = machine_of(device)
+    return machine.speed if machine.is_gpu else 0
+
+
+def of_product(
+    device: int,
+    dtype: str,
+    a: Strided,
+    b: Strided,
+    terms: dict[str, Shape],
+    options: dict[str, Any],
+) -> Times | None:
+    """`terms` are the shapes of any c and bias. None for a product that is empty or malformed."""
+    machine = machine_of(device)
+    if not machine.is_gpu or dtype not in _TYPES or 0 in (*a[0], *b[0]):
+        return None
+    try:
+        specs = {name: Spec(tuple(shape), dtype) for name, shape in terms.items()}
+        problem = _problem(a, b, dtype, **specs, **options)
+        return _product_times(next(fixed_members(problem)), machine)
+    except _MISTAKES:
+        return None
+
+
+def of_contraction(
+    device: int, dtype: str, subscripts: str, operands: Sequence[Strided], compute: str | None
+) -> Times | None:
+    machine, shapes = machine_of(device), [tuple(shape) for shape, _ in operands]
+    if not machine.is_gpu or dtype not in _TYPES or len(operands) > len(OPERAND_SLOTS):
+        return None
+    if any(0 in shape for shape in shapes):
+        return None
+    alike = []  # lengths that are alike share an answer, as planning takes hundreds of calls' time
+    for shape, (_, strides) in zip(shapes, operands, strict=True):
+        steps = tuple([s * (n > 1) for n, s in zip(shape, strides, strict=True)])
+        layout = Layout(BY_NAME[dtype], shape, steps)
+        alike.append(_lengthened(layout, lambda n: n if n <= MAX_SIDE else longest_like(n)))
+    try:
+        parse(subscripts, shapes)
+        return _contraction_times(machine, Request(subscripts, compute=compute), tuple(alike))
+    except _MISTAKES:
+        return None
+
+
+def _pass_time(elements: int, dtype: DType, machine: Machine) -> float:
+    """Of one elementwise kernel that moves so many."""
+    return LAUNCH + 1.25 * dtype.nbytes(elements) / machine.bandwidth
+
+
+def _problem(a: Strided, b: Strided, dtype: str, **arguments: Any) -> Problem:
+    left, right = (Spec(x, dtype, strides=strides, device="cpu") for x, strides in (a, b))
+    return problem_of(_call.read(left, right, arguments))
+
+
+def _as_batch(x: Layout, batch: Shape) -> tuple[Strided, int]:
+    """An operand as `torch.bmm` is given it, and the elements that are copied for that."""
+    strides = (0,) * (len(batch) + 2 - len(x.shape)) + x.strides
+    count, matrix = math.prod(batch), x.shape[-2:]
+    merged, views = coalesce((*batch, *matrix), {"x": View("", x.dtype, strides)}, 2, "x")
+    if len(merged) <= 3 and (1 in strides[-2:] or matrix == (1, 1)):
+        return ((count, *matrix), (0, *views["x"].strides)[-3:]), 0
+    return ((count, *matrix), None), count * math.prod(matrix)
+
+
+def _torch_operands(a: Layout, b: Layout) -> tuple[Any, Any, int]:
+    """The operands of torch's one call, and the elements that it copies first."""
+    if len(a.shape) == 1:
+        a = a._replace(shape=(1, *a.shape), strides=(0, *a.strides))
+    if len(b.shape) == 1:
+        b = b._replace(shape=(*b.shape, 1), strides=(*b.strides, 0))
+    if len(b.shape) == 2:  # the batch of `a` becomes more rows
+        rows, views = coalesce(a.shape, {"x": View("", a.dtype, a.strides)}, 1, "x")
+        if len(rows) <= 2:
+            a = a._replace(shape=(1, *rows)[-2:], strides=(0, *views["x"].strides)[-2:])
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    (left, first), (right, second) = _as_batch(a, batch), _as_batch(b, batch)
+    return left, right, first + second
+
+
+def _padded(x: Strided, dtype: DType) -> Strided:
+    """An operand as Inductor pads it. The result stays padded, as its readers are compiled too."""
+    (shape, strides), unit = x, ALIGNMENT // dtype.nbytes(1)
+    wider = (*shape[:-2], *[round_up(extent, unit) for extent in shape[-2:]])
+    return wider, strides if wider == shape else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _product_times(problem: Problem, machine: Machine) -> Times:
+    arrays, options, dtype = dict(problem.arrays), problem.options, problem.a.dtype
+    left, right, copied = _torch_operands(arrays["a"], arrays["b"])
+    bare = _problem(left, right, dtype.name, compute=options.compute)
+    call = estimate(bare, machine, Choice("direct"))
+    wider = _padded(left, dtype), _padded(right, dtype)
+    padded = _problem(*wider, dtype.name, compute=options.compute)
+    padding = [
+        2 * math.prod(x[0]) for x, y in zip(wider, (left, right), strict=True) if x[0] != y[0]
+    ]
+
+    # The elements that each of torch's other kernels moves. `addmm` takes a bias with it.
+    size = math.prod(problem.out.shape)
+    copies = [2 * copied] * (copied > 0)
+    epilogue = [2 * size] * (options.activation is not None) + [3 * size] * options.gated
+    epilogue += [3 * size] * ("c" in arrays)
+    epilogue += [2 * size] * ("bias" in arrays and len(problem.b.shape) != 2)
+
+    def sweeps(counts: list[int]) -> float:
+        return sum([_pass_time(n, dtype, machine) for n in counts])
+
+    steps = likely_steps(problem, machine)
+    return Times(
+        time_of(steps, machine),
+        call + sweeps(copies + epilogue),
+        min(call, estimate(padded, machine, Choice("direct")) + sweeps(padding))
+        + sweeps(copies + [3 * size] * options.gated),
+        dtype.nbytes(size << options.gated) / machine.bandwidth if options.activation else 0,
+        len(steps),
+        1 + len(copies + epilogue),
+    )
+
+
+def _strides_of(x: Layout, term: str, groups: Sequence[str]) -> Shape | None:
+    """One for each group of labels, if `x` is a batch of matrices that cuBLAS can read."""
+    merged = []
+    for group in groups:
+        axes = [term.index(label) for label in group if x.shape[term.index(label)] > 1]
+        if any(x.strides[i] != x.strides[j] * x.shape[j] for i, j in itertools.pairwise(axes)):
+            return None
+        merged.append(x.strides[axes[-1]] if axes else 0)
+    return tuple(merged) if 1 in merged[1:] else None
+
+
+def _torch_kernels(stage: Stage, inputs: list[Layout], machine: Machine) -> list[float]:
+    terms, result = stage.contraction
+    extents, dtype = stage.contraction.extents([x.shape for x in inputs]), inputs[0].dtype
+
+    def size(labels: str) -> int:
+        return math.prod([extents[label] for label in {*labels}])
+
+    def sweep(*arrays: str) -> float:
+        return _pass_time(sum(map(size, arrays)), dtype, machine)
+
+    if len(terms) == 1:
+        return [sweep(terms[0], result)] * (size(terms[0]) > size(result))
+    a, b, *factor = terms
+    summed = "".join([label for label in dict.fromkeys(a) if label in b and label not in result])
+    if not summed:
+        return [sweep(*terms, result)]
+    batch, rows, columns = (
+        "".join([label for label in result if (label in a, label in b) == places])
+        for places in ((True, True), (True, False), (False, True))
+    )
+    kernels = [sweep(*[min(a, b, result, key=size)] * 2)] * len(factor)
+    operands = []
+    for x, term, groups in zip(
+        inputs, terms, ((batch, rows, summed), (batch, summed, columns)), strict=False
+    ):
+        operands.append((tuple(map(size, groups)), strides := _strides_of(x, term, groups)))
+        kernels += [sweep(term, term)] * (strides is None)
+    problem = _problem(operands[0], operands[1], dtype.name, compute=stage.compute)
+    return [*kernels, estimate(problem, machine, Choice("direct"))]
+
+
+@functools.lru_cache(maxsize=1024)
+def _contraction_times(machine: Machine, request: Request, layouts: tuple[Layout, ...]) -> Times:
+    kernels = []
+
+    def add(stage: Stage, inputs: list[Layout]) -> Layout:
+        kernels.extend(_torch_kernels(stage, inputs, machine))
+        return dense_layout(stage.contraction.result_shape([x.shape for x in inputs]), stage.dtype)
+
+    stages = stages_for(request, layouts)
+    through(stages, layouts, add)
+    steps = schedule_of(Task(0, stages, layouts), _Model(machine))[0].steps
+    return Times(time_of(steps, machine), sum(kernels), sum(kernels), 0, len(steps), len(kernels))
