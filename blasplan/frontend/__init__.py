@@ -4,16 +4,28 @@ This module has what a library needs to register itself, and to take operands ap
 
 - `arguments`: a product's arguments by kind, and the type and the shape of its result;
 - `calls`: running a product from inside an intercepted call;
+- `routines`: planning one for a library that runs it later;
 - `gradients`: the shapes of a backward pass, and the passes between its products;
 - `contractions`: the stages of an `einsum`, and their derivatives;
-- `estimates`: what a product would cost here, and in a library that calls cuBLAS.
+- `estimates`: what a product would cost here, and in torch.
 """
 
 from ..core.dtypes import NF4
 from ..core.limits import ALIGNMENT
+from ..core.views import contiguous_strides
 from ..operands.formats import LEVELS
-from ..operands.hooks import peel
-from ..operands.libraries import TO_WATCH, Bounds, Methods, Shortcuts
+from ..operands.hooks import compose, peel
+from ..operands.libraries import (
+    HOST,
+    TO_WATCH,
+    Bounds,
+    Methods,
+    Shortcuts,
+    device_index,
+    device_name,
+    moved,
+)
+from ..operands.schemes import GGUF as GGUF_SCHEMES
 from ..operands.tracing import constant, register_tracer
 from ..operands.wrappers import Oriented
 from .gated import gated_matmul
@@ -21,6 +33,7 @@ from .gated import gated_matmul
 NF4_LEVELS = LEVELS[NF4]
 
 __all__ = [
-    "ALIGNMENT", "NF4_LEVELS", "TO_WATCH", "Bounds", "Methods", "Oriented", "Shortcuts", "constant",
-    "gated_matmul", "peel", "register_tracer",
+    "ALIGNMENT", "GGUF_SCHEMES", "HOST", "NF4_LEVELS", "TO_WATCH", "Bounds", "Methods", "Oriented",
+    "Shortcuts", "compose", "constant", "contiguous_strides", "device_index", "device_name",
+    "gated_matmul", "moved", "peel", "register_tracer",
 ]  # fmt: skip

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..core.dtypes import F32, as_dtype
+from ..core.dtypes import F32, as_dtype, name_of
 from ..operands.schemes import QuantScheme
 from ..plan.plan import Plan
 from ..problem import irregular, roles
@@ -21,18 +21,19 @@ Shape = tuple[int, ...]
 TERMS = tuple(name for name, role in roles.ROLES.items() if role.form == "term")  # c and bias
 SCALARS = tuple(name for name in roles.SCALARS if roles.ROLES[name].is_trainable)  # alpha and beta
 DIFFERENTIABLE = ("a", "b", *TERMS, *SCALARS)
-INDICES = roles.INDICES
+NUMBERS = roles.SCALARS  # those two and out_scale, in the order in which a routine takes them
+INDICES, ARRAYS = roles.INDICES, tuple(roles.ROLES)
 OPTIONS = tuple(name for name in Options._fields if name != "activation_grad")
 PARTS = roles.PARTS  # after an operand's name, these name its values, scales and so on
 
 
 def completed(arguments: dict[str, Any], plan: Plan | None) -> dict[str, Any]:
     """The arguments with which `matmul` means the same as this call, less those that are None."""
-    given = {name: value for name, value in arguments.items() if value is not None}
+    kwargs = {name: value for name, value in arguments.items() if value is not None}
     if plan is None:
-        return given
+        return kwargs
     planned = {name: x for name, x in plan.options.items() if x is not None and x is not False}
-    return {**planned, **given}
+    return {**planned, **kwargs}
 
 
 def without_gradient(arguments: dict[str, Any]) -> list[str]:
@@ -45,9 +46,9 @@ def planned_storage(plan: Plan) -> dict[str, tuple[QuantScheme, str]]:
     return plan._packed
 
 
-def dtype_name(dtype: Any, owner: str) -> str:
-    """Of a type in any library's spelling. The error for one that has no product names `owner`."""
-    return as_dtype(dtype, owner).name
+def dtype_name(dtype: Any) -> str:
+    """Of a type in any library's spelling."""
+    return name_of(dtype)
 
 
 def result_dtype(a: Any, b: Any, out_dtype: Any) -> str:

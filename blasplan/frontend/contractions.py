@@ -16,6 +16,7 @@ __all__ = [
 ]  # fmt: skip
 
 T = TypeVar("T")
+Names = tuple[str, ...]
 
 
 class _Form(NamedTuple):
@@ -34,18 +35,23 @@ def by_stages(
     return through(stages_for(request, typed), operands, do)
 
 
+@functools.lru_cache(maxsize=1024)
+def _request(stage: Contraction, compute: str, position: int, dtype: str, inputs: Names) -> Any:
+    common = functools.reduce(promote, [BY_NAME[name] for name in inputs])
+    is_real_part = common.kind == "complex" and BY_NAME[dtype].kind != "complex"
+    # The forward stage's compute mode may not suit other types.
+    suits = {*inputs} == {dtype} or (compute == "tf32" and promote(common, F64) is not common)
+    backward = gradient_of(stage, position)
+    return Request(backward, "auto", None if is_real_part else dtype, compute if suits else None)
+
+
 def gradient(
-    stage: Contraction, compute: str, position: int, form: tuple[Shape, str], inputs: Sequence[str]
-) -> tuple[Request, list[int]]:
+    stage: Contraction, compute: str, position: int, form: tuple[Shape, str], inputs: Names
+) -> tuple[Request, Shape]:
     """What gives the gradient of one operand of a stage, which has this shape and type.
 
     Its `inputs`, of these types, are the result's gradient and the other operands. Its result takes
     the shape that is returned, and then broadcasts to the operand. It is complex if an input is.
     """
-    (shape, dtype), backward = form, gradient_of(stage, position)
-    common = functools.reduce(promote, [BY_NAME[name] for name in inputs])
-    is_real_part = common.kind == "complex" and BY_NAME[dtype].kind != "complex"
-    # The forward stage's compute mode may not suit other types.
-    suits = {*inputs} == {dtype} or (compute == "tf32" and promote(common, F64) is not common)
-    request = Request(backward, "auto", None if is_real_part else dtype, compute if suits else None)
-    return request, gradient_shape(backward, stage.terms[position], shape)
+    request = _request(stage, compute, position, form[1], inputs)
+    return request, tuple(gradient_shape(request.subscripts, stage.terms[position], form[0]))

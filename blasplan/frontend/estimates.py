@@ -65,25 +65,32 @@ def speed(device: int) -> float:
 def of_product(
     device: int,
     dtype: str,
-    a: Strided,
-    b: Strided,
-    terms: dict[str, Shape],
-    options: dict[str, Any],
+    arrays: Sequence[Any],
+    is_transposed: bool,
+    activation: str | None,
+    gated: bool,
+    compute: str | None,
 ) -> Times | None:
-    """`terms` are the shapes of any c and bias. None for a product that is empty or malformed."""
-    machine = machine_of(device)
+    """`arrays` are a, b or its transpose, c and bias: each a shape and its strides, or None.
+
+    The answer is None on the host, and for a product that is empty or malformed.
+    """
+    machine, (a, b, *terms) = machine_of(device), arrays
     if not machine.is_gpu or dtype not in _TYPES or 0 in (*a[0], *b[0]):
         return None
+    if is_transposed:
+        b = tuple([(*x[:-2], *x[:-3:-1]) for x in b])
     try:
-        specs = {name: Spec(tuple(shape), dtype) for name, shape in terms.items()}
-        problem = _problem(a, b, dtype, **specs, **options)
+        c, bias = (None if x is None else Spec(tuple(x[0]), dtype) for x in terms)
+        options = {"activation": activation, "gated": gated, "compute": compute}
+        problem = _problem(a, b, dtype, c=c, bias=bias, **options)
         return _product_times(next(fixed_members(problem)), machine)
     except _MISTAKES:
         return None
 
 
 def of_contraction(
-    device: int, dtype: str, subscripts: str, operands: Sequence[Strided], compute: str | None
+    device: int, dtype: str, operands: Sequence[Strided], subscripts: str, compute: str | None
 ) -> Times | None:
     machine, shapes = machine_of(device), [tuple(shape) for shape, _ in operands]
     if not machine.is_gpu or dtype not in _TYPES or len(operands) > len(OPERAND_SLOTS):

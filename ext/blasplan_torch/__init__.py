@@ -9,18 +9,16 @@ import torch
 import blasplan as bp
 from blasplan.frontend import Shortcuts, register_tracer
 
-from . import contractions, memory, reading, subclasses
-from . import inductor as inductor  # which defines an operator
-from .acceleration.accelerating import accelerate
-from .acceleration.experts import offer_experts
-from .acceleration.reporting import report
-from .activations import ACTIVATIONS
+from . import _private, eager, einsum, formulas
+from .accelerate import accelerate, report
+from .accelerate.experts import offer_experts
 from .checkpoints.loading import load_checkpoint
-from .eager import check, intercept, wants
+from .compile import inductor as inductor  # which defines an operator, and imports `pickles`
 from .enabling import enabled
-from .linear import Linear
-from .methods import METHODS
-from .saving import guard_save_pretrained
+from .nn.linear import Linear
+from .nn.saving import guard_save_pretrained
+from .tensors import memory, reading, subclasses
+from .tensors.operands import METHODS
 
 __all__ = ["Linear", "accelerate", "enabled", "load_checkpoint", "report"]
 
@@ -29,17 +27,17 @@ class _Tracer:
     """It imports late, because the compiler takes seconds to import."""
 
     def product(self, a: Any, b: Any, arguments: Any, plan: Any) -> Any:
-        from .compiling import intercept
+        from .compile.tracing import product
 
-        return intercept(a, b, arguments, plan)
+        return product(a, b, arguments, plan)
 
     def contraction(self, request: Any, operands: Any, arguments: Any) -> Any:
-        from .compiled_contractions import intercept
+        from .compile.tracing import contraction
 
-        return intercept(request, operands, arguments)
+        return contraction(request, operands, arguments)
 
     def outside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        from .compiling import outside_the_graph
+        from .compile.tracing import outside_the_graph
 
         return outside_the_graph(function, args, kwargs)
 
@@ -48,11 +46,9 @@ class _Tracer:
 
 
 register_tracer(
-    _Tracer(),
-    is_tracing=torch.compiler.is_dynamo_compiling,
-    is_watching=torch._C._dynamo.eval_frame.get_eval_frame_callback,
+    _Tracer(), is_tracing=torch.compiler.is_dynamo_compiling, is_watching=_private.frame_evaluator
 )
-for _function, _name in ACTIVATIONS:
+for _function, _name in formulas.NAMED:
     bp.register_activation(_function, _name)
 offer_experts()
 guard_save_pretrained()
@@ -63,15 +59,19 @@ bp.register_array_library(
     empty=memory.empty,
     stream=memory.current_stream,
     is_lazy=torch.Tensor.is_neg,
-    written=torch._C._increment_version,
+    written=_private.increment_versions,
     interceptor=bp.Interceptor(
-        operator.attrgetter("requires_grad"), wants, intercept, check, contractions.intercept
+        operator.attrgetter("requires_grad"),
+        eager.wants,
+        eager.intercept,
+        eager.check,
+        einsum.intercept,
     ),
     release=memory.release,
     methods=METHODS,
     shortcuts=Shortcuts(
         is_ordinary=subclasses.is_ordinary,
-        bounds=reading.bounds(),
+        bounds=_private.storage_bounds(),
         empty_strided=memory.empty_strided,
     ),
 )

@@ -5,68 +5,48 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad, profiler
+from torch.autograd.forward_ad import unpack_dual
 
 import blasplan as bp
-from blasplan.frontend import TO_WATCH, calls
+from blasplan.frontend import TO_WATCH, Oriented, arguments, calls
 
-from . import gradients, layers, nodes, operators, ops, packed, profiling, reading, transforms
-from .arguments import (
-    autocast,
-    autocasts,
-    completed,
-    narrows_to_half,
-    needs_gradient,
-    obstacles,
-    oriented,
-    peel,
+from . import _private, ops, profiling
+from ._private import (
+    DUAL_LEVEL,
+    FORWARD_AD,
+    IS_ENABLED,
+    PROFILER,
+    are_transforms_active,
+    count_dispatch_modes,
+    is_any_autocast_enabled,
+    is_jit_tracing,
 )
-from .bypass import is_bypassed
-from .profiling import IS_UNDER_NSIGHT
-from .subclasses import BARE
+from .autograd import gradients, node, operators
+from .tensors import operands, reading
+from .tensors.operands import needs_gradient
+from .tensors.subclasses import BARE
 
-_is_grad_enabled, _is_jit_tracing = torch.is_grad_enabled, torch._C._is_tracing
-_is_autocast_enabled = torch._C._is_any_autocast_enabled
-_is_transformed = torch._C._are_functorch_transforms_active
-_count_modes = torch._C._len_torch_dispatch_stack
-_PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
-
-
-def _resolved(x: Any) -> Any:
-    """An operand whose `apply_operand` has run, as a tensor or a `PackedOperand`."""
-    flag, parent = peel(x, bp.unwrap_op)
-    if type(parent) not in BARE:
-        storage = bp.stored(parent)
-        if isinstance(storage, bp.Packed):
-            return packed.from_storage(storage, flag)
-        parent = storage.array
-    return parent if flag == "N" else oriented(flag, parent)
-
-
-def _tensors(*values: Any) -> list[Tensor]:
-    """The tensors among these values, and inside those that are containers."""
-    found = [bp.stored(x) for x in values]
-    parts = [part for x in found for part in (x.arrays.values() if isinstance(x, bp.Packed) else x)]
-    return [part for part in parts if isinstance(part, Tensor)]
+_is_grad_enabled = torch.is_grad_enabled
+_WITH_GRADIENT = frozenset((*arguments.DIFFERENTIABLE, *arguments.INDICES, *arguments.OPTIONS))
 
 
 def wants(tracked: bool) -> int:
     """Whether a call has to leave the compiled path. Every call on tensors pays for this."""
     if (
         (tracked and _is_grad_enabled())
-        or _is_transformed()
-        or _is_autocast_enabled()
-        or forward_ad._current_level >= 0
-        or _count_modes() > 0
-        or _is_jit_tracing()
-    ) and not is_bypassed():
+        or is_any_autocast_enabled()
+        or (reading.has_met_transform and are_transforms_active())
+        or FORWARD_AD[DUAL_LEVEL] >= 0
+        or count_dispatch_modes()
+        or is_jit_tracing()
+    ) and not calls.is_nested():
         return True
-    return (profiler._is_profiler_enabled or IS_UNDER_NSIGHT) and profiling.is_due() and TO_WATCH
+    return (PROFILER[IS_ENABLED] or profiling.IS_UNDER_NSIGHT) and profiling.is_due() and TO_WATCH
 
 
 def _refuse_tracing() -> None:
     """These tracers would record the result's allocation, and nothing that fills it."""
-    if _is_jit_tracing() or torch._C._get_dispatch_mode(_PROXY_MODE):
+    if is_jit_tracing() or _private.is_make_fx_tracing():
         raise bp.UnsupportedError(
             bp.Refusal.NO_STORAGE,
             "torch.jit.trace and make_fx cannot record a blasplan call; use torch.compile, or "
@@ -74,90 +54,101 @@ def _refuse_tracing() -> None:
         )
 
 
-def _has_tangent(*tensors: Tensor) -> bool:
-    return any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+def _tensors(*values: Any) -> list[Tensor]:
+    """The tensors among these values, and inside those that are containers."""
+    found = [bp.stored(x) for x in values if not isinstance(x, operands.PackedOperand)]
+    parts = [part for x in found for part in (x.arrays.values() if isinstance(x, bp.Packed) else x)]
+    return [part for part in (*operands.arrays_in(*values), *parts) if isinstance(part, Tensor)]
 
 
-def _suits_operator(a: packed.Operand, b: packed.Operand, given: dict[str, Any]) -> bool:
-    return all(type(x) in BARE for x in _tensors(a, b, *given.values())) and ops.takes(a, b, given)
-
-
-def _holds_tensors(x: Any) -> bool:
-    return all(isinstance(array, Tensor) for array in packed.arrays_in(x) or [x])
+def _has_tangent(*values: Any) -> bool:
+    return _private.is_forward_mode() and any(
+        unpack_dual(x).tangent is not None for x in _tensors(*values)
+    )
 
 
 def check(x: Tensor, function: str) -> None:
+    """Of an array that is to be quantized or dequantized."""
     _refuse_tracing()
-    reading.check_storage(x)
+    if _private.is_transform_wrapper(x):
+        reading.check_storage(x)
     if needs_gradient(x) or _has_tangent(x):
         raise bp.UnsupportedError(
             bp.Refusal.GRADIENT, f"{function} has no gradient; detach its argument"
         )
 
 
-def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -> Any:
-    if (profiler._is_profiler_enabled or IS_UNDER_NSIGHT) and profiling.is_due():
-        again = functools.partial(bp.matmul if plan is None else plan, a, b, **arguments)
+def _resolved(x: Any) -> Any:
+    """An operand whose `apply_operand` has run, as a tensor or a `PackedOperand`."""
+    flag, parent = operands.peel(x, bp.unwrap_op)
+    if type(parent) not in BARE:
+        storage = bp.stored(parent)
+        if isinstance(storage, bp.Packed):
+            return operands.packed(storage, flag)
+        parent = storage.array
+    return operands.oriented(flag, parent) if isinstance(parent, Tensor) else parent
+
+
+def _transformed(a: Any, b: Any, kwargs: dict[str, Any], unsupported: list[str]) -> Any:
+    if _private.is_functionalizing():
+        raise bp.UnsupportedError(
+            bp.Refusal.NO_STORAGE, "torch.func.functionalize cannot record a blasplan call"
+        )
+    if unsupported:
+        raise bp.UnsupportedError(
+            bp.Refusal.NO_STORAGE,
+            f"inside torch.func a product cannot have {' and '.join(unsupported)}; leave that out",
+        )
+    if not ops.takes(a, b, kwargs):  # the planner names the mistake
+        forms = [bp.Spec(x.shape, x.dtype) for x in (a, b)]
+        bp.plan_matmul(*forms, **{name: x for name, x in kwargs.items() if not torch.is_tensor(x)})
+    return operators.matmul(a, b, kwargs, _is_grad_enabled() or _private.is_forward_mode())
+
+
+def intercept(a: Any, b: Any, passed: dict[str, Any], plan: bp.Plan | None) -> Any:
+    if (PROFILER[IS_ENABLED] or profiling.IS_UNDER_NSIGHT) and profiling.is_due():
+        again = functools.partial(plan or bp.matmul, a, b, **passed)
         return profiling.labelled("matmul", " @ ", (a, b), again)
-    is_watched = (
-        _is_autocast_enabled()
-        or _count_modes()
-        or _is_jit_tracing()
-        or _is_transformed()
-        or forward_ad._current_level >= 0
-    )
-    # Otherwise only a gradient can be the reason for this call.
-    is_plain = not is_watched and plan is None
-    if is_plain and (result := layers.call(a, b, arguments)) is not None:
-        return result
-    return take_over(a, b, arguments, plan)
+    is_cast, is_followed = is_any_autocast_enabled(), _private.is_followed()
+    if not (is_cast or is_followed or plan):  # then only a gradient can be the reason for this call
+        weight = b.parent if type(b) is Oriented and b.flag == "T" else b
+        if type(a) in BARE and type(weight) in BARE and _WITH_GRADIENT.issuperset(passed):
+            return node.matmul(a, b, passed)
+    if is_followed:
+        _refuse_tracing()
 
-
-def take_over(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -> Any:
-    _refuse_tracing()
-    given = completed(arguments, plan)
-    left, right = _resolved(a), _resolved(b)
+    left, right, kwargs = _resolved(a), _resolved(b), arguments.completed(passed, plan)
     if not (isinstance(left, Tensor) and isinstance(right, Tensor)):
-        if not (_holds_tensors(left) and _holds_tensors(right)):
-            return calls.run(a, b, arguments, plan)  # which refuses a Spec
-        if needs_gradient(*packed.arrays_in(left, right)):
+        arrays = [y for x in (left, right) for y in operands.arrays_in(x) or [x]]
+        if not all(isinstance(x, Tensor) for x in arrays):
+            return calls.run(a, b, passed, plan)  # which refuses a Spec
+        if needs_gradient(*operands.arrays_in(left, right)):
             gradients.refuse_packed()
-    if _is_autocast_enabled() and autocasts(left, given, plan):
-        a, b, arguments = left, right, given = autocast(left, right, given)
-    needs_grad = needs_gradient(left, right, *given.values())
-    is_narrowed = (needs_grad or transforms.is_active()) and narrows_to_half(left, right, given)
-    if is_narrowed and "out" not in given:
-        given = given | {"out_dtype": torch.float32}
-        return _recorded(left, right, given, (None, left, right, given), needs_grad).half()
-    return _recorded(left, right, given, (plan, a, b, arguments), needs_grad)
+    if is_cast and plan is None and "out" not in kwargs:  # the types of those two are fixed
+        left, right, kwargs = operands.autocast(left, right, kwargs)
+        a, b, passed = operands.for_blasplan(left), operands.for_blasplan(right), kwargs
 
-
-def _recorded(left: Any, right: Any, given: dict[str, Any], call: Any, needs_grad: bool) -> Any:
-    plan, a, b, arguments = call
-    hindrances = obstacles(given)
-    if _is_transformed():
-        return transforms.call_matmul(left, right, given, hindrances)
-    is_dual = forward_ad._current_level >= 0 and _has_tangent(
-        *_tensors(left, right, *given.values())
-    )
-    if hindrances and (is_dual or needs_gradient(*_tensors(left, right, *given.values()))):
+    values, unsupported = (left, right, *kwargs.values()), arguments.without_gradient(kwargs)
+    if are_transforms_active():
+        return _transformed(left, right, kwargs, unsupported)
+    is_dual = is_followed and _has_tangent(*values)
+    if unsupported and (is_dual or needs_gradient(*_tensors(*values))):
         raise bp.UnsupportedError(
             bp.Refusal.GRADIENT,
-            f"a tensor requires a gradient, but a product with {' and '.join(hindrances)} has "
+            f"a tensor requires a gradient, but a product with {' and '.join(unsupported)} has "
             "none; leave that out, detach the tensor, or use torch.no_grad()",
         )
     if is_dual:
-        return transforms.call_matmul(left, right, given, hindrances)
-    if _count_modes():  # a mode sees only operators; selective checkpointing can then keep results
-        if plan is None and not hindrances and _suits_operator(left, right, given):
-            return operators.call_matmul(left, right, given, needs_grad)
-        if calls.is_supported(a, b, arguments if plan is None else given):
-            like = _tensors(left)[0].detach()
-            operators.count(like, operators.operations(left.shape, right.shape, given))
-    elif a is left and needs_grad and plan is None and _is_autocast_enabled():
-        result = layers.call(a, b, arguments)
-        if result is not None:
-            return result
+        return _transformed(left, right, kwargs, [])
+    needs_grad = needs_gradient(*values)
+    if count_dispatch_modes():  # a mode sees only operators, as selective checkpointing does
+        tensors = _tensors(*values)
+        is_plain = all(type(x) in BARE for x in tensors) and ops.takes(left, right, kwargs)
+        if is_plain and plan is None and not unsupported:
+            return operators.matmul(left, right, kwargs, needs_grad)
+        if calls.is_supported(a, b, kwargs):
+            ops.count(tensors[0].detach(), arguments.flops(left.shape, right.shape, kwargs))
     if needs_grad:
-        return nodes.apply(left, right, (plan, (a, b), arguments, given))
-    return calls.run(a, b, arguments, plan)
+        planned = None if plan is None else functools.partial(calls.run, a, b, passed, plan)
+        return node.matmul(left, right, kwargs, planned)
+    return calls.run(a, b, passed, plan)

@@ -8,19 +8,18 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import profiler
 
 import blasplan as bp
 from blasplan.frontend import peel
 
-from .dtypes import NAMES
+from . import _private
+from .tensors.dtypes import NAMES
 
 R = TypeVar("R")
 
 IS_UNDER_NSIGHT = "NVTX_INJECTION64_PATH" in os.environ  # by which a tool collects NVTX ranges
 
 _labelled = contextvars.ContextVar("blasplan_torch.labelled", default=False)
-is_labelled = _labelled.get
 
 
 def _text(x: Any) -> str:
@@ -35,25 +34,21 @@ def _text(x: Any) -> str:
     return f"{kind}[{','.join(map(str, shape))}]{'' if flag == 'N' else f'.{flag}'}"
 
 
-def is_on() -> bool:
-    return profiler._is_profiler_enabled or IS_UNDER_NSIGHT
-
-
 def is_due() -> bool:
     """Whether someone is profiling, and this call has no name yet."""
-    return is_on() and not is_labelled()
+    return (_private.PROFILER[_private.IS_ENABLED] or IS_UNDER_NSIGHT) and not _labelled.get()
 
 
 def _run(name: str, tensors: list[Tensor], work: Callable[[], R]) -> R:
     _labelled.set(True)
     is_ranged = IS_UNDER_NSIGHT and torch.cuda.is_initialized()
     ranged = torch.cuda.nvtx.range("{}", name) if is_ranged else contextlib.nullcontext()
-    with ranged, torch._C._profiler._RecordFunctionFast(name, tensors):
+    with ranged, _private.record_function(name, tensors):
         return work()
 
 
 def labelled(name: str, between: str, operands: Sequence[Any], work: Callable[[], R]) -> R:
-    """Do `work`, a call once more, under its name. As in `bypass`, the flag cannot be left on."""
+    """Do `work`, a call once more, under its name. No interruption can leave the flag on."""
     name = f"blasplan::{name} {between.join(map(_text, operands))}"
     tensors = [parent for x in operands if isinstance(parent := peel(x)[1], Tensor)]
     return contextvars.copy_context().run(_run, name, tensors, work)

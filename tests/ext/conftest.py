@@ -1,34 +1,61 @@
+"""Stand-ins for the GPU that the torch extension's policy asks about. The policy is as shipped."""
+
 import pytest
 
+from blasplan.frontend import estimates
 
-def take_everything(patch):
-    """Take every product that can be taken, on the host too, whether or not that gains."""
-    from blasplan_torch import enabling, gains, takeover
-    from blasplan_torch import layers as nodes
-    from blasplan_torch.acceleration import brevity, layers
+H100 = estimates.Machine(is_gpu=True)
 
-    patch.setattr(takeover, "serves_host", True)
-    patch.setattr(takeover, "_verdicts", {})
-    patch.setattr(layers, "is_commonplace", lambda layer, weight: False)
-    patch.setattr(brevity, "LEAST_WORK", 0)
-    for module in (takeover, enabling):
-        patch.setattr(module, "expects_gain", lambda *args, **kwargs: True)
-    patch.setattr(gains, "expects_no_gain", lambda *args, **kwargs: False)
-    patch.setattr(nodes, "_recipes", {})
-    patch.setattr(enabling, "einsum_gains", lambda *args, **kwargs: True)
+
+def forget_verdicts():
+    from blasplan_torch import policy
+    from blasplan_torch.autograd import node
+
+    for cached in policy._least_work, policy._verdict, node.recipes:
+        cached.cache_clear()
+
+
+def model_gpu(patch, speed=1.0):
+    """Every device, the host too, is judged as an H100 whose arithmetic has this speed."""
+    patch.setattr(estimates, "machine_of", lambda device: H100._replace(speed=speed))
+    forget_verdicts()
+
+
+def speed_for(work):
+    """At which a 16-bit product of fewer multiply-adds is too short to be taken over."""
+    return work / 2**34
+
+
+def model_slow_torch(patch):
+    """A GPU on which no product is short, and torch's kernels are always the slower."""
+    model_gpu(patch, speed_for(1))
+    times = estimates.Times(ours=1, eager=1e6, compiled=1e6, aux=0, steps=1, kernels=1)
+    for name in "of_product", "of_contraction":
+        patch.setattr(estimates, name, lambda *question: times)
+
+
+@pytest.fixture
+def patch_gpu(monkeypatch):
+    yield monkeypatch
+    forget_verdicts()
+
+
+@pytest.fixture
+def modelled(patch_gpu):
+    model_gpu(patch_gpu)
+
+
+@pytest.fixture
+def taking(patch_gpu):
+    model_slow_torch(patch_gpu)
+
+
+@pytest.fixture
+def device(torch_lib, taking):
+    """Each device, as one on which blasplan gains wherever the policy asks."""
+    return "cuda" if torch_lib.on_gpu else "cpu"
 
 
 @pytest.fixture
 def uncached(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # it would keep an old backward
-
-
-@pytest.fixture
-def taking(monkeypatch):
-    take_everything(monkeypatch)
-
-
-@pytest.fixture
-def device(torch_lib, taking):
-    """Each device, with every product taken."""
-    return "cuda" if torch_lib.on_gpu else "cpu"

@@ -7,6 +7,7 @@ import functools
 import pytest
 
 import blasplan as bp
+from blasplan import frontend
 
 from ..torch_helpers import torch
 
@@ -95,20 +96,22 @@ def assert_close(found, expected, tolerance=2e-5):
 
 @contextlib.contextmanager
 def products():
-    """The arguments of each outermost call of `bp.matmul` or `bp.einsum` that succeeds."""
+    """The arguments of each outermost product or einsum that succeeds. A gate's have "gated"."""
     calls, depth = [], [0]
 
-    def spy(function, *operands, **arguments):
+    def spy(function, marks, *operands, **arguments):
         depth[0] += 1
         try:
             result = function(*operands, **arguments)
         finally:
             depth[0] -= 1
         if not depth[0]:
-            calls.append({k: x for k, x in arguments.items() if x is not None and x is not False})
+            given = {k: x for k, x in arguments.items() if x is not None and x is not False}
+            calls.append(given | marks)
         return result
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in "matmul", "einsum":
-            patch.setattr(bp, name, functools.partial(spy, getattr(bp, name)))
+        for home, name in (bp, "matmul"), (bp, "einsum"), (frontend, "gated_matmul"):
+            marks = {"gated": True} if home is frontend else {}
+            patch.setattr(home, name, functools.partial(spy, getattr(home, name), marks))
         yield calls

@@ -3,6 +3,8 @@
 import copy
 import gc
 import io
+import pickle
+import pickletools
 import weakref
 
 import pytest
@@ -10,6 +12,7 @@ import pytest
 import blasplan as bp
 
 from ..torch_helpers import compiled, operators_in, torch
+from .conftest import model_gpu, speed_for
 from .small_models import (
     MODELS,
     assert_close,
@@ -31,10 +34,10 @@ def inference(model, inputs):
 
 
 def assert_still_fused(model, stock):
-    """Of a Llama: for one row, q, k and v are one product, and so are gate and up."""
+    """Of a Llama, whose gate and up are one of its seven products."""
     found, calls = inference(model, batch(model, (1, 1)))
     assert_close(found, inference(stock, batch(stock, (1, 1)))[0])
-    assert len(calls) == 5 and sum("gated" in call for call in calls) == 1
+    assert len(calls) == 7 and sum("gated" in call for call in calls) == 1
 
 
 @pytest.mark.parametrize("name", DENSE)
@@ -52,17 +55,17 @@ def test_results_and_gradients_are_those_of_float64(device, name):
     ("name", "shape", "count", "fused"),
     [
         ("llama", (2, 5), 7, ["gated"]),
-        ("llama", (1, 1), 5, ["gated"]),
-        ("phi3", (2, 5), 5, ["gated"]),
+        ("llama", (1, 1), 7, ["gated"]),
+        ("phi3", (2, 5), 5, []),
         ("gpt2", (2, 5), 5, ["activation"]),
-        ("bert", (2, 5), 6, ["c", "activation", "c", "activation"]),
-        ("vit", (2, 5), 5, ["activation"]),
+        ("bert", (2, 5), 8, ["activation", "activation"]),
+        ("vit", (2, 5), 7, ["activation"]),
     ],
 )
 def test_what_is_fused(taking, name, shape, count, fused):
     model = accelerate(build(name))
     calls = inference(model, batch(model, shape))[1]
-    kinds = [next((x for x in ("gated", "activation", "c") if x in call), None) for call in calls]
+    kinds = [next((x for x in ("gated", "activation") if x in call), None) for call in calls]
     assert (len(calls), [x for x in kinds if x]) == (count, fused)
 
 
@@ -109,48 +112,48 @@ def test_new_weights_take_effect(taking):
         layer = each.model.layers[0]
         layer.mlp.up_proj.weight.data = torch.randn(96, 64) / 8
         layer.self_attn.v_proj.weight = torch.nn.Parameter(torch.randn(64, 64) / 8)
-    assert_close(inference(model, batch(model))[0], inference(stock, batch(stock))[0])
-    assert "not joined" in report(model)
-    assert_still_fused(accelerate(model), stock)
-
-
-def test_memory_that_another_tensor_shares_stays_where_it_is(taking):
-    model = build("llama")
-    view = model.model.layers[0].mlp.up_proj.weight.detach()
-    accelerate(model)
-    assert model.model.layers[0].mlp.up_proj.weight.data_ptr() == view.data_ptr()
-    assert "their memory is shared" in report(model)
-
-
-def test_memory_of_another_library_stays_where_it_is(torch_gpu, cupy_gpu):
-    import cupy
-
-    model = build("llama", "cuda")
-    weight = model.model.layers[0].mlp.up_proj.weight
-    array = cupy.asarray(weight.detach()).copy()
-    weight.data = torch.from_dlpack(array)
-    accelerate(model)
-    assert weight.data_ptr() == array.data.ptr
-    assert "their memory is shared" in report(model)
-
-
-def double(tensors):
-    while tensors:
-        tensors.popitem()[1].mul_(2)
-    torch.cuda.synchronize()
-
-
-def test_another_process_can_update_joined_weights(torch_gpu, taking):
-    stock, model = pair("biased llama", "cuda")
-    process = torch.multiprocessing.get_context("spawn").Process(
-        target=double, args=(model.state_dict(),)
-    )
-    process.start()
-    process.join()
-    assert process.exitcode == 0
-    double(stock.state_dict())
-    assert_close(model.state_dict(), stock.state_dict(), 0)
     assert_still_fused(model, stock)
+
+
+@pytest.mark.parametrize("weights", [None, bp.schemes.Q8_0], ids=str)
+def test_no_tensor_is_ever_moved_or_aliased(device, weights):
+    """So a captured graph stays valid, and a weight that is replaced is freed."""
+
+    def places():
+        storages = {name: x.untyped_storage() for name, x in model.state_dict().items()}
+        return {name: x.data_ptr() for name, x in storages.items() if "extra" not in name}
+
+    model = build("biased llama", device)
+    before = places()
+    accelerate(model, weights=weights)
+    after = places()
+    assert all(after[name] == before[name] for name in before if name in after)
+    assert len(set(after.values())) == len(after)
+    inference(model.to(device), batch(model, (1, 1)))
+    assert places() == after == (accelerate(model) and places())
+    layer = model.model.layers[0].mlp.up_proj
+    old = weakref.ref(layer.bias.untyped_storage())
+    layer.bias.data = layer.bias.data + 1
+    assert old() is None
+
+
+@pytest.mark.parametrize("weights", [None, bp.schemes.Q8_0], ids=str)
+@pytest.mark.parametrize("rows", [1, 5])
+def test_each_result_has_memory_of_its_own(device, weights, rows):
+    class Attention(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q, self.k, self.gate = (torch.nn.Linear(32, n) for n in (32, 32, 3))
+
+        def forward(self, x):
+            return self.gate(x), self.q(x), self.k(x)
+
+    model = accelerate(Attention().to(device), weights=weights)
+    with torch.no_grad(), products() as calls:
+        results = model(torch.randn(rows, 32, device=device))
+    assert len(calls) == 3
+    for y in results:
+        assert y.untyped_storage().nbytes() == y.nbytes and y.data_ptr() % 16 == 0
 
 
 @pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook"])
@@ -228,16 +231,23 @@ def test_a_global_hook_sees_every_call(taking):
     assert calls[0] == calls[1] and calls[0].count("Linear") == 8
 
 
-def test_moves_keep_the_fusions_and_free_the_old_memory(device):
+def test_moves_keep_the_fusions(device):
     stock, model = pair("llama")
     inference(model, batch(model))
-    joint = weakref.ref(
-        model.model.layers[0].mlp.gate_proj.weight.untyped_storage()._blasplan_joint
-    )
-    model.to(device, torch.float64)
+    assert_still_fused(model.to(device, torch.float64), stock.double())
+
+
+def test_a_model_is_freed_without_the_garbage_collector(taking):
+    model = accelerate(build("llama").model.layers[0].mlp)
+    model(torch.ones(64))
+    weight = weakref.ref(model.up_proj.weight)
     gc.collect()
-    assert joint() is None
-    assert_still_fused(model, stock.double())
+    gc.disable()
+    try:
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
 
 
 def test_a_copy_is_accelerated_and_has_its_own_weights(device):
@@ -248,12 +258,19 @@ def test_a_copy_is_accelerated_and_has_its_own_weights(device):
     assert_still_fused(twin, stock)
 
 
-def test_a_pickled_model_is_right_and_can_be_joined_again(device):
+def test_a_pickled_model_is_still_accelerated(device):
     (stock, model), file = pair("llama", device), io.BytesIO()
     torch.save(model, file)
-    twin = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    assert_close(inference(twin, batch(twin))[0], inference(stock, batch(stock))[0])
-    assert_still_fused(accelerate(twin), stock)
+    assert_still_fused(torch.load(io.BytesIO(file.getvalue()), weights_only=False), stock)
+
+
+@pytest.mark.parametrize("weights", [None, bp.schemes.Q8_0], ids=str)
+def test_a_pickle_names_no_private_module(weights):
+    own = blasplan_torch.Linear(32, 8), blasplan_torch.Linear(20, 8)
+    modules = [*[build(name) for name in ("llama", "gpt2", "qwen3 moe")], *own]
+    stored = pickle.dumps(accelerate(torch.nn.ModuleList(modules), weights=weights))
+    named = {x for _, x, _ in pickletools.genops(stored) if str(x).startswith("blasplan_torch")}
+    assert named == {"blasplan_torch", "blasplan_torch.pickles"}
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3 moe"])
@@ -262,14 +279,6 @@ def test_save_pretrained_writes_the_same_files(taking, name, tmp_path):
         each.save_pretrained(tmp_path / folder)
     for file in ("config.json", "model.safetensors"):
         assert (tmp_path / "a" / file).read_bytes() == (tmp_path / "b" / file).read_bytes()
-
-
-def test_safetensors_takes_no_joined_weights_for_shared(taking, tmp_path):
-    from safetensors.torch import load_file, save_model
-
-    stock, model = pair("llama")
-    save_model(model, tmp_path / "file")
-    assert_close(load_file(tmp_path / "file"), stock.state_dict(), 0)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5"])
@@ -351,10 +360,10 @@ def test_compile_gets_the_products_and_export_does_not(taking):
         (4, {"mode": "reduce-overhead"}, True),
     ],
 )
-def test_compile_leaves_a_brief_layer_to_torch_if_the_host_runs_it(
+def test_compile_leaves_a_short_layer_to_torch_if_the_host_runs_it(
     taking, monkeypatch, rows, options, is_taken
 ):
-    monkeypatch.setattr(blasplan_torch.acceleration.brevity, "LEAST_WORK", 5 * 8 * 7)
+    model_gpu(monkeypatch, speed_for(5 * 8 * 7))
     graphs = []
     monkeypatch.setattr(
         "torch._inductor.compile_fx.compile_fx",

@@ -114,6 +114,17 @@ def test_each_format_beside_a_plain_layer(tmp_path, make):
     assert_same_outputs(load_checkpoint(model, tmp_path), reference)
 
 
+@pytest.mark.usefixtures("taking")
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("weights", [None, bp.schemes.Q8_0])
+def test_a_model_that_is_accelerated_already(tmp_path, kind, weights):
+    reference = language_model(kind)
+    save(tmp_path, *quantized(reference, partial(formats.gptq, order="shuffled")))
+    model = language_model(kind)
+    blasplan_torch.accelerate(model.base_model, weights=weights)
+    assert_same_outputs(load_checkpoint(model, tmp_path), reference)
+
+
 def test_conv1d_and_keys_without_the_prefix(tmp_path):
     reference = language_model("gpt2")
     tensors, config = quantized(reference, formats.gptq)

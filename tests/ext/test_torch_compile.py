@@ -164,11 +164,10 @@ def test_other_arguments_break_the_graph_and_still_work(torch_lib):
 
 @pytest.mark.parametrize("activation", [None, "relu", "gelu"])
 def test_opcheck_matmul(torch_lib, activation):
-    from blasplan_torch import ops
-
     a, b, c, bias = tensors(torch_lib, "float32", (2, 3, 4), (4, 5), (3, 5), (5,))
-    options = activation, torch.float32, None, False, None, None
-    report = torch.library.opcheck(ops.matmul, (a, b, c, bias, None, None, None, 2, True, *options))
+    options = {"beta": 2, "keep_aux": True, "activation": activation, "out_dtype": torch.float32}
+    bp.matmul(a, b)  # which loads the operator
+    report = torch.library.opcheck(torch.ops.blasplan.matmul.default, (a, b, c, bias), options)
     assert set(report.values()) == {"SUCCESS"}
 
 

@@ -4,6 +4,8 @@ import pytest
 
 import blasplan as bp
 
+from .conftest import model_gpu
+
 torch = pytest.importorskip("torch")
 blasplan_torch = pytest.importorskip(
     "blasplan_torch"
@@ -130,17 +132,11 @@ def test_flops_are_counted_as_torchs():
         ("ij,ij->z", [(4, 5), (4, 5)], False),
     ],
 )
-def test_a_gain_is_expected_where_torch_does_more(subscripts, shapes, is_gain, monkeypatch):
-    from blasplan.steps.cost import Machine
-    from blasplan_torch.einsum_gains import einsum_gains
-
+def test_a_gain_is_expected_where_torch_does_more(subscripts, shapes, is_gain, patch_gpu):
+    takes = blasplan_torch.policy.takes_einsum
     operands = [torch.empty(shape, dtype=torch.float64) for shape in shapes]
-    assert not einsum_gains(subscripts, *operands)
-    monkeypatch.setattr("blasplan.frontend.estimates.machine_of", lambda device: Machine(True))
-    monkeypatch.setattr(
-        "blasplan_torch.einsum_gains._times", blasplan_torch.gains.estimates.of_contraction
-    )
-    assert einsum_gains(subscripts, *operands) is is_gain
+    assert not takes(subscripts, operands)
+    model_gpu(patch_gpu)
+    assert takes(subscripts, operands) is is_gain
     torch.compiler.reset()
-    traced = torch.compile(einsum_gains, fullgraph=True, backend="eager")
-    assert traced(subscripts, *operands) is is_gain
+    assert torch.compile(takes, fullgraph=True, backend="eager")(subscripts, operands) is is_gain

@@ -1,6 +1,7 @@
 """The experts implementation "blasplan", beside transformers' loop over the experts."""
 
 import copy
+import functools
 
 import pytest
 
@@ -8,6 +9,7 @@ import blasplan as bp
 
 from ..processes import python
 from ..torch_helpers import compiled, operators_in, torch
+from .conftest import model_gpu, speed_for
 from .small_models import (
     assert_close,
     batch,
@@ -63,6 +65,52 @@ def test_an_index_past_the_last_expert_adds_nothing(device):
     assert found["weights"].ne(0).tolist() == [[False, False], [True, False], [True, True]]
 
 
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("way", ["ragged", "quantized", "eager", "grouped_mm", "batched_mm"])
+def test_an_index_of_minus_one_adds_nothing(device, name, way):
+    """In float32 the model's former implementation runs."""
+    model = build(name, device, torch.bfloat16 if way == "ragged" else torch.float32)
+    if way not in ("ragged", "quantized"):
+        model.set_experts_implementation(way)
+    blasplan_torch.accelerate(model, weights=bp.schemes.Q8_0 if way == "quantized" else None)
+    experts, like = experts_of(model), model.model.norm.weight
+    found = run(experts, like, indices=[[-1, -1], [-1, 3], [1, 2]])
+    assert not found["y"][0].any() and not found["x"][0].any()
+    assert found["weights"].ne(0).tolist() == [[False, False], [False, True], [True, True]]
+    whole = run(experts, like, indices=[[0, 0], [0, 3], [1, 2]])
+    assert_close({"y": found["y"][2]}, {"y": whole["y"][2]}, 2**-7)
+
+
+@pytest.mark.parametrize("owner", ["class", "instance"])
+def test_a_gate_that_is_patched_later_runs(taking, monkeypatch, owner):
+    models = pair("qwen3 moe", dtype=torch.bfloat16)
+    stock, model = experts_of(models[0].double()), experts_of(models[1])
+    models[0].set_experts_implementation("batched_mm")
+    run(model, model.down_proj)
+    for each in stock, model:
+        target = type(each) if owner == "class" else each
+        monkeypatch.setattr(target, "_apply_gate", lambda *x: x[-1][..., ::2].tanh())
+    assert_close(run(model, model.down_proj), run(stock, stock.down_proj), 2**-5)
+
+
+@pytest.mark.parametrize("wrap", [functools.wraps, lambda _: lambda f: f], ids=["wraps", "bare"])
+def test_a_forward_that_is_patched_later_runs_once(monkeypatch, wrap):
+    stock = build("qwen3 moe")
+    stock.set_experts_implementation("eager")
+    experts = experts_of(blasplan_torch.accelerate(copy.deepcopy(stock)))
+    before = type(experts).forward
+    monkeypatch.setattr(type(experts), "forward", wrap(before)(lambda *x: 2 * before(*x)))
+    assert_close(run(experts, experts.down_proj), run(experts_of(stock), experts.down_proj))
+
+
+def test_chosen_by_name_they_train_in_a_checkpoint(device):
+    model = build("qwen3 moe", device, torch.bfloat16).train()
+    model.set_experts_implementation("blasplan")
+    twin = copy.deepcopy(model)
+    model.gradient_checkpointing_enable()
+    assert_close(outcome(model, batch(model)), outcome(twin, batch(twin)), 2**-6)
+
+
 def test_no_tokens(device):
     experts = experts_of(pair("qwen3 moe", device, torch.bfloat16)[1])
     assert run(experts, experts.down_proj, 0)["y"].shape == (0, 64)
@@ -105,21 +153,21 @@ def test_compile_gets_both_products(device, name):
     experts = experts_of(pair(name, device, torch.bfloat16)[1]).requires_grad_(False)
     x, weights = (torch.randn(9, n).to(experts.down_proj) for n in (64, 2))
     index = torch.rand(9, 4, device=device).topk(2).indices
-    assert operators_in(experts, x, index, weights) == ["blasplan.irregular_matmul.default"] * 2
+    assert operators_in(experts, x, index, weights) == ["blasplan.matmul.default"] * 2
 
 
 @pytest.mark.parametrize(
     "former, tokens, count",
     [("grouped_mm", 8, 0), ("grouped_mm", 9, 2), ("eager", 8, 2), ("blasplan", 8, 2)],
 )
-def test_compile_leaves_brief_experts_their_grouped_product(
+def test_compile_leaves_short_experts_their_grouped_product(
     device, monkeypatch, former, tokens, count
 ):
     model = build("qwen3 moe", device, torch.bfloat16).requires_grad_(False)
     model.set_experts_implementation(former)
     experts = experts_of(blasplan_torch.accelerate(model))
     least = 9 * 2 * experts.gate_up_proj[0].numel()
-    monkeypatch.setattr(blasplan_torch.acceleration.brevity, "LEAST_WORK", least)
+    model_gpu(monkeypatch, speed_for(least))
     x, weights = (torch.randn(tokens, n).to(experts.down_proj) for n in (64, 2))
     index = torch.rand(tokens, 4, device=device).topk(2).indices
     assert len(operators_in(experts, x, index, weights, fullgraph=False)) == count

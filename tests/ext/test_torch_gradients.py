@@ -195,9 +195,10 @@ def test_relu_has_the_slope_that_torch_gives_it_at_zero(torch_lib):
 
 
 def through_the_operator(a, b, c, bias, activation):
-    from blasplan_torch import ops
+    import blasplan_torch  # noqa: F401
 
-    return ops.call_matmul(a, b, {"c": c, "bias": bias, "activation": activation}, True)
+    options = {"activation": activation, "out_dtype": a.dtype, "keep_aux": True}
+    return torch.ops.blasplan.matmul(a, b, c, bias, **options)[0]
 
 
 PRODUCTS = {

@@ -56,11 +56,10 @@ def test_profiling_leaves_an_array_of_another_library_welcome():
 
 
 def test_under_nsight_a_product_is_a_range(monkeypatch):
-    from blasplan_torch import eager, profiling
+    from blasplan_torch import profiling
 
     ranges, x = [], torch.ones(2, 2)
-    for module in eager, profiling:
-        monkeypatch.setattr(module, "IS_UNDER_NSIGHT", True)
+    monkeypatch.setattr(profiling, "IS_UNDER_NSIGHT", True)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda.nvtx, "range_push", lambda name: ranges.append(name))
     monkeypatch.setattr(torch.cuda.nvtx, "range_pop", lambda: ranges.append(None))

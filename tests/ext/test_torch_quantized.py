@@ -172,7 +172,7 @@ def test_a_selective_checkpoint_sees_the_operator():
         lambda x: (x @ w.T).sin(),
         tensors(CPU, "float64", (3, 32)),
     )
-    assert "blasplan.quantized_matmul.default" in seen
+    assert "blasplan.matmul.default" in seen
 
 
 @pytest.mark.parametrize("name", ["values", "scales", "global_scale", "zero_points"])
@@ -314,13 +314,12 @@ def test_a_plan_breaks_the_graph_and_still_works():
 
 
 def test_opcheck():
-    from blasplan_torch import ops, packed, packed_ops
+    from blasplan_torch import ops
+    from blasplan_torch.tensors.operands import packed
 
     (q, _), (x, bias) = weights(CPU, (5, 32)), tensors(CPU, "float64", (2, 3, 32), (5,))
-    w = packed.from_storage(bp.stored(q), "T")
-    rest = ops.other_inputs(x, w, {"bias": bias, "activation": "silu"}, True)
-    inputs = x, q.values, *rest, *[None] * 5, False, *w.fields[1:]
-    assert set(torch.library.opcheck(packed_ops.quantized_matmul, inputs).values()) == {"SUCCESS"}
+    named = ops.named_inputs(x, packed(q, "T"), {"bias": bias, "activation": "silu"}, True)
+    assert set(torch.library.opcheck(ops.matmul, (*ops.in_order(named),)).values()) == {"SUCCESS"}
 
 
 def test_the_first_call_of_all_may_build_one_in_a_graph():

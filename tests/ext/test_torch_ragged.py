@@ -223,7 +223,7 @@ def test_what_lies_past_the_last_end_reaches_no_gradient(cpu):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_gradient_of_gathered_rows_has_a_fixed_order(torch_lib, dtype):
-    from blasplan_torch.rows import add_rows, gather_rows
+    from blasplan_torch.ops import add_rows, gather_rows
 
     rng = np.random.default_rng(0)
     values, index = ref.random(rng, (3000, 40), dtype), rng.integers(-2, 12, 3000)
@@ -238,7 +238,7 @@ def test_the_gradient_of_gathered_rows_has_a_fixed_order(torch_lib, dtype):
 
 
 def test_rows_are_added_into_very_many(torch_lib):
-    from blasplan_torch.rows import add_rows
+    from blasplan_torch.ops import add_rows
 
     (x,) = tensors(torch_lib, "float64", (5, 3), requires_grad=False)
     index, expected = (

@@ -12,7 +12,7 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
-from .conftest import take_everything
+from .conftest import model_slow_torch
 from .small_models import assert_close, batch, blasplan_torch, build, products
 
 accelerate = blasplan_torch.accelerate
@@ -55,7 +55,7 @@ def trained(model, seeds):
 def work(rank, path):
     store = distributed.FileStore(path, 2)
     distributed.init_process_group("gloo", None, timedelta(seconds=60), 2, rank, store)
-    take_everything(pytest.MonkeyPatch())
+    model_slow_torch(pytest.MonkeyPatch())
     expected = trained(copy.deepcopy(STOCK), [0, 1])
     for name, wrap in WAYS.items():
         with products() as calls:

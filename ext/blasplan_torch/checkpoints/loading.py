@@ -15,7 +15,9 @@ from torch import Tensor, nn
 
 import blasplan as bp
 
-from ..linear import Linear, QuantizedLinear
+from ..nn.holding import Holder
+from ..nn.linear import Linear, QuantizedLinear
+from ..nn.subclassing import original_class
 from . import models
 from .folder import open_tensors, quantization_config
 from .layer import FLOATS, Config, Layer, refuse, refuse_unread
@@ -135,9 +137,9 @@ class _Loader:
     def _layer(self, old: Any, keys: dict[str, str], config: Config) -> nn.Module:
         part, key = next(iter(keys.items()))
         name, is_conv1d = key.removesuffix(f".{part}"), models.is_conv1d(old)
-        if not is_conv1d and type(old).forward not in _FORWARDS:
+        if not is_conv1d and original_class(old).forward not in _FORWARDS:
             refuse(f"{name} into a {type(old).__name__}, which has its own forward", "plain layers")
-        device = self._home(old.weight_values if isinstance(old, QuantizedLinear) else old.weight)
+        device = self._home(old.weight_values if isinstance(old, Holder) else old.weight)
         tensors = {part: self.readers[key]().to(device, copy=True) for part, key in keys.items()}
         try:
             repacked, bias = read_layer(Layer(tensors, name), config)
@@ -156,7 +158,7 @@ class _Loader:
             raise ValueError(f"the checkpoint has {name}.bias, but the model's layer has no bias")
         fusion = (old.activation, old.gated) if isinstance(old, Linear) else (None, False)
         layer = QuantizedLinear(repacked, None if old.bias is None else bias, *fusion)
-        return layer.to(_dtype_of(old)).train(old.training)
+        return layer.to(old.weight.dtype).train(old.training)
 
     def tensors(self) -> Iterator[Change]:
         """Fill the parameters and buffers outside those layers. Tied ones stay tied."""
@@ -204,8 +206,3 @@ class _Loader:
         if isinstance(old, nn.Parameter):
             new = nn.Parameter(new, old.requires_grad)
         return (self._setter(name, new) for name in names)
-
-
-def _dtype_of(layer: Any) -> torch.dtype:
-    dtype: torch.dtype = layer._dtype if isinstance(layer, QuantizedLinear) else layer.weight.dtype
-    return dtype

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 import blasplan as bp
 
-from ..dtypes import NAMES
+from ..tensors.dtypes import NAMES
 from .layer import Repacked, blocks
 
 _RUN = 32  # the values that the store "runs" orders among themselves

@@ -1,0 +1,196 @@
+"""Every private name of torch that this package uses. Check these against each new torch."""
+
+import ctypes
+import operator
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad, profiler
+from torch.nn.modules import module as _modules
+from torch.utils import _device, _python_dispatch
+
+from blasplan.frontend import Bounds, constant
+
+_C: Any = torch._C
+
+# Who is following this thread's operations. Every product asks, so none of these is Python code.
+is_any_autocast_enabled = _C._is_any_autocast_enabled
+is_jit_tracing = _C._is_tracing
+are_transforms_active = _C._are_functorch_transforms_active
+count_dispatch_modes = _C._len_torch_dispatch_stack
+has_function_modes = _C._is_torch_function_mode_enabled
+FORWARD_AD, DUAL_LEVEL = vars(forward_ad), "_current_level"  # which is -1 outside forward mode
+PROFILER, IS_ENABLED = vars(profiler), "_is_profiler_enabled"
+frame_evaluator = _C._dynamo.eval_frame.get_eval_frame_callback
+
+function_modes: Any = torch.overrides._get_current_function_mode_stack
+DeviceMode = _device.DeviceContext
+without_dispatch_modes = _python_dispatch._disable_current_modes
+without_subclass_functions = _C.DisableTorchFunctionSubclass
+forward_mode = forward_ad._set_fwd_grad_enabled
+record_function = _C._profiler._RecordFunctionFast
+
+
+def is_followed() -> bool:
+    """Whether a dispatch mode, a transform, forward mode or `jit.trace` needs each operation."""
+    is_transformed = are_transforms_active() or forward_ad._current_level >= 0
+    return bool(is_transformed or count_dispatch_modes() or is_jit_tracing())
+
+
+@constant
+def is_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_make_fx_tracing() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
+
+
+def is_functionalizing() -> bool:
+    kinds = [transform.key() for transform in _C._functorch.get_interpreter_stack() or ()]
+    return _C._functorch.TransformType.Functionalize in kinds
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def overrides_in_force() -> tuple[bool, bool]:
+    """Whether a subclass's `__torch_function__` and `__torch_dispatch__` would be called."""
+    is_excluded = _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python)
+    return _C._is_torch_function_enabled(), not is_excluded
+
+
+# Tensors.
+is_zero_tensor = operator.methodcaller("_is_zerotensor")
+is_transform_wrapper = _C._functorch.is_functorch_wrapped_tensor
+is_batched_gradient = _C._functorch.is_legacy_batchedtensor  # as by `is_grads_batched`
+unwrap_if_dead = _C._functorch.unwrap_if_dead
+make_subclass = Tensor._make_subclass
+disabled_torch_function = _C._disabled_torch_function_impl
+increment_versions = _C._increment_version
+linear = _C._nn.linear  # `functional.linear`, unless that has been patched
+
+# Inductor's allocators. They go around the dispatcher, and the GPU's uses the current device.
+empty_on_host = _C._dynamo.guards._empty_strided_cpu
+empty_on_gpu = _C._dynamo.guards._empty_strided_cuda
+current_gpu: Any = getattr(_C, "_cuda_getDevice", None)  # a build for the host has none
+
+
+def storage_bounds() -> Bounds:
+    """torch's stable C interface, which answers in a tenth of the time that Python needs."""
+    library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else _C.__file__)
+    functions = library.aoti_torch_get_storage_size, library.aoti_torch_get_storage_offset
+    # Its handle is the address of a C++ tensor: the word of the Python object that holds `_cdata`.
+    x, word = empty_on_host((), (), torch.uint8), ctypes.c_size_t
+    words = (word * (_C.TensorBase.__basicsize__ // ctypes.sizeof(word))).from_address(id(x))
+    handle = list(words).index(x._cdata) * ctypes.sizeof(word)
+    return Bounds(handle, *(word.from_buffer(function).value for function in functions))
+
+
+def direct_apply(function: Any) -> Any:
+    """An autograd function's `apply`, less the slow Python that only serves torch.func."""
+    return super(torch.autograd.Function, function).apply
+
+
+# The compiler.
+check: Any = torch._check
+_UNKNOWN_LENGTH = 1024  # stands for an extent that depends on data
+
+
+def hints(values: Iterable[Any]) -> tuple[int, ...]:
+    """The compiler's symbols at their present values, without a guard on any."""
+    found = [x.node.hint if isinstance(x, torch.SymInt) else x for x in values]
+    return tuple([_UNKNOWN_LENGTH if x is None else int(x) for x in found])
+
+
+@constant
+def makes_cuda_graphs() -> bool:
+    """Whether the compiler will capture the frame that it is tracing."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    backend = InstructionTranslator.current_tx().output.compiler_fn
+    settings: Any = getattr(backend, "get_compiler_config", dict)()
+    return bool(settings and settings.get("triton.cudagraphs"))
+
+
+def decompose_in_inductor(overload: Any, function: Callable[..., Any]) -> None:
+    """This imports the compiler."""
+    from torch._inductor import decomposition
+
+    decomposition.decompositions[overload] = function
+    decomposition.fast_random_decomps.cache_clear()  # its copy of that table
+
+
+# Modules. Their public accessors take a microsecond each.
+parameters_of = operator.attrgetter("_parameters")
+_CALL = nn.Module._wrapped_call_impl
+_BEFORE, _AFTER = _modules._global_forward_pre_hooks, _modules._global_forward_hooks
+_BEFORE_BACKWARD, _BACKWARD = _modules._global_backward_pre_hooks, _modules._global_backward_hooks
+
+
+def children_of(module: nn.Module, names: frozenset[str]) -> dict[str, Any]:
+    """Empty if an attribute hides one of these."""
+    state = module.__dict__
+    return state["_modules"] if state.keys().isdisjoint(names) else {}
+
+
+def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
+    """None for both if either is computed as it is read, which may change a state."""
+    state = module.__dict__
+    own = state["_parameters"]
+    weights, biases = state if "weight" in state else own, state if "bias" in state else own
+    if "weight" in weights and "bias" in biases:
+        return weights["weight"], biases["bias"]
+    return None, None
+
+
+def bias_of(module: Any) -> Any:
+    own = module.__dict__["_parameters"]
+    return own["bias"] if "bias" in own and "bias" not in module.__dict__ else module.bias
+
+
+def buffers_of(module: nn.Module) -> Any:
+    return module.__dict__["_buffers"]
+
+
+def is_bare(module: nn.Module) -> bool:
+    """Whether a call of the module is only a call of its class's `forward`, which nobody sees."""
+    state = module.__dict__
+    return type(module).__call__ is _CALL and not (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or "forward" in state
+        or "_compiled_call_impl" in state
+        or _BEFORE
+        or _AFTER
+        or _BEFORE_BACKWARD
+        or _BACKWARD
+    )
+
+
+class CheckedModule(nn.Module):
+    """A module that has a say in how `to` converts its tensors, and in what state it loads."""
+
+    def _blasplan_conversion(self, convert: Callable[[Tensor], Tensor]) -> Any:
+        """The function to apply to each tensor, in place of `convert`."""
+        raise NotImplementedError
+
+    def _blasplan_misfits(self, state: dict[str, Any], prefix: str, extra: Any) -> list[str]:
+        """Why none of a state may be loaded. `extra` is the module's extra state in it."""
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        return super()._apply(self._blasplan_conversion(fn), recurse)  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        extra = state_dict.setdefault(f"{prefix}_extra_state", self.get_extra_state())
+        if misfits := self._blasplan_misfits(state_dict, prefix, extra):
+            args[-1].extend(misfits)
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *args)

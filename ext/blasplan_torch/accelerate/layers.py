@@ -1,0 +1,128 @@
+"""Linear layers that blasplan has taken over. The compiler traces their `forward`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+import blasplan as bp
+from blasplan import frontend
+from blasplan.frontend import Oriented
+
+from .. import policy
+from .._private import bias_of, is_any_autocast_enabled, is_bare, weight_and_bias
+from ..formulas import FUNCTIONS
+from ..nn import holding
+from ..nn.linear import QuantizedLinear
+from ..nn.subclassing import (
+    Kind,
+    Run,
+    forward_of,
+    has_plain_attributes,
+    may_change,
+    origin,
+    original_class,
+    recipe_of,
+)
+from ..tensors.dtypes import compute_for
+from ..tensors.subclasses import BARE
+
+_OF_LINEAR = "torch.nn.modules.linear", "Linear.forward"
+_OF_CONV1D = "transformers.pytorch_utils", "Conv1D.forward"
+_OF_CHECKPOINT = QuantizedLinear.forward
+
+
+def _plain_runner(original: Any) -> Run | None:
+    if origin(original) not in (_OF_LINEAR, _OF_CONV1D):
+        return None
+    is_transposed = origin(original) == _OF_LINEAR
+
+    def run(layer: nn.Module, x: Any) -> Any:
+        weight, bias = weight_and_bias(layer)
+        if policy.takes_layer(x, weight, bias, is_transposed, None):
+            y = policy.attempt(
+                x, Oriented("T", weight) if is_transposed else weight, {"bias": bias}
+            )
+            if y is not None:
+                return y
+        if is_transposed and weight is not None:  # torch's own way to the parameters is slower
+            return functional.linear(x, weight, bias)
+        return original(layer, x)
+
+    return run
+
+
+def _run_quantized(layer: Any, x: Any) -> Any:
+    b, bias = holding.operand(layer, x.dtype), bias_of(layer)
+    return bp.matmul(x, b, bias=bias, compute=compute_for(x))
+
+
+def _quantized_runner(original: Any) -> Run | None:
+    return _run_quantized if origin(original) == _OF_LINEAR else None
+
+
+LINEAR, CONV1D = Kind("linear", _plain_runner), Kind("conv1d", _plain_runner)
+QUANTIZED = Kind("quantized", _quantized_runner, (holding.Holder,))
+_KINDS = LINEAR, CONV1D, QUANTIZED
+
+
+def kind_for(module: nn.Module) -> Kind | None:
+    """For a plain layer whose `forward` is torch's or transformers', and finds its parameters."""
+    cls = original_class(module)
+    kind = {_OF_LINEAR: LINEAR, _OF_CONV1D: CONV1D}.get(origin(forward_of(cls)) or ("", ""))
+    if kind is None or isinstance(module, holding.Holder | nn.LazyLinear) or not may_change(module):
+        return None
+    return kind if has_plain_attributes(cls, ("weight", "bias")) else None
+
+
+def is_taken(x: Any) -> bool:
+    """Whether it is a layer that blasplan may run."""
+    recipe = recipe_of(type(x))
+    return type(x) is QuantizedLinear or (recipe is not None and recipe.kind in _KINDS)
+
+
+def fusable(x: Any) -> Kind | None:
+    """The kind of a layer that computes only a product and a bias, and whose call nobody sees."""
+    cls = type(x)
+    if (recipe := recipe_of(cls)) is not None:
+        kind, base, original, forward = recipe
+        is_unpatched = cls.forward is forward and base.forward is original
+        return kind if is_unpatched and kind in _KINDS and is_bare(x) else None
+    if cls is QuantizedLinear and cls.forward is _OF_CHECKPOINT and is_bare(x):
+        return QUANTIZED if x.is_only_a_product() else None
+    return None
+
+
+def _taken(layer: Any, kind: Kind, x: Any, epilogue: str) -> tuple[Any, Any] | None:
+    """`b` and the bias, if blasplan should run this layer with this epilogue."""
+    if kind is QUANTIZED:
+        return (holding.operand(layer, x.dtype), bias_of(layer)) if type(x) in BARE else None
+    weight, bias = weight_and_bias(layer)
+    if not policy.takes_layer(x, weight, bias, kind is LINEAR, epilogue):
+        return None
+    return Oriented("T", weight) if kind is LINEAR else weight, bias
+
+
+def activated(layer: Any, kind: Kind, activation: Any, name: str, x: Any) -> Any:
+    """`activation(layer(x))`. Apart, the activation is still one kernel, however it is written."""
+    if taken := _taken(layer, kind, x, name):
+        y = policy.attempt(x, taken[0], {"bias": taken[1], "activation": name})
+        if y is not None:
+            return y
+    y = layer.forward(x)
+    return FUNCTIONS[name](y) if type(y) is Tensor and y.is_floating_point() else activation(y)
+
+
+def gated(gate: Any, up: Any, kinds: Any, activation: Any, name: str, x: Any) -> Any:
+    """`activation(gate(x)) * up(x)`, which in inference is one product."""
+    is_inference = type(x) is Tensor and not (x.requires_grad and torch.is_grad_enabled())
+    if is_inference and not is_any_autocast_enabled():
+        first = _taken(gate, kinds[0], x, "gate")
+        if first and (second := _taken(up, kinds[1], x, "gate")):
+            options: Any = {"biases": (first[1], second[1]), "compute": compute_for(x)}
+            try:
+                return frontend.gated_matmul(x, first[0], second[0], activation=name, **options)
+            except policy.REFUSALS:
+                pass
+    return activated(gate, kinds[0], activation, name, x) * up.forward(x)

@@ -1,0 +1,102 @@
+"""`report`."""
+
+import re
+from collections import Counter
+from typing import Any
+
+from torch import nn
+
+from blasplan.frontend import ALIGNMENT
+
+from .. import policy
+from .._private import weight_and_bias
+from ..checkpoints.models import is_conv1d
+from ..nn.holding import Holder
+from ..nn.linear import Linear
+from ..nn.subclassing import recipe_of
+from ..tensors.dtypes import HALVES
+from ..tensors.subclasses import BARE
+from . import activations, experts, layers, mlp
+from .quantizing import WHY_PLAIN
+
+_HEADER = "Module", "Count", "Shape", "Runs as", "Why"
+_WATCHED = "not fused, as a hook, an adapter or a patch needs the separate calls"
+
+
+def _epilogues(model: nn.Module) -> dict[nn.Module, tuple[str, str]]:
+    """For each layer that an MLP may fuse: as the policy names that, and in words."""
+    found: dict[nn.Module, Any] = {}
+    for module in model.modules():
+        for own, activation in mlp.sites(module) if recipe_of(type(module)) else ():
+            name = activations.name_of(activation) if all(map(layers.fusable, own)) else None
+            entry = (name, f"{name} fused") if len(own) == 1 else ("gate", f"gated by {name}")
+            found |= dict.fromkeys(own, entry if name else ("", ""))
+    return found
+
+
+def _of_experts(module: Any) -> tuple[str, str, str]:
+    first = getattr(module, experts.weight_names(module)[0])
+    is_packed = isinstance(first, Holder)
+    shape = " x ".join(map(str, (first.weight if is_packed else first).shape))
+    if (used := module.config._experts_implementation) != experts.NAME:
+        return shape, "torch", f"the experts implementation is {used}"
+    name = experts.fused_activation(module)
+    way = f"ragged products{f' in {first.weight.scheme}' if is_packed else ''}"
+    way += f", {name} {'gate ' * module.has_gate}fused" if name else ""
+    if is_packed:
+        return shape, way, "less memory to read"
+    if not policy.is_on_gpu(first):
+        return shape, "torch", "it is not on a GPU"
+    if first.dtype not in HALVES:
+        return shape, "torch", "ragged products gain in 16 bits, or under autocast"
+    return shape, way, "no gathered or ungated copy is written"
+
+
+def _of_layer(layer: Any, epilogue: str, words: str) -> tuple[str, str]:
+    fused, weight = f", {words}" if words else "", weight_and_bias(layer)[0]
+    if isinstance(layer, Holder):
+        return f"blasplan in {layer.weight.scheme}{fused}", "less memory to read"
+    if isinstance(layer, Linear):
+        return "blasplan", "it is a blasplan_torch.Linear"
+    if weight is None:
+        return "torch", "it is parametrized"
+    if not layers.is_taken(layer) or "forward" in vars(layer):
+        return "torch", "not accelerated" if layers.kind_for(layer) else "it has its own forward"
+    if type(weight) not in BARE:
+        return "torch", f"its weight is a {type(weight).__name__}"
+    if not policy.is_on_gpu(weight):
+        return "torch", "it is not on a GPU"
+    if weight.dtype in HALVES and any(side * 2 % ALIGNMENT for side in weight.shape):
+        return f"blasplan{fused}", "torch is slow on unaligned rows"
+    if weight.dtype in HALVES and epilogue not in policy.WORTH_FUSING:
+        return "torch", "its kernel is the best for these widths"
+    gain = "fewer launches" if fused else "planned for its shape"
+    return f"blasplan{fused}", f"{gain}, for many rows"
+
+
+def report(model: nn.Module) -> str:
+    """A table of how each linear layer and each layer of experts runs now, and why."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+    epilogues = _epilogues(model)
+    rows: Counter[tuple[str, ...]] = Counter()
+    names: dict[tuple[str, ...], str] = {}
+    for name, module in model.named_modules():
+        if experts.is_experts(module):
+            shape, way, why = _of_experts(module)
+        elif isinstance(module, nn.Linear) or is_conv1d(module):
+            sides = ("nx", "nf") if is_conv1d(module) else ("in_features", "out_features")
+            shape = " to ".join(str(getattr(module, side, "?")) for side in sides)
+            way, why = _of_layer(module, *epilogues.get(module, ("", "")))
+            if epilogues.get(module) == ("", "") or name.endswith("base_layer"):
+                why += f"; {_WATCHED}"
+        else:
+            continue
+        if plain := vars(module).get(WHY_PLAIN):
+            why += f"; not quantized, as {plain}"
+        row = re.sub(r"(?<![^.])\d+(?![^.])", "*", name), shape, way, why
+        rows[row] += 1
+        names[row] = row[0] if row in names else name or "(the model)"
+    lines = [_HEADER, *[(names[row], str(count), *row[1:]) for row, count in rows.items()]]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

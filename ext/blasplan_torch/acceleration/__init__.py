@@ -1,1 +1,0 @@
-"""`accelerate` and `report`: a model that was written for torch, with its products taken over."""

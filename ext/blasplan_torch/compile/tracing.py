@@ -1,0 +1,175 @@
+"""What `torch.compile` traces in place of a blasplan call. Importing this imports the compiler."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import blasplan as bp
+from blasplan.frontend import arguments, constant, contractions
+from blasplan.frontend.arguments import INDICES, OPTIONS, PARTS, SCALARS, TERMS
+
+from .. import _private, einsum, formulas, ops, policy
+from ..autograd import operators, transforms
+from ..tensors import operands
+from ..tensors.dtypes import NAMES
+from ..tensors.operands import PackedOperand, needs_gradient
+from ..tensors.subclasses import BARE, is_ordinary
+from . import inductor
+
+torch.compiler.allow_in_graph(operators.transformed)
+_private.decompose_in_inductor(torch.ops.blasplan.matmul.default, inductor.as_launch)
+
+
+class _Unwrappers:
+    """The compiler cannot trace `singledispatch`, but can trace a function that it finds here."""
+
+
+@constant
+def _find_unwrapper(cls: type) -> str:
+    name = f"for_{id(cls)}"
+    setattr(_Unwrappers, name, staticmethod(bp.unwrap_op.dispatch(cls)))
+    return name
+
+
+@constant
+def _has_own_hook(cls: type) -> bool:
+    return bp.apply_operand.dispatch(cls) is not bp.apply_operand.default
+
+
+def _unwrap(x: Any) -> Any:
+    if _has_own_hook(type(x)):  # which must run on every call, so this is no tensor to trace
+        return "N", x
+    return getattr(_Unwrappers, _find_unwrapper(type(x)))(x)
+
+
+@constant
+def _needs_reading(cls: type) -> bool:
+    """Whether the operator might miss a subclass's meaning. A wrapper cannot help but apply it."""
+    if any(hook.dispatch(cls) is not hook.default for hook in (bp.stored, bp.apply_operand)):
+        return True
+    return not (is_ordinary(cls) or hasattr(cls, "__tensor_flatten__"))
+
+
+@constant
+def _is_quantized(cls: type) -> bool:
+    """Or a subclass that is stored in the same way."""
+    is_alike = bp.stored.dispatch(cls) is bp.stored.dispatch(bp.Quantized)
+    return is_alike and not _has_own_hook(cls)
+
+
+@torch.compiler.disable(  # type: ignore[untyped-decorator]
+    reason="only a product of tensors or Quantized with c, bias, alpha, beta, offsets, a_index and "
+    "a plain out is an operator, and a plan's must be as planned"
+)
+def outside_the_graph(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    # A NumPy scalar that has been through a graph comes out of it as an array.
+    names = *arguments.NUMBERS, *OPTIONS
+    numbers = {name: x[()] for name, x in kwargs.items() if name in names and _is_numpy_scalar(x)}
+    return function(*args, **kwargs | numbers)
+
+
+def _is_numpy_scalar(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.ndim == 0
+
+
+def _is_as_planned(plan: bp.Plan, a: Any, b: Any, passed: dict[str, Any]) -> bool:
+    """Strides are left out, because in a graph the compiler chooses them."""
+    named = {**passed, "a": a, "b": b}
+    tensors = {name: x for name, x in named.items() if isinstance(x, Tensor)}
+    for name, (scheme, dtype) in arguments.planned_storage(plan).items():
+        x = named[name]
+        if not isinstance(x, PackedOperand) or NAMES[x.dtype] != dtype:
+            return False
+        if x.scheme != operands.text_of(scheme):
+            return False
+        parts = zip(PARTS, x.arrays, strict=True)
+        tensors |= {name + part: array for part, array in parts if array is not None}
+    for name, (shape, dtype) in plan.arrays.items():
+        x = tensors.pop(name, None)
+        if x is None or tuple(x.shape) != shape or NAMES[x.dtype] != dtype:
+            return False
+    options = [name for name in OPTIONS if passed.get(name) is not None]
+    return not options and list(tensors) in ([], ["out"])
+
+
+def _resolved(x: Any) -> tuple[str, Any]:
+    """An operand's flag, and its parent as a tensor or a `PackedOperand`, or else None."""
+    flag, parent = operands.peel(x, _unwrap)
+    if _is_quantized(type(parent)):  # without what a subclass overrides, which `stored` ignores too
+        return flag, operands.packed(bp.Quantized.to(parent), flag)
+    is_plain = isinstance(parent, Tensor) and not _needs_reading(type(parent))
+    return flag, parent if is_plain else None
+
+
+def _product(a: Any, b: Any, passed: dict[str, Any], plan: bp.Plan | None) -> Any:
+    """The result, or None for a call that the operator cannot take, or that is a mistake."""
+    (flag_a, left), (flag_b, right) = _resolved(a), _resolved(b)
+    if left is None or right is None:
+        return None
+    kwargs, frozen = arguments.completed(passed, plan), operands.arrays_in(left, right)
+    arrays = [*frozen, *[kwargs[name] for name in (*TERMS, *INDICES, "out") if name in kwargs]]
+    arrays += [kwargs[name] for name in SCALARS if isinstance(kwargs.get(name), Tensor)]
+    out, is_transformed = kwargs.pop("out", None), transforms.is_active()
+    needs_grad = needs_gradient(left, right, *arrays)
+    if (
+        not all(isinstance(x, Tensor) and not _needs_reading(type(x)) for x in arrays)
+        or needs_gradient(*frozen)
+        or arguments.without_gradient(kwargs)
+        or (out is not None and (needs_grad or is_transformed))
+        or (plan is not None and (flag_a, flag_b) != (plan.trans_a, plan.trans_b))
+        or (plan is not None and not _is_as_planned(plan, left, right, passed))
+    ):
+        return None
+    left = operands.oriented(flag_a, left) if isinstance(left, Tensor) else left
+    right = operands.oriented(flag_b, right) if isinstance(right, Tensor) else right
+    for name in SCALARS:
+        if _is_numpy_scalar(kwargs.get(name)):
+            kwargs.update({name: torch.as_tensor(kwargs[name], device="cpu"), "by_value": True})
+    if out is not None:
+        kwargs = {"out_dtype": out.dtype, **kwargs}
+    elif plan is None and _private.is_any_autocast_enabled():
+        left, right, kwargs = operands.autocast(left, right, kwargs)
+    if not ops.takes(left, right, kwargs):
+        return None
+    if is_transformed:
+        is_differentiated = torch.is_grad_enabled() or _private.is_forward_mode()
+        return operators.matmul(left, right, kwargs, is_differentiated)
+    if plan is None and out is None and policy.leaves_to_compiler(left, right, kwargs):
+        return formulas.product(left, right, kwargs)
+    result = operators.matmul(left, right, kwargs, needs_grad)
+    if out is None:
+        return result
+    return out.copy_(result) if (result.shape, result.dtype) == (out.shape, out.dtype) else None
+
+
+def product(a: Any, b: Any, passed: dict[str, Any], plan: bp.Plan | None) -> Any:
+    if torch.compiler.is_dynamo_compiling():  # else it gave this frame up, but not those below
+        result = _product(a, b, passed, plan)
+        if result is not None:
+            return result
+    return outside_the_graph(bp.matmul if plan is None else plan, (a, b), passed)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _in_graph(fields: tuple[Any, ...], *tensors: Tensor) -> Any:
+    """The order is found on the compiler's fake tensors, and each stage becomes an operator."""
+    return einsum.intercept(contractions.Request(*fields), tensors, {})
+
+
+def contraction(request: Any, tensors: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    out, arrays = kwargs.get("out"), [*tensors, *kwargs.values()]
+    are_bare = tensors and all(type(x) in BARE for x in arrays)
+    # Outside torch.func, the compiler's later passes do not say that forward mode is on.
+    are_dual = _private.is_forward_mode() and not _private.are_transforms_active()
+    if torch.compiler.is_dynamo_compiling() and are_bare and not are_dual:
+        if out is None:
+            return _in_graph(tuple(request), *tensors)
+        if not (needs_gradient(*arrays) or request.out_dtype or torch.is_autocast_enabled()):
+            subscripts, optimize, _, *rest = request
+            result = _in_graph((subscripts, optimize, out.dtype, *rest), *tensors)
+            if result.shape == out.shape:
+                return out.copy_(result)
+    return outside_the_graph(contractions.contract, (request, tensors, kwargs), {})

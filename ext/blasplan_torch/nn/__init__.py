@@ -1,0 +1,1 @@
+"""Layers: `Linear`, and modules that hold a quantized weight."""

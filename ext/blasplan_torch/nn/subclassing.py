@@ -1,0 +1,102 @@
+"""Changing how a module runs, while it stays the same object with the same class name.
+
+Its class becomes a subclass of its own, so hooks, ties, `isinstance` and copies work as before. Of
+the names that a model may use, that subclass has only `forward`.
+"""
+
+import abc
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+Run = Callable[[Any, Any], Any]  # given the module, and its one argument
+
+
+class Kind(NamedTuple):
+    """A way to run modules."""
+
+    name: str  # as pickles have it
+    runner: Callable[[Any], Run | None]  # given a class's `forward`; None if it must stay
+    mixins: tuple[type, ...] = ()
+
+
+class Recipe(NamedTuple):
+    kind: Kind
+    base: Any
+    original: Any  # the `forward` of `base` that ours stands for, if any
+    forward: Any  # ours
+
+
+class Subclass:
+    """The last base of each class that is made here. `pickles.py` teaches it to be stored."""
+
+    __slots__ = ()
+
+
+def recipe_of(cls: type) -> Recipe | None:
+    """Of a class that was made here."""
+    return cls.__dict__.get("_blasplan_recipe")
+
+
+def original_class(module: nn.Module) -> Any:
+    recipe = recipe_of(type(module))
+    return type(module) if recipe is None else recipe.base
+
+
+def origin(function: Any) -> tuple[str, str] | None:
+    """The module and the name under which a function was written. A patch has others."""
+    if type(function) is not FunctionType:
+        return None
+    return function.__globals__.get("__name__", ""), function.__code__.co_qualname
+
+
+def forward_of(cls: type) -> Any:
+    """With no descriptor run, as a scripted module's would raise."""
+    return inspect.getattr_static(cls, "forward")
+
+
+@functools.lru_cache(maxsize=1024)
+def _subclass(kind: Kind, base: Any, original: Any) -> Any:
+    run: Any = kind.runner(original)
+    if run is None and not kind.mixins:
+        return base
+    known = original if run else None
+
+    @functools.wraps(original)
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if base.forward is known and len(args) == 1 and not kwargs:
+            return run(self, args[0])
+        return base.forward(self, *args, **kwargs)
+
+    members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {"forward": forward, "_blasplan_recipe": Recipe(kind, base, known, forward)}
+    # Python changes an object's class only to one whose first base has the same memory layout.
+    first = (type(base.__name__, (base,), {}), *kind.mixins) if kind.mixins else ()
+    return type(base.__name__, (*first, base, Subclass), members)
+
+
+def subclass(kind: Kind, base: type) -> Any:
+    """The class for a module of the class `base`, which is that one if `kind` does not suit it."""
+    return _subclass(kind, base, forward_of(base))
+
+
+def may_change(module: nn.Module) -> bool:
+    """Not if its `forward` is patched, or if other code has a stake in its exact class: that which
+    registers subclasses, or torch's for a parametrization."""
+    cls, recipe = type(module), recipe_of(type(module))
+    if "forward" in vars(module) or (recipe and cls.forward is not recipe.forward):
+        return False
+    is_watched = any("__init_subclass__" in vars(base) for base in cls.__mro__[:-1])
+    is_parametrized = nn.utils.parametrize.is_parametrized(module)
+    return type(cls) in (type, abc.ABCMeta) and not (is_watched or is_parametrized)
+
+
+def has_plain_attributes(cls: Any, names: Iterable[str]) -> bool:
+    """Whether an instance finds these where torch keeps them, with no code of the class's own."""
+    is_torchs = cls.__getattr__ is nn.Module.__getattr__
+    is_torchs = is_torchs and cls.__getattribute__ is object.__getattribute__
+    return is_torchs and not any(hasattr(cls, name) for name in names)

@@ -1,0 +1,62 @@
+"""torch's element types by name, and the types of products. The compiler traces this file."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import blasplan as bp
+from blasplan.frontend import arguments, constant
+
+from .._private import is_any_autocast_enabled
+
+NAMES = {
+    d: str(d).removeprefix("torch.") for d in vars(torch).values() if isinstance(d, torch.dtype)
+}
+BY_NAME = {name: dtype for dtype, name in NAMES.items()}
+HALVES = torch.bfloat16, torch.float16
+FLOATS = *HALVES, torch.float32, torch.float64
+
+
+@functools.lru_cache(maxsize=256)
+def result_dtype(a: torch.dtype, b: torch.dtype, out_dtype: Any) -> torch.dtype:
+    """Raises what a product of these types would."""
+    return BY_NAME[arguments.result_dtype(a, b, out_dtype)]
+
+
+@constant
+def result_name(a: torch.dtype, b: torch.dtype, out_dtype: Any) -> str:
+    """The result's type, or "" if there is none, in a form that the compiler keeps as it is."""
+    try:
+        return NAMES[result_dtype(a, b, out_dtype)]
+    except (TypeError, bp.UnsupportedError):
+        return ""
+
+
+def aux_dtype(result: torch.dtype) -> torch.dtype:
+    return result if result.itemsize > 1 else torch.bfloat16
+
+
+def autocast_dtype(x: Any) -> torch.dtype:
+    """The type in which torch multiplies `x`, which is its own outside autocast."""
+    dtype: torch.dtype = x.dtype
+    if is_any_autocast_enabled() and dtype in FLOATS[:3]:
+        device = x.device.type
+        if device in ("cuda", "cpu") and torch.is_autocast_enabled(device):
+            return torch.get_autocast_dtype(device)
+    return dtype
+
+
+@constant
+def allows_tf32() -> bool:
+    """The compiler guards on this setting itself. Reading the older switches may raise."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def compute_for(x: Tensor) -> str | None:
+    """The mode in which torch would multiply `x` by another of its type, if not our default."""
+    dtype = x.dtype
+    if (dtype is not torch.float32 and dtype is not torch.complex64) or not x.is_cuda:
+        return None
+    return "tf32" if allows_tf32() and autocast_dtype(x) is dtype else None
