@@ -57,3 +57,9 @@ def test_a_compiled_module_imports_only_from_below(path):
 def test_no_compiled_module_is_imported_from_below():
     assert any("blasplan.runtime._" in name for path in files(".py") for name in imports(path))
     assert [(path.name, name) for path in files(".py") for name in upward(path)] == []
+
+
+def test_no_extension_imports_a_compiled_module():
+    names = [name for path in ROOT.glob("ext/**/*.py") for name in imports(path)]
+    assert any(name.startswith("blasplan.frontend.") for name in names)
+    assert [name for name in names if name.startswith("blasplan.runtime")] == []

@@ -7,7 +7,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
-from blasplan.operands.schemes import GGUF
+from blasplan.frontend import GGUF_SCHEMES
 
 # The byte at which a block's values start. The rest of it is its scales.
 _STARTS = {
@@ -25,7 +25,7 @@ _STARTS = {
     Type.IQ4_XS: 8,
     Type.MXFP4: 1,
 }
-SCHEMES = {kind: GGUF[kind.name] for kind in _STARTS}
+SCHEMES = {kind: GGUF_SCHEMES[kind.name] for kind in _STARTS}
 
 
 def viewed(data: Any, dtype: str) -> Any:

@@ -7,8 +7,8 @@ import numpy as np
 from gguf import ReaderTensor
 
 import blasplan as bp
-from blasplan.core.dtypes import BY_NAME, name_of
-from blasplan.operands.libraries import moved
+from blasplan.frontend import moved
+from blasplan.frontend.arguments import dtype_name
 
 from .tensors import storage
 
@@ -53,7 +53,7 @@ def load(tensor: ReaderTensor, *, like: Any) -> Any:
     if not isinstance(tensor, ReaderTensor) or not isinstance(tensor.data, np.ndarray):
         raise TypeError("load takes a tensor of a gguf.GGUFReader, with its data still in NumPy")
     _library(like)
-    if (dtype := name_of(like.dtype)) not in _FLOATS:
+    if (dtype := dtype_name(like.dtype)) not in _FLOATS:
         raise TypeError(f"like is {dtype}, but the tensor {tensor.name!r} needs one of {_FLOATS}")
     found = storage(tensor)
     shape = tuple(reversed(tensor.shape.tolist()))
@@ -63,7 +63,7 @@ def load(tensor: ReaderTensor, *, like: Any) -> Any:
             f"reshaped, and stands for {held}"
         )
     if isinstance(found, bp.Plain):
-        return _placed(np.array(found.array, BY_NAME[dtype].numpy, order="C"), like)
+        return _placed(np.array(found.array, dtype, order="C"), like)
     values = np.array(found.values, order="C").reshape(found.scheme.values_shape(shape))
     scales = _arranged_scales(found.scales, found.scheme.format.record is not None)
     return bp.Quantized(_placed(values, like), _placed(scales, like), found.scheme, dtype=dtype)

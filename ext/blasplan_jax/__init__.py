@@ -5,7 +5,8 @@ import operator
 import jax
 
 import blasplan as bp
-from blasplan.operands.libraries import Deferred, Methods, register_deferred_library
+from blasplan.frontend import Methods
+from blasplan.frontend.routines import Deferred, register_deferred_library
 
 from . import arrays, contractions, conversions, products
 from . import batching as batching  # which, like the next two, registers its rules with JAX

@@ -7,10 +7,8 @@ import jax
 import numpy as np
 
 import blasplan as bp
-from blasplan.core.dtypes import BY_NAME
-from blasplan.core.limits import ALIGNMENT
-from blasplan.core.views import Shape, contiguous_strides
-from blasplan.operands.libraries import HOST, device_index
+from blasplan.frontend import ALIGNMENT, HOST, contiguous_strides, device_index
+from blasplan.frontend.arguments import Shape
 
 
 def _ordinal(device: Any) -> int:
@@ -63,7 +61,7 @@ def move(x: Any, device: Any, non_blocking: bool) -> Any:
 
 def new_type(shape: Shape, dtype: str, inputs: Any) -> Any:
     """The abstract value of a result, given those of the call's inputs."""
-    wanted = BY_NAME[dtype].numpy
+    wanted = np.dtype(dtype)
     if jax.dtypes.canonicalize_dtype(wanted) != wanted:
         raise bp.UnsupportedError(
             bp.Refusal.DTYPE, f"JAX has no {dtype} for the result; switch jax_enable_x64 on"

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import batching
 
-from blasplan.core.views import Shape
-from blasplan.problem.problem import Operand, Problem
+from blasplan.frontend.arguments import PARTS, Shape
+from blasplan.frontend.routines import Problem
 
-from .calls import PARTS, Form, problem_of
+from .calls import Form, problem_of
 from .products import primitive
 
 Axes = Sequence[int | None]
@@ -49,7 +49,7 @@ def _fits_one_product(form: Form, problem: Problem, mapped: set[str]) -> bool:
     return "aux" not in form.slots or len(problem.b.shape) > 1
 
 
-def _own_shape(slot: str, operand: Operand, found: Shape) -> Shape:
+def _own_shape(slot: str, operand: Any, found: Shape) -> Any:
     """Scales and zero points may have come without their axes of length 1."""
     if operand.scheme is not None and slot.endswith("_scales"):
         return operand.scheme.scales_shape(operand.shape)

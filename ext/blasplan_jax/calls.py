@@ -9,21 +9,12 @@ import jax
 import numpy as np
 
 import blasplan as bp
-from blasplan.core.dtypes import BF16, name_of
-from blasplan.operands.hooks import Applied, peel
-from blasplan.operands.wrappers import Oriented
-from blasplan.planner.planning import Choice
-from blasplan.problem.arguments import Options, options_of
-from blasplan.problem.describe import describe
-from blasplan.problem.problem import Problem
-from blasplan.problem.roles import ROLES, SCALARS
-from blasplan.runtime import _call
-from blasplan.runtime._signature import scalar_kind
+from blasplan.frontend import Oriented, peel, routines
+from blasplan.frontend.arguments import ARRAYS, NUMBERS, PARTS, dtype_name
+from blasplan.frontend.routines import Problem
 
 from .custom_calls import Specs, buffer_of, specs_of
-from .trees import quantized
 
-PARTS = "", "_scales", "_global", "_zeros"  # a quantized operand's slots end in these
 Pairs = tuple[tuple[str, Any], ...]
 
 
@@ -36,7 +27,7 @@ class Form(NamedTuple):
     scalars: Pairs
     options: Pairs
     keeps_aux: bool = False  # then the pre-activation is a second result
-    plan: tuple[bool, Choice] | None = None  # whether that was made for the host, and its choice
+    plan: tuple[bool, Any] | None = None  # whether that was made for the host, and its choice
 
     def __str__(self) -> str:
         """As a jaxpr shows it."""
@@ -47,14 +38,14 @@ class Form(NamedTuple):
         """`a`, `b` and the other arguments. The operands are wrapped even if their flag is "N"."""
         by_slot, storage = dict(zip(self.slots, arrays, strict=True)), dict(self.storage)
         for name, form in storage.items():
-            by_slot[name] = quantized(form, [by_slot.pop(name + part, None) for part in PARTS])
+            by_slot[name] = routines.quantized([by_slot.pop(name + x, None) for x in PARTS], *form)
         a, b = map(Oriented, self.flags, (by_slot.pop("a"), by_slot.pop("b")))
         return a, b, by_slot | dict(self.scalars + self.options)
 
     def plain_data(self) -> Any:
         """What planning needs of it. Of a scalar that is only its kind."""
         storage = [(name, dataclasses.astuple(x), dtype) for name, (x, dtype) in self.storage]
-        kinds = [(name, scalar_kind(value)) for name, value in self.scalars]
+        kinds = [(name, routines.scalar_kind(value)) for name, value in self.scalars]
         return self.slots, self.flags, storage, kinds, self.options
 
 
@@ -74,28 +65,24 @@ def split(a: Any, b: Any, arguments: Mapping[str, Any]) -> tuple[Form, list[Any]
             arrays[name] = found.array
         else:
             arrays |= parts_of(name, found)
-            storage.append((name, (found.scheme, name_of(found.dtype))))
+            storage.append((name, (found.scheme, dtype_name(found.dtype))))
     for name, x in sorted(arguments.items()):
         if x is None:
             continue
-        if name in Options._fields:
+        if name not in ARRAYS:
             options[name] = x
-        elif name in SCALARS and not isinstance(x, jax.Array | np.ndarray | bp.Spec):
+        elif name in NUMBERS and not isinstance(x, jax.Array | np.ndarray | bp.Spec):
             scalars.append((name, number if (number := complex(x)).imag else number.real))
         else:
-            assert name in ROLES
             arrays[name] = x
     form = Form(
-        tuple(arrays), (flags[0], flags[1]), tuple(storage), tuple(scalars), _spelt(**options)
+        tuple(arrays),
+        (flags[0], flags[1]),
+        tuple(storage),
+        tuple(scalars),
+        routines.plain_options(**options),
     )
     return form, list(arrays.values())
-
-
-@functools.lru_cache(maxsize=256, typed=True)
-def _spelt(**given: Any) -> Pairs:
-    """The options that are not at their defaults, as plain data."""
-    options = options_of(**given)._asdict().items()
-    return tuple((k, getattr(x, "name", x)) for k, x in options if x != Options._field_defaults[k])
 
 
 def problem_from(data: Any, specs: Specs) -> Problem:
@@ -103,9 +90,7 @@ def problem_from(data: Any, specs: Specs) -> Problem:
     slots, flags, storage, kinds, options = data
     storage = tuple((name, (bp.QuantScheme(*scheme), dtype)) for name, scheme, dtype in storage)
     a, b, arguments = Form(slots, flags, storage, (), options).join([specs[x] for x in slots])
-    operands = [Applied(x.flag, x.parent) for x in (a, b)]
-    reading = _call.read(operands[0], operands[1], arguments | {"aux": specs.get("aux")}).reading()
-    return describe(reading._replace(scalars=dict(kinds)))
+    return routines.problem_of(a, b, arguments | {"aux": specs.get("aux")}, kinds)
 
 
 def problem_of(form: Form, arrays: Sequence[Any]) -> Problem:
@@ -123,4 +108,4 @@ def aux_type(problem: Problem) -> tuple[tuple[int, ...], str]:
     shape, dtype = problem.out.shape, problem.out.dtype
     if problem.options.gated:
         shape = (*shape[:-1], 2 * shape[-1])
-    return shape, (BF16 if dtype.is_fp8 else dtype).name
+    return shape, "bfloat16" if dtype.is_fp8 else dtype.name

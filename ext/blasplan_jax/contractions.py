@@ -8,13 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
-from blasplan.contractions import calls
-from blasplan.contractions.compiled import OPERAND_SLOTS, Contracted, Task, dense_layout
-from blasplan.contractions.derivatives import batched, gradient_of, gradient_shape
-from blasplan.contractions.stages import Request, Stage, through
-from blasplan.contractions.subscripts import Contraction, written
-from blasplan.core.dtypes import as_dtype
-from blasplan.operands.libraries import device_index
+from blasplan.frontend import contractions, routines
+from blasplan.frontend.contractions import Contraction, Request, Stage, batched
+from blasplan.frontend.routines import OPERAND_SLOTS
 
 from . import custom_calls
 from .arrays import as_jax, new_type
@@ -25,12 +21,9 @@ def _result_types(*inputs: Any, contraction: Contraction, dtype: str, compute: s
     return [new_type(contraction.result_shape([x.shape for x in inputs]), dtype, inputs)]
 
 
-def _make(details: Any, specs: Specs) -> Contracted:
-    subscripts, compute = details
-    *operands, out = specs.values()
-    layouts = tuple([layout for _, layout in calls.read_each(operands)])
-    stages = calls.stages_for(Request(written(subscripts), "auto", out.dtype, compute), layouts)
-    return Contracted(Task(device_index(out.device), stages, layouts))
+def _make(details: Any, specs: Specs) -> routines.Routine:
+    (subscripts, compute), (*operands, out) = details, specs.values()
+    return routines.for_contraction(subscripts, compute, operands, out)
 
 
 def _lower(
@@ -51,12 +44,11 @@ def _stage(stage: Stage, inputs: list[Any]) -> Any:
 
 def intercept(request: Request, operands: Sequence[Any], arguments: dict[str, Any]) -> Any:
     if arguments:
-        calls.read(operands[:1], arguments)  # which refuses them
+        routines.refuse_outputs(operands[0], arguments)
     operands = list(map(as_jax, operands))
     if not all(isinstance(x, jax.Array) for x in operands):
         raise TypeError("a JAX array goes only with JAX's and NumPy's; use jax.numpy.asarray")
-    layouts = [dense_layout(x.shape, as_dtype(x.dtype, "an operand").name) for x in operands]
-    return through(calls.stages_for(request, layouts), operands, _stage)
+    return contractions.by_stages(request, operands, [(x.shape, x.dtype) for x in operands], _stage)
 
 
 def _jvp(operands: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
@@ -76,13 +68,11 @@ def _transpose(
     (position,) = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
     like, term = operands[position].aval, contraction.terms[position]
     inputs = [ad.instantiate_zeros(cotangents[0]), *operands[:position], *operands[position + 1 :]]
-    backward = gradient_of(contraction, position)
-    # The forward product's compute mode may not suit other types.
-    is_even = all(x.dtype == like.dtype for x in inputs)
-    request = Request(backward, "auto", like.dtype, compute) if is_even else Request(backward)
+    form, types = (like.shape, like.dtype.name), tuple([x.dtype.name for x in inputs])
+    request, shape = contractions.gradient(contraction, compute, position, form, types)
     found = intercept(request, inputs, {})
     found = found if jnp.iscomplexobj(like) else found.real
-    found = found.astype(like.dtype).reshape(gradient_shape(backward, term, like.shape))
+    found = found.astype(like.dtype).reshape(shape)
     found = jnp.broadcast_to(found, like.shape)
     index = functools.partial(jax.lax.broadcasted_iota, jnp.int32, like.shape)
     for axis, label in enumerate(term):

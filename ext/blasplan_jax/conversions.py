@@ -7,17 +7,14 @@ from typing import Any, NoReturn
 from jax.interpreters import ad, batching
 
 import blasplan as bp
-from blasplan.arrays.making import arrays_for, conversion
-from blasplan.arrays.reading import read_one
-from blasplan.core.dtypes import BY_NAME, name_of
-from blasplan.runtime._call import Routine
+from blasplan.frontend.arguments import PARTS, dtype_name
+from blasplan.frontend.routines import Routine, arrays_for, for_conversion, quantized
 
 from . import custom_calls
 from .arrays import new_type
 from .batching import one_by_one
-from .calls import PARTS, parts_of
+from .calls import parts_of
 from .custom_calls import Job, Specs, buffer_of
-from .trees import quantized
 
 
 def _parts(name: str, by_slot: dict[str, Any]) -> list[Any]:
@@ -26,9 +23,8 @@ def _parts(name: str, by_slot: dict[str, Any]) -> list[Any]:
 
 def _make(details: Any, specs: Specs) -> Routine:
     name, scheme, dtype = details
-    packed = quantized((bp.QuantScheme(*scheme), dtype), _parts(name, specs))
-    call = read_one(specs["a"], out=packed) if name == "out" else read_one(packed)
-    return conversion(call, name, BY_NAME[dtype])
+    packed = quantized(_parts(name, specs), bp.QuantScheme(*scheme), dtype)
+    return for_conversion(packed, specs["a"] if name == "out" else None)
 
 
 def _lower(
@@ -44,7 +40,7 @@ def _packed_types(x: Any, *, slots: tuple[str, ...], form: Any) -> list[Any]:
 
 
 def _plain_type(*inputs: Any, slots: tuple[str, ...], form: Any) -> list[Any]:
-    shape = quantized(form, _parts("a", dict(zip(slots, inputs, strict=False)))).shape
+    shape = quantized(_parts("a", dict(zip(slots, inputs, strict=False))), *form).shape
     return [new_type(shape, form[1], inputs)]
 
 
@@ -72,11 +68,11 @@ def quantize(x: Any, scheme: bp.QuantScheme) -> bp.Quantized:
     written = ["out" + part for part in PARTS[: len(arrays_for(scheme, x.shape))]]
     form = scheme, x.dtype.name
     arrays = _quantize.bind(x, slots=("a", *written), form=form)
-    return quantized(form, _parts("out", dict(zip(written, arrays, strict=True))))
+    return quantized(_parts("out", dict(zip(written, arrays, strict=True))), *form)
 
 
 def dequantize(q: Any) -> Any:
     packed = bp.stored(q)
     assert isinstance(packed, bp.Packed)
-    arrays, form = parts_of("a", packed), (packed.scheme, name_of(packed.dtype))
+    arrays, form = parts_of("a", packed), (packed.scheme, dtype_name(packed.dtype))
     return custom_calls.bind(_dequantize, *arrays.values(), slots=(*arrays, "out"), form=form)[0]

@@ -16,10 +16,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir, xla
 
 import blasplan as bp
-from blasplan.core.views import Shape, contiguous_strides
-from blasplan.operands.libraries import device_name
-from blasplan.runtime import _xla
-from blasplan.runtime._call import Routine
+from blasplan.frontend import contiguous_strides, device_name
+from blasplan.frontend.arguments import Shape
+from blasplan.frontend.routines import Routine
+from blasplan.frontend.routines import xla as runtime
 
 from .arrays import first_device
 
@@ -77,7 +77,7 @@ def _routine(text: str, device: int) -> Routine:
 
 
 @functools.lru_cache(maxsize=4096)
-def _load(text: bytes, device: int) -> _xla.Loaded:
+def _load(text: bytes, device: int) -> runtime.Loaded:
     what, rest = text.decode().split("\n")
     routine, (slots, scalars, room) = _routine(what, device), json.loads(rest)
     if routine.workspace_size > room:
@@ -86,7 +86,7 @@ def _load(text: bytes, device: int) -> _xla.Loaded:
             f"this program has {room} bytes of scratch for a call that needs "
             f"{routine.workspace_size} on {device_name(device)}; compile it again here",
         )
-    return _xla.Loaded(routine.program, slots, [complex(*parts) for parts in scalars])
+    return runtime.Loaded(routine.program, slots, [complex(*parts) for parts in scalars])
 
 
 def emit(
@@ -153,6 +153,6 @@ def untransposed(operand: Any, buffer: Buffer) -> tuple[Any, Buffer]:
     return untransposed(made_by.operands[0], buffer._replace(order=order))
 
 
-for _platform, _handler in _xla.handlers(_load).items():
+for _platform, _handler in runtime.handlers(_load).items():
     jax.ffi.register_ffi_target(_TARGET, _handler, _platform)
-atexit.register(_xla.close)
+atexit.register(runtime.close)

@@ -14,8 +14,8 @@ from jax.extend.core import primal_dtype_to_tangent_dtype
 from jax.interpreters import ad
 
 import blasplan as bp
-from blasplan.operands.wrappers import Oriented
-from blasplan.problem.irregular import ragged_axis
+from blasplan.frontend import Oriented
+from blasplan.frontend.gradients import needs_aux, ragged_axis
 
 from .calls import Form, problem_of
 from .products import multiply, primitive
@@ -121,9 +121,7 @@ def _rule(arrays: Sequence[Any], tangents: Sequence[Any], *, form: Form) -> Any:
     a, b, arguments = form.join(arrays)
     _check(form, moving, arguments)
     activation, gated = problem.options.activation, problem.options.gated
-    # ReLU's slope follows from its result.
-    needs_aux = gated or activation not in (None, "relu")
-    forward = form._replace(keeps_aux=True, plan=None) if needs_aux else form
+    forward = form._replace(keeps_aux=True, plan=None) if needs_aux(activation, gated) else form
     results = primitive.bind(*arrays, form=forward)
     z = results[-1]
     tangent = before = _before_activation(a, b, arguments, moving, z)

@@ -6,15 +6,8 @@ from typing import Any
 import jax
 
 import blasplan as bp
-from blasplan.operands.libraries import HOST
-from blasplan.plan.compiled import Compiled, compile_default, compile_problem
-from blasplan.plan.tuning.store import compile_best
-from blasplan.planner.planning import Choice
-from blasplan.problem.matching import is_served_by
-from blasplan.problem.problem import Problem
-from blasplan.problem.roles import INDICES, SCALARS
-from blasplan.steps.gemm import Algorithm
-from blasplan.steps.schedule import Leg
+from blasplan.frontend import HOST, routines
+from blasplan.frontend.arguments import INDICES, NUMBERS, completed
 
 from . import custom_calls
 from .arrays import as_jax, new_type
@@ -30,20 +23,9 @@ def _result_types(*inputs: Any, form: Form) -> list[Any]:
     return [new_type(shape, dtype, inputs) for shape, dtype in types]
 
 
-def _compiled(problem: Problem, choice: Choice | None) -> Compiled:
-    if choice is None:
-        return compile_best(problem)
-    try:
-        return compile_problem(problem, choice)
-    except bp.UnsupportedError:  # this device, or this cuBLASLt, cannot do it the same way
-        return compile_default(problem)
-
-
-def _make(details: Any, specs: Specs) -> Compiled:
-    data, (strategy, variant, algorithms, route, workspaces) = details
-    algorithms = tuple(None if x is None else Algorithm(*x) for x in algorithms)
-    choice = Choice(strategy, variant, algorithms, tuple(Leg(*x) for x in route), workspaces)
-    return _compiled(problem_from(data, specs), choice)
+def _make(details: Any, specs: Specs) -> routines.Routine:
+    data, choice = details
+    return routines.for_product(problem_from(data, specs), choice)
 
 
 def _lower(ctx: Any, *operands: Any, device: int, form: Form) -> Any:
@@ -57,8 +39,8 @@ def _lower(ctx: Any, *operands: Any, device: int, form: Form) -> Any:
             sources[i], buffers[i] = custom_calls.untransposed(operands[i], buffers[i])
     data = form.plain_data()
     problem = problem_from(data, custom_calls.specs_of(buffers, device))
-    scalars = [dict(form.scalars).get(name, 1) for name in SCALARS]
-    job = Job("matmul", (data, _compiled(problem, choice).choice), scalars)
+    scalars = [dict(form.scalars).get(name, 1) for name in NUMBERS]
+    job = Job("matmul", (data, routines.for_product(problem, choice).choice), scalars)
     return custom_calls.emit(ctx, sources, job, buffers, device)
 
 
@@ -73,14 +55,12 @@ def multiply(a: Any, b: Any, **arguments: Any) -> Any:
 
 
 def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -> Any:
-    if plan is not None:
-        arguments = plan.options | {name: x for name, x in arguments.items() if x is not None}
-    form, arrays = split(a, b, arguments)
+    form, arrays = split(a, b, completed(arguments, plan))
     if any(isinstance(x, bp.Spec) for x in arrays):
         raise TypeError("a Spec has no elements, so it can only be used for planning")
     arrays = list(map(as_jax, arrays))
-    if plan is not None and is_served_by(problem_of(form, arrays), plan._compiled.problem):
-        form = form._replace(plan=(plan._compiled.problem.device == HOST, plan._compiled.choice))
+    if plan is not None:
+        form = form._replace(plan=routines.choice_in(plan, problem_of(form, arrays)))
     if set(INDICES).isdisjoint(form.slots):
         return _function(form)(*arrays)
     return _with_indices(form, arrays)

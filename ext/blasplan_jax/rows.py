@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
-from blasplan.arrays.backward import row_adder
+from blasplan.frontend.routines import row_adder
 
 from . import custom_calls
 from .arrays import new_type

@@ -3,7 +3,6 @@
 A ragged product's is a ragged product with the same offsets, in one of the other two forms.
 """
 
-import math
 from typing import Any
 
 import jax
@@ -11,9 +10,9 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 import blasplan as bp
-from blasplan.core.views import Shape
-from blasplan.operands.hooks import compose
-from blasplan.operands.wrappers import Oriented
+from blasplan.frontend import Oriented, compose
+from blasplan.frontend.arguments import Shape
+from blasplan.frontend.gradients import folded_into_k, summed_axes
 
 from .calls import Form
 from .products import multiply
@@ -50,12 +49,9 @@ def _plain(x: Any) -> Any:
 
 def _fold(x: Oriented, summed: list[int], rank: int, is_left: bool) -> Oriented:
     """With those batch axes moved into K, and left behind with a length of 1."""
-    array = x.parent.reshape((1,) * (rank - x.parent.ndim) + x.parent.shape)
-    k = rank - 1 if is_left != (x.flag in "TC") else rank - 2
-    order = [axis for axis in range(k) if axis not in summed] + summed + list(range(k, rank))
-    shape = [1 if axis in summed else extent for axis, extent in enumerate(array.shape)]
-    shape[k] *= math.prod(array.shape[axis] for axis in summed)
-    return Oriented(x.flag, array.transpose(order).reshape(shape))
+    k = -1 if is_left != (x.flag in "TC") else -2
+    padded, order, folded = folded_into_k(x.parent.shape, rank, summed, k)
+    return Oriented(x.flag, x.parent.reshape(padded).transpose(order).reshape(folded))
 
 
 def _summed_product(
@@ -64,9 +60,7 @@ def _summed_product(
     """`x @ y` as an array of this shape and dtype, summed over the batch axes that it lacks."""
     rank, summed = max(x.ndim, y.ndim), []
     if arguments["offsets"] is None:
-        batch = jnp.broadcast_shapes(x.shape[:-2], y.shape[:-2])
-        target = (1,) * (rank - len(shape)) + shape
-        summed = [axis for axis, extent in enumerate(batch) if extent != target[axis]]
+        summed = summed_axes(jnp.broadcast_shapes(x.shape[:-2], y.shape[:-2]), shape)
     if summed and not any(isinstance(each.parent, bp.Quantized) for each in (x, y)):
         x, y, summed = _fold(x, summed, rank, True), _fold(y, summed, rank, False), []
     stored = wide_type(dtype) if summed else dtype

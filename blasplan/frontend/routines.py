@@ -1,0 +1,107 @@
+"""Routines for a library that makes each call a part of a program of its own, as JAX does.
+
+They are planned from a `Spec` for each array, and the library runs them later on its own buffers.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..arrays.backward import row_adder
+from ..arrays.making import arrays_for, conversion
+from ..arrays.quantized import Quantized, unchecked
+from ..arrays.reading import read_one
+from ..contractions import calls
+from ..contractions.compiled import OPERAND_SLOTS, Contracted, Task
+from ..contractions.stages import Request
+from ..contractions.subscripts import written
+from ..core.dtypes import BY_NAME
+from ..core.errors import UnsupportedError
+from ..operands.hooks import Applied
+from ..operands.libraries import HOST, Deferred, device_index, register_deferred_library
+from ..operands.schemes import QuantScheme
+from ..operands.spec import Spec
+from ..operands.wrappers import Oriented
+from ..plan.compiled import Compiled, compile_default, compile_problem
+from ..plan.plan import Plan
+from ..plan.tuning.store import compile_best
+from ..planner.planning import Choice
+from ..problem.arguments import Options, options_of
+from ..problem.describe import describe
+from ..problem.matching import is_served_by
+from ..problem.problem import Problem
+from ..runtime import _call
+from ..runtime import _xla as xla
+from ..runtime._call import Routine
+from ..runtime._signature import scalar_kind
+from ..steps.gemm import Algorithm
+from ..steps.schedule import Leg
+from .arguments import Shape
+
+__all__ = [
+    "OPERAND_SLOTS", "Deferred", "Problem", "Routine", "arrays_for", "choice_in", "for_contraction",
+    "for_conversion", "for_product", "plain_options", "problem_of", "quantized", "refuse_outputs",
+    "register_deferred_library", "row_adder", "scalar_kind", "xla",
+]  # fmt: skip
+
+
+def quantized(arrays: Iterable[Any], scheme: QuantScheme, dtype: str) -> Quantized:
+    """Unchecked, as a transform may add and remove axes, or put other things in their places."""
+    (values, scales, overall, zeros), shape = arrays, Shape()
+    with contextlib.suppress(AttributeError, ValueError):
+        shape = scheme.logical_shape(tuple(values.shape), tuple(scales.shape))
+    return unchecked((values, scales, overall, zeros), scheme, dtype, shape)
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def plain_options(**kwargs: Any) -> tuple[tuple[str, Any], ...]:
+    """Those of a product's options that are not at their defaults, checked and as plain data."""
+    options = options_of(**kwargs)._asdict().items()
+    return tuple((k, getattr(x, "name", x)) for k, x in options if x != Options._field_defaults[k])
+
+
+def problem_of(a: Oriented, b: Oriented, arguments: dict[str, Any], scalars: Any) -> Problem:
+    """It checks the call. `scalars` has the `scalar_kind` of each number, by name."""
+    reading = _call.read(Applied(a.flag, a.parent), Applied(b.flag, b.parent), arguments).reading()
+    return describe(reading._replace(scalars=dict(scalars)))
+
+
+def choice_in(plan: Plan, problem: Problem) -> tuple[bool, Choice] | None:
+    """Whether a plan was made for the host, and what it chose, if that serves this problem."""
+    planned = plan._compiled.problem
+    return (
+        (planned.device == HOST, plan._compiled.choice) if is_served_by(problem, planned) else None
+    )
+
+
+def for_product(problem: Problem, choice: Any = None) -> Compiled:
+    """Its `choice` is tuples, numbers and strings, with which this gives the same routine again."""
+    if choice is None:
+        return compile_best(problem)
+    strategy, variant, algorithms, route, workspaces = choice
+    algorithms = tuple(None if x is None else Algorithm(*x) for x in algorithms)
+    choice = Choice(strategy, variant, algorithms, tuple(Leg(*x) for x in route), workspaces)
+    try:
+        return compile_problem(problem, choice)
+    except UnsupportedError:  # this device, or this cuBLASLt, cannot do it the same way
+        return compile_default(problem)
+
+
+def for_contraction(subscripts: str, compute: str, operands: Sequence[Spec], out: Spec) -> Routine:
+    """One stage, which finds its operands under `OPERAND_SLOTS`."""
+    layouts = tuple([layout for _, layout in calls.read_each(operands)])
+    stages = calls.stages_for(Request(written(subscripts), "auto", out.dtype, compute), layouts)
+    return Contracted(Task(device_index(out.device), stages, layouts))
+
+
+def for_conversion(packed: Quantized, source: Spec | None = None) -> Routine:
+    """What quantizes `source` into `packed`, or without one dequantizes that."""
+    if source is None:
+        return conversion(read_one(packed), "a", BY_NAME[packed.dtype])
+    return conversion(read_one(source, out=packed), "out", BY_NAME[packed.dtype])
+
+
+def refuse_outputs(operand: Any, arguments: dict[str, Any]) -> None:
+    """Raises for an `out` or a `stream` beside an immutable array."""
+    calls.read([operand], arguments)
