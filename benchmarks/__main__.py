@@ -12,10 +12,11 @@ from .sections import SECTIONS, run
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    usual = [name for name in SECTIONS if name != "fit"]
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=usual)
     parser.add_argument("--without", nargs="+", choices=list(PEERS)[1:], default=[], help="peers")
     parser.add_argument("--output", type=Path, default=Path("build"), help="for the chart and data")
-    parser.add_argument("--shapes", type=int, default=180, help="in the sweep")
+    parser.add_argument("--shapes", type=int, default=180, help="in the sweep and the fit")
     parser.add_argument("--seed", type=int, default=0, help="of random shapes and lengths")
     parser.add_argument("--candidates", type=int, default=1, help="plans to time for each shape")
     parser.add_argument(

@@ -44,7 +44,7 @@ def _random(*shape: int) -> Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
-def _ends(groups: int, rows: int, seed: int) -> Tensor:
+def uneven_ends(groups: int, rows: int, seed: int) -> Tensor:
     """Uneven groups: the longest has three or four times the mean."""
     rng = np.random.default_rng(seed)
     sizes = rng.multinomial(rows, rng.dirichlet([2.0] * groups))
@@ -69,7 +69,7 @@ def _check(found: Tensor, x: Tensor, y: Tensor, slack: float = 2.0**-10) -> None
 
 
 def _grouped(g: int, n: int, k: int, t: int, seed: int) -> Iterator[Row]:
-    x, w, dy, ends = _random(t, k), _random(g, n, k), _random(t, n), _ends(g, t, seed)
+    x, w, dy, ends = _random(t, k), _random(g, n, k), _random(t, n), uneven_ends(g, t, seed)
     bounds = itertools.pairwise([0, *ends.tolist()])
     parts, name = [slice(*pair) for pair in bounds], f"{g}, {n}, {k}; {t}"
     used, rows = sum(part.stop > part.start for part in parts) / g, x.nbytes + dy.nbytes
@@ -147,7 +147,7 @@ def _layer(g: int, top: int, width: int, inner: int, tokens: int, seed: int) -> 
     t, name = tokens * top, f"{g}, {top}, {width}, {inner}; {tokens}"
     x, routing, dy = _random(tokens, width), _random(t, 1), _random(t, width)
     w13, w2 = _random(g, 2 * inner, width) / width**0.5, _random(g, width, inner) / inner**0.5
-    ends, token = _ends(g, t, seed), torch.randperm(t, device="cuda") // top
+    ends, token = uneven_ends(g, t, seed), torch.randperm(t, device="cuda") // top
     leaves = x, w13, w2, routing
 
     def peer() -> Tensor:

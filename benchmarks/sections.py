@@ -20,6 +20,7 @@ from . import (
     calls,
     device,
     einsum,
+    fit,
     fp8,
     lengths,
     llama,
@@ -51,6 +52,7 @@ SECTIONS: dict[str, list[Part]] = {
     "einsum": [einsum.named, einsum.drawn, einsum.per_call],
     "programs": [programs.run],
     "models": [models.run],
+    "fit": [fit.run],  # only if it is asked for
     "jax": [under_jit],  # last, as JAX keeps the memory that it has had
 }
 

@@ -30,7 +30,7 @@ from .plan.plan import Plan, restored
 from .planner.planning import Choice
 from .problem.arguments import Options
 from .problem.problem import Operand, Problem
-from .steps.gemm import Algorithm
+from .steps.cublaslt import Algorithm
 from .steps.schedule import Leg
 
 Fields = dict[str, Any]

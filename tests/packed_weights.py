@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import blasplan as bp
+from blasplan.kernels.gemm.mixed_input.tiles import TILES
 from blasplan.operands.formats import LEVELS
 from blasplan.plan.cache import problem_of
 from blasplan.plan.compiled import compile_problem
 from blasplan.planner.planning import Choice
 from blasplan.runtime import _call
-from blasplan.steps.cost import Machine
-from blasplan.steps.tiles import TILES
+from blasplan.steps.machine import Machine
 
 from . import reference as ref
 from .layouts import Maker, Placed, dense_strides
@@ -170,8 +170,9 @@ def check_gate(lib, w, x, variant=None, ends=None):
 
 
 def as_before_hopper():
-    """Have the planner do without the copy engine, clusters and wgmma."""
-    return mock.patch.object(Machine, "is_hopper", False)
+    """Have the planner do without TMA, clusters and wgmma."""
+    has, lacking = Machine.has, ("tma", "clusters", "wgmma")
+    return mock.patch.object(Machine, "has", lambda self, x: x not in lacking and has(self, x))
 
 
 # Each tile alone on K and in a cluster; and loaded by threads, as other GPUs do.
@@ -179,18 +180,18 @@ EDGES = [
     (tile, parts, is_hopper)
     for number, tile in enumerate(TILES)
     for parts, is_hopper in ((1, True), (2 << number % 3, True), (1, False))
-    if is_hopper or tile.multiply != "wgmma"
+    if is_hopper or tile.instruction != "wgmma"
 ]
 
 
 def check_edges(lib, number, gated=False):
     """No extent is a whole number of tiles. The formats and the layouts take turns."""
     (tile, parts, is_hopper), name = EDGES[number], FORMATS[number % len(FORMATS)]
-    dtype = "float32" if tile.multiply == "fma" else ("bfloat16", "float16")[number % 2]
+    dtype = "float32" if tile.instruction == "fma" else ("bfloat16", "float16")[number % 2]
     m, n, k = 2 * tile.m - 3, 2 * tile.n + 5, least_k(name, 2900 if number % 2 else 2688)
     n += gated * (1 + 2 * (number % 4))  # halves at every alignment
     w = Weights(lib, name, (n, k), dtype, shift=(0, 0, 4, 0, 1)[number % 5], seed=number)
-    variant = f"{tile.multiply} {tile.m}x{tile.n}/{parts}"
+    variant = f"{tile.instruction} {tile.m}x{tile.n}/{parts}"
     with contextlib.nullcontext() if is_hopper else as_before_hopper():
         plan = (check_gate if gated else check)(lib, w, ref.random(w.rng, (m, k), dtype), variant)
     assert plan.route == [("tiled", variant)]

@@ -11,7 +11,7 @@ import pytest
 import blasplan as bp
 from blasplan import schemes as s
 from blasplan.engines.host import HostEngine
-from blasplan.steps.cost import Machine
+from blasplan.steps.machine import Machine
 
 from . import problems
 from . import reference as ref

@@ -205,9 +205,7 @@ class RandomRaggedProblem(RandomProblem):
             shape = (*shape[:-1], shape[-1] // 2)
         elif kind != "c" and draw.random() < 1.2 * busy:
             self._activation(["relu"] if kind == "i" else [*ref.ACTIVATIONS, "relu"], other)
-            if self.form == "N" and self.activation == "relu" and "aux" in self.outputs:
-                del self.outputs["aux"], self.arguments["aux"]
-            elif self.activation == "relu" and "aux" in self.outputs:
+            if self.activation == "relu" and "aux" in self.outputs:
                 ones = np.full_like(self.outputs["aux"].values, 0xFF)
                 self.outputs["aux"] = Placed(self.lib, ones, dense_strides(ones.shape))
                 self.arguments["aux"] = self.outputs["aux"].array

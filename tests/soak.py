@@ -1,4 +1,4 @@
-"""Long runs on a GPU: `python -m tests.soak random sanitizer threads leaks`."""
+"""Long runs on a GPU: `python -m tests.soak random others sanitizer threads leaks`."""
 
 import argparse
 import collections
@@ -19,6 +19,8 @@ import pytest
 
 import blasplan as bp
 from blasplan.core.views import round_up
+from blasplan.engines import engine_for
+from blasplan.steps.machine import gpu
 
 from . import layouts, packed_weights, problems, quantized_problems, ragged_problems
 from .backends import backend
@@ -67,6 +69,55 @@ def random_problems(options):
                 print(f"{counts.total()} problems", file=sys.stderr)
     print(f"random: {counts.total()} problems, {counts['WRONG']} wrong; {dict(counts)}")
     return not counts["WRONG"]
+
+
+# Each one's compute capability, SMs, clock in kHz, bytes a microsecond, and FP32 over FP64.
+OTHER_GPUS = {
+    "A100": ((8, 0), 108, 1_410_000, 1.94e6, 2),
+    "L4": ((8, 9), 58, 2_040_000, 0.3e6, 64),
+    "T4": ((7, 5), 40, 1_590_000, 0.32e6, 32),
+    "RTX 5090": ((12, 0), 170, 2_410_000, 1.79e6, 64),
+}
+
+
+def impersonate(name):
+    """From now on this process plans for that GPU, with its features and limits.
+
+    The kernels of an older one are compiled for it too, as PTX, which the driver then translates.
+    """
+    from blasplan.engines.cuda import compiler, loader
+
+    engine = engine_for(0)
+    own, engine.machine = engine.machine.capability, gpu(name, *OTHER_GPUS[name])
+    engine._kernels = loader.Loader(engine.machine, engine.planning)
+
+    def binary_of(source, capability):
+        if capability > own:
+            return compiler.binary_of(source, own)
+        target, *options = compiler.options_for(source, capability)
+        options.append(target.replace(b"sm_", b"compute_"))
+        return compiler.compiled(source.text(), options, "PTX")[0]
+
+    loader.binary_of = binary_of
+    bp.cache_clear()
+
+
+def _problems_as(name, seeds):
+    impersonate(name)
+    return name, _problems("cupy", seeds)
+
+
+def other_gpus(options):
+    """Random problems, on the GPU at hand in place of each of the others."""
+    starts = range(options.seed, options.seed + options.count // 10, 25)
+    pieces = [range(start, start + 25) for start in starts]
+    counts = collections.defaultdict(collections.Counter)
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        for name, done in pool.map(_problems_as, itertools.cycle(OTHER_GPUS), pieces):
+            counts[name] += done
+    for name, each in counts.items():
+        print(f"as {name}: {each.total()} problems, {each['WRONG']} wrong; {dict(each)}")
+    return not any(each["WRONG"] for each in counts.values())
 
 
 def _unguarded():
@@ -209,9 +260,11 @@ def _spills_of(name):
     found = []
     for capability in tests.GENERATIONS:
         for number, tile in enumerate(tests.tiles_of(capability)):
-            source = tests.source_of(capability, tile, name, ("bfloat16", "float16")[number % 2])
+            dtype, turn = ("bfloat16", "float16")[number % 2], number + len(name)
+            parts = 1 << turn % 4 if capability == (9, 0) else 1
+            source = tests.source_of(capability, tile, name, dtype, parts, gated=turn % 3 == 0)
             if source and (faults := tests.faults_of(source, capability)):
-                found.append(f"{name} in {tile} on {capability}: {faults}")
+                found.append(f"{name} in {tile} / {parts} on {capability}: {faults}")
     return found
 
 
@@ -225,6 +278,7 @@ def spills(options):
 
 RUNS = {
     "random": random_problems,
+    "others": other_gpus,
     "sanitizer": sanitizer,
     "threads": threads,
     "leaks": leaks,
@@ -234,7 +288,7 @@ RUNS = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
     parser.add_argument("runs", nargs="+", choices=RUNS)
-    parser.add_argument("--count", type=int, default=20000, help="random problems")
+    parser.add_argument("--count", type=int, default=20000, help="problems; a tenth for others")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--libraries", nargs="+", default=["cupy", "torch-cuda"])

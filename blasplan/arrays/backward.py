@@ -9,18 +9,20 @@ from typing import Any
 from ..core.dtypes import I32, U8
 from ..core.views import Layout, Shape, View, contiguous_strides, scratch_view
 from ..engines import engine_for
+from ..kernels import passes
+from ..kernels.rows.indexed import AddRows, Gather, Invert
+from ..kernels.rows.weigh import Weigh
 from ..operands.hooks import unhooked
 from ..planner.lowering import view_of
 from ..planner.planning import Choice, picking
 from ..runtime import _call
 from ..runtime._call import Call, Routine
 from ..runtime._table import Table
-from ..steps import passes
-from ..steps.formula import Formula
-from ..steps.indices import Gather
-from ..steps.rows import AddRows, Invert, Weigh
+from ..steps.epilogue import Epilogue, gate, storing
+from ..steps.expressions import ACCUMULATOR, Expr, load, store
+from ..steps.operations import gradients
 from ..steps.schedule import Builder
-from ..steps.steps import Step
+from ..steps.step import Step
 
 Arrays = dict[str, Layout]
 Made = tuple[Shape, *tuple[Step, ...]]  # the result's shape, and the steps that fill it
@@ -66,8 +68,10 @@ def _ungate(arrays: Arrays, activation: str) -> Made:
     z, out = _view(arrays, "b"), _result(arrays, whole)
     views = {"x": _view(arrays, "a"), "aux": z, "out": out}
     views |= {"up": z.skip(-1, half[-1]), "up_out": out.skip(-1, half[-1])}
-    formula = Formula(passes.math_type(z.dtype), activation=activation, gradient=True)
-    return whole, passes.sweep("ungate", half, views, formula)
+    halves = load("aux"), load("up")
+    first, second = gradients(gate(activation, *halves), ACCUMULATOR, halves)
+    epilogue = Epilogue(passes.math_type(z.dtype), (store("up_out", second), store("out", first)))
+    return whole, passes.sweep("ungate", half, views, epilogue)
 
 
 def before_gate(grad: Any, z: Any, activation: str) -> Any:
@@ -79,8 +83,9 @@ def _scale(arrays: Arrays, _: None) -> Made:
     shape, alpha = arrays["a"].shape, _view(arrays, "b")
     alpha = alpha.restride((0,) * (len(shape) - len(alpha.strides)) + alpha.strides)
     views = {"x": _view(arrays, "a"), "alpha": alpha, "out": _result(arrays, shape)}
-    formula = Formula(passes.math_type(alpha.dtype, arrays["a"].dtype))
-    return shape, passes.sweep("scale", shape, views, formula)
+    wide = passes.math_type(alpha.dtype, arrays["a"].dtype)
+    epilogue = storing(wide, Expr("scale", ACCUMULATOR, load("alpha")))
+    return shape, passes.sweep("scale", shape, views, epilogue)
 
 
 def scaled(x: Any, alpha: Any) -> Any:
@@ -135,7 +140,7 @@ def _add_indexed(arrays: Arrays, count: int) -> Made:
     views = {"x": _view(arrays, "a"), "out": _result(arrays, shape)}
     return (
         shape,
-        Invert({"a_index": _column(arrays, "a_index"), **inverse}, terms, count),
+        Invert((count, terms), {"a_index": _column(arrays, "a_index"), **inverse}),
         AddRows(shape, views | {"a_index": order, "offsets": bounds}, terms),
     )
 

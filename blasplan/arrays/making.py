@@ -7,6 +7,9 @@ from typing import Any, cast
 from ..core.dtypes import BF16, DType
 from ..core.views import Layout, Shape, Slot, View, contiguous_strides, round_up
 from ..engines import engine_for
+from ..kernels import passes
+from ..kernels.dequantize import dequantize as dequantizing
+from ..kernels.quantize import quantize as quantizing
 from ..operands.hooks import Plain, peel, stored
 from ..operands.schemes import QuantScheme
 from ..operands.tracing import untraced
@@ -16,9 +19,8 @@ from ..problem.arguments import activation_name
 from ..problem.epilogue import mask_shape
 from ..problem.storage import check_packed, packed_views
 from ..runtime._call import Call, Routine
-from ..steps import decoding, passes, quantization
 from ..steps.schedule import Builder
-from ..steps.steps import Step
+from ..steps.step import Step
 from .quantized import Quantized, require_scheme, unchecked
 from .reading import operand_of, read_one
 
@@ -122,10 +124,10 @@ def _conversion(
         ]
         steps += [passes.clear(slots[slot][1].shape, view_of(*slots[slot])) for slot in scales]
     elif name == "out":
-        steps += quantization.quantize(shape, scheme, view_of(*slots["a"]), views)
+        steps += quantizing(shape, scheme, view_of(*slots["a"]), views)
     else:
         target = View("out", dtype, contiguous_strides(shape))
-        steps.append(decoding.dequantize(shape, scheme, views, name, target))
+        steps.append(dequantizing(shape, scheme, views, name, target))
     engine = engine_for(device)
     with engine.planning():
         builder = Builder(picking(engine, Choice()), None)

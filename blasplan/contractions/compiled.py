@@ -10,12 +10,12 @@ from ..core.errors import Refusal, UnsupportedError
 from ..core.limits import MAX_BYTES
 from ..core.views import Layout, Scratch, Shape, View, contiguous_strides, scratch_view
 from ..engines import Engine, engine_for
+from ..kernels import passes
 from ..planner.lowering import view_of
 from ..planner.planning import Choice, picking
 from ..planner.search import first_of
 from ..runtime._call import Routine
-from ..steps import passes
-from ..steps.cost import Machine
+from ..steps.machine import Machine
 from ..steps.schedule import Builder, Schedule
 from .lowering import Way, proposals, ways
 from .stages import Stage, through

@@ -14,17 +14,17 @@ from ..core.dtypes import F16, DType, promote
 from ..core.errors import UnsupportedError
 from ..core.limits import MAX_EXTENT
 from ..core.views import M, Shape, View, Views, memory_order, scratch_view
-from ..planner.product import Product, accumulator, input_types
-from ..planner.proposal import Proposal
+from ..kernels import passes
+from ..kernels.common.kernel import traffic
 from ..planner.search import Search
 from ..planner.strategies import STRATEGIES
-from ..steps import passes
-from ..steps.cost import LAUNCH, Machine
-from ..steps.formula import traffic
+from ..products.product import Product, accumulator, input_types
+from ..products.proposal import Proposal
+from ..steps.machine import Machine
 from ..steps.schedule import Builder, scratch_of
-from ..steps.steps import Step, time_of
+from ..steps.step import Step, time_of
 from .stages import intermediate_type
-from .sweeps import boxed, formula_for, multiplied, suits_boxes, summed
+from .sweeps import boxed, epilogue_for, multiplied, suits_boxes, summed
 
 Run = list[int]  # axes, slowest first, that every view steps over as over one
 
@@ -85,7 +85,7 @@ class _Pair:
         self.batch = [axis for axis in kept if axis not in self.free["a"] + self.free["b"]]
 
     def _inputs(self, a: DType, b: DType) -> tuple[DType, DType]:
-        return input_types(a, b, self.compute, self.machine.has_fp8)
+        return input_types(a, b, self.compute, self.machine.has("fp8"))
 
     def _copy(
         self, role: str, terms: list[int], rows: View, factor: View | None
@@ -115,11 +115,10 @@ class _Pair:
         views = {role: x.restride((*x.strides, 0)).pick(axes) for role, x in views.items()}
         a, b, out = views["a"].dtype, views["b"].dtype, views["out"]
         sums = accumulator(self.compute, passes.math_type(a, b))
-        formula = formula_for(passes.math_type(sums, out.dtype), out)
-        formula = formula._replace(may_unfuse=self.machine.is_gpu)
+        epilogue = epilogue_for(passes.math_type(sums, out.dtype), out, views.keys() & {"alpha"})
         inputs = self._inputs(a, b)
         compute = "f32" if self.compute == "tf32" and inputs[0].bits < 32 else self.compute
-        return Product(shape, views, formula, compute, inputs)
+        return Product(shape, views, epilogue, compute, inputs, may_unfuse=self.machine.is_gpu)
 
     def _over(self, before: list[Step], views: Views, is_staged: bool) -> Iterator[Way]:
         """With these operands. Terms that make no single run are multiplied as a batch."""
@@ -272,4 +271,4 @@ def proposals(found: Sequence[Way], machine: Machine) -> list[Proposal]:
 
 
 def _least_time(p: Product | None, machine: Machine) -> float:
-    return LAUNCH + traffic(p.shape, p.views) / machine.bandwidth if p else 0
+    return machine.launch + traffic(p.shape, p.views) / machine.bandwidth if p else 0

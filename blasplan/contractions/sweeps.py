@@ -1,25 +1,31 @@
 """Multiplying and summing strided views without a product: by passes, or in boxes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from ..core.constants import Constant
 from ..core.dtypes import DType
 from ..core.limits import MAX_EXTENT
 from ..core.views import Shape, View, coalesce, memory_order, scratch_view
-from ..steps import passes
-from ..steps.boxes import INPUTS, Boxes, fastest_first, in_boxes
-from ..steps.cost import Machine
-from ..steps.formula import Formula, traffic
-from ..steps.steps import Step, time_of
+from ..kernels import passes
+from ..kernels.common.kernel import traffic
+from ..kernels.contraction.boxes import in_boxes
+from ..kernels.contraction.covers import fastest_first
+from ..kernels.contraction.step import INPUTS, Contraction
+from ..steps.epilogue import Builtin, Epilogue
+from ..steps.expressions import load
+from ..steps.machine import Machine
+from ..steps.step import Step, time_of
 
 _WORTH_COMPILING = 8 << 20  # bytes; each box is a kernel of its own
 _FEW_PARTS = 16  # which one thread adds up for each result
 _LONG_ROW = 128  # bytes
 
 
-def formula_for(wide: DType, out: View) -> Formula:
-    return Formula(wide, limit=Constant.highest(out.dtype) if out.dtype.is_fp8 else None)
+def epilogue_for(wide: DType, out: View, factors: Iterable[str] = ()) -> Epilogue:
+    limit = Constant.highest(out.dtype).value.real if out.dtype.is_fp8 else None
+    return Builtin(wide, limit=limit).epilogue().with_factors(map(load, factors))
 
 
 def _views(inputs: Sequence[View], out: View) -> dict[str, View]:
@@ -38,20 +44,20 @@ def boxed(
     views = _views(inputs, out)
     if max((merged := coalesce(shape, views, 0, "a"))[0]) <= MAX_EXTENT // 2:
         shape, views = merged
-    whole = in_boxes(shape, views, Formula(wide), False, machine)
+    whole = in_boxes(shape, views, wide, False, machine)
     if not whole.summed or whole.is_ample(machine):
         return [whole]
-    step = in_boxes(shape, views, Formula(wide), True, machine)
+    step = in_boxes(shape, views, wide, True, machine)
     return min([whole], _in_parts(step, machine), key=lambda steps: time_of(steps, machine))
 
 
-def _in_parts(step: Boxes, machine: Machine) -> list[Step]:
+def _in_parts(step: Contraction, machine: Machine) -> list[Step]:
     out, parts = step.views["out"], step.shape[0]
-    partial = scratch_view("partial sums", step.formula.math, step.shape, [0, *memory_order(out)])
-    step, shape = step._replace(views=step.views | {"out": partial}), partial.extents(step.shape)
+    partial = scratch_view("partial sums", step.math, step.shape, [0, *memory_order(out)])
+    step, shape = replace(step, views=step.views | {"out": partial}), partial.extents(step.shape)
     if parts <= _FEW_PARTS:
         return [step, *passes.sums(shape, partial, out)]
-    return [step, in_boxes(shape, {"a": partial, "out": out}, step.formula, False, machine)]
+    return [step, in_boxes(shape, {"a": partial, "out": out}, step.math, False, machine)]
 
 
 def _is_straight(shape: Shape, inputs: Sequence[View], out: View) -> bool:
@@ -73,7 +79,8 @@ def multiplied(shape: Shape, factors: Sequence[View], out: View, machine: Machin
     if len(factors) == 1 and (not out.dtype.is_fp8 or out.dtype is factors[0].dtype):
         return [passes.copy(shape, factors[0], out)]
     views = dict(zip(("x", "alpha", "up"), factors, strict=False), out=out)
-    return [passes.sweep("multiply", shape, views, formula_for(wide, out))]
+    epilogue = epilogue_for(wide, out, list(views)[1:-1])
+    return [passes.sweep("multiply", shape, views, epilogue)]
 
 
 def summed(
@@ -85,4 +92,4 @@ def summed(
     if suits_boxes(shape, [source], out, machine):
         return boxed(shape, [source], out, passes.math_type(source.dtype, out.dtype), machine)
     *first, last = passes.sums(shape, source, out)
-    return [*first, last._replace(formula=formula_for(last.formula.math, out))]
+    return [*first, replace(last, epilogue=epilogue_for(last.epilogue.math, out))]

@@ -8,6 +8,8 @@ MAX_BYTES = 2**48  # that one array spans
 MAX_SIDE = 32  # of the matrices that the `small` kernel is made for
 # It also takes longer rows, if one thread has the registers for a whole row of the result.
 MAX_LONG_ROW, MAX_LONG_ROW_COLUMNS = 128, 8
+# Past this K, a float32 sum that is neither split nor promoted loses digits that torch keeps.
+MAX_UNSPLIT_K = 1 << 16
 
 # Pointers are told apart up to this alignment, which is all that the fastest kernels ask for.
 ALIGNMENT = 16

@@ -7,8 +7,8 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 import numpy as np
 
 from ..runtime._program import Program
-from ..steps.cost import Machine
-from ..steps.gemm import Algorithm, Gemm, Kernel
+from ..steps.cublaslt import Algorithm, Gemm, VettedAlgorithm
+from ..steps.machine import Machine
 from ..steps.schedule import Schedule
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
@@ -47,13 +47,15 @@ class Engine(Protocol):
     def planning(self) -> AbstractContextManager[None]:
         """Surrounds any use of the methods below, but for `release`."""
 
-    def vet(self, gemm: Gemm, room: int) -> Iterator[Kernel]:
+    def vet(self, gemm: Gemm, room: int) -> Iterator[VettedAlgorithm]:
         """The safe ways to run a call in `room` bytes of workspace, best first; or a refusal."""
 
-    def adapt(self, gemm: Gemm, kernel: Kernel) -> Kernel:
+    def adapt(self, gemm: Gemm, kernel: VettedAlgorithm) -> VettedAlgorithm:
         """A kernel that was vetted for other extents, made safe for these; or a refusal."""
 
-    def revive(self, gemm: Gemm, algorithm: Algorithm, workspace: int | None, room: int) -> Kernel:
+    def revive(
+        self, gemm: Gemm, algorithm: Algorithm, workspace: int | None, room: int
+    ) -> VettedAlgorithm:
         """The kernel for a stored algorithm and, if it was stored, its workspace; or a refusal."""
 
     def load(self, schedule: Schedule, make: Make = ...) -> Program:

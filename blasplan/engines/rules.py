@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ..core.dtypes import BIT, E5M2
 from ..core.errors import Refusal, UnsupportedError
 from ..core.limits import MAX_BATCH, MAX_EXTENT
-from ..steps.gemm import Gemm
+from ..steps.cublaslt import Gemm
 
 
 def _rules(g: Gemm) -> Iterator[tuple[bool, str]]:

@@ -22,6 +22,7 @@ from ..core.errors import UnsupportedError
 from ..core.limits import ALIGNMENT, MAX_SIDE
 from ..core.views import Layout, Shape, View, coalesce, round_up
 from ..engines import engine_for
+from ..kernels.common.kernel import memory_time
 from ..operands.spec import Spec
 from ..plan.cache import problem_of
 from ..plan.estimates import _Model, estimate, likely_steps
@@ -30,12 +31,12 @@ from ..planner.planning import Choice
 from ..problem.problem import Problem
 from ..runtime import _call
 from ..runtime._signature import longest_like
-from ..steps.cost import LAUNCH as LAUNCH
-from ..steps.cost import Machine
-from ..steps.steps import time_of
+from ..steps.machine import Machine
+from ..steps.step import time_of
 
 Strided = tuple[Shape, Any]  # an array's shape, and its strides or None for C order
 
+LAUNCH = Machine(True).launch  # microseconds that one more kernel adds
 _TYPES = "float16", "bfloat16", "float32", "float64", "complex64", "complex128"
 _MISTAKES = ValueError, TypeError, UnsupportedError  # which torch may report in its own way
 
@@ -111,7 +112,7 @@ def of_contraction(
 
 def _pass_time(elements: int, dtype: DType, machine: Machine) -> float:
     """Of one elementwise kernel that moves so many."""
-    return LAUNCH + 1.25 * dtype.nbytes(elements) / machine.bandwidth
+    return memory_time(dtype.nbytes(elements), machine)
 
 
 def _problem(a: Strided, b: Strided, dtype: str, **arguments: Any) -> Problem:

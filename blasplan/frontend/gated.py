@@ -6,8 +6,8 @@ from ..core.errors import Refusal, UnsupportedError
 from ..operands.hooks import Packed, peel, stored
 from ..operands.libraries import TO_WATCH, Interceptor
 from ..operands.tracing import untraced
+from ..plan.cache import CACHE
 from ..runtime import _call
-from . import calls
 
 
 def _is_recorded(interceptor: Interceptor | None, *arrays: Any) -> bool:
@@ -31,21 +31,14 @@ def gated_matmul(
 ) -> Any:
     """`activation(a @ gate + biases[0]) * (a @ up + biases[1])`, as a new array.
 
-    `gate` and `up` are operands as `b` is, and have one shape. It is for inference: a call that
-    the arrays' library would have to record or to cast raises `UnsupportedError`.
+    `gate` and `up` are operands as `b` is. They, and the biases, must differ only in their
+    addresses and values. It is for inference: a call that the arrays' library would have to record
+    or to cast raises `UnsupportedError`.
     """
-    products = []
-    for b, bias, function in zip((gate, up), biases, (activation, None), strict=True):
-        arguments = {"bias": bias, "activation": function, "compute": compute}
-        call = _call.read(a, b, arguments)
-        a, b = call.applied_a or a, call.applied_b or b
-        if _is_recorded(call.interceptor(), a, b, bias):
-            raise UnsupportedError(
-                Refusal.GRADIENT, "a gate of two weights is only for inference, without autocast"
-            )
-        products.append((b, arguments))
-    first, second = [calls.run(a, b, arguments) for b, arguments in products]
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
-        raise UnsupportedError(Refusal.SHAPE, "gate and up give results of unlike shapes or types")
-    first *= second
-    return first
+    arguments = {"bias": biases[0], "activation": activation, "compute": compute, "gated": True}
+    call = _call.read_halves(a, gate, up, biases[1], arguments)
+    if _is_recorded(call.interceptor(), a, gate, up, *biases):
+        raise UnsupportedError(
+            Refusal.GRADIENT, "a gate of two weights is only for inference, without autocast"
+        )
+    return CACHE.router.run(call)

@@ -7,8 +7,8 @@ from ..engines.host import HostEngine
 from ..planner import planning
 from ..planner.planning import Choice
 from ..problem.problem import Problem
-from ..steps.cost import Machine
-from ..steps.steps import Step, time_of
+from ..steps.machine import Machine
+from ..steps.step import Step, time_of
 
 
 class _Model(HostEngine):

@@ -8,11 +8,13 @@ from ..core.dtypes import C64, F32
 from ..core.errors import UnsupportedError
 from ..core.views import extents_text
 from ..engines import engine_for
+from ..kernels.common.kernel import Fused
 from ..operands.libraries import device_name
 from ..problem.problem import Operand, Problem
-from ..steps.cost import Machine
+from ..steps.cublaslt import Gemm
+from ..steps.machine import Machine
 from ..steps.schedule import Schedule
-from ..steps.steps import Step, time_of, walk
+from ..steps.step import Step, time_of, walk
 from .compiled import Compiled
 from .estimates import estimate
 
@@ -47,7 +49,7 @@ def fingerprint(schedule: Schedule) -> Hashable:
 
 def _hints(problem: Problem, time: float, machine: Machine) -> list[str]:
     options = problem.options
-    if problem.a.dtype in (F32, C64) and options.compute == "f32" and machine.capability >= (8, 0):
+    if problem.a.dtype in (F32, C64) and options.compute == "f32" and machine.has("mma"):
         with contextlib.suppress(UnsupportedError):
             other = estimate(problem._replace(options=options._replace(compute="tf32")), machine)
             if time > _MUCH_FASTER * other:
@@ -83,15 +85,15 @@ def _is_plain(value: object) -> bool:
 
 
 def _facts(step: Step, depth: int, estimate: float) -> SimpleNamespace:
-    kernel, formula = getattr(step, "kernel", None), getattr(step, "formula", None)
+    kernel, fields = (step.kernel, step._asdict()) if isinstance(step, Gemm) else (None, vars(step))
     return SimpleNamespace(
-        kind=type(step).__name__.lower(),
+        kind=step.kind,
         depth=depth,
         estimate=estimate,
-        arrays={role: (str(x.slot), x.dtype.name) for role, x in step.arrays.items()},
-        activation=formula and formula.activation,
+        arrays={role: (str(x.slot), x.dtype.name) for role, x in step.views.items()},
+        activation=step.epilogue.activation if isinstance(step, Fused) else None,
         algorithm=kernel and kernel.algorithm and kernel.algorithm._asdict(),
-        **{name: value for name, value in step._asdict().items() if _is_plain(value)},
+        **{name: value for name, value in fields.items() if _is_plain(value)},
     )
 
 

@@ -1,5 +1,6 @@
 """What users hold: a planned product, which checks its arguments and launches."""
 
+import functools
 from types import SimpleNamespace
 from typing import Any, Unpack
 
@@ -34,7 +35,8 @@ class Plan:
 
     def __init__(self, compiled: Compiled, has_out: bool, scalars: dict[str, complex]) -> None:
         self._compiled, self._has_out, self._scalars = compiled, has_out, scalars
-        self._variants: dict[Problem, Compiled] = {}
+        # The same product for calls that its steps do not serve, each planned on first need.
+        self._variant = functools.lru_cache(_MAX_ROUTINES)(compile_default)
         problem = compiled.problem
         self.trans_a, self.trans_b = trans = problem.a.trans, problem.b.trans
         self.options: dict[str, Any] = {
@@ -117,14 +119,6 @@ class Plan:
                     "more than the plan's workspace_size; plan with them, or leave workspace out",
                 ) from None
         self._routines.add(call.key(), compiled)
-        return compiled
-
-    def _variant(self, problem: Problem) -> Compiled:
-        """The same product for a call that its steps do not serve, planned on first need."""
-        if (compiled := self._variants.get(problem)) is None:
-            if len(self._variants) >= _MAX_ROUTINES:
-                self._variants.clear()
-            compiled = self._variants[problem] = compile_default(problem)
         return compiled
 
 

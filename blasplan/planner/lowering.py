@@ -20,16 +20,17 @@ from ..core.views import (
     scratch_view,
     with_entry,
 )
+from ..engines.host.check import Check
+from ..kernels import passes
+from ..kernels.passes.step import Pass
 from ..problem.irregular import ragged_axis
 from ..problem.problem import ZERO_ALPHA, Operand, Problem
 from ..problem.roles import ROLES, SUMS
 from ..problem.storage import packed_views
-from ..steps import passes
-from ..steps.cost import Machine
-from ..steps.formula import Formula
-from ..steps.indices import Check
-from ..steps.steps import Pass, Step
-from .product import Product, accumulator, input_types
+from ..products.product import Product, accumulator, input_types
+from ..steps.epilogue import SCALES, UP, Builtin, Epilogue
+from ..steps.machine import Machine
+from ..steps.step import Step
 
 
 class Lowered(NamedTuple):
@@ -89,20 +90,20 @@ def _operand_views(
     return {role: _spread(view, last, rank) for role, view in views.items()}
 
 
-def _formula(problem: Problem, may_unfuse: bool) -> Formula:
+def _epilogue(problem: Problem, views: Views) -> Epilogue:
+    """The operands' scales are no part of it, until a strategy leaves them to it."""
     options, out = problem.options, problem.out.dtype
     assert options.compute is not None
     wide = accumulator(options.compute, passes.math_type(problem.a.dtype, problem.b.dtype))
-    return Formula(
+    return Builtin(
         passes.math_type(wide, out),
-        "alpha" if "alpha" in problem.host_scalars else None,
+        frozenset(views).difference(SCALES),
+        frozenset(problem.host_scalars),
         options.activation or options.activation_grad,
         options.activation_grad is not None,
-        "out_scale" in problem.host_scalars,
-        Constant.highest(out) if out.is_fp8 else None,
-        may_unfuse=may_unfuse,
-        gated=options.gated,
-    )
+        options.gated,
+        Constant.highest(out).value.real if out.is_fp8 else None,
+    ).epilogue()
 
 
 def _extents(problem: Problem) -> tuple[Shape, int | None, int | None]:
@@ -114,17 +115,17 @@ def _extents(problem: Problem) -> tuple[Shape, int | None, int | None]:
         batch, ragged = offsets.shape, M + "MNK".index(ragged_axis(left, right))
     if index := arrays.get("a_index"):
         gathered, left = left[0], (*index.shape, left[1])
-    shape = (*batch, left[-2] if rows else 1, right[-1] if columns else 1, left[-1])
-    return shape, ragged, gathered
+    n = right[-1] << ("up" in arrays) if columns else 1
+    return (*batch, left[-2] if rows else 1, n, left[-1]), ragged, gathered
 
 
 def _checks(problem: Problem) -> list[Step]:
     shape, ragged, gathered = _extents(problem)
-    arrays, steps = dict(problem.arrays), list[Step]()
+    views, steps = {name: {"x": view_of(name, x)} for name, x in problem.arrays}, list[Step]()
     if ragged:
-        steps.append(Check(view_of("offsets", arrays["offsets"]), shape[0], shape[ragged], True))
+        steps.append(Check(views["offsets"], shape[0], shape[ragged], True))
     if gathered is not None:
-        steps.append(Check(view_of("a_index", arrays["a_index"]), shape[M], gathered, False))
+        steps.append(Check(views["a_index"], shape[M], gathered, False))
     return steps
 
 
@@ -137,7 +138,7 @@ def lower(problem: Problem, machine: Machine, one_call: bool) -> Lowered:
     present = {"M": (M,) * rows, "N": (N,) * columns, "K": (K,)}
 
     def axes_of(name: str) -> tuple[int, ...]:
-        letters = ROLES[name].axes if name in ROLES else ""
+        letters = ROLES[name.removesuffix(UP)].axes
         return tuple([axis for letter in letters for axis in present[letter]])
 
     shape, ragged, gathered = _extents(problem)
@@ -146,12 +147,12 @@ def lower(problem: Problem, machine: Machine, one_call: bool) -> Lowered:
     views = _operand_views("a", a, axes_of("a"), rank, arrays)
     views |= _operand_views("b", b, axes_of("b"), rank, arrays)
     views |= _operand_views("out", out, axes_of("out"), rank, arrays)
+    if "up" in arrays:
+        second = _operand_views("up", b, axes_of("b"), rank, arrays)
+        views |= {role.replace("up", "b") + UP: view for role, view in second.items()}
     for name, (slot, layout) in arrays.items():
-        if (
-            name not in views
-            and not name.endswith("_scales")
-            and not (name in SUMS and 0 in layout.shape)
-        ):
+        role = ROLES.get(name.removesuffix(UP))
+        if role and role.form != "operand" and not (name in SUMS and 0 in layout.shape):
             view = view_of(slot, layout)
             if name == "aux" and layout.dtype.kind == "raw":
                 bits = (*(8 * s for s in layout.strides[:-1]), int(out.shape[-1:] > (1,)))
@@ -186,15 +187,22 @@ def lower(problem: Problem, machine: Machine, one_call: bool) -> Lowered:
         shape = with_entry(shape, K, 0)
     if shape[K] == 0:
         schemes = {name: scheme for name, scheme in schemes.items() if name == "out"}
-        views = {r: v for r, v in views.items() if r[:2] not in ("a_", "b_") or r in SUMS}
+        views = {
+            r: v for r, v in views.items() if r[:2] not in ("a_", "b_") or r in (*SUMS, "b_up")
+        }
         gathered = None
         if ragged == K:
             ragged = None
             del views["offsets"]
-    inputs = input_types(a.dtype, b.dtype, options.compute, machine.has_fp8)
-    formula = _formula(problem, machine.is_gpu and not one_call)
-    p = Product(shape, views, formula, options.compute, inputs, options.fast_accum, schemes)
-    p = p._replace(ragged=ragged, gathered=gathered, batch_invariant=options.batch_invariant)
+    inputs = input_types(a.dtype, b.dtype, options.compute, machine.has("fp8"))
+    p = Product(
+        *(shape, views, _epilogue(problem, views), options.compute, inputs, options.fast_accum),
+        schemes=schemes,
+        ragged=ragged,
+        gathered=gathered,
+        batch_invariant=options.batch_invariant,
+        may_unfuse=machine.is_gpu and not one_call,
+    )
     return Lowered(before, (p if "out" in schemes else p.coalesced()).row_major(), sums, after)
 
 

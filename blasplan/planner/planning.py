@@ -7,15 +7,20 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..core.errors import Refusal, UnsupportedError
+from ..core.limits import MAX_UNSPLIT_K
+from ..core.views import K
 from ..engines import Engine
+from ..kernels import mask
 from ..problem.arguments import one_of
 from ..problem.problem import ZERO_ALPHA, Problem
 from ..problem.roles import SUMS
-from ..steps.gemm import Algorithm, Gemm, Kernel
+from ..products.product import Product
+from ..products.proposal import Proposal, Strategy
+from ..products.rewriting import rewriting
+from ..steps.cublaslt import Algorithm, Gemm, VettedAlgorithm
 from ..steps.schedule import Builder, Leg, Pick, Route, Schedule
-from ..steps.steps import time_of
+from ..steps.step import time_of
 from .lowering import Lowered, lower
-from .proposal import Proposal, Strategy
 from .search import Follower, Search, first_of
 from .strategies import GENERAL, STRATEGIES
 
@@ -34,12 +39,24 @@ class Choice(NamedTuple):
     workspaces: tuple[int, ...] = ()  # that the named algorithms had
 
 
+def _with_mask(p: Product, solver: Search | Follower) -> Proposal:
+    """cuBLASLt fuses ReLU's mask, or else it goes through bytes. Routes do not say which."""
+    if not p.has_mask:
+        return solver.solve(p)
+    proposals = [rewriting(p, mask.in_bytes, solver.solve, solver.machine)]
+    with contextlib.suppress(UnsupportedError):
+        proposals.insert(0, solver.solve(p))
+    return first_of(iter(sorted(proposals, key=lambda proposal: proposal.cost)))
+
+
 def _proposal(lowered: Lowered, solver: Search | Follower, pin: Strategy | None) -> Proposal:
     p = lowered.product
     assert p is not None
-    if not p.has_sums or (pin and pin.is_one_call):
+    if pin and pin.is_one_call:
         return solver.solve(p)
-    rest = solver.solve(p.without(*SUMS))
+    rest = _with_mask(p.without(*SUMS), solver)
+    if not p.has_sums:
+        return rest
 
     def with_passes(builder: Builder) -> None:
         builder.reasons.append((SUM_PASSES, "passes do the sums"))
@@ -47,10 +64,11 @@ def _proposal(lowered: Lowered, solver: Search | Follower, pin: Strategy | None)
         builder.add(*lowered.sums)
 
     proposals = [Proposal(rest.cost + time_of(lowered.sums, solver.machine), with_passes)]
-    with contextlib.suppress(UnsupportedError):
-        proposals.append(solver.solve(p))
+    if p.shape[K] <= MAX_UNSPLIT_K:  # cuBLASLt adds a fused sum up in one run
+        with contextlib.suppress(UnsupportedError):
+            proposals.append(solver.solve(p))
     if isinstance(solver, Follower):
-        return proposals[not solver.starts_with(SUM_PASSES)]
+        return proposals[0 if solver.starts_with(SUM_PASSES) else -1]
     return first_of(iter(sorted(proposals, key=lambda proposal: proposal.cost)))
 
 
@@ -90,7 +108,7 @@ def picking(engine: Engine, choice: Choice) -> Pick:
 
     wanted = choice.algorithms
 
-    def pick(gemm: Gemm, room: int, position: int) -> Kernel:
+    def pick(gemm: Gemm, room: int, position: int) -> VettedAlgorithm:
         if isinstance(wanted, int):
             *_, kernel = itertools.islice(engine.vet(gemm, room), wanted + 1)
             return kernel
@@ -121,7 +139,7 @@ def schedule(problem: Problem, engine: Engine, choice: Choice) -> Schedule:
 def schedule_like(problem: Problem, engine: Engine, model: Schedule) -> Schedule:
     """The steps by the route and the algorithms of `model`, with no estimate and no heuristic."""
 
-    def pick(gemm: Gemm, room: int, position: int) -> Kernel:
+    def pick(gemm: Gemm, room: int, position: int) -> VettedAlgorithm:
         for chosen in model.calls[position:][:1]:
             if chosen.kernel and chosen.kernel.workspace <= room and chosen.is_model_for(gemm):
                 kernel = chosen.kernel._replace(is_trusted=gemm.is_just_under(chosen))

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from ..core.dtypes import F32, U8, DType
 from ..core.views import Shape, View, Views, ceil_div, round_up, scratch_view, split
-from ..steps import passes
-from ..steps.steps import Pass
+from ..kernels import passes
+from ..kernels.passes.step import Pass
 
 
 def _buffer(shape: Shape, like: View, dtype: DType, size: int) -> View:

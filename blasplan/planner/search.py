@@ -6,10 +6,10 @@ from functools import partial
 
 from ..core.errors import Refusal, UnsupportedError
 from ..core.views import K
-from ..steps.cost import Machine
+from ..products.product import Product
+from ..products.proposal import Context, Proposal, Strategy
+from ..steps.machine import Machine
 from ..steps.schedule import Builder, Leg, Route
-from .product import Product
-from .proposal import Context, Proposal, Strategy
 from .strategies import STRATEGIES
 
 
@@ -43,7 +43,7 @@ def first_of(proposals: Iterator[Proposal]) -> Proposal:
 
 def _may_see(strategy: Strategy, p: Product) -> bool:
     """So packed bytes are never read as numbers, and no output is left unwritten."""
-    if p.has_sums and not (strategy.fuses_sums and p.shape[K]):
+    if (p.has_sums or p.has_mask) and not (strategy.leads_to_cublaslt and p.shape[K]):
         return False
     if p.is_irregular and not strategy.irregular:
         return False

@@ -2,34 +2,14 @@
 
 from ..core.dtypes import BF16, F16
 from ..core.errors import Refusal, UnsupportedError
-from ..core.limits import ALIGNMENT
-from ..core.views import K, M, N, Shape, View, round_up, scratch_view, with_entry
-from ..steps import passes
-from ..steps.steps import Step
-from .product import FREE_AXIS, Product
-from .rewriting import Rewrite
+from ..core.views import K, M, N, round_up, scratch_view, with_entry
+from ..kernels import passes
+from ..products.copies import closest_axis, copy_of, is_aligned
+from ..products.product import FREE_AXIS, Product
+from ..products.rewriting import Rewrite
+from ..steps.epilogue import storing
+from ..steps.step import Step
 from .translate import contiguous_axis, result_matrix, result_types
-
-
-def is_aligned(view: View) -> bool:
-    """Whether every row of every matrix starts on a 16-byte boundary."""
-    return view.alignment(*[stride for stride in view.strides if stride != 1]) >= ALIGNMENT
-
-
-def copy_of(p: Product, role: str, shape: Shape, axis: int, label: str = "copy") -> View:
-    """Scratch for an operand, contiguous along `axis`. Broadcast batch axes stay broadcast."""
-    view = p.views[role]
-    batch = [a for a, stride in enumerate(view.strides[:M]) if stride]
-    order = [*batch, K + FREE_AXIS[role] - axis, axis]
-    return scratch_view(f"{label} of {view.slot}", p.inputs[role == "b"], shape, order)
-
-
-def closest_axis(p: Product, role: str) -> int:
-    """The axis along which a copy of the operand is best laid out."""
-    free, strides = FREE_AXIS[role], p.views[role].strides
-    if p.inputs[0].bits <= 8 or not strides[free]:
-        return K
-    return K if 0 < abs(strides[K]) <= abs(strides[free]) else free
 
 
 def _padded(extent: int, unit: int) -> int:
@@ -72,7 +52,8 @@ def stage_operands(
 
 def is_bare(p: Product) -> bool:
     """Whether all that is asked for is `alpha * a @ b`."""
-    return len(p.views) == 3 and not p.formula.activation and not p.formula.host_out_scale
+    plain = p.epilogue.with_factors(())
+    return len(p.views) == 3 and plain == storing(plain.math)
 
 
 def defer_epilogue(
@@ -99,9 +80,9 @@ def defer_epilogue(
         result = scratch_view("intermediate", dtype, staged.shape, order or range(len(p.shape) - 1))
     core = staged.bare(result)
     if dtype is F16 and is_bare(p):  # alpha may be what brings the product into range
-        core = core._replace(formula=core.formula._replace(factor=p.formula.factor))
-        p = p._replace(formula=p.formula._replace(factor=None))
-    return Rewrite(before, [core], [p.epilogue(result)])
+        core = core._replace(epilogue=core.epilogue.with_factors(p.epilogue.factors))
+        p = p._replace(epilogue=p.epilogue.with_factors(()))
+    return Rewrite(before, [core], [passes.finishing(p, result)])
 
 
 def fused(p: Product) -> Rewrite:

@@ -8,10 +8,12 @@ from ..core.dtypes import BF16, BIT, F16, F32, F64, DType
 from ..core.errors import Refusal, UnsupportedError
 from ..core.limits import ALIGNMENT, MAX_BATCH, MAX_EXTENT
 from ..core.views import K, M, N, View, round_up
-from ..steps import passes
-from ..steps.gemm import Gemm, Matrix
-from ..steps.steps import Pass, Step
-from .product import FREE_AXIS, Product
+from ..kernels import passes
+from ..kernels.passes.step import Pass
+from ..products.product import FREE_AXIS, Product
+from ..steps.cublaslt import Gemm, Matrix
+from ..steps.epilogue import Builtin
+from ..steps.step import Step
 
 # cuBLASLt's scale modes for one float32 a matrix, and one for each row of an operand.
 SCALAR, OUTER_VECTOR = "SCALAR_32F", "OUTER_VEC_32F"
@@ -96,25 +98,25 @@ def _vector(p: Product, view: View, axis: int, dtype: DType) -> Matrix:
     return _matrix(view)
 
 
-def _epilogue(p: Product, matrices: dict[str, Matrix], bias_type: DType) -> str:
+def _epilogue(p: Product, fused: Builtin, matrices: dict[str, Matrix], bias_type: DType) -> str:
     """Add the epilogue's arrays to `matrices`, and name it."""
-    views, formula = p.views, p.formula
+    views = p.views
     vectors = [role for role in ("bias", "bias_grad", "a_sum", "b_sum") if role in views]
-    if not vectors and not formula.activation:
+    if not vectors and not fused.activation:
         return "DEFAULT"
     if p.accumulator.kind != "float":
         raise _unfused(f"cuBLASLt has no epilogues for {p.inputs[0]}")
-    if formula.activation not in (None, "relu", "gelu"):
-        raise _unfused(f"cuBLASLt cannot fuse {formula.activation}")
-    if formula.activation == "gelu" and formula.may_unfuse and p.accumulator is F64:
+    if fused.activation not in (None, "relu", "gelu"):
+        raise _unfused(f"cuBLASLt cannot fuse {fused.activation}")
+    if fused.activation == "gelu" and p.may_unfuse and p.accumulator is F64:
         raise _unfused("cuBLASLt's float64 GELU has only ten digits")
     vector = vectors[0] if vectors else None
-    allowed = ("bias_grad",) if formula.gradient else ("bias",) if formula.activation else vectors
+    allowed = ("bias_grad",) if fused.is_gradient else ("bias",) if fused.activation else vectors
     if len(vectors) > 1 or vector not in (None, *allowed):
         raise _unfused("cuBLASLt has no epilogue for this combination")
     if p.inputs[0].bits <= 8 and ("aux" in views or vector not in (None, "bias")):
         raise _unfused("cuBLASLt fuses only a bias and an activation into narrow products")
-    if formula.gradient and p.shape[K] == 1:
+    if fused.is_gradient and p.shape[K] == 1:
         raise _unfused("cuBLASLt cannot fuse a gradient when K is 1")
 
     if vector:
@@ -130,7 +132,7 @@ def _epilogue(p: Product, matrices: dict[str, Matrix], bias_type: DType) -> str:
             saved = saved._replace(ld=round_up(saved.ld, unit))
         if (
             saved is None
-            or aux.dtype not in (BIT, views["out"].dtype)
+            or aux.dtype is not (BIT if fused.activation == "relu" else views["out"].dtype)
             or saved.ld % unit
             or saved.stride % unit
             or (p.batch > 1 and saved.stride < p.shape[M] * saved.ld)
@@ -138,8 +140,8 @@ def _epilogue(p: Product, matrices: dict[str, Matrix], bias_type: DType) -> str:
             raise _unfused("cuBLASLt needs aux in the type and layout that empty_aux() gives")
         matrices["aux"] = saved
 
-    name = (formula.activation or "").upper()
-    if formula.gradient:
+    name = (fused.activation or "").upper()
+    if fused.is_gradient:
         return f"D{name}_BGRAD" if vector else f"D{name}"
     if vector in ("a_sum", "b_sum"):
         return "BGRADB" if vector == "a_sum" else "BGRADA"
@@ -178,7 +180,7 @@ def _scales(p: Product, matrices: dict[str, Matrix]) -> tuple[str, str] | None:
     return OUTER_VECTOR, OUTER_VECTOR
 
 
-def _device_scalars(p: Product, matrices: dict[str, Matrix]) -> list[Pass]:
+def _device_scalars(p: Product, fused: Builtin, matrices: dict[str, Matrix]) -> list[Pass]:
     """Add the scalars that cuBLASLt reads on the device, staging any that it cannot read as is."""
     views = p.views
     wanted: dict[str, tuple[View | str | None, DType]] = {}
@@ -187,7 +189,7 @@ def _device_scalars(p: Product, matrices: dict[str, Matrix]) -> list[Pass]:
     if "alpha" in views or "beta" in views:  # one pointer mode serves both
         wanted["alpha"] = views.get("alpha", "alpha"), p.accumulator
         wanted["beta"] = views.get("beta", "beta" if "c" in views else None), p.accumulator
-    if "out_scale" in views or p.formula.host_out_scale:
+    if "out_scale" in views or "out_scale" in fused.numbers:
         wanted["D_scale"] = views.get("out_scale", "out_scale"), F32
     staging = []
     for name, (source, dtype) in wanted.items():
@@ -205,8 +207,9 @@ def _device_scalars(p: Product, matrices: dict[str, Matrix]) -> list[Pass]:
 
 
 def _translate(p: Product, tabled: bool) -> list[Step]:
-    views, formula, inputs = p.views, p.formula, p.inputs[0]
-    out = views["out"]
+    views, fused, inputs, out = p.views, p.epilogue.builtin, p.inputs[0], p.views["out"]
+    if fused is None:
+        raise _unfused("cuBLASLt has no such epilogue")
     if not tabled and len(p.shape) > 4:
         raise UnsupportedError(Refusal.LAYOUT, "the batch axes do not have one stride")
     if not tabled and any(view.strides[0] < 0 for view in views.values()) and len(p.shape) == 4:
@@ -232,15 +235,15 @@ def _translate(p: Product, tabled: bool) -> list[Step]:
         matrices["C"] = found
     elif narrow and "alpha" in views:
         raise _unfused("cuBLASLt needs a c beside a device alpha when the result is FP8")
-    if inputs.kind == "int" and (formula.factor or not views.keys().isdisjoint(("c", "alpha"))):
+    if inputs.kind == "int" and not (fused.arrays | fused.numbers).isdisjoint(("c", "alpha")):
         raise _unfused("cuBLASLt takes only 0 and 1 for alpha and beta in an int32 result")
-    epilogue = _epilogue(p, matrices, BF16 if inputs.bits <= 8 and addend is F32 else addend)
+    epilogue = _epilogue(p, fused, matrices, BF16 if inputs.bits <= 8 and addend is F32 else addend)
     scale_modes = _scales(p, matrices)
     if amax := views.get("amax"):
         matrices["amax"] = _matrix(amax)
     if tabled and (epilogue != "DEFAULT" or narrow or inputs.bits <= 8):
         raise _unfused("cuBLASLt has no epilogues and no narrow types for a pointer array")
-    staging = _device_scalars(p, matrices)
+    staging = _device_scalars(p, fused, matrices)
 
     gemm = Gemm(
         m=p.shape[N],
@@ -252,12 +255,12 @@ def _translate(p: Product, tabled: bool) -> list[Step]:
         matrices=matrices,
         compute=p.compute,
         scale_type=p.accumulator,
-        host_alpha=formula.factor is not None,
+        host_alpha="alpha" in fused.numbers,
         epilogue=epilogue,
         scale_modes=scale_modes,
         fast_accum=p.fast_accum and inputs.is_fp8 and not p.block_modes,  # those have no fast form
         tabled=tabled,
-        may_unfuse=formula.may_unfuse,
+        may_unfuse=p.may_unfuse,
     )
     return [*staging, gemm]
 

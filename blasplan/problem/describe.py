@@ -7,7 +7,7 @@ from ..core.errors import Refusal, UnsupportedError
 from ..core.limits import MAX_BATCH, MAX_BYTES
 from ..core.views import Layout, Shape, contiguous_strides
 from .epilogue import check_epilogue
-from .irregular import check_irregular, gated_shape, length_of, product_shape
+from .irregular import check_halves, check_irregular, gated_shape, length_of, product_shape
 from .overlap import overlapped_inputs
 from .problem import ZERO_ALPHA, Operand, Problem, Reading
 from .result import compute_mode, result_type
@@ -22,7 +22,10 @@ def describe(reading: Reading) -> Problem:
     if options.gated:
         if not options.activation:
             raise ValueError("gated was given, but it needs activation")
-        shape = gated_shape(product, b.shape)
+        if "up" in arrays:
+            check_halves(reading)
+        else:
+            shape = gated_shape(product, b.shape)
     _check_batch(a, b, shape)
     out = _result(a, b, shape, reading)
     if "out" not in arrays:

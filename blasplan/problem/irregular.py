@@ -6,7 +6,7 @@ from ..core.limits import MAX_GROUPS
 from ..core.views import Layout, Shape
 from .problem import Operand, Reading
 from .result import result_shape
-from .roles import SUMS
+from .roles import PARTS, SUMS
 
 # The axis along which the groups lie, by the ranks of a and b.
 _RAGGED_AXES = {(2, 3): "M", (3, 2): "N", (2, 2): "K"}
@@ -61,6 +61,17 @@ def gated_shape(product: Shape, b: Shape) -> Shape:
     return (*product[:-1], columns // 2)
 
 
+def check_halves(reading: Reading) -> None:
+    """Where those of a gate lie apart, they must differ only in their addresses."""
+    layouts = {name: x._replace(align=0) for name, x in reading.arrays.items()}
+    pairs = [("bias", "bias_up"), *[(f"b{part}", f"up{part}") for part in PARTS]]
+    is_alike = all(layouts.get(first) == layouts.get(second) for first, second in pairs)
+    if not is_alike or reading.storage.get("b") != reading.storage.get("up"):
+        raise UnsupportedError(Refusal.SHAPE, "gate and up have unlike shapes, types or strides")
+    if len(layouts["b"].shape) < 2:
+        raise UnsupportedError(Refusal.SHAPE, "gate and up must be matrices")
+
+
 def check_irregular(reading: Reading, a: Operand, b: Operand, out: Operand) -> None:
     """Refuse the few things that do not go with these arguments."""
     arrays, options = reading.arrays, reading.options
@@ -69,12 +80,6 @@ def check_irregular(reading: Reading, a: Operand, b: Operand, out: Operand) -> N
             raise UnsupportedError(
                 Refusal.EPILOGUE, f"{found[0]} does not go with {index}; sum in a call of its own"
             )
-    writes_mask = options.activation == "relu" and "aux" in arrays and not options.gated
-    if writes_mask and "offsets" in arrays and ragged_axis(a.shape, b.shape) == "N":
-        raise UnsupportedError(
-            Refusal.EPILOGUE,
-            "groups of columns would share bytes of the mask in aux; transpose the product",
-        )
     if not options.batch_invariant:
         return
     if out.dtype.kind == "complex":

@@ -67,12 +67,14 @@ OPERANDS, SCALARS, SUMS, INDICES = (
     for forms in (["operand"], ["factor", "scalar"], ["sum"], ["indices"])
 )
 # Every array of a call has a slot, by which steps name it. A quantized operand fills up to
-# four: its own with the values, and one for each other part.
+# four: its own with the values, and one for each other part. Where a gate's second half lies
+# apart, "up" and "bias_up" have that of b and of the bias; only extensions can give those.
 PARTS = "", "_scales", "_global", "_zeros"
-_OWNERS = {f"{name}{part}": name for part in PARTS for name in OPERANDS}
-SLOTS = tuple(_OWNERS | ROLES)
+_OWNERS = {f"{name}{part}": name for part in PARTS for name in (*OPERANDS, "up")}
+SLOTS = (*_OWNERS | ROLES, "bias_up")
 
-_FORWARD = frozenset(slot for slot in SLOTS if ROLES[_OWNERS.get(slot, slot)].is_written)
+_WRITTEN = {name for name, role in ROLES.items() if role.is_written}
+_FORWARD = frozenset(slot for slot in SLOTS if _OWNERS.get(slot, slot) in _WRITTEN)
 _BACKWARDS = _FORWARD - {name for name, role in ROLES.items() if role.form == "saved"}
 
 

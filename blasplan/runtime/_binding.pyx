@@ -9,6 +9,7 @@ from libc.stdint cimport int64_t
 
 from ._symbols cimport Symbol
 
+import dataclasses
 import enum
 
 from ..core.errors import UnsupportedError
@@ -57,6 +58,8 @@ cdef object _template(x):
         return _template_of(None, x)
     if type(x) is dict:
         return _template_of(dict, [list(x.items())])
+    if type(x).__hash__ is None and dataclasses.is_dataclass(x):  # a step
+        return _template_of(type(x), vars(x).values())
     return _template_of(type(x), x) if isinstance(x, tuple) else x  # a named tuple
 
 

@@ -26,6 +26,7 @@ cdef enum:
 
 assert SLOTS[:3] == OPERANDS
 
+cdef int UP = SLOTS.index("up"), BIAS_UP = SLOTS.index("bias_up")
 cdef int OUT = 2, AUX = SLOTS.index("aux")
 cdef int SCALES = SLOTS.index("a_scales"), GLOBAL = SLOTS.index("a_global")
 cdef int ZEROS = SLOTS.index("a_zeros")
@@ -155,7 +156,7 @@ cdef class Call(Signature):
             self.held, reader = (self.held, parent), reader_of(parent)
             if slot == 0:
                 self.applied_a = hooks.Applied(flag, parent)
-            else:
+            elif slot == 1:
                 self.applied_b = hooks.Applied(flag, parent)
         self._contents(slot, parent, reader)
         self.trans[slot] = 0 if flag == "N" else FLAGS.index(flag)
@@ -382,6 +383,19 @@ def read(a, b, dict arguments):
     cdef Call call = Call.__new__(Call)
     call.is_for_planning = True
     call.read(a, b, arguments, None)
+    return call
+
+
+def read_halves(a, b, up, bias_up, dict arguments):
+    """Read a gated call whose second half lies apart."""
+    cdef Call call = Call.__new__(Call)
+    for slot, x in (0, a), (1, b), (UP, up):
+        call._operand(slot, x, None)
+    if bias_up is not None:
+        call._plain(BIAS_UP, bias_up)
+    call._keywords(arguments, False)
+    if call.trans[UP] != call.trans[1]:
+        raise UnsupportedError(Refusal.SHAPE, "gate and up have unlike wrappers")
     return call
 
 

@@ -32,7 +32,7 @@ cdef inline char *resolve(Frame *frame, Address *address) noexcept nogil:
 
 
 @cython.no_gc
-cdef class Step:
+cdef class Launchable:
     # A step that cannot add itself to a graph is recorded by capturing a stream. That is not safe
     # across threads: while it lasts, CUDA fails every attempt to synchronise the device.
     cdef readonly bint needs_capture

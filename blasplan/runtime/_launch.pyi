@@ -2,9 +2,9 @@ from collections.abc import Iterable, Sequence
 
 SLOT_LIMIT: int
 
-class Step: ...
+class Launchable: ...
 
-class Kernel(Step):
+class KernelLaunch(Launchable):
     def __init__(
         self,
         function: int,
@@ -18,7 +18,7 @@ class Kernel(Step):
         structs: Sequence[tuple[bytes, tuple[int, int] | None]] = (),
     ) -> None: ...
 
-class Repeat(Step):
+class Repeat(Launchable):
     def __init__(
-        self, body: Iterable[Step], times: int = 1, advances: Sequence[tuple[int, int]] = ()
+        self, body: Iterable[Launchable], times: int = 1, advances: Sequence[tuple[int, int]] = ()
     ) -> None: ...

@@ -30,7 +30,7 @@ cdef inline size_t aligned(size_t size) noexcept nogil:
 
 
 @cython.no_gc
-cdef class Step:
+cdef class Launchable:
     def __dealloc__(self):
         PyMem_Free(self._addresses)
 
@@ -51,7 +51,7 @@ cdef class Step:
 
 
 @cython.no_gc
-cdef class Kernel(Step):
+cdef class KernelLaunch(Launchable):
     """A kernel of ours. Its first parameter holds the host scalars, `addresses`, then `words`.
 
     Each of `structs` is one more parameter, by value: its bytes, and None; or for a tensor map,
@@ -144,7 +144,7 @@ cdef class Kernel(Step):
 
 
 @cython.no_gc
-cdef class Repeat(Step):
+cdef class Repeat(Launchable):
     """`body`, `times` over. Each of `advances` moves a slot on by its offset in between."""
 
     cdef void **_body
@@ -156,9 +156,9 @@ cdef class Repeat(Step):
         self._length, self._times = len(body), times
         self._body = <void **>allocate(self._length * sizeof(void *))
         for i, step in enumerate(body):
-            self._body[i] = <void *><Step?>step
-            self.needs_capture |= (<Step>step).needs_capture
-            self.launches += times * (<Step>step).launches
+            self._body[i] = <void *><Launchable?>step
+            self.needs_capture |= (<Launchable>step).needs_capture
+            self.launches += times * (<Launchable>step).launches
         self._set_addresses(advances)
 
     def __dealloc__(self):
@@ -170,7 +170,7 @@ cdef class Repeat(Step):
         cdef int i, status
         for turn in range(self._times):
             for i in range(self._length):
-                status = (<Step>self._body[i]).issue(run)
+                status = (<Launchable>self._body[i]).issue(run)
                 if status:
                     return status
             for i in range(self._count):

@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 
 from ._driver import Driver
-from ._launch import Step
+from ._launch import Launchable
 
 _Attributes = Sequence[tuple[int, int, int]]
 
@@ -18,7 +18,7 @@ class Descriptors:
     def handles(self) -> list[int]: ...
     def workspace_for(self, algorithm: bytes) -> int | None: ...
 
-class Matmul(Step):
+class Matmul(Launchable):
     def __init__(
         self,
         descriptors: Descriptors,

@@ -10,7 +10,7 @@ from libc.stdint cimport int32_t, int64_t, uint16_t, uint64_t, uintptr_t
 from libc.string cimport memcpy
 
 from ._driver cimport Driver, Functions, Verdict
-from ._launch cimport Address, Frame, Run, Step, resolve
+from ._launch cimport Address, Frame, Run, Launchable, resolve
 
 from ..core.errors import Refusal, UnsupportedError
 
@@ -111,7 +111,7 @@ cdef union Scalar:
 
 @cython.final
 @cython.no_gc
-cdef class Matmul(Step):
+cdef class Matmul(Launchable):
     """One cublasLtMatmul.
 
     `addresses` are those of A, B, C, D, the workspace, alpha and beta; any after these are

@@ -2,7 +2,7 @@ from collections.abc import Callable, Sequence
 
 from ..core.views import Slot
 from ._driver import Driver
-from ._launch import Step
+from ._launch import Launchable
 from ._replay import Recorder
 
 class Program:
@@ -26,5 +26,5 @@ class Launcher:
 
 class CudaProgram(Program):
     def __init__(
-        self, launcher: Launcher, steps: Step, scratch_size: int, offsets: tuple[int, ...]
+        self, launcher: Launcher, steps: Launchable, scratch_size: int, offsets: tuple[int, ...]
     ) -> None: ...

@@ -7,7 +7,7 @@ from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport memset
 
 from ._driver cimport CAPTURE_RELAXED, OUT_OF_MEMORY, Driver, Functions
-from ._launch cimport MAX_SLOTS, Frame, Run, Step
+from ._launch cimport MAX_SLOTS, Frame, Run, Launchable
 from ._replay cimport Recorder
 
 from ..problem.roles import SLOTS
@@ -86,13 +86,13 @@ cdef class CudaProgram(Program):
     """`offsets` places the slots that follow the named ones inside the scratch."""
 
     cdef Launcher _launcher
-    cdef Step _steps
+    cdef Launchable _steps
     cdef size_t _scratch_size
     cdef size_t *_offsets
     cdef int _buffers
     cdef uint64_t _serial
 
-    def __init__(self, Launcher launcher, Step steps, size_t scratch_size, tuple offsets):
+    def __init__(self, Launcher launcher, Launchable steps, size_t scratch_size, tuple offsets):
         global programs_made
         assert NAMED + len(offsets) <= MAX_SLOTS
         self._launcher, self._steps = launcher, steps
@@ -192,7 +192,7 @@ cdef class CudaProgram(Program):
         cdef Run run = Run(frame, &launcher.driver.functions, NULL, NULL, NULL)
         cdef int status
         self._place_buffers(frame, scratch)
-        cdef Step steps = launcher.recorder.quickest(self._steps, self._serial, &run, scratch)
+        cdef Launchable steps = launcher.recorder.quickest(self._steps, self._serial, &run, scratch)
         with nogil:
             status = steps.issue(&run)
         if status:

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from ._driver cimport Driver
-from ._launch cimport Run, Step
+from ._launch cimport Run, Launchable
 
 cdef enum:
     SETS = 128
@@ -23,6 +23,6 @@ cdef class Recorder:
     cdef unsigned _misses
     cdef readonly uint64_t replays
 
-    cdef Step quickest(self, Step steps, uint64_t serial, Run *run, char *scratch)
+    cdef Launchable quickest(self, Launchable steps, uint64_t serial, Run *run, char *scratch)
     cdef int _count_sighting(self, uint64_t digest) except -2
-    cdef Step _record(self, Step steps, Run *run)
+    cdef Launchable _record(self, Launchable steps, Run *run)

@@ -35,7 +35,7 @@ def enable_replay(bint enabled):
 
 @cython.final
 @cython.no_gc
-cdef class Graph(Step):
+cdef class Graph(Launchable):
     cdef Driver _driver
     cdef void *_instance
 
@@ -68,7 +68,7 @@ cdef class Recorder:
         memset(self._sightings, 0, sizeof(self._sightings))
         self._recordings = [None] * (SETS * WAYS)
 
-    cdef Step quickest(self, Step steps, uint64_t serial, Run *run, char *scratch):
+    cdef Launchable quickest(self, Launchable steps, uint64_t serial, Run *run, char *scratch):
         """The recording of this very call of program number `serial`, or else its `steps`."""
         if not (replay_enabled and 0 < steps.launches <= MAX_LAUNCHES):
             return steps
@@ -122,7 +122,7 @@ cdef class Recorder:
             self._recordings[place] = None
         return -1
 
-    cdef Step _record(self, Step steps, Run *run):
+    cdef Launchable _record(self, Launchable steps, Run *run):
         """The launches as a graph, or None if anything fails. The GIL keeps others out."""
         cdef Functions *cuda = run.functions
         cdef Frame frame = run.frame[0]

@@ -2,7 +2,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from ..problem.arguments import Options
-from ._call import Routine
+from ._call import Call, Routine
 from ._table import Table
 
 T = TypeVar("T")
@@ -18,4 +18,5 @@ class Router:
         options: Options | None = None,
         defaults: dict[str, complex] = ...,
     ) -> None: ...
+    def run(self, call: Call) -> Any: ...
     def call(self, a: Any, b: Any, arguments: Mapping[str, Any], plan: object = None) -> Any: ...

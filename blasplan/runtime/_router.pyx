@@ -28,6 +28,10 @@ cdef class Router:
             value = defaults.get(name, 1)
             self._defaults[2 * i], self._defaults[2 * i + 1] = value.real, value.imag
 
+    def run(self, Call call):
+        """For a call that has been read already, and that no interceptor is to see."""
+        return call.run(self._table.routine_for(call) or self._miss(call))
+
     cpdef object call(self, a, b, dict arguments, plan=None):
         cdef Call call = Call.__new__(Call)
         cdef int i

@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t, uint32_t
 from ._reader cimport Array
 
 cdef enum:
-    NAMED = 25  # room for SLOTS, and the workspace after them
+    NAMED = 30  # room for SLOTS, and the workspace after them
 
 cdef tuple NAMES
 cdef int WORKSPACE
@@ -18,7 +18,7 @@ cdef class Signature:
     cdef char *high[NAMED]
     cdef uint32_t present
     cdef readonly int device
-    cdef int trans[2]
+    cdef int trans[4]  # by slot
     cdef int scalar_kinds[3]
     cdef object options, storage
 

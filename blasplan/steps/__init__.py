@@ -1,1 +1,1 @@
-"""What a plan is written in: steps, their scratch and their cost."""
+"""The terms in which a plan is written, and what a machine takes to run it."""

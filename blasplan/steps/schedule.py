@@ -8,12 +8,12 @@ from ..core.errors import Refusal, UnsupportedError
 from ..core.limits import CHUNK_BYTES, LIBRARY_WORKSPACE, SCRATCH_ALIGNMENT
 from ..core.views import Scratch, Slot
 from ..problem.roles import SUMS
-from .gemm import Algorithm, Gemm, Kernel, Matrix
-from .steps import Loop, Pass, Step
+from .cublaslt import Algorithm, Gemm, Matrix, VettedAlgorithm
+from .step import Loop, Step
 
 # Gives the way to run a call, told how many bytes of workspace there is room for and how many
 # calls came before it; or refuses it.
-Pick = Callable[[Gemm, int, int], Kernel]
+Pick = Callable[[Gemm, int, int], VettedAlgorithm]
 
 
 class Leg(NamedTuple):
@@ -48,12 +48,12 @@ class Schedule(NamedTuple):
 
     @property
     def writes_sums_last(self) -> bool:
-        return any(isinstance(s, Pass) and s.views["out"].slot in SUMS for s in self.steps[-1:])
+        return any(s.kind == "pass" and s.views["out"].slot in SUMS for s in self.steps[-1:])
 
 
 def scratch_of(steps: Iterable[Step]) -> list[Scratch]:
     """The scratch buffers that these steps name."""
-    slots = [array.slot for step in steps for array in step.arrays.values()]
+    slots = [array.slot for step in steps for array in step.views.values()]
     return list({slot: None for slot in slots if isinstance(slot, Scratch)})
 
 

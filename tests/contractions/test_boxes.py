@@ -6,8 +6,7 @@ import pytest
 
 import blasplan as bp
 from blasplan.contractions import compiled, lowering, sweeps
-from blasplan.engines.cuda.jit.geometry import geometry
-from blasplan.steps.boxes import Boxes
+from blasplan.kernels.contraction.step import Contraction
 
 from ..backends import NumPy
 from ..quantized_problems import planning_for
@@ -35,7 +34,7 @@ def boxes_first(monkeypatch):
 @pytest.mark.parametrize(("subscripts", "shapes", "dtype"), CASES, ids=[x[0] for x in CASES])
 def test_each_kind_of_contraction(engine, subscripts, shapes, dtype):
     problem = RandomContraction(random.Random(0), engine, subscripts, shapes, dtype, tidy=1)
-    assert bp.plan_einsum(subscripts, *problem.arrays).steps[0].kind == "boxes"
+    assert bp.plan_einsum(subscripts, *problem.arrays).steps[0].kind == "contraction"
     problem.check(with_out=True)
 
 
@@ -52,10 +51,10 @@ def test_random_contractions(engine, seed):
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0)], ids=str)
 def test_it_compiles(capability):
     pytest.importorskip("nvmath.bindings", reason="needs the extra [cu13] or [cu12]")
-    from blasplan.engines.cuda.jit import compiler
+    from blasplan.engines.cuda import compiler
 
     for subscripts, shapes, dtype in CASES[capability[0] % 3 :: 2]:
         problem = RandomContraction(random.Random(0), NumPy(), subscripts, shapes, dtype, tidy=1)
         step = bp.plan_einsum(subscripts, *problem.arrays)._routines[0].schedule.steps[0]
-        assert isinstance(step, Boxes)
-        assert compiler.binary_of(geometry(step).source, capability).startswith(b"\x7fELF")
+        assert isinstance(step, Contraction)
+        assert compiler.binary_of(step.launch().source, capability).startswith(b"\x7fELF")

@@ -44,7 +44,7 @@ def gpu_plan(subscripts, *shapes, dtype="float32", **options):
 )
 def test_nothing_is_copied_that_strides_can_express(subscripts, shapes, dtype, kinds):
     steps = gpu_plan(subscripts, *shapes, dtype=dtype).steps
-    assert [step.kind.replace("boxes", "small") for step in steps] == kinds
+    assert [step.kind.replace("contraction", "small") for step in steps] == kinds
 
 
 def test_the_order_is_opt_einsums_or_the_callers():

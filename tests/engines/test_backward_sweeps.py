@@ -6,7 +6,6 @@ import pytest
 from blasplan.arrays import backward
 from blasplan.core.dtypes import BF16, F32, I64
 from blasplan.core.views import Layout
-from blasplan.engines.cuda.jit.geometry import geometry
 
 from .. import reference as ref
 from .test_tiled_kernels import GENERATIONS, faults_of
@@ -87,4 +86,4 @@ def test_the_kernels_compile_without_spills(capability):
         *backward._ungate({"a": x, "b": matrix(16384)}, "gelu_erf")[1:],
     ]
     for step in steps:
-        assert faults_of(geometry(step).source, capability) == []
+        assert faults_of(step.launch().source, capability) == []

@@ -16,8 +16,7 @@ from blasplan.plan import cache
 from blasplan.runtime._driver import FUNCTION_NAMES
 
 pytest.importorskip("nvmath.bindings", reason="needs the extra [cu13] or [cu12]")
-from blasplan.engines.cuda import driver, engine
-from blasplan.engines.cuda.jit import loader
+from blasplan.engines.cuda import driver, engine, loader
 
 DEVICE = 7
 H100 = {
@@ -113,7 +112,7 @@ def calls(monkeypatch, fresh_cache):
     monkeypatch.setattr(engine, "address_of", addresses.get)
 
     def launchable(self, launch, *rest, original=loader.Loader.launchable):
-        for each in filter(None, (launch, launch.quicker and launch.quicker.launch)):
+        for each in filter(None, (launch, launch.specialized and launch.specialized.launch)):
             sizes[each.source] = 8 * (6 + len(each.addresses) + len(each.words))
         return original(self, launch, *rest)
 
@@ -252,8 +251,8 @@ def test_a_tiny_shape_gets_its_own_kernel_but_a_growing_one_does_not(calls):
                 for i, x in enumerate([(m, k), (k, n), (m, n)])
             )
             bp.matmul(a, b, out=out)
-        return [source.kernel for source in engines.started[DEVICE]._kernels._functions]
+        return [source.name for source in engines.started[DEVICE]._kernels._functions]
 
-    assert kernels((5000, 5, 10, 7), (6000, 19, 1, 4), (7000, 5, 10, 7)) == ["small"] * 2
+    assert kernels((5000, 5, 10, 7), (6000, 19, 1, 4), (7000, 5, 10, 7)) == ["small_fixed"] * 2
     grown = kernels(*[(4096 + n % 3, 9, n, 32) for n in range(1, 25)])[2:]
-    assert grown[0] == "small" and set(grown[1:]) == {"small_general"} and len(grown) <= 4
+    assert grown[0] == "small_fixed" and set(grown[1:]) == {"small_general"} and len(grown) <= 4

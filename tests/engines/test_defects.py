@@ -12,7 +12,7 @@ from blasplan.core.dtypes import BF16, C128, E2M1, E4M3, E5M2, F16, F32, F64, I8
 from blasplan.engines.cuda.lt import defects
 from blasplan.engines.cuda.lt.defects import Response
 from blasplan.engines.host import HostEngine
-from blasplan.steps.gemm import Algorithm, Gemm, Matrix
+from blasplan.steps.cublaslt import Algorithm, Gemm, Matrix
 
 from ..layouts import Maker
 from ..reference import assert_product
@@ -244,6 +244,18 @@ ROWS = [
             (gemm(extra={"bias": 0}), SPLIT),
             (gemm(extra={"bias": 0}), OTHER),
             (gemm(BF16, extra={"bias": 0}), SPLIT._replace(id=24)),
+        ],
+    ),
+    Row(
+        "seen on an H200",
+        "-",
+        GPUS,
+        [gemm(k=1 << 20), gemm(F32, k=(1 << 16) + 1, m=256, n=256)],
+        [
+            (gemm(k=9 << 20), SPLIT),
+            *(gemm(k=1 << 20, **x) for x in ({"batch": 2}, {"n": 1}, {"n": 512})),
+            gemm(F64, k=1 << 20),
+            gemm(k=1 << 16),
         ],
     ),
     Row(

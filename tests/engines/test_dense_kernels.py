@@ -3,8 +3,7 @@
 import pytest
 
 import blasplan as bp
-from blasplan.engines.cuda.jit.geometry import geometry
-from blasplan.steps.dense import DENSE_TILES
+from blasplan.kernels.gemm.dense.tiles import DENSE_TILES
 
 from ..packed_weights import plan_of
 from ..quantized_problems import planning_for
@@ -41,11 +40,13 @@ USES = {
 def test_every_tile_compiles_without_spills(capability, use):
     a, b, arguments = USES[use]
     multiply = "wgmma" if capability == (9, 0) else "mma"
-    tiles = [x for x in DENSE_TILES if x.multiply == multiply and (x.n > 64 or "gate" not in use)]
+    tiles = [
+        x for x in DENSE_TILES if x.instruction == multiply and (x.n > 64 or "gate" not in use)
+    ]
     for tile in tiles:
         with planning_for(capability):
             step = plan_of(a, b, tile.name, "dense", **arguments)._compiled.schedule.steps[-1]
-        assert faults_of(geometry(step).source, capability) == [], tile
+        assert faults_of(step.launch().source, capability) == [], tile
 
 
 def test_a_growing_length_meets_few_kernels():
@@ -55,4 +56,4 @@ def test_a_growing_length_meets_few_kernels():
             bp.plan_matmul(spec((t, 2048)), w, offsets=spec(64, "int32"))
             for t in (*range(1, 200), *range(200, 50000, 499))
         ]
-    assert len({geometry(plan._compiled.schedule.steps[-1]).source for plan in plans}) <= 5
+    assert len({plan._compiled.schedule.steps[-1].launch().source for plan in plans}) <= 5

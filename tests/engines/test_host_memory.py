@@ -8,7 +8,8 @@ import pytest
 
 import blasplan as bp
 from blasplan import schemes as s
-from blasplan.engines.host import gemm, pieces
+from blasplan.engines.host import gemm
+from blasplan.kernels.host import pieces
 
 from .. import problems, quantized_problems
 from .. import reference as ref

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 import blasplan as bp
-from blasplan.engines.cuda.jit.geometry import geometry, passes, small
-from blasplan.engines.cuda.jit.source import Source
-from blasplan.steps.gemm import Gemm
-from blasplan.steps.indices import Check
-from blasplan.steps.steps import Loop, Small
+from blasplan.kernels.common.kernel import Kernel
+from blasplan.kernels.common.source import Source
+from blasplan.kernels.passes import step as passes
+from blasplan.kernels.small.step import Small
+from blasplan.kernels.small.tiles import fixed_tile
+from blasplan.steps.step import walk
 
 from .. import problems, quantized_problems, ragged_problems
 from .. import reference as ref
@@ -20,15 +21,11 @@ from ..problems import STRATEGIES, RandomProblem
 from ..quantized_problems import RandomQuantizedProblem, each, planning_for
 
 pytest.importorskip("nvmath.bindings", reason="needs the extra [cu13] or [cu12]")
-from blasplan.engines.cuda.jit import compiler
+from blasplan.engines.cuda import compiler
 
 
 def sources(steps):
-    for step in steps:
-        if isinstance(step, Loop):
-            yield from sources(step.body)
-        elif not isinstance(step, Gemm | Check):
-            yield geometry(step).source
+    return [step.launch().source for *_, step in walk(steps) if isinstance(step, Kernel)]
 
 
 def sources_of(a, b, **arguments):
@@ -50,7 +47,7 @@ def random_sources(seed):
 def test_the_kernels_of_random_problems_compile(capability):
     with planning_for(capability):
         found = random_sources(capability[0])
-    assert {"pass", "quantize"} <= {source.kernel for source in found}
+    assert {"pass", "quantize"} <= {source.name for source in found}
     assert all(compiler.binary_of(source, capability).startswith(b"\x7fELF") for source in found)
 
 
@@ -65,7 +62,7 @@ def test_the_kernels_for_large_problems_compile(capability):
     )
     found = sources_of(tiny, tiny, strategy="small")
     found |= sources_of(rows, bp.transpose(rows), activation="silu")
-    assert {source.kernel for source in found} == {"small", "pass"}
+    assert {source.name for source in found} == {"small_fixed", "pass"}
     assert all(compiler.binary_of(source, capability).startswith(b"\x7fELF") for source in found)
 
 
@@ -78,7 +75,7 @@ def test_the_kernels_of_ragged_problems_compile(capability):
             draw, NumPy(), strategy, extents=(9, 8, 7), sizes=[2, 3], **fixed
         )
         found |= sources_of(problem.a, problem.b, **problem.arguments | {"max_workspace": None})
-    assert {"ordered", "gather", "pass"} <= {source.kernel for source in found}
+    assert {"simt", "gather", "pass"} <= {source.name for source in found}
     assert all(compiler.binary_of(source, capability).startswith(b"\x7fELF") for source in found)
 
 
@@ -122,10 +119,10 @@ def test_short_lengths_share_a_few_kernels(operands, dtype):
 @pytest.mark.parametrize(
     "shape, kernel",
     [
-        ((1 << 15, 3, 7, 5), "small"),
-        ((1 << 15, 1, 16, 32), "small"),
-        ((1 << 17, 13, 13, 13), "small"),
-        ((1 << 16, 13, 9, 11), "small"),
+        ((1 << 15, 3, 7, 5), "small_fixed"),
+        ((1 << 15, 1, 16, 32), "small_fixed"),
+        ((1 << 17, 13, 13, 13), "small_fixed"),
+        ((1 << 16, 13, 9, 11), "small_fixed"),
         ((1 << 13, 4, 4, 4), "small_general"),
         ((1 << 14, 13, 9, 11), "small_general"),
         ((1 << 20, 1, 13, 32), "small_general"),
@@ -134,7 +131,7 @@ def test_short_lengths_share_a_few_kernels(operands, dtype):
 def test_only_much_work_on_fixed_sides_gets_a_kernel_of_its_own(shape, kernel):
     batch, m, n, k = shape
     a, b = (bp.Spec(x, "float32", device="cpu") for x in ((batch, m, k), (batch, k, n)))
-    assert [source.kernel for source in sources_of(a, b, strategy="small")] == [kernel]
+    assert [source.name for source in sources_of(a, b, strategy="small")] == [kernel]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex128"])
@@ -144,7 +141,7 @@ def test_both_small_kernels_give_the_same_bits(engine, fresh_cache, monkeypatch,
     a = make.random((70, m, k), dtype, [m * 32, 32, 1])
     b = make.random((70, k, n), dtype, [n * 32, 1, 32] if n % 2 else None)
     for earns in (False, True):
-        monkeypatch.setattr(Small, "earns_a_kernel", earns)
+        monkeypatch.setattr(Small, "is_fixed", earns)
         bp.cache_clear()
         out = make.poisoned((70, m, n), dtype)
         bp.matmul(a.array, b.array, out=out.array, strategy="small")
@@ -158,12 +155,12 @@ def test_both_small_kernels_give_the_same_bits(engine, fresh_cache, monkeypatch,
 @pytest.mark.parametrize("m, n, k, shift", [(3, 3, 3, 0), (13, 7, 9, 1), (5, 1, 7, 3)])
 def test_unaligned_rows_that_make_one_run(engine, fresh_cache, monkeypatch, dtype, m, n, k, shift):
     """The small kernel has those in shared memory. The last of several blocks is short."""
-    monkeypatch.setattr(Small, "earns_a_kernel", True)
+    monkeypatch.setattr(Small, "is_fixed", True)
     make = Maker(engine)
     a, b, c = (make.random((601, *x), dtype, None, shift) for x in ((m, k), (n, k), (m, n)))
     given = {"c": c.array, "out": c.array, "strategy": "small"}
     (source,) = sources_of(a.array, bp.batched_transpose(b.array), **given)
-    assert dict(source.constants)["MATRICES"] > 0
+    assert dict(source.call.args[1].fields)["matrices"] > 0
     bp.matmul(a.array, bp.batched_transpose(b.array), **given)
     bp.cache_clear()
     ref.assert_product(c.read(), a.values, b.values.swapaxes(1, 2), plus=c.values)
@@ -184,15 +181,14 @@ def test_the_kernels_for_large_passes_are_right(engine, fresh_cache, monkeypatch
     assert any(ran)
 
 
-def test_a_step_without_a_kernel_is_an_error():
-    with pytest.raises(TypeError, match="no kernel runs a Loop"):
-        geometry(Loop(1, {}, []))
+def source_of(name, arch_specific=False):
+    return Source(name, "", None, (), 1, False, arch_specific=arch_specific)
 
 
 def test_a_source_may_ask_for_the_features_of_one_architecture(monkeypatch):
     text = 'extern "C" __global__ void fence() { asm volatile("wgmma.fence.sync.aligned;"); }'
-    monkeypatch.setattr(compiler, "text_of", lambda source: text)
-    source = Source("fence", (), (), arch_specific=True)
+    monkeypatch.setattr(Source, "text", lambda source: text)
+    source = source_of("fence", arch_specific=True)
     assert compiler.binary_of(source, (9, 0)).startswith(b"\x7fELF")
     with pytest.raises(bp.CudaError, match="wgmma"):
         compiler.binary_of(source._replace(arch_specific=False), (9, 0))
@@ -209,13 +205,13 @@ def nvrtc_12_8(monkeypatch):
     [((8, 7), "sm_87"), ((8, 8), "sm_86"), ((10, 3), "sm_100"), ((12, 1), "sm_120")],
 )
 def test_an_unknown_gpu_gets_an_earlier_one_of_its_generation(nvrtc_12_8, capability, name):
-    assert compiler.architecture_for(Source("pass", (), ()), capability) == name
+    assert compiler.architecture_for(source_of("pass"), capability) == name
 
 
 @pytest.mark.parametrize("capability, specific", [((11, 0), False), ((10, 3), True)])
 def test_no_other_architecture_stands_in(nvrtc_12_8, capability, specific):
     with pytest.raises(bp.CudaError, match="capability {}.{}; install a newer".format(*capability)):
-        compiler.architecture_for(Source("pass", (), (), specific), capability)
+        compiler.architecture_for(source_of("pass", specific), capability)
 
 
 def test_a_real_nvrtc_compiles_for_a_minor_version_that_it_lacks():
@@ -224,14 +220,14 @@ def test_a_real_nvrtc_compiles_for_a_minor_version_that_it_lacks():
 
 @pytest.mark.parametrize("n", [1, 5])
 def test_a_thread_of_the_small_kernel_takes_fewer_rows_when_they_are_long(n):
-    assert small.small_tile(28, n, 2, 32)[0] == 4
-    assert small.small_tile(28, n, 31, 32)[0] < 4  # four would thrash the L1 cache
+    assert fixed_tile(28, n, 2, 32)[0] == 4
+    assert fixed_tile(28, n, 31, 32)[0] < 4  # four would thrash the L1 cache
 
 
 def test_the_disk_cache_serves_a_kernel_unless_it_is_damaged(tmp_path, monkeypatch):
     monkeypatch.setenv("BLASPLAN_CACHE_DIR", str(tmp_path))
-    source, compiled, compile_ = random_sources(0)[0], [], compiler._compile
-    monkeypatch.setattr(compiler, "_compile", lambda *x: compiled.append(x) or compile_(*x))
+    source, compiled, compile_ = random_sources(0)[0], [], compiler.compiled
+    monkeypatch.setattr(compiler, "compiled", lambda *x: compiled.append(x) or compile_(*x))
     binary = compiler.binary_of(source, (9, 0))
     assert compiler.binary_of(source, (9, 0)) == binary and len(compiled) == 1
     (path,) = (tmp_path / "kernels").iterdir()

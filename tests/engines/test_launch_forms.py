@@ -1,14 +1,11 @@
 """All that a launch can ask for, on a real GPU: a grid, clusters, shared memory and structs."""
 
-import ctypes
-
 import numpy as np
 import pytest
 
 from blasplan.engines import engine_for
-from blasplan.engines.cuda.jit.source import Source
 from blasplan.problem.roles import SLOTS
-from blasplan.runtime._launch import Kernel
+from blasplan.runtime._launch import KernelLaunch
 from blasplan.runtime._program import CudaProgram
 
 SHARED = 100_000
@@ -22,8 +19,8 @@ extern "C" __global__ void probe(Args args, Pair pair, const __grid_constant__ M
     if (threadIdx.x != 3 || threadIdx.y != 1 || threadIdx.z != 2) return;
     asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async;"
                  "mbarrier.arrive.expect_tx.shared.b64 _, [%0], 16;"
-                 "cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%1], [%2, {%3}], [%0];"
+                 "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%1], [%2, {%3, 0}], [%0];"
                  "{ .reg .pred p; WAIT: mbarrier.try_wait.parity.shared.b64 p, [%0], 0;"
                  " @!p bra WAIT; }" :: "r"(barrier), "r"(at), "l"(&map), "r"(4) : "memory");
     asm("mov.u32 %0, %%cluster_nctaid.x;" : "=r"(across));
@@ -36,29 +33,9 @@ extern "C" __global__ void probe(Args args, Pair pair, const __grid_constant__ M
 
 def binary():
     pytest.importorskip("nvmath.bindings", reason="needs the extra [cu13] or [cu12]")
-    from blasplan.engines.cuda.jit import compiler
+    from blasplan.engines.cuda import compiler
 
-    return compiler._compile(TEXT, compiler.options_for(Source("probe", (), (), True), (9, 0)))
-
-
-def tensor_map(array):
-    from blasplan.engines.cuda.driver import address_of
-
-    room = np.zeros(256, np.uint8)
-    content = room[-room.ctypes.data % 128 :][:128]
-    extents, box, step = (
-        (ctypes.c_uint64 * 1)(8),
-        (ctypes.c_uint32 * 1)(4),
-        (ctypes.c_uint32 * 1)(1),
-    )
-    encode = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 12)(
-        address_of("cuTensorMapEncodeTiled")
-    )
-    int32, rank = 3, 1
-    assert not encode(
-        content.ctypes.data, int32, rank, array.data.ptr, extents, extents, box, step, 0, 0, 0, 0
-    )
-    return content.tobytes()
+    return compiler.compiled(TEXT, [b"-arch=sm_90a"])[0]
 
 
 def test_the_probe_compiles():
@@ -66,18 +43,21 @@ def test_the_probe_compiles():
 
 
 def test_a_kernel_gets_all_that_it_asks_for_launched_or_replayed(cupy_gpu):
-    from blasplan.engines.cuda.jit.loader import load_function
+    from blasplan.engines.cuda.loader import encoded, load_function
 
     cupy, engine = cupy_gpu.xp, engine_for(0)
     if engine.machine.capability != (9, 0):
         pytest.skip("the probe is written for Hopper")
-    a, decoy = cupy.arange(8, dtype="int32") * 10, cupy.zeros(8, "int32")
+    a = cupy.arange(8, dtype="int32") * 10
     out = cupy.empty((4 * 3 * 2, 3), "int32")
     with engine.planning():
         function = load_function(binary(), "probe", SHARED)
-        structs = [(np.int32([6, 7]).tobytes(), None), (tensor_map(decoy), (SLOTS.index("a"), 0))]
+        tensor_map = encoded(4, (8, 1), (32,), (4, 1), False)
+    structs = [(np.int32([6, 7]).tobytes(), None), (tensor_map, (SLOTS.index("a"), 0))]
     addresses, words = [(SLOTS.index("out"), 0)], [SHARED // 4 - 1]
-    step = Kernel(function, (4, 3, 2), (5, 2, 3), addresses, words, False, SHARED, (2,), structs)
+    step = KernelLaunch(
+        function, (4, 3, 2), (5, 2, 3), addresses, words, False, SHARED, (2,), structs
+    )
     program, replays = CudaProgram(engine.launcher, step, 0, ()), engine.recorder.replays
     for _ in range(30):
         out.fill(-1)

@@ -3,7 +3,6 @@
 import pytest
 
 import blasplan as bp
-from blasplan.engines.cuda.jit.geometry import geometry
 
 from ..packed_weights import plan_of
 from ..planner.test_medium import every_multiply
@@ -14,7 +13,7 @@ from .test_tiled_kernels import faults_of
 def launch_of(capability, m, n, k, dtype, multiply):
     a, b = (bp.Spec((500, *sides), dtype, device="cpu") for sides in ((m, k), (k, n)))
     with planning_for(capability):
-        return geometry(plan_of(a, b, f"{multiply} 64x64", "medium")._compiled.schedule.steps[-1])
+        return plan_of(a, b, f"{multiply} 64x64", "medium")._compiled.schedule.steps[-1].launch()
 
 
 @every_multiply

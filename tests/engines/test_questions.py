@@ -3,8 +3,8 @@
 import pytest
 
 from blasplan.core.dtypes import BF16, F32
-from blasplan.steps.cost import Machine
-from blasplan.steps.gemm import Gemm, Matrix
+from blasplan.steps.cublaslt import Gemm, Matrix
+from blasplan.steps.machine import Machine
 
 pytest.importorskip("nvmath.bindings", reason="needs the extra [cu13] or [cu12]")
 from blasplan.engines.cuda.lt import questions

@@ -5,51 +5,45 @@ import re
 import pytest
 
 import blasplan as bp
-from blasplan.engines.cuda.jit.geometry import geometry
-from blasplan.planner.strategies.tiled import VECTORS
-from blasplan.steps.tiles import TILES
+from blasplan.kernels.gemm.mixed_input.strategy import GEMVS
+from blasplan.kernels.gemm.mixed_input.tiles import TILES
 
 from ..backends import NumPy
 from ..packed_weights import FORMATS, Weights, plan_of
 from ..quantized_problems import planning_for
 
 pytest.importorskip("nvmath.bindings", reason="needs the extra [cu13] or [cu12]")
-from blasplan.engines.cuda.driver import nvrtc
-from blasplan.engines.cuda.jit import compiler
+from blasplan.engines.cuda import compiler
 
 GENERATIONS = (8, 0), (8, 9), (9, 0), (10, 0), (12, 0)
 
 
 def tiles_of(capability):
-    return [tile for tile in TILES if capability == (9, 0) or tile.multiply != "wgmma"]
+    return [tile for tile in TILES if capability == (9, 0) or tile.instruction != "wgmma"]
 
 
 def source_of(capability, tile, name, dtype, parts=1, gated=False):
     """With a bias and an activation. It is None if the tile's stages do not fit on this GPU."""
-    lib, dtype = NumPy(), "float32" if tile.multiply == "fma" else dtype
+    lib, dtype = NumPy(), "float32" if tile.instruction == "fma" else dtype
     w = bp.transpose(Weights(lib, name, (256, 1536), dtype).array)
     x, bias = (lib.poisoned(shape, dtype) for shape in ((tile.m, 1536), (256,)))
     with planning_for(capability):
         try:
-            variant = f"{tile.multiply} {tile.m}x{tile.n}/{parts}"
+            variant = f"{tile.instruction} {tile.m}x{tile.n}/{parts}"
             plan = plan_of(x, w, variant, bias=bias, activation="silu", gated=gated)
         except bp.UnsupportedError as refusal:
             assert "shared memory" in str(refusal)
             return None
-    return geometry(plan._compiled.schedule.steps[-1]).source
+    return plan._compiled.schedule.steps[-1].launch().source
 
 
 def faults_of(source, capability):
     """What the assembler reports of spills, and of wgmma that it had to make synchronous."""
     options = compiler.options_for(source, capability)
     options += [b"--ptxas-options=-v", b"-no-cache"]
-    _, program = nvrtc.nvrtcCreateProgram(compiler.text_of(source).encode(), b"tiled.cu", 0, [], [])
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
-    nvrtc.nvrtcGetProgramLog(program, log)
-    nvrtc.nvrtcDestroyProgram(program)
-    assert not status and b"bytes spill stores" in log, log.decode()
-    return re.findall(r"[1-9]\d* bytes (?:spill stores|stack frame)|serialized.*", log.decode())
+    _, log = compiler.compiled(source.text(), options)
+    assert "bytes spill stores" in log, log
+    return re.findall(r"[1-9]\d* bytes (?:spill stores|stack frame)|serialized.*", log)
 
 
 @pytest.mark.parametrize("number", range(len(FORMATS)))
@@ -78,10 +72,10 @@ def test_a_growing_length_meets_few_kernels(dtype):
         plans = [
             bp.plan_matmul(bp.Spec((m, 4096), dtype), w, strategy="tiled") for m in range(1, 600)
         ]
-    assert len({geometry(plan._compiled.schedule.steps[-1]).source for plan in plans}) <= 10
+    assert len({plan._compiled.schedule.steps[-1].launch().source for plan in plans}) <= 10
 
 
-@pytest.mark.parametrize("variant", VECTORS)
+@pytest.mark.parametrize("variant", GEMVS)
 @pytest.mark.parametrize("capability", GENERATIONS, ids=str)
 def test_the_vector_kernel_compiles_without_spills(capability, variant):
     lib = NumPy()
@@ -90,4 +84,4 @@ def test_the_vector_kernel_compiles_without_spills(capability, variant):
         x, bias = (lib.poisoned(shape, dtype) for shape in ((1, 1536), (256,)))
         with planning_for(capability):
             plan = plan_of(x, w, variant, bias=bias, activation="silu", gated=gated)
-        assert faults_of(geometry(plan._compiled.schedule.steps[-1]).source, capability) == []
+        assert faults_of(plan._compiled.schedule.steps[-1].launch().source, capability) == []

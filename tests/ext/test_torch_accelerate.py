@@ -394,7 +394,7 @@ def test_transforms_and_tracers_see_torch(taking):
     torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), stock(x))
 
 
-def test_a_graph_can_be_captured(torch_gpu):
+def test_a_graph_can_be_captured(torch_gpu, taking):
     stock, model = pair("llama", "cuda")
     tokens, graph = batch(model, (1, 1))["input_ids"], torch.cuda.CUDAGraph()
     with torch.no_grad():

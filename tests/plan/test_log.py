@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import blasplan as bp
-from blasplan.engines.cuda.jit import compiler
-from blasplan.engines.cuda.jit.geometry import geometry
+from blasplan.engines.cuda import compiler
 
 from ..quantized_problems import planning_for
 
@@ -45,12 +44,12 @@ def test_evictions_are_told(heard):
 def test_compiling_is_told_unless_the_disk_has_the_kernel(heard, tuning_folder):
     x = bp.Spec((50000, 4, 4), "float32", device="cpu")
     with planning_for((9, 0)):
-        source = geometry(bp.plan_matmul(x, x)._compiled.schedule.steps[0]).source
+        source = bp.plan_matmul(x, x)._compiled.schedule.steps[0].launch().source
     heard()
     for _ in range(2):
         compiler.binary_of(source, (9, 0))
     (message,) = heard()
-    assert message.startswith(f"compiled the {source.kernel} kernel for sm_90")
+    assert message.startswith(f"compiled the {source.name} kernel for sm_90")
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,7 @@ import pytest
 import blasplan as bp
 from blasplan import schemes as s
 from blasplan.engines import host
-from blasplan.engines.host.memory import raw_bytes
-from blasplan.steps.gemm import Gemm
+from blasplan.kernels.host.memory import raw_bytes
 
 from ..backends import backend
 from ..quantized_problems import (
@@ -45,7 +44,7 @@ def tiled(scales):
 @pytest.fixture
 def calls(monkeypatch):
     """Each cuBLASLt call's scale modes, and the scales that it found or left in memory."""
-    seen, run = [], host._RUNNERS[Gemm]
+    seen, run = [], host.gemm.run
 
     def spy(g, memory):
         run(g, memory)
@@ -59,7 +58,7 @@ def calls(monkeypatch):
             size = tiled(np.zeros((rows, length // width), np.uint8)).size
             seen[-1][role] = raw_bytes(address, size).copy()
 
-    monkeypatch.setitem(host._RUNNERS, Gemm, spy)
+    monkeypatch.setattr(host.gemm, "run", spy)
     return seen
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import blasplan as bp
-from blasplan.planner.strategies.dense import VARIANTS
-from blasplan.steps.dense import DENSE_TILES
+from blasplan.kernels.gemm.dense.strategy import VARIANTS
+from blasplan.kernels.gemm.dense.tiles import DENSE_TILES
 
 from .. import reference as ref
 from ..layouts import Maker, Placed
@@ -141,7 +141,7 @@ def test_every_tile_gives_the_same_bits(engine):
     a, b, bias = (new.random(shape, "bfloat16") for shape in ((130, 520), (520, 264), (264,)))
     given = {"bias": bias.array, "alpha": 0.3}
     found = set()
-    for tile in (x for x in DENSE_TILES if x.multiply == "wgmma"):
+    for tile in (x for x in DENSE_TILES if x.instruction == "wgmma"):
         out = new.poisoned((130, 264), "float32")
         options = {"out": out.array, "activation": "gelu", "batch_invariant": True}
         plan_of(a.array, b.array, tile.name, "dense", **given, **options)(

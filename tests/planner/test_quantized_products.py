@@ -261,7 +261,7 @@ ROUTES = [  # on Ampere, Ada, Hopper and Blackwell
     ((s.INT8_ROW, s.INT8_ROW), (INT8,) * 4),
     *[((x, y), (EXPANDED, EXPANDED, NATIVE, EXPANDED)) for x in BLOCKS for y in BLOCKS],
     *[((x, x), (EXPANDED,) * 4) for x in (s.MXFP8, s.MXFP4, s.NVFP4, s.Q4_0, s.Q8_0, s.Q8_1)],
-    ((None, s.FP8_ROW), (EXPANDED, EXPANDED, "decoded in registers", EXPANDED)),
+    ((None, s.FP8_ROW), (EXPANDED, EXPANDED, "dequantized in registers", EXPANDED)),
     ((s.INT8_ROW, s.FP8_ROW), (EXPANDED,) * 4),
 ]
 

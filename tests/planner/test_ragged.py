@@ -9,8 +9,8 @@ import pytest
 import blasplan as bp
 from blasplan.core.limits import MAX_GROUPS
 from blasplan.planner import search
-from blasplan.planner.proposal import Strategy
 from blasplan.planner.strategies import STRATEGIES as TABLE
+from blasplan.products.proposal import Strategy
 
 from .. import problems
 from .. import reference as ref
@@ -199,11 +199,11 @@ def test_indices_may_overlap_the_result():
 @pytest.mark.parametrize("cost", [0, 1e9])
 def test_a_strategy_with_the_trait_competes_on_cost(monkeypatch, packed, cost):
     def propose(p, context):
-        seen.append((p.is_plain, p.ragged, p.gathered, p.formula.gated))
+        seen.append((p.is_plain, p.ragged, p.gathered, p.epilogue.is_gated))
         yield next(TABLE["gate"].propose(p, context))._replace(cost=cost)
 
     def only_gated(p, context):
-        return propose(p, context) if p.formula.gated else iter(())
+        return propose(p, context) if p.epilogue.is_gated else iter(())
 
     seen, traits = [], {"quantized": "operands", "takes_plain": True, "irregular": "also"}
     monkeypatch.setitem(TABLE, "rival", rival := Strategy("rival", only_gated, **traits))

@@ -8,8 +8,9 @@ import pytest
 import blasplan as bp
 from blasplan import Refusal, engines
 from blasplan.core.limits import LIBRARY_WORKSPACE
+from blasplan.engines.host import HostEngine
 from blasplan.operands.libraries import HOST
-from blasplan.steps.cost import Machine, credited_bandwidth
+from blasplan.steps.machine import Machine, gpu
 
 from ..layouts import Maker
 from ..reference import assert_product
@@ -263,4 +264,17 @@ def test_a_gpu_does_not_add_launches_to_a_brief_product(host_plans_as_a_gpu):
     [(0.9e6, 0.7, 0.9e6), (4.3e6, 1.0, 3e6), (7e6, 2.0, 6e6), (3e6, 0.5, 3e6), (0, 0.5, 3e6)],
 )
 def test_memory_is_not_taken_to_outgrow_arithmetic(rate, speed, credited):
-    assert credited_bandwidth(rate, speed) == credited
+    found = gpu("a GPU", (9, 0), 132, round(1_980_000 * speed), rate / 0.9, 2)
+    assert found.bandwidth == pytest.approx(credited)
+
+
+@pytest.mark.parametrize(
+    "name, is_fast", [("NVIDIA H200", True), ("NVIDIA H20", False), ("NVIDIA H800 PCIe", False)]
+)
+def test_float32_goes_by_float64_only_where_that_is_fast(monkeypatch, name, is_fast):
+    monkeypatch.setattr(HostEngine, "machine", gpu(name, (9, 0), 132, 1_980_000, 0, 2))
+    bp.cache_clear()
+    x = bp.Spec((4096, 48, 48), "float32", device="cpu")
+    plan = bp.plan_matmul(x, x, strategy="medium")
+    bp.cache_clear()
+    assert plan.route[0][1].startswith("doubles") == is_fast

@@ -7,7 +7,7 @@ import pytest
 
 import blasplan as bp
 from blasplan import schemes as s
-from blasplan.planner.strategies.tiled import VECTORS
+from blasplan.kernels.gemm.mixed_input.strategy import GEMVS
 
 from .. import reference as ref
 from ..backends import NumPy
@@ -16,12 +16,12 @@ from ..packed_weights import FORMATS, Weights, check, check_gate, least_k, plan_
 from ..quantized_problems import planning_for
 
 SUITED = ["Q4_0", "uint4", "int4"]
-SOME = next(iter(VECTORS))
+SOME = next(iter(GEMVS))
 
 
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("name", SUITED)
-@pytest.mark.parametrize("variant", VECTORS)
+@pytest.mark.parametrize("variant", GEMVS)
 def test_the_edges_of_every_variant(engine, variant, name, gated):
     """Some warps have no terms, or the last have fewer than the others."""
     dtype = ("bfloat16", "float16")[(len(name) + gated) % 2]

@@ -52,7 +52,6 @@ def test_malformed_arguments(operands, arguments, error, words):
             function(*operands, **arguments)
 
 
-MASKED = {"activation": "relu", "aux": zeros(5, 16, dtype="uint8")}
 SHARED_SCALE = bp.Spec((6, 8), "float32", scheme=bp.schemes.FP8_TENSOR)
 
 
@@ -62,7 +61,6 @@ SHARED_SCALE = bp.Spec((6, 8), "float32", scheme=bp.schemes.FP8_TENSOR)
         ((zeros(2, 3), zeros(3, 2)), {"offsets": zeros(MAX_GROUPS + 1, dtype="int32")}, "LIMIT"),
         (ROWS, {"offsets": ENDS, "b_sum": zeros(8)}, "EPILOGUE"),
         (DENSE, {"a_index": INDEX, "a_sum": zeros(3)}, "EPILOGUE"),
-        (COLUMNS, {"offsets": ENDS, **MASKED}, "EPILOGUE"),
         (DENSE, {"batch_invariant": True, "out_dtype": "complex64"}, "DTYPE"),
         (DENSE, {"batch_invariant": True, "out": SHARED_SCALE}, "QUANTIZED"),
         (ROWS, {"offsets": ENDS, "strategy": "general"}, "SHAPE"),

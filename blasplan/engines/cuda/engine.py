@@ -1,28 +1,27 @@
 """One GPU: its context, its cuBLASLt handle, its kernels and its scratch."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
 
 from ...core.errors import CudaError, Refusal, UnsupportedError
 from ...core.views import Slot
+from ...kernels.common.kernel import Kernel
 from ...problem.roles import SLOTS
 from ...runtime import _launch
 from ...runtime._driver import FUNCTION_NAMES, ContextScope, Driver
 from ...runtime._program import CudaProgram, Launcher, Program
 from ...runtime._replay import Recorder
-from ...steps.cost import Machine, credited_bandwidth
-from ...steps.gemm import Algorithm, Gemm, Kernel
+from ...steps.cublaslt import Algorithm, Gemm, VettedAlgorithm
+from ...steps.machine import Machine, gpu
 from ...steps.schedule import Schedule
-from ...steps.steps import Loop, Step
+from ...steps.step import Loop, Step
 from ..interface import Bench, Make
 from .bench import open_bench
 from .contexts import is_in_green_context, stays_in_current
 from .driver import address_of, call, cu, fail, initialise, private_stream
-from .jit.geometry import GEOMETRIES, geometry
-from .jit.loader import Loader
+from .loader import Loader
 from .lt import library
 from .lt.descriptors import launchable
 from .lt.vetting import Vetter
@@ -56,12 +55,7 @@ class CudaEngine:
         self._stays = partial(stays_in_current, int(self._device), context)
         self.launcher = Launcher(self.driver, self.recorder, self.scratch, self._stays)
         self._vetter = Vetter(self.driver, self.machine, self.library_version)
-        self._kernels = Loader(self.machine.capability, self.planning)
-        self._loaders: dict[type, Callable[[Any, Slots, Make], _launch.Step]] = {
-            Gemm: self._load_gemm,
-            Loop: self._load_loop,
-            **dict.fromkeys(GEOMETRIES, self._load_kernel),
-        }
+        self._kernels = Loader(self.machine, self.planning)
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -69,16 +63,13 @@ class CudaEngine:
 
     def _measure(self) -> Machine:
         get = self._attribute
-        multiprocessors = get("MULTIPROCESSOR_COUNT")
-        peak = 2 * get("MEMORY_CLOCK_RATE") / 1e3 * get("GLOBAL_MEMORY_BUS_WIDTH") / 8
-        speed = multiprocessors * get("CLOCK_RATE") / (132 * 1_980_000)
-        return Machine(
-            True,
+        return gpu(
+            self.name,
             (get("COMPUTE_CAPABILITY_MAJOR"), get("COMPUTE_CAPABILITY_MINOR")),
-            multiprocessors,
-            credited_bandwidth(0.9 * peak, speed),
-            speed,
-            speed * 2 / get("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO"),
+            get("MULTIPROCESSOR_COUNT"),
+            get("CLOCK_RATE"),
+            2 * get("MEMORY_CLOCK_RATE") / 1e3 * get("GLOBAL_MEMORY_BUS_WIDTH") / 8,
+            get("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO"),
         )
 
     def planning(self) -> AbstractContextManager[None]:
@@ -88,37 +79,36 @@ class CudaEngine:
         """The context in which a caller's streams mean what they do to the caller."""
         return nullcontext() if self._stays() else self.planning()
 
-    def vet(self, gemm: Gemm, room: int) -> Iterator[Kernel]:
+    def vet(self, gemm: Gemm, room: int) -> Iterator[VettedAlgorithm]:
         return self._vetter.kernels(gemm, room)
 
-    def adapt(self, gemm: Gemm, kernel: Kernel) -> Kernel:
+    def adapt(self, gemm: Gemm, kernel: VettedAlgorithm) -> VettedAlgorithm:
         return self._vetter.adapt(gemm, kernel)
 
-    def revive(self, gemm: Gemm, algorithm: Algorithm, workspace: int | None, room: int) -> Kernel:
+    def revive(
+        self, gemm: Gemm, algorithm: Algorithm, workspace: int | None, room: int
+    ) -> VettedAlgorithm:
         return self._vetter.revive(gemm, algorithm, workspace, room)
 
     def load(self, schedule: Schedule, make: Make = operator.call) -> Program:
         slots = _NAMED_SLOTS | {buffer: len(SLOTS) + i for i, buffer in enumerate(schedule.offsets)}
         if len(slots) > _launch.SLOT_LIMIT:
             raise UnsupportedError(Refusal.LIMIT, "it needs too many buffers; raise max_workspace")
-        steps = self._load(schedule.steps, slots, make)
+        steps = [self._load(step, slots, make) for step in schedule.steps]
         whole = steps[0] if len(steps) == 1 else make(_launch.Repeat, steps)
         offsets = tuple(schedule.offsets.values())
         return make(CudaProgram, self.launcher, whole, schedule.scratch_size, offsets)
 
-    def _load(self, steps: list[Step], slots: Slots, make: Make) -> list[_launch.Step]:
-        return [self._loaders[type(step)](step, slots, make) for step in steps]
-
-    def _load_gemm(self, step: Gemm, slots: Slots, make: Make) -> _launch.Step:
+    def _load(self, step: Step, slots: Slots, make: Make) -> _launch.Launchable:
+        if isinstance(step, Kernel):
+            return self._kernels.launchable(step.launch(), slots, make)
+        if isinstance(step, Loop):
+            body = [self._load(x, slots, make) for x in step.body]
+            advances = [(slots[slot], n) for slot, n in step.advances.items() if n]
+            return make(_launch.Repeat, body, step.repeats, advances)
+        assert isinstance(step, Gemm)
         self._vetter.warn_of(step)
         return launchable(step, self.driver, slots, make)
-
-    def _load_loop(self, step: Loop, slots: Slots, make: Make) -> _launch.Step:
-        advances = [(slots[slot], n) for slot, n in step.advances.items() if n]
-        return make(_launch.Repeat, self._load(step.body, slots, make), step.repeats, advances)
-
-    def _load_kernel(self, step: Step, slots: Slots, make: Make) -> _launch.Step:
-        return self._kernels.launchable(geometry(step), slots, make)
 
     def bench(self, stream: int) -> AbstractContextManager[Bench]:
         if call(cu.cuStreamIsCapturing, stream):

@@ -5,65 +5,37 @@ import operator
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from ...core.errors import Refusal, UnsupportedError
 from ...core.limits import SCRATCH_ALIGNMENT
 from ...core.views import Slot, round_up
+from ...kernels.common.kernel import Kernel
+from ...kernels.host.memory import Memory, raw_bytes
 from ...problem.roles import SCALARS
 from ...runtime._program import HostProgram, Program
-from ...steps.boxes import Boxes
-from ...steps.cost import Machine
-from ...steps.decoding import Decode
-from ...steps.dense import Dense
-from ...steps.gemm import Algorithm, Gemm, Kernel
-from ...steps.indices import Check, Gather
-from ...steps.medium import Medium
-from ...steps.ordered import Ordered
-from ...steps.rows import AddRows, Invert, Weigh
+from ...steps.cublaslt import Algorithm, Gemm, VettedAlgorithm
+from ...steps.machine import Machine
 from ...steps.schedule import Schedule
-from ...steps.steps import Loop, Pass, Quantize, Small, Step, Table
-from ...steps.tiled import Tiled
-from ...steps.vector import Vector
+from ...steps.step import Loop, Step
 from .. import rules
 from ..interface import Bench, Bytes, Make
-from . import boxes, decoding, gemm, indices, kernels, ordered, rows
-from .memory import Memory, raw_bytes
+from . import gemm
+from .check import Check
 
 
 def _run(steps: Sequence[Step], memory: Memory) -> None:
     for step in steps:
-        _RUNNERS[type(step)](step, memory)
-
-
-def _run_loop(step: Loop, memory: Memory) -> None:
-    for turn in range(step.repeats):
-        moved = {slot: memory.pointers[slot] + turn * n for slot, n in step.advances.items()}
-        _run(step.body, Memory(memory.pointers | moved, memory.scalars))
-
-
-_RUNNERS: dict[type, Callable[[Any, Memory], None]] = {
-    Gemm: gemm.run,
-    Loop: _run_loop,
-    Pass: kernels.run_pass,
-    Small: kernels.run_small,
-    Medium: kernels.run_small,
-    Quantize: kernels.run_quantize,
-    Decode: decoding.run_decode,
-    Tiled: decoding.run_tiled,
-    Vector: decoding.run_vector,
-    Dense: ordered.run_ordered,
-    Ordered: ordered.run_ordered,
-    Boxes: boxes.run_boxes,
-    Gather: indices.run_gather,
-    Invert: rows.run_invert,
-    AddRows: rows.run_add_rows,
-    Weigh: rows.run_weigh,
-    Check: indices.run_check,
-    Table: kernels.run_table,
-}
+        if isinstance(step, Kernel | Check):
+            step.run(memory)
+        elif isinstance(step, Loop):
+            for turn in range(step.repeats):
+                moved = {x: memory.pointers[x] + turn * n for x, n in step.advances.items()}
+                _run(step.body, Memory(memory.pointers | moved, memory.scalars))
+        else:
+            assert isinstance(step, Gemm)
+            gemm.run(step, memory)
 
 
 def _interpret(
@@ -106,15 +78,17 @@ class HostEngine:
     def planning(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def vet(self, gemm: Gemm, room: int) -> Iterator[Kernel]:
+    def vet(self, gemm: Gemm, room: int) -> Iterator[VettedAlgorithm]:
         rules.check(gemm)
-        return iter([Kernel(None, 0)])
+        return iter([VettedAlgorithm(None, 0)])
 
-    def adapt(self, gemm: Gemm, kernel: Kernel) -> Kernel:
+    def adapt(self, gemm: Gemm, kernel: VettedAlgorithm) -> VettedAlgorithm:
         rules.check(gemm)
         return kernel
 
-    def revive(self, gemm: Gemm, algorithm: Algorithm, workspace: int | None, room: int) -> Kernel:
+    def revive(
+        self, gemm: Gemm, algorithm: Algorithm, workspace: int | None, room: int
+    ) -> VettedAlgorithm:
         raise UnsupportedError(Refusal.NO_ALGORITHM, "the host has no algorithms of cuBLASLt")
 
     def load(self, schedule: Schedule, make: Make = operator.call) -> Program:

@@ -7,16 +7,14 @@ import numpy as np
 from ...core.constants import Constant
 from ...core.dtypes import F16, F32, F64, I32, POINTER, U8
 from ...core.views import View, Views
+from ...kernels.host.epilogue import finish
+from ...kernels.host.memory import Array, Memory
+from ...kernels.host.pieces import Piece, cut
+from ...kernels.quantize import quantize
 from ...operands.schemes import MXFP8
-from ...steps.formula import Formula
-from ...steps.gemm import Gemm
-from ...steps.quantization import quantize
-from ...steps.steps import Quantize
-from .epilogue import finish
+from ...steps.cublaslt import Gemm
+from ...steps.epilogue import Builtin, Epilogue
 from .gemm_operands import Operand, scale_index, view_of
-from .kernels import run_quantize
-from .memory import Array, Memory
-from .pieces import Piece, cut
 
 _ROLES = {"D": "out", "C": "c", "aux": "aux"}
 _SCALARS = {"alpha": "alpha", "beta": "beta", "D_scale": "out_scale", "amax": "amax"}
@@ -24,7 +22,7 @@ _SCALARS = {"alpha": "alpha", "beta": "beta", "D_scale": "out_scale", "amax": "a
 _BANDS, _LEAST_BAND, _LEAST_ROWS = 8, 1 << 18, 512
 
 
-def _epilogue(g: Gemm) -> tuple[Views, Formula]:
+def _epilogue(g: Gemm) -> tuple[Views, Builtin]:
     """The views over (batch, n, m), and what to do with them."""
     matrices, words = g.matrices, g.epilogue.split("_")
     views = {role: view_of(matrices[name]) for name, role in _ROLES.items() if name in matrices}
@@ -36,12 +34,13 @@ def _epilogue(g: Gemm) -> tuple[Views, Formula]:
     if "D_out_scale" in matrices:
         del views["out"]
     out = views.get("out")
-    return views, Formula(
+    return views, Builtin(
         F32 if g.scale_type is F16 else g.scale_type,
-        "alpha" if g.host_alpha and "alpha" not in views else None,
+        frozenset(views),
+        frozenset(["alpha"] * (g.host_alpha and "alpha" not in views)),
         next((name for name in ("relu", "gelu") if name.upper() in words[0]), None),
         words[0] in ("DRELU", "DGELU"),
-        limit=Constant.highest(out.dtype) if out and out.dtype.is_fp8 else None,
+        limit=Constant.highest(out.dtype).value.real if out and out.dtype.is_fp8 else None,
     )
 
 
@@ -63,8 +62,7 @@ def _store_block_scaled(g: Gemm, band: Piece, y: Array, memory: Memory) -> None:
         "out_blocks": View("scales", tiles.dtype, (g.m // 32, 1), blocks=(1, 32)),
     }
     for step in quantize(y.shape, MXFP8, View("y", F32, (g.m, 1)), packed):
-        assert isinstance(step, Quantize)
-        run_quantize(step, inner)
+        step.run(inner)
     index = scale_index("VEC32_UE8M0", g.n, g.m)[top : top + rows]
     memory.array(view_of(tiles._replace(dtype=U8), (1,)), (int(index.max()) + 1,))[index] = scales
 
@@ -90,16 +88,19 @@ def run(g: Gemm, memory: Memory) -> None:
         _run(g, *_epilogue(g), memory)
 
 
-def _run(g: Gemm, views: Views, formula: Formula, memory: Memory) -> None:
+def _run(g: Gemm, views: Views, fused: Builtin, memory: Memory) -> None:
     left, right = Operand(g, "B", memory), Operand(g, "A", memory)
     if left.needs_float64() or right.needs_float64():
-        formula = formula._replace(math=F64)
-    exact = F64 if formula.math is I32 else formula.math  # float64 holds these sums, and has BLAS
+        fused = fused._replace(math=F64)
+    epilogue = fused.epilogue()
+    if "out" not in views:  # then it only gives the result
+        epilogue = Epilogue(fused.math, (*epilogue.effects[:-1], epilogue.effects[-1].args[1]))
+    exact = F64 if fused.math is I32 else fused.math  # float64 holds these sums, and has BLAS
     out, c = views.get("out"), views.get("c")
     if out and (out.dtype is not exact or (c and memory.address(c) == memory.address(out))):
         out = None  # otherwise BLAS writes its product straight into it
-    unit = not formula.factor or memory.scalars[formula.factor] == 1
-    done = out and len(views) == 1 and unit and not formula.activation
+    unit = not fused.numbers or memory.scalars["alpha"] == 1
+    done = out and len(views) == 1 and unit and not fused.activation
     sums = None
     if "BGRAD" in g.epilogue:
         sums = np.zeros((g.batch, g.n if g.epilogue == "BGRADB" else g.m), exact.numpy)
@@ -113,7 +114,7 @@ def _run(g: Gemm, views: Views, formula: Formula, memory: Memory) -> None:
         np.matmul(b, a.mT, out=y)
         if not done:
             keep = "D_out_scale" in g.matrices or g.epilogue.endswith("_BGRAD")
-            _finish_band(y, band.views(views), formula, memory, keep)
+            _finish_band(y, band.views(views), epilogue, memory, keep)
         if "D_out_scale" in g.matrices:
             _store_block_scaled(g, band, y, memory)
         if sums is not None:
@@ -129,12 +130,12 @@ def _run(g: Gemm, views: Views, formula: Formula, memory: Memory) -> None:
         memory.store(view_of(vector, (vector.stride, 1)), sums.shape, sums)
 
 
-def _finish_band(y: Array, views: Views, formula: Formula, memory: Memory, keep: bool) -> None:
+def _finish_band(y: Array, views: Views, epilogue: Epilogue, memory: Memory, keep: bool) -> None:
     """With `keep`, the unrounded results take the place of the products in `y`."""
     for piece in cut(y.shape, range(3)):
         values = piece.of(y)
-        if formula.math is I32:
+        if epilogue.math is I32:
             values = values.astype(np.int64).astype(np.int32)
-        values = finish(values, piece.shape, piece.views(views), formula, memory)
+        values = finish(epilogue, piece.shape, piece.views(views), memory, values)
         if keep:
             piece.of(y)[...] = values

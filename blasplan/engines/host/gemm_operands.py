@@ -4,8 +4,8 @@ import numpy as np
 
 from ...core.dtypes import F32, DType
 from ...core.views import Shape, View, ceil_div, round_up
-from ...steps.gemm import Gemm, Matrix
-from .memory import Array, Memory
+from ...kernels.host.memory import Array, Memory
+from ...steps.cublaslt import Gemm, Matrix
 
 _BLOCK_WIDTHS = {"VEC128_32F": 128, "BLK128x128_32F": 128, "VEC32_UE8M0": 32, "VEC16_UE4M3": 16}
 _MODERATE = 2.0**40  # with scales this near to 1, no term leaves the range of float32

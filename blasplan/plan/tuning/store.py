@@ -24,7 +24,7 @@ from ...planner.planning import Choice
 from ...planner.strategies import STRATEGIES
 from ...problem.problem import Problem
 from ...runtime._signature import longest_like
-from ...steps.gemm import Algorithm
+from ...steps.cublaslt import Algorithm
 from ...steps.schedule import Leg
 from ..compiled import Compiled, compile_default, compile_problem
 

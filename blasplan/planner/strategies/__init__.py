@@ -3,30 +3,30 @@
 A strategy may rewrite a product and hand it on to those that follow it.
 """
 
-from ..proposal import Strategy
+from ...kernels.gemm.dense import strategy as dense
+from ...kernels.gemm.mixed_input import strategy as tiled
+from ...kernels.medium import strategy as medium
+from ...kernels.simt import strategy as ordered
+from ...kernels.small import strategy as small
+from ...products.proposal import Strategy
 from . import (
     blockwise,
-    dense,
     dequantize,
     direct,
     fold,
     gate,
     gather,
     general,
-    medium,
-    ordered,
     pad,
     pointer_array,
     quantize,
     scaled,
-    small,
     split_k,
-    tiled,
 )
 
 _QUANTIZED = scaled, blockwise, quantize, tiled, dequantize
-_IRREGULAR = dense, gate, gather, ordered
-_PLAIN = fold, small, split_k, medium, pad, direct, pointer_array, general
+_IRREGULAR = dense, gate, gather
+_PLAIN = fold, small, split_k, medium, pad, direct, pointer_array, general, ordered
 STRATEGIES: dict[str, Strategy] = {
     m.STRATEGY.name: m.STRATEGY for m in (*_QUANTIZED, *_IRREGULAR, *_PLAIN)
 }

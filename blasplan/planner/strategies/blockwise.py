@@ -13,14 +13,14 @@ from ...core.dtypes import E2M1, E4M3, E5M2, E8M0, F32
 from ...core.errors import Refusal, UnsupportedError
 from ...core.views import K, M, N, Shape, View, ceil_div, with_entry
 from ...operands.schemes import MXFP8
-from ...steps.cost import Machine
-from ...steps.steps import Step
+from ...products.folding import folded
+from ...products.product import FREE_AXIS, Product
+from ...products.proposal import Context, Proposal, Strategy
+from ...products.rewriting import Rewrite, rewriting
+from ...steps.machine import Machine
+from ...steps.step import Step
 from .. import scale_layouts
-from ..product import FREE_AXIS, Product
-from ..proposal import Context, Proposal, Strategy
-from ..rewriting import Rewrite, rewriting
 from ..staging import defer_epilogue, stage_operands
-from .fold import folded
 from .general import looped
 
 ROWS, SQUARES = "VEC128_32F", "BLK128x128_32F"
@@ -40,12 +40,12 @@ def _mode(p: Product, role: str, machine: Machine, pinned: bool) -> str:
     if f"{role}_zeros" in p.views:
         raise UnsupportedError(Refusal.QUANTIZED, "it cannot take zero points off")
     if values.dtype.is_fp8 and scales.dtype is F32 and (width == 128 or not scales.strides[K]):
-        if machine.capability != (9, 0):
+        if not machine.has("block_scaling"):
             raise UnsupportedError(Refusal.DEVICE, "only Hopper scales blocks of 128")
         return SQUARES if rows == 128 else ROWS
     mode = TILED.get((scales.dtype, width))
     if mode and rows == 1 and values.dtype in ((E2M1,) if width == 16 else (E2M1, E4M3, E5M2)):
-        if pinned and (machine.capability >= (10, 0) or not machine.is_gpu):
+        if pinned and (machine.has("microscaling") or not machine.is_gpu):
             return mode
         raise UnsupportedError(
             Refusal.DEVICE, f"{scheme} needs Blackwell, and this strategy pinned"
@@ -105,7 +105,7 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
         a, b = (E4M3 if dtype is E2M1 else dtype for dtype in (a, b))
     if "out" in p.schemes and (p.schemes["out"] != MXFP8 or _WIDTHS[mode_a] != 32):
         raise UnsupportedError(Refusal.QUANTIZED, "it writes only MXFP8, from MXFP8")
-    p = p._replace(inputs=(a, b), compute="f32")
+    p = p.with_scales(p.views)._replace(inputs=(a, b), compute="f32")
     solve = partial(looped, machine=machine, batched=False)
     for fuse in (True,) if "out" in p.schemes else (True, False):
         prepare = partial(_arranged, modes=(mode_a, mode_b), fuse=fuse)

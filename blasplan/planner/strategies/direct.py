@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator
 
-from ...steps.cost import Machine
-from ...steps.formula import Formula
+from ...kernels import mask, passes
+from ...products.product import Product
+from ...products.proposal import Context, Proposal, Strategy
+from ...steps.epilogue import Builtin
+from ...steps.machine import Machine
 from ...steps.schedule import Builder
-from ...steps.steps import time_of
-from ..product import Product
-from ..proposal import Context, Proposal, Strategy
+from ...steps.step import time_of
 from ..translate import translate
 
 
@@ -18,26 +19,26 @@ def one_call(p: Product, machine: Machine) -> Proposal:
     return Proposal(cost, lambda builder: builder.add(*steps), "one call does it all", "", True)
 
 
-def _relu_apart(p: Product, machine: Machine, builder: Builder) -> None:
+def _relu_apart(p: Product, arguments: Builtin, machine: Machine, builder: Builder) -> None:
     """ReLU and rounding commute, so it can be done in place afterwards."""
-    call = p.without("aux")._replace(formula=p.formula._replace(activation=None))
+    call = p.without("aux")._replace(epilogue=arguments._replace(activation=None).epilogue())
     one_call(call, machine).build(builder)
-    views = {role: view for role, view in p.views.items() if role in ("out", "aux")}
-    rest = p._replace(views=views, formula=Formula(p.formula.math, activation="relu"))
-    builder.add(rest.epilogue(views["out"]))
+    rest = p._replace(epilogue=Builtin(arguments.math, activation="relu").epilogue())
+    out = p.views["out"]
+    builder.add(mask.between(p, out) if p.has_mask else passes.finishing(rest, out))
 
 
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
-    machine, formula = context.machine, p.formula
+    machine, arguments = context.machine, p.epilogue.builtin
     fused = one_call(p, machine)
     yield fused
-    if formula.activation == "relu" and not formula.gradient and formula.limit is None:
+    if arguments and arguments.activation == "relu" and not (arguments.is_gradient or arguments.limit):
         yield fused._replace(
             cost=math.nextafter(fused.cost, math.inf),  # only for when the engine refuses that
-            build=lambda builder: _relu_apart(p, machine, builder),
+            build=lambda builder: _relu_apart(p, arguments, machine, builder),
             why="one call, and a pass for ReLU, which its kernel gets wrong for NaN",
             variant="relu apart",
         )
 
 
-STRATEGY = Strategy("direct", propose, is_one_call=True, fuses_sums=True)
+STRATEGY = Strategy("direct", propose, is_one_call=True, leads_to_cublaslt=True)

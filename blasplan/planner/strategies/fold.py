@@ -8,63 +8,18 @@ from collections.abc import Iterator
 from functools import partial
 
 from ...core.errors import Refusal, UnsupportedError
-from ...core.limits import MAX_EXTENT
-from ...core.views import K, M, N, View, scratch_view, with_entry
-from ...steps import passes
-from ...steps.cost import uses_tensor_cores
-from ...steps.steps import Step
-from ..product import FREE_AXIS, Product
-from ..proposal import Context, Proposal, Strategy
-from ..rewriting import Rewrite, rewriting
+from ...core.views import K, M, N, View, scratch_view
+from ...kernels import passes
+from ...products.folding import folded, own_axes
+from ...products.product import FREE_AXIS, Product
+from ...products.proposal import Context, Proposal, Strategy
+from ...products.rewriting import Rewrite, rewriting
+from ...steps.cublaslt import uses_tensor_cores
+from ...steps.step import Step
 from ..staging import defer_epilogue
 from ..translate import contiguous_axis, result_matrix
 
 _THIN = 128  # fewer rows than this leave cuBLASLt's best tiles partly empty
-_OTHER = {
-    role: [other + part for part in ("", "_scale", "_blocks", "_zeros")]
-    for role, other in ("ab", "ba")
-}
-
-
-def _merge(p: Product, axis: int, free: int) -> Product | None:
-    """Make batch `axis` part of `free`, if every view steps over the two as over one."""
-    count, extent = p.shape[axis], p.shape[free]
-    if count * extent > MAX_EXTENT:
-        return None
-    views = {}
-    for role, view in p.views.items():
-        strides = view.strides
-        if view.blocks and view.blocks[free] > 1:
-            return None
-        if extent > 1 and strides[axis] != strides[free] * extent:
-            return None
-        merged = strides if extent > 1 else with_entry(strides, free, strides[axis])
-        views[role] = view.restride(with_entry(merged, axis, 0), view.blocks)
-    return p.over(with_entry(with_entry(p.shape, axis, 1), free, count * extent), views)
-
-
-def own_axes(p: Product, role: str) -> list[int]:
-    """The batch axes along which the other operand, scales and all, stays the same."""
-    other, *scales = _OTHER[role]
-    strides = p.views[other].strides[:M]
-    if 0 not in strides or f"{other}_sum" in p.views:  # which counts it once for each matrix
-        return []
-    axes = [axis for axis, stride in enumerate(strides) if not stride and p.shape[axis] > 1]
-    for name in scales:
-        if view := p.views.get(name):
-            axes = [axis for axis in axes if not view.strides[axis]]
-    return axes
-
-
-def folded(p: Product) -> Product:
-    """`p` with every axis folded that can be without a copy."""
-    if p.ragged or p.gathered:
-        return p
-    original = p
-    for role, free in FREE_AXIS.items():
-        for axis in reversed(own_axes(p, role) if p.may_cut(free) else []):
-            p = _merge(p, axis, free) or p
-    return p if p is original else p.coalesced().row_major()
 
 
 def _in_place(p: Product) -> bool:
@@ -110,7 +65,8 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
         if complete:
             return
     for role, free in FREE_AXIS.items():
-        if own[role] and not p.has_sums and (context.pinned or p.shape[free] < _THIN):
+        is_wanted = context.pinned or p.shape[free] < _THIN
+        if own[role] and is_wanted and not (p.has_sums or p.has_mask):
             name = p.views[role].slot
             yield rewriting(
                 p, partial(_gathered, role=role), context.solve, context.machine
@@ -120,4 +76,4 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
             )
 
 
-STRATEGY = Strategy("fold", propose, fuses_sums=True)
+STRATEGY = Strategy("fold", propose, leads_to_cublaslt=True)

@@ -4,38 +4,38 @@ from collections.abc import Iterator
 
 from ...core.errors import Refusal, UnsupportedError
 from ...core.views import K, N, scratch_view, with_entry
-from ...steps import passes
-from ...steps.formula import Formula
-from ...steps.steps import Step
-from ..product import Product
-from ..proposal import Context, Proposal, Strategy
-from ..rewriting import Rewrite, rewriting
-
-_AFTER_THE_GATE = ("out", "amax", "out_scale")
+from ...kernels import passes
+from ...products.product import Product
+from ...products.proposal import Context, Proposal, Strategy
+from ...products.rewriting import Rewrite, rewriting
+from ...steps.epilogue import UP
 
 
 def _in_halves(p: Product) -> Rewrite:
     """The halves are not rounded on the way, so asking for `aux` changes no result."""
-    formula, half = p.formula, with_entry(p.out_shape, K, 1)
+    (before, after), half = p.epilogue.around_gate(), with_entry(p.out_shape, K, 1)
     whole, aux = with_entry(half, N, p.shape[N]), p.views.get("aux")
-    after: list[Step] = []
-    if aux and aux.dtype is formula.math:
+    if aux and aux.dtype is before.math:
         z = aux
     else:
-        z = scratch_view("halves", formula.math, whole, range(len(whole) - 1))
-        after += [passes.copy(whole, z, aux)] if aux else []
-    core = p._replace(
-        views=p.without("aux", *_AFTER_THE_GATE).views | {"out": z},
-        formula=Formula(formula.math, formula.factor),
-    )
-    views = {role: p.views[role] for role in _AFTER_THE_GATE if role in p.views}
-    views |= {"x": z, "up": z.skip(N, half[N])}
-    after.append(passes.sweep("gate", half, views, formula._replace(factor=None, gated=False)))
-    return Rewrite([], [(core.coalesced() if core.is_plain else core).row_major()], after)
+        z = scratch_view("halves", before.math, whole, range(len(whole) - 1))
+    halves = {"x": z, "up": z.skip(N, half[N])}
+    steps = [passes.copy(whole, z, aux)] if aux and z is not aux else []
+    views = {role: p.views[role] for role in after.roles if role != "up"}
+    steps.append(passes.sweep("gate", half, views | halves, after))
+
+    rest = p.without("aux", *views)._replace(epilogue=before)
+    first = {role: x for role, x in rest.views.items() if not role.endswith(UP)}
+    cores = [rest.over(p.shape, first | {"out": z})]
+    if p.has_halves_apart:
+        second = {role: rest.views.get(role + UP, x) for role, x in first.items()}
+        each = zip((first, second), halves.values(), strict=True)
+        cores = [rest.over(with_entry(p.shape, N, half[N]), x | {"out": out}) for x, out in each]
+    return Rewrite([], [(x.coalesced() if x.is_plain else x).row_major() for x in cores], steps)
 
 
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
-    if p.formula.gated and "out" not in p.schemes:
+    if p.epilogue.is_gated and "out" not in p.schemes:
         yield rewriting(p, _in_halves, context.solve, context.machine)._replace(
             why="both halves are written out, and a pass gates them"
         )

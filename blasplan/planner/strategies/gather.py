@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from ...core.dtypes import U8
 from ...core.errors import Refusal, UnsupportedError
 from ...core.views import K, scratch_view
-from ...steps.indices import Gather
-from ..product import FREE_AXIS, Product
-from ..proposal import Context, Proposal, Strategy
-from ..rewriting import Rewrite, rewriting
+from ...kernels.rows.indexed import Gather
+from ...products.product import FREE_AXIS, Product
+from ...products.proposal import Context, Proposal, Strategy
+from ...products.rewriting import Rewrite, rewriting
 
 
 def _copied(p: Product) -> Rewrite:
@@ -28,7 +28,7 @@ def _copied(p: Product) -> Rewrite:
 
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
     # Of ragged and gated products only those with packed weights have no kernel that gathers.
-    is_wanted = not (((p.ragged or p.formula.gated) and p.is_plain) or p.batch_invariant)
+    is_wanted = not (((p.ragged or p.epilogue.is_gated) and p.is_plain) or p.batch_invariant)
     if p.gathered and is_wanted and p.schemes.keys().isdisjoint((p.gathered_role, "out")):
         yield rewriting(p, _copied, context.solve, context.machine)._replace(
             why="the rows that a_index names are copied to scratch"

@@ -10,13 +10,13 @@ from ...core.dtypes import F32
 from ...core.errors import Refusal, UnsupportedError
 from ...core.limits import ALIGNMENT
 from ...core.views import K, M, N, round_up, scratch_view, with_entry
-from ...steps import passes
-from ...steps.cost import Machine
+from ...kernels import passes
+from ...products.product import FREE_AXIS, Product
+from ...products.proposal import Context, Proposal, Strategy
+from ...products.rewriting import Rewrite, in_tiles, rewriting
+from ...steps.cublaslt import time_of_calls
+from ...steps.machine import Machine
 from ...steps.schedule import Builder
-from ...steps.steps import time_of_calls
-from ..product import FREE_AXIS, Product
-from ..proposal import Context, Proposal, Strategy
-from ..rewriting import Rewrite, in_tiles, rewriting
 from ..staging import defer_epilogue, fused, is_bare, stage_operands, unfused
 from .direct import one_call
 
@@ -85,7 +85,7 @@ def _last_resort(p: Product, machine: Machine, builder: Builder) -> None:
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
     machine = context.machine
     if p.shape[K] == 0:
-        step = p.epilogue(None)
+        step = passes.finishing(p, None)
         why = "K or alpha is 0, so only the epilogue is left"
         yield Proposal(0, lambda builder: builder.add(step), why)
         return

@@ -7,11 +7,11 @@ Those kernels need every pointer, leading dimension and contiguous extent to be 
 from collections.abc import Iterator
 
 from ...core.views import K, M, N
-from ...steps.cost import uses_tensor_cores
-from ..product import FREE_AXIS, Product
-from ..proposal import Context, Proposal, Strategy
-from ..rewriting import Rewrite, for_speed
-from ..staging import defer_epilogue, is_aligned, stage_operands
+from ...products.copies import is_aligned, is_slowed
+from ...products.product import Product
+from ...products.proposal import Context, Proposal, Strategy
+from ...products.rewriting import Rewrite, for_speed
+from ..staging import defer_epilogue, stage_operands
 
 _LONG = 1024  # an operand with this many columns is cheaper to cut than to copy
 
@@ -30,25 +30,6 @@ def _trimmed(p: Product) -> Rewrite:
         return _padded(p)
     before, cores, after = _padded(p.take(N, 0, n - n % 8))
     return Rewrite(before, [*cores, p.take(N, n - n % 8, n % 8)], after)
-
-
-def _needs_alignment(p: Product) -> bool:
-    dtype = p.inputs[0]
-    return dtype.bits <= 8 or (1 not in p.shape[M:K] and uses_tensor_cores(dtype, p.compute))
-
-
-def _is_fast(p: Product) -> bool:
-    unit = 128 // p.inputs[0].bits
-    for role, free in (*FREE_AXIS.items(), ("out", N)):
-        view = p.views[role]
-        if p.shape[K if view.strides[K] == 1 else free] % unit or not is_aligned(view):
-            return False
-    return True
-
-
-def is_slowed(p: Product) -> bool:
-    """Whether cuBLASLt would be faster with everything aligned."""
-    return _needs_alignment(p) and not _is_fast(p)
 
 
 def propose(p: Product, context: Context) -> Iterator[Proposal]:

@@ -8,12 +8,12 @@ from functools import partial
 from ...core.dtypes import POINTER
 from ...core.errors import UnsupportedError
 from ...core.views import M, Scratch, View, round_up
-from ...steps.cost import Machine
-from ...steps.gemm import Gemm
-from ...steps.steps import Table
-from ..product import Product
-from ..proposal import Context, Proposal, Strategy
-from ..rewriting import Rewrite, rewriting
+from ...kernels.pointer_table import PointerTable
+from ...products.product import Product
+from ...products.proposal import Context, Proposal, Strategy
+from ...products.rewriting import Rewrite, rewriting
+from ...steps.cublaslt import Gemm
+from ...steps.machine import Machine
 from ..staging import fused, unfused
 from ..translate import translate
 from .direct import one_call
@@ -37,9 +37,8 @@ def _tabled(p: Product) -> Rewrite:
         )
         for row, (name, view) in enumerate(targets.items())
     }
-    return Rewrite(
-        [*staging, Table(p.shape[:M], targets, table), gemm._replace(matrices=matrices)], []
-    )
+    step = PointerTable(p.shape[:M], targets | {"table": table})
+    return Rewrite([*staging, step, gemm._replace(matrices=matrices)], [])
 
 
 def _one_launch(p: Product, machine: Machine) -> Proposal:

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from ...core.dtypes import F32, F64
 from ...core.errors import Refusal, UnsupportedError
 from ...core.views import scratch_view
-from ...steps import quantization
-from ..product import Product
-from ..proposal import Context, Proposal, Strategy
-from ..rewriting import Rewrite, rewriting
+from ...kernels.quantize import quantize
+from ...products.product import Product
+from ...products.proposal import Context, Proposal, Strategy
+from ...products.rewriting import Rewrite, rewriting
 
 _PARTS = ("out", "out_blocks", "out_global")
 
 
 def _through_scratch(p: Product) -> Rewrite:
     axes, shape = list(range(len(p.shape) - 1)), p.out_shape
-    result = scratch_view("plain result", F64 if p.formula.math is F64 else F32, shape, axes)
+    result = scratch_view("plain result", F64 if p.epilogue.math is F64 else F32, shape, axes)
     packed = {role: p.views[role].pick(axes) for role in _PARTS if role in p.views}
-    after = quantization.quantize(shape[:-1], p.schemes["out"], result.pick(axes), packed)
+    after = quantize(shape[:-1], p.schemes["out"], result.pick(axes), packed)
     core = p._replace(
         views={**p.without(*_PARTS).views, "out": result},
         schemes={role: scheme for role, scheme in p.schemes.items() if role != "out"},

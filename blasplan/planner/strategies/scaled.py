@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from ...core.dtypes import I8, U8
 from ...core.errors import Refusal, UnsupportedError
 from ...core.views import K
-from ..product import Product, input_types
-from ..proposal import Context, Proposal, Strategy
+from ...products.product import Product, input_types
+from ...products.proposal import Context, Proposal, Strategy
 
 _MAX_INT8_K = 2**31 // 128**2 - 1  # beyond this an int32 sum could wrap around
 
@@ -34,8 +34,8 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
             raise UnsupportedError(Refusal.QUANTIZED, "it needs a scale per row, or fewer")
         views[f"{role}_scale"] = scale.restride(scale.strides)
     compute = "i32" if integers else "f32"
-    inputs = input_types(a, b, compute, context.machine.has_fp8)
-    plain = p._replace(views=views, compute=compute, inputs=inputs, schemes={})
+    inputs = input_types(a, b, compute, context.machine.has("fp8"))
+    plain = p.with_scales(views)._replace(compute=compute, inputs=inputs, schemes={})
     cores = "FP8" if inputs[0].is_fp8 else inputs[0]
     why = f"the values suit the {cores} tensor cores, and the scales can multiply the result"
     yield context.solve(plain.coalesced())._replace(why=why, variant="", decisive=True)

@@ -12,11 +12,13 @@ from functools import partial
 from ...core.dtypes import F32
 from ...core.errors import Refusal, UnsupportedError
 from ...core.views import K, M, N, ceil_div, scratch_view, with_entry
-from ...steps.cost import Machine, serial_time, uses_tensor_cores
-from ..product import Product
-from ..proposal import Context, Proposal, Strategy
-from ..rewriting import Rewrite, for_speed
-from ..staging import is_aligned
+from ...kernels import passes
+from ...products.copies import is_aligned
+from ...products.product import Product
+from ...products.proposal import Context, Proposal, Strategy
+from ...products.rewriting import Rewrite, for_speed
+from ...steps.cublaslt import rates_for, uses_tensor_cores
+from ...steps.machine import Machine
 
 _MIN_PART = 256  # shorter parts spend more on their partial sums than they save
 
@@ -42,7 +44,7 @@ def _split(p: Product, parts: int) -> Rewrite:
         tail = bare.take(K, parts * length, rest)
         out = result._replace(offset=each * parts)
         cores.append(tail.over(tail.shape, {**tail.views, "out": out}))
-    return Rewrite([], cores, [p.epilogue(partials, terms)])
+    return Rewrite([], cores, [passes.finishing(p, partials, terms)])
 
 
 def _ideal_parts(p: Product, machine: Machine) -> int:
@@ -51,7 +53,7 @@ def _ideal_parts(p: Product, machine: Machine) -> int:
     dtype = p.inputs[0]
     tiles = p.batch * ceil_div(m, 64) * ceil_div(n, 64)
     reading = dtype.nbytes(p.batch * (m + n) * k) / machine.bandwidth
-    serial = serial_time(k, dtype, p.compute)
+    serial = k * rates_for(dtype, p.compute, machine)["latency"]
     if p.batch == 1 or tiles > 2 * machine.multiprocessors or serial < max(reading, 6):
         return 1
     parts = min(serial / max(0.3 * reading, 2), k / _MIN_PART, 8 * machine.multiprocessors / tiles)
@@ -71,7 +73,7 @@ def _counts(p: Product, context: Context) -> list[int]:
         return [int(named[1])] if named and 0 < int(named[1]) <= k else []
     ideal = _ideal_parts(p, context.machine) if k >= 2 * _MIN_PART else 1
     counts = [ideal] if ideal > 1 else []
-    if ideal > 2 and p.inputs[0] is F32 and context.machine.is_hopper:
+    if ideal > 2 and p.inputs[0] is F32 and context.machine.has("fp64_mma"):
         counts.append(ideal // 2)  # the medium kernel walks along K faster than cuBLASLt does
     if context.pinned:
         counts = [n for n in dict.fromkeys((max(ideal, 2), ideal // 2, ideal * 2, 4)) if 1 < n <= k]

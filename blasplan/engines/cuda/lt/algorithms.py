@@ -3,7 +3,7 @@
 import ctypes
 import functools
 
-from ....steps.gemm import Algorithm, Gemm
+from ....steps.cublaslt import Algorithm, Gemm
 from ..driver import lt
 from .descriptors import type_codes
 

@@ -15,7 +15,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ....core.dtypes import BF16, C128, E2M1, F16, F32, I8
-from ....steps.gemm import Algorithm, Gemm
+from ....core.limits import MAX_UNSPLIT_K
+from ....steps.cublaslt import Algorithm, Gemm
 
 NVJET = 66  # the algorithm that serves nearly everything on Hopper and later
 _OLDER = (23, 24)  # those for operands that are not aligned
@@ -97,6 +98,13 @@ def _may_lose_nan_in_relu(g: Gemm, algorithm: Algorithm) -> bool:
     """With a split K, the kernel that adds up the parts does ReLU, and keeps NaN."""
     is_unproven = algorithm.id not in _KEEP_NAN_IN_RELU and algorithm.split_k <= 1
     return g.epilogue in ("RELU", "RELU_BIAS") and is_unproven
+
+
+def _sums_too_long(g: Gemm, algorithm: Algorithm) -> bool:
+    """Where the result is so small, torch gets a split K and its digits. Vectors' kernels split."""
+    is_whole = algorithm.split_k <= 1 and g.matrices["A"].dtype in (F16, BF16, F32)
+    is_long = is_whole and g.compute != "f16" and g.k > MAX_UNSPLIT_K
+    return is_long and g.batch == 1 and 1 not in (g.m, g.n) and g.m * g.n <= 256 * 256
 
 
 def _has_huge_rows(g: Gemm, algorithm: Algorithm) -> bool:
@@ -293,6 +301,14 @@ DEFECTS = (
             and "bias" in g.matrices
             and g.matrices["D"].dtype is F16
         ),
+    ),
+    Defect(
+        "seen on an H200",
+        "a long sum that is not split loses digits, 1% of a million terms",
+        _ALWAYS,
+        None,
+        "leave strategy and max_workspace out",
+        _sums_too_long,
     ),
     Defect(
         "seen on an H100",

@@ -6,7 +6,7 @@ from ....core.dtypes import BF16
 from ....core.views import Slot
 from ....runtime._driver import Driver
 from ....runtime._matmul import Descriptors, Matmul
-from ....steps.gemm import Gemm, Matrix
+from ....steps.cublaslt import Gemm, Matrix
 from ...interface import Make
 from ..driver import lt
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from ....core.errors import CudaError
 from ....runtime._driver import Driver
-from ....steps.cost import Machine
-from ....steps.gemm import Gemm
+from ....steps.cublaslt import Gemm
+from ....steps.machine import Machine
 from ..driver import cu, lt
 from . import questions
 from .algorithms import Opaque, fields_of

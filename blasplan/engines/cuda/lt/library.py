@@ -2,7 +2,7 @@
 
 from ....core.errors import CudaError, Refusal, UnsupportedError
 from ....operands.libraries import release_idle_memory
-from ....steps.gemm import Gemm
+from ....steps.cublaslt import Gemm
 from ..driver import INSTALL, call, cu, lt
 
 _OLDEST, _RECENT = 120800, 120900

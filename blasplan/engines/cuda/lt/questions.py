@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from ....core.limits import ALIGNMENT
 from ....core.views import ceil_div, power_dividing
-from ....steps.cost import HOST_CALL, Machine, uses_tensor_cores
-from ....steps.gemm import PER_TABLED_TILE, Algorithm, Gemm, misalignment
+from ....steps.cublaslt import Algorithm, Gemm, misalignment, uses_tensor_cores
+from ....steps.machine import Machine
 from ..driver import lt
 from .defects import NVJET
 
 _IN_COMPUTE_TYPE, _NO_SPLIT = 2, 0  # masks of the ways to add up the parts of a split K
 _COUNTER_PAYS = 65  # microseconds, past which balancing its tiles wins a batch one launch back
+_HOST_CALL = 10.0  # microseconds that the host takes to issue one
 _NARROW = 64  # the rows of the tiles that the heuristic likes for thin products
 _NARROW_TILES = {tile for tile in lt.MatmulTile if re.fullmatch(r"TILE_\d\d?x\d+", tile.name)}
 _settings = operator.attrgetter(*(name for name in Gemm._fields if name != "matrices"))
@@ -31,7 +32,7 @@ def _is_brief(g: Gemm, machine: Machine) -> bool:
     if a.dtype.bits != 16 or g.epilogue != "DEFAULT":
         return False
     older = g._replace(matrices=g.matrices | {"A": a._replace(align=min(a.align, 8))})
-    return older.time(machine) < HOST_CALL / 2
+    return older.time(machine) < _HOST_CALL / 2
 
 
 def _gets_older_kernels(g: Gemm) -> bool:
@@ -72,7 +73,7 @@ def wants_wide_tiles(g: Gemm, machine: Machine) -> bool:
     if not g.tabled or g.matrices["A"].dtype.bits != 16 or _gets_older_kernels(g):
         return False
     tiles = g.batch * ceil_div(g.m, _NARROW) * ceil_div(g.n, 128)
-    return tiles * PER_TABLED_TILE / machine.speed > g.time(machine)
+    return tiles * machine.rates["cublaslt"]["pointer_tile"] / machine.speed > g.time(machine)
 
 
 def has_narrow_tiles(algorithm: Algorithm) -> bool:

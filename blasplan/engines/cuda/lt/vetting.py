@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from ....core.errors import Refusal, UnsupportedError
 from ....core.limits import ALIGNMENT, LIBRARY_WORKSPACE
 from ....runtime._driver import Driver
-from ....steps.cost import Machine
-from ....steps.gemm import Algorithm, Gemm, Kernel
+from ....steps.cublaslt import Algorithm, Gemm, VettedAlgorithm
+from ....steps.machine import Machine
 from ... import rules
 from ..driver import lt
 from . import defects, questions
@@ -28,7 +28,7 @@ class Vetter:
         self._warning = known[Response.WARN]
         self._heuristics = Heuristics(driver, machine, known[Response.SPARE_CAPTURE])
 
-    def kernels(self, g: Gemm, room: int) -> Iterator[Kernel]:
+    def kernels(self, g: Gemm, room: int) -> Iterator[VettedAlgorithm]:
         """The heuristic's safe offers, best first."""
         self._check_call(g)
         descriptors = descriptors_of(g, self._driver)
@@ -37,7 +37,7 @@ class Vetter:
         may_unfuse = g.may_unfuse and room >= LIBRARY_WORKSPACE  # a pass may need scratch
         for offers in self._rounds(g, room, struck):
             for opaque, workspace in offers:
-                kernel = self._mended(g, Kernel(fields_of(opaque), workspace, opaque))
+                kernel = self._mended(g, VettedAlgorithm(fields_of(opaque), workspace, opaque))
                 if defect := self._defect(g, kernel):
                     struck.append(defect)
                     if defect.response is Response.UNFUSE and may_unfuse and not found:
@@ -60,7 +60,7 @@ class Vetter:
         for decoy in {defect.decoy for defect in struck if defect.decoy}:
             yield iter(ask(decoy(g), questions.Question(room)))
 
-    def adapt(self, g: Gemm, kernel: Kernel) -> Kernel:
+    def adapt(self, g: Gemm, kernel: VettedAlgorithm) -> VettedAlgorithm:
         """A kernel that was chosen for other extents, mended if it is wrong for these."""
         self._check_call(g)
         kernel = self._mended(g, kernel)
@@ -72,7 +72,9 @@ class Vetter:
             return kernel._replace(is_trusted=False)  # a shorter K may be cut into more parts
         return kernel
 
-    def revive(self, g: Gemm, algorithm: Algorithm, workspace: int | None, room: int) -> Kernel:
+    def revive(
+        self, g: Gemm, algorithm: Algorithm, workspace: int | None, room: int
+    ) -> VettedAlgorithm:
         try:
             opaque = opaque_of(algorithm, g, self._driver.handle)
         except lt.cuBLASLtError:
@@ -91,7 +93,7 @@ class Vetter:
             least = capability(opaque, f"MIN_ALIGNMENT_{role}_BYTES")
             if min(least, ALIGNMENT) > g.matrices.get(role, g.matrices["D"]).align:
                 raise self._refusal(None)
-        return self.adapt(g, Kernel(algorithm, workspace, opaque, welcome))
+        return self.adapt(g, VettedAlgorithm(algorithm, workspace, opaque, welcome))
 
     def warn_of(self, g: Gemm) -> None:
         """Say once what may go wrong with a call that is going to run all the same."""
@@ -104,7 +106,7 @@ class Vetter:
         if g.matrices["A"].dtype.bits <= 8:  # some of these are only refused at the launch
             rules.check(g)
 
-    def _mended(self, g: Gemm, kernel: Kernel) -> Kernel:
+    def _mended(self, g: Gemm, kernel: VettedAlgorithm) -> VettedAlgorithm:
         with contextlib.suppress(lt.cuBLASLtError):
             while (defect := self._defect(g, kernel)) and defect.mend and kernel.algorithm:
                 algorithm = defect.mend(kernel.algorithm)
@@ -112,7 +114,7 @@ class Vetter:
                 kernel = kernel._replace(algorithm=algorithm, opaque=opaque, is_trusted=False)
         return kernel
 
-    def _defect(self, g: Gemm, kernel: Kernel) -> Defect | None:
+    def _defect(self, g: Gemm, kernel: VettedAlgorithm) -> Defect | None:
         assert kernel.algorithm is not None
         return next((d for d in self._excluding if d.strikes(g, kernel.algorithm)), None)
 

@@ -1,0 +1,98 @@
+"""Compiling kernels with NVRTC, with a cache on disk."""
+
+import contextlib
+import functools
+import hashlib
+from pathlib import Path
+
+from ... import kernels
+from ...core import log
+from ...core.errors import CudaError
+from ...core.files import cache_folder, write_atomically
+from ...kernels.common.source import Source
+from .driver import INSTALL, nvrtc
+
+_DIGEST_BYTES = 32
+_TEGRA = (72, 87, 101)  # their binaries run on no other GPU
+
+
+@functools.cache
+def _headers() -> dict[bytes, bytes]:
+    """By the names under which they are included."""
+    root = Path(kernels.__file__).parent
+    paths = sorted(root.rglob("*.cuh"))
+    return {path.relative_to(root).as_posix().encode(): path.read_bytes() for path in paths}
+
+
+@functools.cache
+def _version() -> tuple[int, ...]:
+    try:
+        return tuple(nvrtc.nvrtcVersion()[1:])
+    except (RuntimeError, OSError) as error:
+        raise CudaError(f"NVRTC cannot be loaded ({error}); {INSTALL}") from error
+
+
+@functools.cache
+def _known_architectures() -> tuple[int, ...]:
+    _version()  # says what to do if NVRTC is missing
+    return tuple(nvrtc.nvrtcGetSupportedArchs()[1])
+
+
+def architecture_for(source: Source, capability: tuple[int, int]) -> str:
+    """The GPU's own, or else the nearest earlier one of its generation, whose binaries it runs."""
+    major, minor = capability
+    own, known = 10 * major + minor, _known_architectures()
+    if own in known:
+        return f"sm_{own}{'a' * source.arch_specific}"
+    earlier = [number for number in known if 10 * major <= number < own and number not in _TEGRA]
+    if earlier and not source.arch_specific:
+        return f"sm_{max(earlier)}"
+    fix = "use the extra [cu12]" if own < min(known) else "install a newer NVRTC"
+    raise CudaError(
+        "NVRTC {}.{} cannot compile ".format(*_version())
+        + f"the {source.name} kernel for compute capability {major}.{minor}; {fix}"
+    )
+
+
+def options_for(source: Source, capability: tuple[int, int]) -> list[bytes]:
+    target = f"-arch={architecture_for(source, capability)}".encode()
+    exact = [] if source.may_contract else [b"-fmad=false"]
+    return [target, b"-std=c++20", b"-default-device", b"-minimal", *exact]
+
+
+def compiled(text: str, options: list[bytes], form: str = "CUBIN") -> tuple[bytes, str]:
+    """Its cubin or its PTX, and what the compiler said."""
+    names, texts = list(_headers()), list(_headers().values())
+    _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"blasplan.cu", len(names), texts, names)
+
+    def fetched(what: str) -> bytes:
+        found: bytes = b" " * getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1]
+        getattr(nvrtc, f"nvrtcGet{what}")(program, found)
+        return found
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        said = fetched("ProgramLog").decode()
+        if status:
+            raise CudaError(f"NVRTC {_version()} failed with {options[0].decode()}:\n{said}")
+        return fetched(form), said
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def binary_of(source: Source, capability: tuple[int, int]) -> bytes:
+    """The kernel's cubin. A cached one starts with its own digest, so damage is only a miss."""
+    text, options = source.text(), options_for(source, capability)
+    key = f"{_version()} {options} {text}".encode()
+    name = hashlib.sha256(b"".join([key, *_headers().values()])).hexdigest()[:32]
+    path = cache_folder("kernels") / f"{name}.bin"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+            return stored[_DIGEST_BYTES:]
+    start = log.clock()
+    binary, _ = compiled(text, options)
+    log.report(start, "compiled the %s kernel for sm_%d%d", source.name, *capability)
+    with contextlib.suppress(OSError):
+        write_atomically(path, hashlib.sha256(binary).digest() + binary)
+    return binary

@@ -1,0 +1,102 @@
+"""The step that is one of our kernels, and the terms in which such steps are described."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ...core.views import K, Shape, View, Views, ceil_div, with_entry
+from ...steps.epilogue import UP, Epilogue
+from ...steps.machine import Machine
+from ..host.memory import Memory
+from .launch import Launch
+
+# The K past which a float32 sum is promoted: in a tile's accumulator, and where that costs less.
+LONG_K, LONG_SUM = 1 << 14, 1 << 10
+
+
+@dataclass
+class Kernel(ABC):
+    """Its extents and strides may be symbols, which `launch` may only compute with and compare,
+    or else turn into an `int`. So all lengths that take the same branches share a kernel."""
+
+    kind: ClassVar[str]
+    shape: Shape
+    views: Views
+
+    @abstractmethod
+    def launch(self) -> Launch:
+        """How a GPU runs it."""
+
+    @abstractmethod
+    def run(self, memory: Memory) -> None:
+        """The same in NumPy."""
+
+    @abstractmethod
+    def time(self, machine: Machine) -> float: ...
+
+    @abstractmethod
+    def text(self) -> str: ...
+
+
+@dataclass
+class Fused(Kernel):
+    """One that ends in an epilogue."""
+
+    epilogue: Epilogue
+
+    def epilogue_text(self) -> str:
+        views, epilogue = self.views, self.epilogue
+        read = [role for role in ("weight", *epilogue.loads) if role in views and role != "aux"]
+        names = [str(views[role].slot) for role in read if role != "up" or not epilogue.activation]
+        if epilogue.activation:
+            names.append(epilogue.activation + "'" * ("aux" in epilogue.loads))
+        names += [role for role in ("aux", "amax") if role in views]
+        names += ["a gate"] * (epilogue.is_gated or bool("up" in views and epilogue.activation))
+        return f", with {', '.join(names)}" if names else ""
+
+    def product_text(self, ragged: int | None = None, operands: str = "") -> str:
+        *batch, m, n, k = self.shape
+        count = f"{batch[0]} groups in" if ragged else f"{math.prod(batch)} x"
+        result = array_text(self.views["out"]) + self.epilogue_text()
+        return f"{count} ({m} x {k}) @ ({k} x {n}){operands} -> {result}"
+
+
+def array_text(view: View) -> str:
+    return f"{view.slot} ({view.dtype})"
+
+
+def sweep_text(views: Views) -> str:
+    source = array_text(views["x"]) if "x" in views else "a constant"
+    return f"{source} -> {array_text(views.get('out') or views['amax'])}"
+
+
+def traffic(shape: Shape, views: Views) -> int:
+    """In bytes. Under a gate `shape` has both halves, so the twins do not count."""
+    own = [view for role, view in views.items() if not role.endswith(UP)]
+    return sum([math.prod(view.extents(shape)) * view.dtype.bits // 8 for view in own])
+
+
+def memory_time(size: float, machine: Machine, factor: str = "traffic") -> float:
+    """Of a sweep that moves so many bytes."""
+    return machine.launch + size * machine.rates["pass"][factor] / machine.bandwidth
+
+
+def sweep_time(shape: Shape, views: Views, machine: Machine) -> float:
+    x, out = views.get("x"), views.get("out")
+    crosses = x and out and 1 in out.strides and x.strides[out.strides.index(1)] not in (0, 1)
+    factor = "transposed_traffic" if crosses else "traffic"
+    return memory_time(traffic(shape, views), machine, factor)
+
+
+def as_batch(shape: Shape, ragged: int | None) -> Shape:
+    """An even batch with as much work as a ragged product, whose groups only the device knows.
+
+    Where rows are few, some groups get none of them.
+    """
+    if not ragged:
+        return shape
+    groups, total = max(shape[0], 1), shape[ragged]
+    if ragged != K:
+        groups = max(1, groups * total // (groups + total), min(groups, total // 4))
+    return with_entry((groups, *shape[1:]), ragged, ceil_div(total, groups))

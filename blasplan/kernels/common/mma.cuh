@@ -1,0 +1,106 @@
+// The instructions of the tensor cores. Each input type is a row of the table at the end, and any
+// other type fails to compile.
+
+#pragma once
+
+#include "common/types.cuh"
+
+namespace blasplan {
+
+enum Instruction { WGMMA, MMA, FMA }; // the last is plain float32, without tensor cores
+
+// How wgmma is told of rows of 128 swizzled bytes. In an MN-major operand, the next 64 of M or N
+// lie 64 such rows further. Adding 1 moves on by 16 bytes.
+inline uint64 wgmma_descriptor(uint32 address) {
+    constexpr uint64 swizzle = 1, row = 128 / 16;
+    return swizzle << 62 | 8 * row << 32 | (address & 0x3ffff) / 16 + (64 * row << 16);
+}
+
+// A copy of the accumulator while it is being added to would make wgmma synchronous.
+template <int COUNT> void pin(float (&accumulator)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(accumulator[i]));
+}
+
+// Issue some wgmma as one group. On return, only the group before it is sure to be done.
+void wgmma_group(auto issue) {
+    asm volatile("wgmma.fence.sync.aligned;");
+    issue();
+    asm volatile("wgmma.commit_group.sync.aligned;");
+    asm volatile("wgmma.wait_group.sync.aligned 1;");
+}
+void wgmma_wait(auto &accumulator) {
+    asm volatile("wgmma.wait_group.sync.aligned 0;");
+    pin(accumulator);
+}
+
+// Four squares of 8 rows by 16 bytes. Each lane gives the address of one row.
+template <bool TRANSPOSES> void ldmatrix(uint32 (&x)[4], uint32 address) {
+#define LDMATRIX(how)                                                                              \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];"         \
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])                                  \
+                 : "r"(address))
+    if constexpr (TRANSPOSES) LDMATRIX(".trans");
+    else LDMATRIX("");
+}
+
+// wgmma has to name each register of its accumulator.
+#define D8(i)                                                                                      \
+    "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]),    \
+        "+f"(d[i + 6]), "+f"(d[i + 7])
+#define D16(i) D8(i), D8(i + 8)
+#define D32(i) D16(i), D16(i + 16)
+#define D64(i) D32(i), D32(i + 32)
+#define D128(i) D64(i), D64(i + 64)
+
+#define TEN(t)                                                                                     \
+    ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
+#define R16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define R32 R16 ",%16,%17,%18,%19" TEN(2) ",%30,%31"
+#define R64 R32 ",%32,%33,%34,%35,%36,%37,%38,%39" TEN(4) TEN(5) ",%60,%61,%62,%63"
+#define R128                                                                                       \
+    R64 ",%64,%65,%66,%67,%68,%69" TEN(7) TEN(8) TEN(9) TEN(10)                                    \
+        TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
+
+#define WGMMA_FOR(n, count, types, operands, ...)                                                  \
+    if constexpr (N == n)                                                                          \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" R##count "}," operands ";"      \
+                 : D##count(0)                                                                     \
+                 : __VA_ARGS__)
+#define IN_REGISTERS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+#define IN_SHARED "l"(a), "l"(b), "n"(int(A_MN_MAJOR)), "n"(int(B_MN_MAJOR))
+
+// Each instruction takes 32 bytes of K. `mma` adds a warp's 16 rows times 8 columns. `wgmma` adds a
+// warpgroup's 64 rows times N columns, with `a` in registers or in shared memory.
+template <class Input> struct TensorCore;
+
+#define TENSOR_CORE(Input, k, types)                                                               \
+    template <> struct TensorCore<Input> {                                                         \
+        static void mma(float *d, const uint32 (&a)[4], uint32 b0, uint32 b1) {                    \
+            asm("mma.sync.aligned.m16n8" k ".row.col.f32" types ".f32 {%0, %1, %2, %3},"           \
+                "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                    \
+                : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                   \
+                : IN_REGISTERS, "r"(b0), "r"(b1));                                                 \
+        }                                                                                          \
+        template <int N> static void wgmma(float (&d)[N / 2], const uint32 (&a)[4], uint64 b) {    \
+            WGMMA_FOR(32, 16, k ".f32" types, "{%16,%17,%18,%19}, %20, 1, 1, 1, 0",                \
+                      IN_REGISTERS, "l"(b));                                                       \
+            WGMMA_FOR(64, 32, k ".f32" types, "{%32,%33,%34,%35}, %36, 1, 1, 1, 0",                \
+                      IN_REGISTERS, "l"(b));                                                       \
+            WGMMA_FOR(128, 64, k ".f32" types, "{%64,%65,%66,%67}, %68, 1, 1, 1, 0",               \
+                      IN_REGISTERS, "l"(b));                                                       \
+            WGMMA_FOR(256, 128, k ".f32" types, "{%128,%129,%130,%131}, %132, 1, 1, 1, 0",         \
+                      IN_REGISTERS, "l"(b));                                                       \
+        }                                                                                          \
+        template <int N, bool A_MN_MAJOR, bool B_MN_MAJOR>                                         \
+        static void wgmma(float (&d)[N / 2], uint64 a, uint64 b) {                                 \
+            WGMMA_FOR(64, 32, k ".f32" types, "%32, %33, 1, 1, 1, %34, %35", IN_SHARED);           \
+            WGMMA_FOR(128, 64, k ".f32" types, "%64, %65, 1, 1, 1, %66, %67", IN_SHARED);          \
+            WGMMA_FOR(256, 128, k ".f32" types, "%128, %129, 1, 1, 1, %130, %131", IN_SHARED);     \
+        }                                                                                          \
+    }
+
+TENSOR_CORE(float16, "k16", ".f16.f16");
+TENSOR_CORE(bfloat16, "k16", ".bf16.bf16");
+
+} // namespace blasplan

@@ -1,0 +1,125 @@
+"""What a kernel is compiled from: a header, a call of one of its templates, and an epilogue.
+
+Only names from blasplan's own tables, and numbers, ever reach its text.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple, Union
+
+from ...core.dtypes import DType
+from ...problem.roles import SCALARS
+from ...steps.epilogue import UP_ACCUMULATOR, Epilogue
+from ...steps.expressions import ACCUMULATOR, Expr
+from ...steps.operations import PRIMITIVES
+
+THREADS = 256  # in a block, unless a kernel says otherwise
+
+Value = Union[str, float, DType, "Template", "Struct"]
+
+
+class Template(NamedTuple):
+    name: str
+    args: tuple[Value, ...]
+
+
+class Struct(NamedTuple):
+    name: str
+    fields: tuple[tuple[str, Value], ...]
+
+
+def template(name: str, *args: Value) -> Template:
+    """`name<args...>`. A string is a name in C++: "Args", "Epilogue", an array or an enumerator."""
+    return Template(name, args)
+
+
+def struct(name: str, /, **fields: Value) -> Struct:
+    """`name{.field = value, ...}`, with the fields in the order of their declaration."""
+    return Struct(name, tuple(fields.items()))
+
+
+class Access(NamedTuple):
+    """How a thread reaches its several elements of one view. See `Array` in access.cuh."""
+
+    dtype: DType
+    mode: str  # BROADCAST, STRIDED or VECTOR
+    align: int
+    conj: bool
+    neg: bool
+
+
+class Source(NamedTuple):
+    name: str
+    header: str
+    call: Template
+    accesses: tuple[tuple[str, Access], ...]  # by role, in the order of the arguments
+    rank: int
+    is_wide: bool  # its indices take 64 bits
+    epilogue: Epilogue | None = None
+    threads: int = THREADS
+    blocks_per_sm: int = 0  # that the registers must allow, or 0 for any number
+    tensor_maps: int = 0  # its further parameters
+    arch_specific: bool = False  # it uses what only one architecture has, as wgmma needs sm_90a
+    may_contract: bool = True  # a product and a sum into one rounding, where the compiler likes
+
+    def text(self) -> str:
+        return "\n".join(_lines(self))
+
+
+def _cpp(value: Value) -> str:
+    match value:
+        case Template(name, args):
+            return f"{name}<{', '.join(map(_cpp, args))}>"
+        case Struct(name, fields):
+            return f"{name}{{{', '.join([f'.{field} = {_cpp(x)}' for field, x in fields])}}}"
+        case bool():
+            return str(value).lower()
+    return str(value)
+
+
+def _lines(source: Source) -> Iterator[str]:
+    yield f'#include "{source.header}.cuh"\n\nnamespace blasplan {{\n'
+    args = template("Arguments", len(source.accesses), source.rank, source.is_wide)
+    yield f"using Args = {_cpp(args)};"
+    for slot, (role, (dtype, *rest)) in enumerate(source.accesses):
+        yield f"using {role.upper()} = {_cpp(Template('Array', (dtype, slot, *rest)))};"  # type: ignore[arg-type]
+    if source.epilogue:
+        yield from _epilogue_class(source.epilogue)
+    maps = [f"map{number}" for number in range(source.tensor_maps)]
+    parameters = ["Args args", *[f"TensorMap {name}" for name in maps]]
+    bounds = ", ".join([str(x) for x in (source.threads, source.blocks_per_sm) if x])
+    yield f'\nextern "C" __global__ void __launch_bounds__({bounds}) blasplan_{source.name}('
+    yield f"    {', '.join([f'const __grid_constant__ {x}' for x in parameters])}) {{"
+    yield f"    {_cpp(source.call)}({', '.join(['args', *maps])});"
+    yield "}\n\n} // namespace blasplan\n"
+
+
+def _epilogue_class(epilogue: Epilogue) -> Iterator[str]:
+    """See epilogue.cuh."""
+    program = epilogue.program
+    outputs = [x.args[0].upper() for x in program if x.name == "store"]
+    amax = next((f"AMAX, {_cpp(x.args[1])}" for x in program if x.name == "amax"), "Absent, false")
+    yield f"\nstruct Epilogue {{\n    using Math = {epilogue.math};"
+    yield f"    using Result = {outputs[-1] if outputs else 'Absent'};"
+    yield f"    using Outputs = ArrayList<{', '.join(outputs)}>;"
+    yield f"    using Amax = blasplan::Amax<{amax}>;\n\n    template <int V>"
+    yield "    static void apply(const auto &io, const Math (&x)[V], const Math (&up)[V]) {"
+    names = {x: f"t{i}" for i, x in enumerate(program)} | {ACCUMULATOR: "x", UP_ACCUMULATOR: "up"}
+    yield from (f"        {_statement(x, names)};" for x in program if x.name != "accumulator")
+    yield "    }\n};"
+
+
+def _statement(x: Expr, names: dict[Expr, str]) -> str:
+    match x.name, x.args:
+        case "load", (role, *wanted):
+            condition = "".join([f", !({names[y]}[0] == Math(0))" for y in wanted])
+            return f"Math {names[x]}[V]; io.load({role.upper()}(), {names[x]}{condition})"
+        case "store", (role, y):
+            return f"io.store({role.upper()}(), {names[y]})"
+        case "amax", (y, _):
+            return f"io.reduce({names[y]})"
+        case "scalar", (name,):
+            return f"ELEMENTWISE({names[x]}) = io.scalar({SCALARS.index(name)})"
+        case "scale", _:
+            return f"Math {names[x]}[V]; scale({', '.join([names[y] for y in (x, *x.args)])})"
+    args = [f"{names[y]}[j]" if isinstance(y, Expr) else f"Math({float(y)})" for y in x.args]
+    return f"ELEMENTWISE({names[x]}) = {PRIMITIVES[x.name].cuda.format(*args)}"

@@ -1,0 +1,107 @@
+// Packed values as plain numbers. Each thread takes 8 neighbours of a row, which is axis LANE.
+
+#pragma once
+
+#include "common/format.cuh"
+
+namespace blasplan {
+
+// The results saturate at LIMIT, unless that is 0.
+template <int LANE, double LIMIT, class Math, class W, class Out, class Args> struct Dequantize {
+    using Index = Args::Index;
+    using CodeArray = W::CodeArray;
+    static constexpr int V = 8, ROW = 1 - LANE, UNIT = W::CODES.unit;
+
+    const Args &args;
+    const Place<Args, LANE> at;
+
+    // The bytes that hold one plane of the thread's codes, lowest first.
+    template <class P> uint64 bytes_of(const char *row) const {
+        constexpr int count = P::run == 1 ? P::bits : V;
+        constexpr int limits = count | (UNIT > V ? W::UNIT_BYTES : 0) | CodeArray::align;
+        constexpr int piece = limits & -limits;
+        const Index first = P::byte(at.index[LANE]);
+        const auto place = [&](int i) {
+            return row + W::past_gaps(first + i, CodeArray::stride(args, LANE));
+        };
+        uint64 bytes = 0;
+        if (UNIT > V || at.has(V - 1)) {
+#pragma unroll
+            for (int i = 0; i < count; i += piece)
+                bytes |= uint64(*reinterpret_cast<const Unsigned<piece> *>(place(i))) << 8 * i;
+        } else {
+            for (int i = 0; at.has(i * 8 / P::bits); ++i)
+                bytes |= uint64(uint8(*place(i))) << 8 * i;
+        }
+        return bytes;
+    }
+
+    template <class A> int64 entry_of(Index column) const {
+        return offset_of<A, 2>(args, at) + W::block_of(column) * A::stride(args, LANE) +
+               at.index[ROW] / W::CODES.block_rows * A::stride(args, ROW);
+    }
+
+    void scale(Math (&y)[V]) const {
+        using Scale = W::Scale;
+        using Zero = W::Zero;
+        constexpr int block = W::CODES.block_columns;
+        const Index column = at.index[LANE];
+        if constexpr (W::RECORD.bytes) {
+            const uint8 *record = Scale::data(args) + entry_of<Scale>(column);
+            const int part = column % block / (block / W::RECORD.parts);
+            const Scaling by = W::scaling_of(part, [&](int position, int width) -> uint32 {
+                const uint8 *byte = record + position / 8;
+                if (width == 16) return byte[0] | byte[1] << 8;
+                return *byte >> position % 8 & (1 << width) - 1;
+            });
+#pragma unroll
+            for (int j = 0; j < V; ++j)
+                y[j] = W::HAS_MINIMA ? y[j] * by.scale + by.minimum : y[j] * by.scale;
+        } else {
+            Math zero = 0, factor;
+#pragma unroll
+            for (int j = 0; j < V; ++j) {
+                if (j == 0 || (block % V && at.has(j))) {
+                    factor = read<Scale, Math>(args, entry_of<Scale>(column + j));
+                    if (Zero::present) zero = read<Zero, Math>(args, entry_of<Zero>(column + j));
+                }
+                y[j] = (y[j] - zero) * factor;
+                if constexpr (W::Global::present) y[j] *= read<typename W::Global, Math>(args, 0);
+            }
+        }
+    }
+
+    void run() const {
+        const char *row = args.data[CodeArray::slot] + offset_of<CodeArray, 2>(args, at) +
+                          at.index[ROW] * CodeArray::stride(args, ROW);
+        uint32 codes[V] = {};
+        unrolled<W::PLANES>([&](auto p) {
+            using P = W::template PlaneAt<p>;
+            const uint64 bytes = bytes_of<P>(row) >> (P::run > 1 ? P::shift(at.index[LANE]) : 0);
+#pragma unroll
+            for (int j = 0; j < V; ++j)
+                codes[j] |= (uint32(bytes >> j * (P::run > 1 ? 8 : P::bits)) & (1 << P::bits) - 1)
+                            << P::low;
+        });
+        Math y[V];
+#pragma unroll
+        for (int j = 0; j < V; ++j) y[j] = flip<CodeArray>(W::value_of(codes[j], W::levels()));
+        scale(y);
+        if constexpr (LIMIT > 0) {
+#pragma unroll
+            for (int j = 0; j < V; ++j) y[j] = clamp<Math>(y[j], -LIMIT, LIMIT);
+        }
+        store<Out>(y, args, at);
+    }
+};
+
+template <int LANE, double LIMIT, class Math, class W, class Out, class Args>
+void dequantize(const Args &args) {
+    pdl_wait();
+    const auto thread = global_thread<Args>();
+    if (thread >= args.threads()) return;
+    const auto at = Place<Args, LANE>::template of_thread<8, false>(args, thread);
+    Dequantize<LANE, LIMIT, Math, W, Out, Args>{args, at}.run();
+}
+
+} // namespace blasplan

@@ -1,0 +1,1 @@
+"""The mainloop for two operands of one 16-bit type."""

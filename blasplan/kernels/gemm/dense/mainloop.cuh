@@ -1,0 +1,159 @@
+// The mainloop for two operands of one 16-bit type, which are multiplied from shared memory. A
+// warpgroup takes each 64 rows. Every accumulator takes K in order, 16 at a time, so every tile
+// and layout gives the same bits.
+
+#pragma once
+
+#include "common/mma.cuh"
+#include "gemm/dense/loaders.cuh"
+#include "gemm/gemm.cuh"
+
+namespace blasplan {
+
+struct DenseConfig {
+    Instruction instruction;
+    int stages, producer_warps;
+    Loading a, b;
+};
+
+template <int COUNT> struct Overhangs {
+    Overhang all[COUNT];
+    Overhang *from(int first) { return all + first; }
+};
+template <> struct Overhangs<0> {
+    Overhang *from(int) { return nullptr; }
+};
+
+template <class S, DenseConfig C, class A, class B, class AIndex, class BIndex>
+struct DenseMainloop {
+    using Scheduler = S;
+    using Args = S::Args;
+    using Work = S::Work;
+    using Core = TensorCore<typename A::Type>;
+    using PanelsOfA = Panels<S, 0, A, AIndex, C.a>;
+    using PanelsOfB = Panels<S, 1, B, BIndex, C.b>;
+    static constexpr int TILE_N = S::TILE.n, TILE_K = S::TILE.k;
+    static_assert(same<typename A::Type, typename B::Type> && TILE_K * A::bits == 8 * 128);
+
+    static constexpr int WARPS = S::TILE.m / 16, ACCUMULATORS = TILE_N / 2, K_GROUPS = 1;
+    static constexpr bool IS_TRANSPOSED = false, IS_LARGE = S::TILE.m * TILE_N > 128 * 128;
+    static constexpr int PRODUCER_REGISTERS = 104 * IS_LARGE, CONSUMER_REGISTERS = 200 * IS_LARGE;
+
+    static constexpr bool HAS_GROUPS_ALONG_K = S::CONFIG.ragged == GROUPS_ALONG_K;
+    template <Method M> static constexpr bool USES = C.a.method == M || C.b.method == M;
+    static constexpr bool ALWAYS_COPIES = USES<CP_ASYNC> || USES<REALIGNED>;
+    static constexpr bool COPIES = ALWAYS_COPIES || (USES<TMA> && HAS_GROUPS_ALONG_K);
+
+    struct Stage : Overhangs<PanelsOfA::OVERHANGS + PanelsOfB::OVERHANGS> {
+        Panel a[PanelsOfA::COUNT], b[PanelsOfB::COUNT];
+        Overhang *overhangs(int axis) { return this->from(axis * PanelsOfA::OVERHANGS); }
+    };
+    struct Storage {
+        Stage stages[C.stages];
+        Pipeline<C.stages> pipeline;
+    };
+    static Storage &storage() { return shared<Storage>(); }
+
+    static void init() {
+        if (threadIdx.x == 0) storage().pipeline.init(C.producer_warps, WARPS);
+        if constexpr (USES<TMA>) fence_async_proxy();
+    }
+
+    static void produce(const Args &args, const TensorMaps &maps, uint32 producer) {
+        if (producer >= C.producer_warps) return;
+        if constexpr (C.a.method == TMA) maps.a.prefetch();
+        if constexpr (C.b.method == TMA) maps.b.prefetch();
+        if constexpr (C.b.method == TMA && S::TILE.is_gated) maps.b_up.prefetch();
+        pdl_wait();
+        PipelineState<C.stages> state;
+        S::each_tile(args, [&](const Work &work) {
+            const Loader<PanelsOfA, C.producer_warps, HAS_GROUPS_ALONG_K> a({args, work});
+            const Loader<PanelsOfB, C.producer_warps, HAS_GROUPS_ALONG_K> b({args, work});
+#pragma unroll 1
+            for (uint32 k_tile = work.first; k_tile < work.last; ++k_tile, state.advance()) {
+                const uint32 k = work.start + k_tile * TILE_K;
+                Barrier &full = storage().pipeline.wait_empty(state);
+                Stage &stage = storage().stages[state.stage];
+                b.start(stage.b, stage.overhangs(1), maps, k, full);
+                a.start(stage.a, stage.overhangs(0), maps, k, full);
+                if (ALWAYS_COPIES || (COPIES && work.end - k < TILE_K)) full.expect_cp_async();
+                a.complete(stage.a, k), b.complete(stage.b, k);
+                if constexpr (USES<SCALAR> && C.instruction == WGMMA) fence_async_proxy();
+                full.arrive();
+            }
+        });
+        if constexpr (COPIES) asm volatile("cp.async.wait_all;" ::: "memory");
+    }
+
+    const uint32 warp;
+    PipelineState<C.stages> state;
+
+    DenseMainloop(uint32 warp) : warp(warp) {}
+
+    void by_wgmma(float (&accumulator)[ACCUMULATORS], Stage &stage) const {
+        if constexpr (COPIES && !USES<REALIGNED>) fence_async_proxy();
+        const uint64 a = wgmma_descriptor(in_shared(&stage.a[warp / 4])),
+                     b = wgmma_descriptor(in_shared(stage.b));
+        wgmma_group([&] {
+#pragma unroll
+            for (int i = 0; i < 4; ++i)
+                Core::template wgmma<TILE_N, C.a.is_mn_major, C.b.is_mn_major>(
+                    accumulator, a + i * (C.a.is_mn_major ? 128 : 2),
+                    b + i * (C.b.is_mn_major ? 128 : 2));
+        });
+    }
+
+    // Each eight lanes name a square of the panel, by its place along M or N and K, in eights.
+    template <bool IS_MN_MAJOR> static void fragment(uint32 (&x)[4], Panel &panel, int mn, int k) {
+        const uint32 row = 8 * (IS_MN_MAJOR ? k : mn) + lane() % 8;
+        ldmatrix<IS_MN_MAJOR>(x, in_shared(panel.piece(row, IS_MN_MAJOR ? mn : k)));
+    }
+
+    void by_mma(float (&accumulator)[ACCUMULATORS], Stage &stage) const {
+        const int odd = lane() / 8 % 2, high = lane() / 16;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            uint32 a[4], b[4];
+            fragment<C.a.is_mn_major>(a, stage.a[warp / 4], warp % 4 * 2 + odd, 2 * i + high);
+#pragma unroll
+            for (int j = 0; j < TILE_N / 16; ++j) {
+                fragment<C.b.is_mn_major>(b, stage.b[j / 4], j % 4 * 2 + high, 2 * i + odd);
+                Core::mma(&accumulator[8 * j], a, b[0], b[1]);
+                Core::mma(&accumulator[8 * j + 4], a, b[2], b[3]);
+            }
+        }
+        // A barrier does not order these loads before TMA's next stores.
+        if constexpr (USES<TMA>) fence_async_proxy();
+    }
+
+    // Warps multiply even if they have no rows. Tiles that share a matrix find it in the cache only
+    // while they keep in step, so a half-empty one must take as long as any other.
+    void multiply(float (&accumulator)[ACCUMULATORS], const Args &args, const Work &work,
+                  uint32 first, uint32 last) {
+        constexpr bool is_async = C.instruction == WGMMA;
+#pragma unroll
+        for (float &x : accumulator) x = 0;
+        if constexpr (is_async) pin(accumulator);
+        const Realigner<PanelsOfA, WARPS / 4> a({args, work}, warp);
+        const Realigner<PanelsOfB, WARPS / 4> b({args, work}, warp);
+        const uint32 count = last - first;
+        Barrier *running = storage().pipeline.empty; // released once the next stage has started
+#pragma unroll 1
+        for (uint32 number = 0; number < count; ++number, state.advance()) {
+            Barrier &empty = storage().pipeline.wait_full(state);
+            Stage &stage = storage().stages[state.stage];
+            if constexpr (USES<REALIGNED>) {
+                a.realign(stage.a, stage.overhangs(0), warp);
+                b.realign(stage.b, stage.overhangs(1), warp);
+                if constexpr (is_async) fence_async_proxy();
+                sync_consumers<WARPS>();
+            }
+            if constexpr (is_async) by_wgmma(accumulator, stage), running->arrive(number);
+            else by_mma(accumulator, stage), empty.arrive();
+            running = &empty;
+        }
+        if constexpr (is_async) wgmma_wait(accumulator), running->arrive(count);
+    }
+};
+
+} // namespace blasplan

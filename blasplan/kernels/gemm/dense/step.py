@@ -1,0 +1,164 @@
+"""The step that multiplies two 16-bit operands on tensor cores."""
+
+import math
+from dataclasses import dataclass
+
+from ....core.dtypes import F32
+from ....core.views import K, M, N, Shape, ceil_div, with_entry
+from ....steps.epilogue import UP
+from ....steps.machine import Machine, bound
+from ...common.kernel import Fused, as_batch
+from ...common.launch import Launch, access, arrays
+from ...common.source import struct, template
+from ...host.memory import Memory
+from ...host.product import HostProduct
+from ..launch import Mapped, Scheduler, has_long_epilogue, launch_gemm, tensor_map
+from .tiles import PANEL, DenseTile, Loadings
+
+_RASTER_ROWS = 2048  # whose tiles run together
+_LONGEST = 3  # a group, against the mean
+
+
+@dataclass
+class Dense(Fused):
+    """A product over `(*batch, m, n, k)` with its epilogue. Under a gate it has twins.
+
+    It takes K in order, whatever the tile and the loadings, unless K is split. `ragged`, `gathered`
+    and their views are as in a `Product`, but no groups lie along N.
+    """
+
+    kind = "dense"
+    ragged: int | None
+    gathered: int | None
+    batch_invariant: bool
+    loadings: Loadings
+    tile: DenseTile
+    parts: int  # of split-K, whose sums are added in order
+    is_stacked: bool  # a tile has 64 rows of two neighbours in the batch, which share `b`
+    stages: int
+    blocks: int  # the most that the GPU runs at once
+
+    def _traffic(self, shape: Shape) -> int:
+        """Over an even batch, along which the views of a ragged axis vary as well."""
+        total = 0
+        for view in [x for role, x in self.views.items() if not role.endswith(UP)]:
+            extents = view.extents(shape)
+            is_cut = self.ragged and view.strides[self.ragged]
+            total += view.dtype.nbytes(math.prod((shape[0], *extents[1:]) if is_cut else extents))
+        return total
+
+    def _fetched(self, role: str, extent: float) -> float:
+        """The bytes for one index of K. A row across two cache lines costs more."""
+        pitch = max(abs(stride) for stride in self.views[role].strides[M:])
+        return 2 * extent * (1 + bool(pitch % PANEL) / 2 + bool(pitch % 16))
+
+    def _store_time(self, rates: dict[str, float]) -> float:
+        epilogue, stores = self.epilogue, float(len(self.epilogue.stores))
+        if has_long_epilogue(self):
+            reads = "c" in epilogue.loads or "aux" in epilogue.loads
+            stores = rates["long_epilogue"] + rates["reading_epilogue"] * reads
+        stores += rates["unaligned_store"] * bool(self.views["out"].strides[M] % 8)
+        stores += rates["activation"] * bool("bias" in epilogue.loads or epilogue.activation)
+        return rates["store_start"] + rates["store"] * self.tile.n / 256 * stores
+
+    def _tile_times(
+        self, sides: tuple[float, float], k: int, busy: float, machine: Machine
+    ) -> tuple[float, float]:
+        """What a tile with so many rows and columns costs its SM, if so many are busy; and how long
+        it lasts."""
+        tile, k_tiles, rates = self.tile, ceil_div(k, PANEL * self.parts), machine.rates["dense"]
+        each = zip(self.loadings, sides, strict=True)
+        panels = [x.method for x, side in each for _ in range(math.ceil(side / PANEL))]
+        scalar, realigned = panels.count("SCALAR"), panels.count("REALIGNED")
+        work = tile.m * tile.n * PANEL / (rates[tile.instruction] * machine.sm_speed)
+        work = max(work + rates["realign"] * realigned, rates["scalar"] * scalar)
+        fetched = sum(map(self._fetched, "ab", sides)) * k / self.parts
+        main = math.hypot(k_tiles * work, fetched / min(rates["load"], rates["l2"] / busy))
+        if self.parts > 1:
+            main += rates["cluster"] + rates["split"] * self.parts * tile.m * tile.n / 128**2
+        wait = max(
+            rates["latency"] / self.stages,
+            rates["scalar_start"] * bool(scalar) + rates["scalar_wait"] * scalar,
+            work + rates["realign_wait"] * bool(realigned),
+        )
+        store = self._store_time(rates)
+        exposed = store * rates["exposed_store"] ** (tile.blocks_per_sm - 1)
+        return main + exposed, max(main, k_tiles * wait) + store
+
+    def time(self, machine: Machine) -> float:
+        *batch, m, n, k = shape = as_batch(self.shape, self.ragged)
+        tile, count, rates = self.tile, machine.multiprocessors, machine.rates["dense"]
+        count -= count // 11 * (self.parts > 2)  # large clusters leave some without a block
+        # Groups are uneven, so the last tile of each is half full.
+        down = max(1, m / tile.m + 0.5) if self.ragged == M else ceil_div(m, tile.m)
+        if self.is_stacked:
+            batch[-1], down, m = ceil_div(batch[-1], 2), ceil_div(m, PANEL), 2 * m
+        across = ceil_div(n, tile.n)
+        tiles = self.parts * max(1, math.ceil(math.prod(batch) * down * across))
+        sides, used = (m / down, n / across), min(tiles, count)
+        cost, span = self._tile_times(sides, k, used, machine)
+        is_uneven = self.ragged == K and batch[0] > 1
+        longest = self._tile_times(sides, _LONGEST * k, used, machine)[1] if is_uneven else span
+        rounds = ceil_div(tiles, count * tile.blocks_per_sm)
+        busy = max(ceil_div(tiles, count) * cost, rounds * span, longest)
+        factor = rates["traffic"] + rates["narrow_traffic"] * (tile.n != 2 * PANEL)
+        idle = rates["tail"] * span + rates["uneven_tail"] * (longest - span)
+        memory = factor * self._traffic(shape) / machine.bandwidth + idle
+        return machine.launch + bound(4, memory, busy)
+
+    def text(self) -> str:
+        tile, parts = self.tile, f", K in {self.parts} parts" * (self.parts > 1)
+        parts += ", from two matrices each" * self.is_stacked
+        return (
+            f"dense GEMM, {tile.instruction} on tiles of {tile.m} x {tile.n}{parts}: "
+            f"{self.product_text(self.ragged)}"
+        )
+
+    def run(self, memory: Memory) -> None:
+        product = HostProduct(
+            self.views, self.epilogue, F32, memory, self.gathered, self.batch_invariant
+        )
+        product.run(self.shape, self.ragged)
+
+    def _tensor_map(self, role: str) -> Mapped | None:
+        loading, free = (self.loadings[0], M) if role == "a" else (self.loadings[1], N)
+        if loading.method != "TMA":
+            return None
+        shape = with_entry(self.shape, N, self.shape[N] >> self.epilogue.is_gated)
+        inner, outer = (free, K) if loading.is_mn_major else (K, free)
+        return tensor_map(self.views[role], shape, outer, shape[inner], (PANEL, PANEL))
+
+    def launch(self) -> Launch:
+        views, tile, (a, b) = self.views, self.tile, self.loadings
+        producers = 1 if a.method == b.method == "TMA" and self.ragged != K else 4
+        config = struct(
+            "DenseConfig",
+            instruction=tile.instruction.upper(),
+            stages=self.stages,
+            producer_warps=producers,
+            a=struct("Loading", **a._asdict()),
+            b=struct("Loading", **b._asdict()),
+        )
+        names = arrays(views, "a", "b", "a_index", "b_index")
+        sides, raster = (tile.m, tile.n, PANEL), _RASTER_ROWS // tile.m
+        return launch_gemm(
+            self,
+            "dense",
+            Scheduler(
+                sides, self.parts, self.blocks, self.ragged, self.gathered, raster, self.is_stacked
+            ),
+            lambda scheduler: template("DenseMainloop", scheduler, config, *names),
+            {
+                r: access(x)
+                for r, x in views.items()
+                if r.removesuffix(UP) not in self.epilogue.roles
+            },
+            [self._tensor_map(role) for role in ("a", "b", "b" + UP) if role in views],
+            tile.shared_bytes(self.stages, self.loadings),
+            # Registers are reallocated between whole warpgroups.
+            threads=2 * tile.m + 32 * max(producers, 4 * (tile.m * tile.n > 128 * 128)),
+            blocks_per_sm=tile.blocks_per_sm,
+            arch_specific=tile.instruction == "wgmma",
+            # Else the kernels for two layouts might round an epilogue differently.
+            may_contract=not self.batch_invariant,
+        )

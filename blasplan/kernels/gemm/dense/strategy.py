@@ -1,0 +1,165 @@
+"""`dense`: our GEMM for 16-bit operands, where cuBLASLt has none as good.
+
+It finds groups on the device, gathers rows, gates, and reads and writes unaligned rows in place.
+Whether it serves a product depends on the types alone, as batch invariance needs.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from ....core.dtypes import BF16, F16, F32
+from ....core.errors import Refusal, UnsupportedError
+from ....core.limits import MAX_SIDE
+from ....core.views import K, M, N, ceil_div, round_up, with_entry
+from ....products.copies import closest_axis, copy_of, is_slowed
+from ....products.folding import folded, own_axes
+from ....products.product import FREE_AXIS, Product
+from ....products.proposal import Context, Proposal, Strategy, one_step
+from ....products.rewriting import Rewrite, for_speed
+from ....steps.machine import Machine
+from ....steps.step import Step
+from ... import passes
+from .step import Dense
+from .tiles import DENSE_TILES, PANEL, DenseTile, Loadings, loading_of
+
+_OFFERS = 4  # for tuning
+# Where cuBLASLt can serve too, the kernel has to win clearly, as it must first be compiled.
+# With copies its rival is `pad`, which compiles too, so then the margin is enough.
+_MARGIN, _LEAST_GAIN = 1.02, 6
+_LEAST_PART = 256  # of K
+
+
+class Variant(NamedTuple):
+    tile: DenseTile
+    parts: int = 1
+    is_stacked: bool = False
+    copies: bool = False  # unaligned operands, which each tile would otherwise realign
+
+    @property
+    def name(self) -> str:
+        parts = f" in {self.parts} parts" * (self.parts > 1)
+        return f"{self.tile.name}{parts}{' stacked' * self.is_stacked}{' copied' * self.copies}"
+
+
+VARIANTS = {
+    variant.name: variant
+    for tile in DENSE_TILES
+    for parts, is_stacked in ((1, False), (2, False), (4, False), (8, False), (1, True))
+    for copies in (False, True)
+    if (parts == 1 or tile.may_split) and (not is_stacked or tile.m == 2 * PANEL)
+    for variant in [Variant(tile, parts, is_stacked, copies)]
+}
+
+
+def _check(p: Product, machine: Machine) -> None:
+    types = {p.views["a"].dtype, p.views["b"].dtype, *p.inputs}
+    if types not in ({F16}, {BF16}) or p.epilogue.math is not F32:
+        raise UnsupportedError(Refusal.DTYPE, "it needs two float16 or two bfloat16 operands")
+    if not machine.has("mma"):
+        raise UnsupportedError(Refusal.DEVICE, "it needs compute capability 8.0")
+    if p.ragged == N and p.epilogue.is_gated:
+        raise UnsupportedError(Refusal.EPILOGUE, "it needs the gate taken off groups of columns")
+
+
+def _loadings(p: Product, machine: Machine) -> Loadings:
+    a, b = (loading_of(x, p.shape, p.twinned, p.ragged, machine) for x in "ab")
+    return a, b
+
+
+def _stacking_axis(p: Product) -> int | None:
+    """A batch axis along which `b` stays the same."""
+    axes = [] if p.ragged or p.gathered else own_axes(p, "a")
+    return axes[-1] if axes else None
+
+
+def _with_last(p: Product, axis: int) -> Product:
+    axes = [*(x for x in range(len(p.shape) - 3) if x != axis), axis, M, N, K]
+    return p.over(tuple([p.shape[x] for x in axes]), {r: v.pick(axes) for r, v in p.views.items()})
+
+
+def _copied(p: Product, machine: Machine) -> Rewrite:
+    """The copies' rows are longer than they need be, and the product keeps its extents."""
+    steps: list[Step] = []
+    views = dict(p.views)
+    for role, loading in zip(FREE_AXIS, _loadings(p, machine), strict=True):
+        if loading.is_slow:
+            axis = closest_axis(p, role)
+            shape = with_entry(p.shape, axis, round_up(p.shape[axis], PANEL))
+            views[role] = copy_of(p, role, shape, axis)
+            steps.append(passes.copy(shape, p.views[role], views[role], p.shape))
+    return Rewrite(steps, [p.over(p.shape, views)])
+
+
+def _in_one_launch(p: Product, variant: Variant, machine: Machine) -> Proposal:
+    axis = _stacking_axis(p) if variant.is_stacked else None
+    p = p if axis is None else _with_last(p, axis)
+    tile, loadings = variant.tile, _loadings(p, machine)
+    step = Dense(
+        *(p.shape, p.twinned, p.epilogue, p.ragged, p.gathered, p.batch_invariant),
+        loadings,
+        tile,
+        variant.parts,
+        axis is not None,
+        tile.stages(loadings, machine),
+        tile.blocks_per_sm * machine.multiprocessors,
+    )
+    return one_step(step, machine)
+
+
+def _possible(p: Product, context: Context) -> Iterator[Variant]:
+    """Unless one is named, they have the GPU's best instruction, and look promising."""
+    machine, name = context.machine, context.variant
+    instructions = ["wgmma" if machine.has("wgmma") else "mma"]
+    instructions += ["mma"] * (name is not None and not p.batch_invariant)
+    loadings, (*_, m, n, k) = _loadings(p, machine), p.shape
+    may_split = machine.has("clusters") and p.ragged != M and not p.batch_invariant
+    may_copy = not (p.ragged or p.gathered or p.has_halves_apart) and any(
+        x.is_slow for x in loadings
+    )
+    may_stack = _stacking_axis(p) is not None and (name or 0 < m % (2 * PANEL) <= PANEL)
+    for variant in [VARIANTS[name]] if name in VARIANTS else VARIANTS.values():
+        tile, parts, is_stacked, copies = variant
+        if (parts > 1 and not may_split) or (is_stacked and not may_stack) or copies > may_copy:
+            continue
+        if tile.instruction not in instructions or tile.n < PANEL << p.epilogue.is_gated:
+            continue
+        if parts > 1 and not name:
+            blocks = parts * p.batch * ceil_div(m, tile.m) * ceil_div(n, tile.n)
+            most = (4 if p.ragged else 1) * tile.blocks_per_sm * machine.multiprocessors
+            if blocks > most or k < parts * _LEAST_PART:
+                continue
+        if tile.stages(loadings, machine) >= 2:
+            yield variant
+
+
+def _proposal(p: Product, variant: Variant, machine: Machine) -> Proposal:
+    solve = partial(_in_one_launch, variant=variant, machine=machine)
+    if variant.copies:
+        found = for_speed(p, partial(_copied, machine=machine), Context(machine, solve, False))
+        why = "it reads aligned copies, and writes the result in place"
+    else:
+        found, why = solve(p), "one launch does all of it, in place"
+    return found._replace(why=why, variant=variant.name)
+
+
+def _may_gain(p: Product) -> bool:
+    """Over cuBLASLt: where that is slowed, or where a batch of thin results waits for memory."""
+    if p.inputs[0].bits != 16 or max(p.shape[M:K]) <= MAX_SIDE:  # which would fill no panel
+        return False
+    return is_slowed(p) or (p.batch > 1 and 1 < min(p.shape[M:K]) <= PANEL)
+
+
+def propose(p: Product, context: Context) -> Iterator[Proposal]:
+    machine, is_needed = context.machine, p.is_irregular
+    if not (is_needed or context.pinned or _may_gain(p)):
+        return
+    _check(p, machine)
+    p = folded(p.transposed() if p.ragged == N else p)
+    found = [_proposal(p, variant, machine) for variant in _possible(p, context)]
+    for each in sorted(found, key=lambda x: x.cost)[: _OFFERS if context.pinned else 1]:
+        least = 0 if VARIANTS[each.variant].copies else _LEAST_GAIN
+        yield each if is_needed else each._replace(cost=_MARGIN * each.cost + least)
+
+
+STRATEGY = Strategy("dense", propose, irregular="also", is_for_gpus=True)

@@ -1,0 +1,122 @@
+"""What all mainloops share: the scheduler, the epilogue store, tensor maps and the launch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ...core.limits import ALIGNMENT
+from ...core.views import K, M, N, Shape, View, ceil_div
+from ...steps.epilogue import UP
+from ..common.kernel import LONG_K, Fused
+from ..common.launch import Accesses, Address, Grid, Launch, TensorMap, access, arrays, launch
+from ..common.source import Template, struct, template
+
+SWIZZLED = 128  # the bytes of a row that are permuted together
+_TMA_BATCH_AXES = 2
+_RAGGED = {None: "NO_GROUPS", M: "GROUPS_ALONG_M", K: "GROUPS_ALONG_K"}
+
+Mapped = tuple[TensorMap, Address]
+
+
+class Scheduler(NamedTuple):
+    """See scheduler.cuh."""
+
+    tile: tuple[int, int, int]
+    split_k: int
+    blocks: int  # the most that the GPU runs at once
+    ragged: int | None
+    gathered: int | None = None  # the rows of an operand that has indices
+    raster_m: int = 0
+    is_stacked: bool = False
+
+
+def suits_tma(view: View) -> bool:
+    """Whether TMA can follow a view over `(*batch, M, N, K)`, given dense rows."""
+    outer = view.strides[:K]
+    return (
+        len(view.strides) - 3 <= _TMA_BATCH_AXES
+        and view.alignment(*outer) >= ALIGNMENT
+        and all(0 <= view.dtype.nbytes(stride) < 1 << 40 for stride in outer)
+    )
+
+
+def tensor_map(view: View, shape: Shape, axis: int, length: int, box: Shape) -> Mapped:
+    """Over rows of `length` elements, then `axis`, then the batch."""
+    size, axes = view.dtype.nbytes(1), [axis, *reversed(range(len(shape) - 3))]
+    spare = 1 + _TMA_BATCH_AXES - len(axes)
+    extents = length, *[shape[a] if view.strides[a] else 1 for a in axes], *[1] * spare
+    strides = *[size * view.strides[a] or ALIGNMENT for a in axes], *[ALIGNMENT] * spare
+    box = *box, *[1] * _TMA_BATCH_AXES
+    found = TensorMap(size, extents, strides, box, size * box[0] == SWIZZLED)
+    return found, (view.slot, size * view.offset)
+
+
+def has_long_epilogue(step: Fused) -> bool:
+    """Whether it reads more than a factor and a bias, or stores anything but 16-bit rows."""
+    stored = [step.views[role] for role in step.epilogue.stores]
+    return not {*step.epilogue.loads} <= {"alpha", "bias"} or not all(
+        x.dtype.bits == 16 and x.strides[N] == 1 and not x.neg for x in stored
+    )
+
+
+def launch_gemm(
+    step: Fused,
+    name: str,
+    scheduler: Scheduler,
+    mainloop: Callable[[Template], Template],
+    operands: Accesses,
+    maps: Sequence[Mapped | None],
+    shared_bytes: int,
+    lane: int = N,
+    **source: Any,
+) -> Launch:
+    """`name` is the mainloop's folder, and `operands` say how it reads its own views. A thread's
+    results lie along the axis `lane`.
+
+    The kernel's axes count tiles, and their valid extents elements. A gathered operand adds a last
+    axis, whose valid extent is its number of rows.
+    """
+    (*outer, m, n, k), views, epilogue = step.shape, step.views, step.epilogue
+    (tile_m, tile_n, tile_k), split_k, blocks, ragged, gathered, raster_m, is_stacked = scheduler
+    spare = max(0, _TMA_BATCH_AXES - len(outer))  # one kernel serves the usual ranks
+    rest = [*[1] * spare, *[gathered or 0] * (gathered is not None)]
+    extents = [ceil_div(m, tile_m), ceil_div(n, tile_n), *reversed(outer), *[1] * len(rest)]
+    if ragged == M:  # each group may begin a new tile, and so may what is in none
+        extents[0], extents[2] = extents[0] + outer[0], 1
+    if is_stacked:
+        extents[0], extents[2] = ceil_div(2 * m, tile_m), ceil_div(outer[-1], 2)
+    axes, columns = (
+        [M, N, *reversed(range(len(outer))), *[None] * len(rest), K],
+        n >> epilogue.is_gated,
+    )
+    grid = Grid(axes, extents, columns, k, [m, columns, *reversed(outer), *rest], 1)
+
+    order = struct(
+        "SchedulerConfig",
+        ragged=_RAGGED[ragged],
+        split_k=split_k,
+        raster_m=raster_m,
+        is_stacked=is_stacked,
+    )
+    tile = struct("TileShape", m=tile_m, n=tile_n, k=tile_k, is_gated=epilogue.is_gated)
+    config = struct(
+        "GemmConfig",
+        has_long_epilogue=has_long_epilogue(step),
+        long_k=LONG_K * (k > LONG_K * split_k),
+        shared_bytes=shared_bytes,
+    )
+    tiles = template("Scheduler", tile, order, *arrays(views, "offsets"), "Args")
+    call = template("gemm", config, mainloop(tiles), "Epilogue")
+    accesses = {
+        role: access(view, N, 8, coarse=True)
+        if role.removesuffix(UP) in epilogue.stores
+        else access(view, lane, 8, striped=True)
+        for role, view in views.items()
+    }
+    source |= {"epilogue": epilogue, "tensor_maps": len(maps)}
+    found = launch(name, f"gemm/{name}/mainloop", call, views, accesses | operands, grid, **source)
+    return found._replace(
+        grid=found.grid * split_k if split_k > 1 else min(found.grid, blocks),
+        shared_bytes=shared_bytes,
+        cluster=split_k,
+        tensor_maps=maps,
+    )

@@ -1,0 +1,1 @@
+"""The mainloop for packed weights."""

@@ -1,0 +1,139 @@
+// The mainloop for packed weights. Consumers dequantize them in registers, to the type of the
+// activations, so they are never written out.
+
+#pragma once
+
+#include "gemm/gemm.cuh"
+#include "gemm/mixed_input/loaders.cuh"
+#include "gemm/mixed_input/multiply.cuh"
+#include "gemm/mixed_input/scales.cuh"
+
+namespace blasplan {
+
+template <class S, MixedInputConfig C, class A, class W> struct MixedInputMainloop {
+    using L = Layout<S, C, A, W>;
+    using Scheduler = S;
+    using Args = S::Args;
+    using Work = S::Work;
+    using Storage = L::Storage;
+    static constexpr int WARPS = L::WARPS, ACCUMULATORS = L::TILE_M / 2, K_GROUPS = C.k_groups;
+    static constexpr bool IS_TRANSPOSED = true, IS_TALL = L::TILE_M >= 256;
+    static constexpr int PRODUCER_REGISTERS = 88 * IS_TALL, CONSUMER_REGISTERS = 208 * IS_TALL;
+    static constexpr bool USES_TMA = C.a_by_tma || C.codes_by_tma;
+
+    static Storage &storage() { return L::storage(); }
+
+    // A few rows of activations come with their weights.
+    static auto &pipeline_of_a() {
+        if constexpr (L::HAS_A_PIPELINE) return storage().activations;
+        else return storage().weights;
+    }
+
+    static void init() {
+        if (threadIdx.x == 0) storage().weights.init(C.loader_warps + !L::HAS_A_PIPELINE, WARPS);
+        if (threadIdx.x == 32 && L::HAS_A_PIPELINE) storage().activations.init(1, WARPS);
+        if constexpr (USES_TMA) fence_async_proxy();
+    }
+
+    // There are several loaders, so that as many stages are always in flight. Each keeps to its own
+    // stages, as a barrier tells only odd phases from even ones.
+    static void produce_weights(const Args &args, const TensorMaps &maps, uint32 loader) {
+        // The cache may be filled before the PDL wait: what the kernel ahead writes goes there too.
+        if constexpr (S::CONFIG.ragged == NO_GROUPS) {
+            const Work ahead = S(args).work_at(S::first_tile());
+            for (int i = 0; i < 2; ++i)
+                ScaleLoader<L>::prefetch(args, ahead, ahead.first + loader + i * C.loaders);
+            CodeLoader<L>::prefetch(args, maps, ahead, ahead.first + loader);
+        }
+        pdl_wait();
+        const auto global = [&](int half) -> float {
+            using G = W::Global;
+            return G::present ? flip<G>(*reinterpret_cast<float *>(args.data[G::slot + half])) : 1;
+        };
+        const float2 globals{global(0), global(L::HALVES - 1)};
+        PipelineState<C.stages> state;
+        S::each_tile(args, [&](const Work &work) {
+#pragma unroll 1
+            for (uint32 k_tile = work.first; k_tile < work.last; ++k_tile, state.advance()) {
+                if (state.stage % C.loaders != loader) continue;
+                ScaleLoader<L> scales;
+                scales.load(args, work, k_tile);
+                Barrier &full = storage().weights.wait_empty(state);
+                CodeLoader<L>::load(args, maps, work, k_tile, state.stage, full);
+                scales.store(args, work, k_tile, state.stage, globals);
+                full.arrive();
+            }
+        });
+    }
+
+    static void produce_activations(const Args &args, const TensorMap &map) {
+        if constexpr (C.a_by_tma) map.prefetch();
+        pdl_wait();
+        PipelineState<C.a_stages> state;
+        S::each_tile(args, [&](const Work &work) {
+#pragma unroll 1
+            for (uint32 k = work.first * L::TILE_K; k < work.last * L::TILE_K; k += C.a_k) {
+                Barrier &full = pipeline_of_a().wait_empty(state);
+                load_activations<L>(args, map, work, k, state.stage, full);
+                full.arrive(), state.advance();
+            }
+        });
+    }
+
+    static void produce(const Args &args, const TensorMaps &maps, uint32 producer) {
+        constexpr int weight_warps = C.loaders * C.loader_warps;
+        if (producer < weight_warps) produce_weights(args, maps, producer / C.loader_warps);
+        if (producer == weight_warps) produce_activations(args, maps.a);
+        if constexpr (!C.a_by_tma || !C.codes_by_tma)
+            asm volatile("cp.async.wait_all;" ::: "memory");
+    }
+
+    uint32 skipped; // K groups take the stages in turn, without regard to where a tile ends
+    PipelineState<C.stages> state{skipped};
+    PipelineState<C.a_stages> a_state;
+
+    MixedInputMainloop(uint32 warp) : skipped(K_GROUPS > 1 ? warp / WARPS : 0) {
+        if constexpr (W::CODES.coding == LEVELS) fill_table<L>();
+    }
+
+    // A barrier orders a thread's loads before other threads' stores, but not before TMA's. wgmma
+    // needs no fence: it has waited for all that was loaded for it.
+    static void finish_reading() {
+        if constexpr (USES_TMA && C.instruction != WGMMA) fence_async_proxy();
+    }
+
+    void multiply(float (&accumulator)[ACCUMULATORS], const Args &, const Work &, uint32 first,
+                  uint32 last) {
+#pragma unroll
+        for (float &x : accumulator) x = 0;
+        if constexpr (C.instruction == WGMMA) pin(accumulator);
+        Multiplier<L> multiplier{accumulator};
+        Barrier *running = storage().activations.empty; // released once the next block has started
+        uint32 k_tile = first + skipped;
+#pragma unroll 1
+        for (; k_tile < last; k_tile += K_GROUPS, state.advance(K_GROUPS)) {
+            Barrier &empty = storage().weights.wait_full(state);
+            Decoder<L> weights(state.stage);
+#pragma unroll
+            for (int block = 0; block < L::TILE_K / K_BLOCK; ++block) {
+                if constexpr (L::HAS_A_PIPELINE) {
+                    Barrier &next = storage().activations.wait_full(a_state);
+                    multiplier.add(weights, block, storage().a[a_state.stage], 0);
+                    finish_reading();
+                    running->arrive(block || k_tile > first);
+                    running = &next, a_state.advance();
+                } else {
+                    multiplier.add(weights, block, storage().a[state.stage],
+                                   block * K_BLOCK / L::PANEL_K);
+                }
+            }
+            if constexpr (!L::HAS_A_PIPELINE) multiplier.wait(), finish_reading();
+            empty.arrive();
+        }
+        skipped = k_tile - last;
+        multiplier.finish();
+        if constexpr (L::HAS_A_PIPELINE) running->arrive(first < last);
+    }
+};
+
+} // namespace blasplan

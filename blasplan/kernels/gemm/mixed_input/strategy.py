@@ -1,0 +1,190 @@
+"""`tiled`: our mixed-input GEMM or GEMV, which dequantize packed weights in registers.
+
+With few rows a product only waits for its weights, so it is as much faster as they are smaller.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+
+from ....core.dtypes import BF16, F16, F32, I8, DType
+from ....core.errors import Refusal, UnsupportedError
+from ....core.limits import ALIGNMENT
+from ....core.views import K, M, N, Shape, Views, round_up, with_entry
+from ....operands.formats import Format
+from ....products.copies import copy_of, is_aligned
+from ....products.folding import folded
+from ....products.product import Product
+from ....products.proposal import Context, Proposal, Solve, Strategy, one_step
+from ....products.rewriting import Rewrite, rewriting
+from ....steps.epilogue import Epilogue
+from ....steps.machine import Machine
+from ....steps.packed import as_packed, block_of
+from ....steps.step import time_of
+from ... import gemv, passes
+from ...common.kernel import as_batch
+from ..launch import suits_tma
+from .step import MixedInput, busy_time, tail_of
+from .tiles import LEAST_GROUP, TILES, Tile, decoder_for, fitted
+
+_FEW_ROWS = 64  # up to which the weights are never written out, whatever the estimates say
+_LEAST_PART = 512  # of K
+_OFFERS = 3  # of each instruction, for tuning
+GEMVS = {f"vector {warps}": warps for warps in gemv.WARPS}
+# The types to which these modes allow float32 to be rounded.
+_NARROWED = {"fast_bf16": BF16, "fast_f16": F16}
+
+
+def _is_packed(p: Product, role: str) -> bool:
+    dtype = p.views[role].dtype
+    return role in p.schemes or dtype.is_fp8 or dtype is I8
+
+
+def _weights_second(p: Product) -> Product:
+    if "out" in p.schemes or _is_packed(p, "a") == _is_packed(p, "b"):
+        raise UnsupportedError(Refusal.QUANTIZED, "it needs one packed operand, and a plain result")
+    if p.inputs[0] not in (F16, BF16, F32) or p.epilogue.math is not F32:
+        raise UnsupportedError(Refusal.DTYPE, "it needs real numbers of 16 or 32 bits")
+    if p.gathered or p.batch_invariant:
+        raise UnsupportedError(Refusal.SHAPE, "it takes no a_index or batch_invariant")
+    if p.epilogue.is_gated and _is_packed(p, "a"):
+        raise UnsupportedError(Refusal.EPILOGUE, "it needs a gate that halves the weights")
+    p = folded(p).coalesced()
+    p = p.transposed() if _is_packed(p, "a") else p
+    if p.ragged not in (None, M):
+        raise UnsupportedError(Refusal.SHAPE, "it needs one packed matrix for each group")
+    if not p.is_packed_along_k("b"):
+        raise UnsupportedError(Refusal.LAYOUT, "it needs weights that are packed along K")
+    return p
+
+
+def _format(p: Product) -> Format:
+    return p.schemes["b"].format if p.schemes else Format(p.views["b"].dtype)
+
+
+def _staged(p: Product, inputs: DType) -> Rewrite:
+    """With activations of this type, in rows that are dense and aligned."""
+    a = p.views["a"]
+    is_dense = (a.strides[K] == 1 or p.shape[K] == 1) and (a.strides[M] or p.shape[M] == 1)
+    if a.dtype is inputs and is_dense and is_aligned(a) and a.strides[M] != 1 and not a.neg:
+        return Rewrite([], [p])
+    padded = with_entry(p.shape, K, round_up(p.shape[K], 8 * ALIGNMENT // inputs.bits))
+    copy = copy_of(p._replace(inputs=(inputs, inputs)), "a", padded, K)
+    return Rewrite([passes.copy(p.shape, a, copy)], [p.over(p.shape, p.views | {"a": copy})])
+
+
+def _packed(p: Product) -> tuple[Shape, Views, Epilogue, Format, int | None, int]:
+    """The fields of `OnPackedWeights`.
+
+    In float32 the global scale is left to the epilogue, which spares each weight a rounding.
+    """
+    views = as_packed(_format(p), p.twinned, "b", keeps_global=p.views["a"].dtype is F32)
+    is_joined = p.epilogue.is_gated and not p.has_halves_apart
+    up_row = int(p.shape[N] // 2 % (block_of(views, N) or 1)) if is_joined else 0
+    return p.shape, views, p.epilogue.with_scales(views), _format(p), p.ragged, up_row
+
+
+def _step(p: Product, tile: Tile, parts: int, machine: Machine) -> MixedInput:
+    _, views, _, format, *_ = fields = _packed(p)
+    decoder = decoder_for(format, views)
+    if decoder.group_k < LEAST_GROUP:
+        raise UnsupportedError(Refusal.SCHEME, "it needs blocks that are a multiple of 8 along K")
+    if p.ragged and parts > 1:
+        raise UnsupportedError(Refusal.SHAPE, "groups need whole sums")
+    if tile.instruction == "wgmma" and not suits_tma(views["a"]):
+        raise UnsupportedError(Refusal.LAYOUT, "TMA cannot follow the activations")
+    if not (fit := fitted(tile, decoder, views["a"].dtype, machine)):
+        raise UnsupportedError(Refusal.DEVICE, "its tile needs more shared memory or registers")
+    return MixedInput(*fields, *fit, decoder, parts, machine.multiprocessors, machine.has("tma"))
+
+
+def _solve(p: Product, tile: Tile, parts: int, machine: Machine) -> Proposal:
+    pieces, tail = [(p, tile)], tail_of(p.shape, tile, parts, p.epilogue.is_gated, machine)
+    start = p.shape[N] - tail
+    if tail and not any(x.blocks and start % x.blocks[N] for x in p.views.values()):
+        pieces = [
+            (p.take(N, 0, start), tile),
+            (p.take(N, start, tail), tile._replace(m=tile.m // 2)),
+        ]
+    steps = [_step(*piece, parts, machine) for piece in pieces]
+    return Proposal(time_of(steps, machine), lambda builder: builder.add(*steps))
+
+
+@functools.cache
+def _variants(has_clusters: bool, has_wgmma: bool, is_single: bool) -> dict[str, tuple[Tile, int]]:
+    """Each tile that may serve, with the number of blocks that share it, by name."""
+    return {
+        f"{tile.instruction} {tile.m}x{tile.n}/{parts}": (tile, parts)
+        for tile in TILES
+        for parts in ((1, 2, 4, 8) if has_clusters else (1,))
+        if (tile.instruction == "fma") == is_single and (tile.instruction != "wgmma" or has_wgmma)
+    }
+
+
+def _ranked(p: Product, variants: dict[str, tuple[Tile, int]], machine: Machine) -> list[str]:
+    """For each instruction, those whose tiles are just tall enough, best first. Then lower ones,
+    for when none of those fits shared memory."""
+    shape = as_batch(p.shape, p.ragged)
+    if p.ragged:  # a group that is longer than its tile would have its weights decoded again
+        shape = with_entry(shape, M, min(p.shape[M], 2 * shape[M]))
+    heights = {tile.instruction: tile.m for tile in TILES}
+    heights |= {tile.instruction: tile.m for tile in reversed(TILES) if tile.m >= shape[M]}
+    ranks = {}
+    for name, (tile, parts) in variants.items():
+        height, most = heights[tile.instruction], shape[K] // _LEAST_PART * (not p.ragged)
+        is_low = tile.m < height and (tile.m < height // 2 or tile.m <= _FEW_ROWS // 2)
+        if tile.m <= height and parts <= max(1, most * (not is_low)):
+            time = busy_time(shape, _format(p), tile, parts, p.epilogue.is_gated, machine)
+            ranks[name] = is_low, time
+    return sorted(ranks, key=ranks.__getitem__)
+
+
+def _as_gemv(p: Product, warps: int, machine: Machine) -> Proposal:
+    shape, views, _, format, *_ = fields = _packed(p)
+    if p.ragged or not gemv.suits(shape, views, format):
+        raise UnsupportedError(Refusal.SCHEME, "it needs one row, and few 4-bit integers")
+    return one_step(gemv.Gemv(*fields, warps), machine)
+
+
+def _ways(p: Product, inputs: DType, context: Context) -> Iterator[tuple[str, str, Solve]]:
+    """The name, the kind and the solver of each variant to try. Each kind's best come first."""
+    machine, wanted = context.machine, context.variant
+    if p.shape[M] == 1:
+        names = [name for name in GEMVS if wanted in (None, name)]
+        if wanted is None:
+            names.sort(key=lambda name: gemv.busy_time(p.shape, GEMVS[name], machine))
+        for name in names:
+            yield name, "gemv", partial(_as_gemv, warps=GEMVS[name], machine=machine)
+    variants = _variants(machine.has("clusters"), machine.has("wgmma"), inputs is F32)
+    for name in _ranked(p, variants, machine) if wanted is None else variants.keys() & {wanted}:
+        tile, parts = variants[name]
+        yield name, tile.instruction, partial(_solve, tile=tile, parts=parts, machine=machine)
+
+
+def propose(p: Product, context: Context) -> Iterator[Proposal]:
+    machine, p = context.machine, _weights_second(p)
+    if not machine.has("mma"):
+        raise UnsupportedError(Refusal.DEVICE, "it needs compute capability 8.0")
+    inputs = _NARROWED.get(p.compute, p.inputs[0])
+    is_decisive = machine.is_estimating and as_batch(p.shape, p.ragged)[M] <= _FEW_ROWS
+    offered: Counter[str] = Counter()
+    refusal = None
+    for name, kind, solve in _ways(p, inputs, context):
+        if offered[kind] == (_OFFERS if context.pinned else 1):
+            continue
+        try:
+            cost, build, *_ = rewriting(p, partial(_staged, inputs=inputs), solve, machine)
+        except UnsupportedError as error:
+            refusal = error
+            continue
+        offered[kind] += 1
+        why = "the weights are dequantized in registers, and never written out"
+        yield Proposal(cost, build, why, name, is_decisive)
+    if refusal and not offered:
+        raise refusal
+
+
+STRATEGY = Strategy(
+    "tiled", propose, quantized="operands", takes_plain=True, irregular="also", is_for_gpus=True
+)

@@ -1,0 +1,86 @@
+// The pipeline in shared memory, by which producer warps hand k-tiles to consumer warps.
+
+#pragma once
+
+#include "common/warp.cuh"
+
+namespace blasplan {
+
+struct Barrier {
+    uint64 state;
+
+    void init(int count) {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(in_shared(this)), "r"(count)
+                     : "memory");
+    }
+    // A branch in place of `does` would make wgmma synchronous.
+    void arrive(bool does = true) {
+        asm volatile(
+            "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(
+                in_shared(this)),
+            "r"(uint32(does))
+            : "memory");
+    }
+    // Each of these holds the phase open: for so many bytes from TMA, or for all of this thread's
+    // cp.async so far.
+    void expect(int bytes) {
+#if __CUDA_ARCH__ >= 900
+        asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(in_shared(this)), "r"(bytes)
+                     : "memory");
+#endif
+    }
+    void expect_cp_async() {
+        asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(in_shared(this)) : "memory");
+    }
+    void wait(uint32 phase) {
+#if __CUDA_ARCH__ >= 900
+#define WAIT "try_wait"
+#else
+#define WAIT "test_wait"
+#endif
+        asm volatile("{ .reg .pred p; again: mbarrier." WAIT ".parity.shared.b64 p, [%0], %1;"
+                     "@!p bra again; }" ::"r"(in_shared(this)),
+                     "r"(phase)
+                     : "memory");
+    }
+};
+
+template <int STAGES> struct PipelineState {
+    uint32 stage = 0, phase = 0;
+    void advance(int by = 1) {
+        if ((stage += by) >= STAGES) stage -= STAGES, phase ^= 1;
+    }
+};
+
+// Each wait gives the barrier at which to arrive once the stage is filled, or has been read.
+template <int STAGES> struct Pipeline {
+    Barrier full[STAGES], empty[STAGES];
+
+    // With the numbers of warps that fill a stage, and that read it.
+    void init(int producers, int consumers) {
+        for (int i = 0; i < STAGES; ++i)
+            full[i].init(32 * producers), empty[i].init(32 * consumers);
+    }
+    Barrier &wait_empty(PipelineState<STAGES> at) {
+        return empty[at.stage].wait(at.phase ^ 1), full[at.stage];
+    }
+    Barrier &wait_full(PipelineState<STAGES> at) {
+        return full[at.stage].wait(at.phase), empty[at.stage];
+    }
+};
+
+// Orders a thread's own accesses to shared memory against those of TMA and wgmma.
+inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <int WARPS> void sync_consumers() {
+    asm volatile("bar.sync 1, %0;" ::"n"(32 * WARPS) : "memory");
+}
+
+// 128 bytes of each of some rows. Each row permutes its 16-byte pieces, as TMA and wgmma do, so
+// that a column of them lies in different banks.
+template <int ROWS> struct Swizzled {
+    char rows[ROWS][128];
+    char *piece(int row, int number) { return &rows[row][16 * (number ^ row % 8)]; }
+};
+
+} // namespace blasplan

@@ -1,0 +1,224 @@
+// The epilogue store. Each warp computes its epilogue in registers, a slice of its part of the tile
+// at a time, and waits for no other warp.
+//
+// Lane 4g + t of an accumulator has rows g and g + 8, and columns 2t and 2t + 1 of every 8. A
+// mainloop may compute the transpose, so that those are the result's columns and rows.
+
+#pragma once
+
+#include "common/epilogue.cuh"
+#include "common/pairs.cuh"
+#include "common/warp.cuh"
+
+namespace blasplan {
+
+// With branches, each store would wait for its own load from shared memory.
+template <bool STREAMS> void store_if(bool does, uint16 *target, uint4 x) {
+#define STORE(how)                                                                                 \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global" how                          \
+                 ".v4.u32 [%1], {%2, %3, %4, %5}; }" ::"r"(uint32(does)),                          \
+                 "l"(target), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w))
+    if constexpr (STREAMS) STORE(".cs");
+    else STORE("");
+}
+inline void store_if(bool does, uint16 *target, uint16 x) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2; }" ::"r"(uint32(does)),
+        "l"(target), "h"(x));
+}
+
+// A loop that is in the code either once, or once for each turn.
+template <int COUNT, bool IS_UNROLLED> void repeat(auto body) {
+    if constexpr (IS_UNROLLED || COUNT == 1) {
+        unrolled<COUNT>(body);
+    } else {
+#pragma unroll 1
+        for (int i = 0; i < COUNT; ++i) body(i);
+    }
+}
+
+// A long epilogue is in the code only once, which keeps it in registers and quick to compile.
+template <class Mainloop, class Epilogue, bool IS_LONG> struct Store {
+    using Scheduler = Mainloop::Scheduler;
+    using Args = Scheduler::Args;
+    using Accumulator = float[Mainloop::ACCUMULATORS];
+    static constexpr bool IS_TRANSPOSED = Mainloop::IS_TRANSPOSED;
+    static constexpr bool IS_GATED = Scheduler::TILE.is_gated;
+    static constexpr int TILE_M = Scheduler::TILE.m;
+
+    // A slice of the result. A lane has CHUNKS of it, each of V even and V odd elements 8 apart.
+    static constexpr int ROWS = !IS_TRANSPOSED ? 8 : TILE_M < 32 ? TILE_M : 32;
+    static constexpr int COLUMNS = IS_TRANSPOSED ? 16 >> IS_GATED : Scheduler::COLUMNS;
+    static constexpr int SLICES = (IS_TRANSPOSED ? TILE_M : 16) / ROWS;
+    static constexpr int V = IS_TRANSPOSED ? ROWS / 8 : 8;
+    static constexpr int CHUNKS = COLUMNS / (IS_TRANSPOSED ? 8 : 64);
+
+    static int row_of(int j, int odd) {
+        return IS_TRANSPOSED ? 8 * j + lane() % 4 * 2 + odd : lane() / 4;
+    }
+    static int column_of(int chunk, int j, int odd) {
+        return IS_TRANSPOSED ? 8 * chunk + lane() / 4 : 64 * chunk + 8 * j + lane() % 4 * 2 + odd;
+    }
+    static constexpr int register_of(int slice, int chunk, int j, int odd, int half) {
+        if (IS_TRANSPOSED) return slice * ROWS / 2 + 4 * j + 2 * (chunk + half) + odd;
+        return 32 * chunk + 4 * j + 2 * slice + odd + half * COLUMNS / 2;
+    }
+
+    // 16-bit rows go through shared memory, to leave in aligned pieces of 16 bytes. Each lies there
+    // as far past a boundary as it will in the result. Staged rows are odd multiples of 16 bytes
+    // long, so eight of them lie in different banks.
+    template <class A>
+    static constexpr bool IS_STAGED =
+        A::bits == 16 && A::mode == VECTOR && (!IS_TRANSPOSED || (A::align == 16 && ROWS == 32));
+    using Staging = uint16[ROWS][COLUMNS + 8 | 8];
+    static constexpr int WARP_BYTES = IS_TRANSPOSED && ROWS < 32 ? 0 : sizeof(Staging);
+
+    struct Slice {
+        Place<Args, !IS_TRANSPOSED> corner;
+        int rows, columns; // from there to the end of the tile
+        bool is_unowned;
+    };
+
+    // One row of a slice, counted from the boundary before it.
+    template <class A> struct Row {
+        uint16 *origin;
+        uint32 start, end;
+
+        Row(const Args &args, const Slice &slice, int row) {
+            uint16 *first = reinterpret_cast<uint16 *>(first_of<A>(args, slice)) +
+                            row * A::stride(args, 0);
+            start = A::align == 16 ? 0 : uint64(first) / 2 % 8;
+            origin = first - start, end = start + (row < slice.rows ? slice.columns : 0);
+        }
+        // The elements that make whole pieces.
+        uint32 first() const { return start ? 8 : 0; }
+        uint32 last() const { return max(end / 8 * 8, first()); }
+    };
+
+    template <class A> static int64 column_stride(const Args &args) {
+        return A::mode == VECTOR ? 1 : A::stride(args, 1);
+    }
+    template <class A> static A::Type *first_of(const Args &args, const Slice &slice) {
+        const auto &index = slice.corner.index;
+        return A::data(args) + offset_of<A, 2>(args, slice.corner) + index[0] * A::stride(args, 0) +
+               index[1] * column_stride<A>(args);
+    }
+
+    // The values of one output for a chunk: the even elements, and the odd ones.
+    template <class A>
+    static void evaluate(float (&y)[2][V], const Accumulator &accumulator, int number, int chunk,
+                         const Args &args, const Slice &slice, auto &amax) {
+        float x[2][1 + IS_GATED][V];
+        unrolled<SLICES * CHUNKS>([&](auto n) { // registers have no run-time index
+            if (number != n / CHUNKS || chunk != n % CHUNKS) return;
+#pragma unroll
+            for (int i = 0; i < 2 * V << IS_GATED; ++i) {
+                const int odd = i % 2, j = i / 2 % V, half = i / 2 / V;
+                x[odd][half][j] = accumulator[register_of(n / CHUNKS, n % CHUNKS, j, odd, half)];
+            }
+        });
+#pragma unroll
+        for (int odd = 0; odd < 2; ++odd) {
+            const int row = row_of(0, odd), column = column_of(chunk, 0, odd);
+            const bool exists = IS_TRANSPOSED ? column < slice.columns : row < slice.rows;
+            auto at = slice.corner;
+            at.end = IS_TRANSPOSED ? at.index[0] + slice.rows : args.columns;
+            at.end = exists && !slice.is_unowned ? at.end : 0;
+            at.index[0] += row, at.index[1] += column, at.gap = 8;
+            compute<Epilogue, A>(y[odd], x[odd][0], x[odd][IS_GATED], args, at, amax);
+#pragma unroll
+            for (int j = 0; j < V; ++j) y[odd][j] = slice.is_unowned ? 0 : y[odd][j];
+        }
+    }
+
+    template <class A>
+    static void stage(Staging &staging, const float (&y)[2][V], int chunk, uint32 start) {
+#pragma unroll
+        for (int j = 0; j < V; ++j) {
+            const uint32 two = Pair<typename A::Type>::of(flip<A>(y[0][j]), flip<A>(y[1][j]));
+            uint16 *even = &staging[row_of(j, 0)][start + column_of(chunk, j, 0)];
+            uint16 *odd = &staging[row_of(j, 1)][start + column_of(chunk, j, 1)];
+            if constexpr (!IS_TRANSPOSED && A::align == 16) *reinterpret_cast<uint32 *>(even) = two;
+            else *even = two, *odd = two >> 16;
+        }
+    }
+
+    template <class A> static void flush(Staging &staging, const Args &args, const Slice &slice) {
+        // A matrix for each group is large beside its operands, so the cache need not keep it.
+        constexpr bool streams = Scheduler::CONFIG.ragged == GROUPS_ALONG_K;
+        constexpr int pieces = COLUMNS / 8;
+#pragma unroll
+        for (int round = 0; round < ROWS * pieces / 32; ++round) {
+            const uint32 number = round * 32 / pieces + lane() / pieces;
+            const Row<A> row(args, slice, number);
+            const uint32 at = row.first() + lane() % pieces * 8;
+            const uint4 piece = *reinterpret_cast<const uint4 *>(&staging[number][at]);
+            store_if<streams>(at < row.last(), row.origin + at, piece);
+        }
+        if (A::align == 16 && slice.columns % 8 == 0) return;
+        repeat<ROWS / 2, !IS_TRANSPOSED>([&](int round) { // eight lanes for each end of a row
+            const uint32 number = 2 * round + lane() / 16;
+            const Row<A> row(args, slice, number);
+            const uint32 at = lane() % 8 + (lane() & 8 ? row.last() : 0);
+            const bool is_loose = lane() & 8 || at < row.first();
+            store_if(is_loose && at >= row.start && at < row.end, row.origin + at,
+                     staging[number][at]);
+        });
+    }
+
+    // Any other output goes straight from the registers, two neighbours at a time if it can.
+    template <class A>
+    static void scatter(const float (&y)[2][V], int chunk, const Args &args, const Slice &slice) {
+        using Two = Vector<typename A::Type, 2, 2 * sizeof(typename A::Type)>;
+        constexpr bool in_pairs = !IS_TRANSPOSED && A::mode == VECTOR && A::align >= sizeof(Two);
+        const auto first = first_of<A>(args, slice);
+#pragma unroll
+        for (int j = 0; j < V; ++j) {
+            const Two two{element_of<A>(y[0][j]), element_of<A>(y[1][j])};
+            const auto has = [&](int odd) {
+                return row_of(j, odd) < slice.rows && column_of(chunk, j, odd) < slice.columns;
+            };
+            const auto place = [&](int odd) {
+                return first + row_of(j, odd) * A::stride(args, 0) +
+                       column_of(chunk, j, odd) * column_stride<A>(args);
+            };
+            if (in_pairs && has(1)) *reinterpret_cast<Two *>(place(0)) = two;
+            else if (has(0)) *place(0) = two.elements[0];
+            if (!in_pairs && has(1)) *place(1) = two.elements[1];
+        }
+    }
+
+    static void run(const Accumulator &accumulator, const Args &args, const auto &tile,
+                    uint32 warp, char *buffer, auto &amax) {
+        const auto work = Scheduler::CONFIG.is_stacked ? tile.of_matrix(warp / 4, args) : tile;
+        const int left = IS_TRANSPOSED ? warp * COLUMNS : 0;
+        if (IS_TRANSPOSED && left >= work.columns) return;
+        Staging &staging = *reinterpret_cast<Staging *>(buffer);
+        repeat<SLICES, !IS_TRANSPOSED && !IS_LONG>([&](int number) {
+            const int top = (IS_TRANSPOSED ? 0 : 16 * warp % Scheduler::ROWS) + number * ROWS;
+            if (top >= work.rows) return;
+            Slice slice{{}, int(work.rows) - top, min(int(work.columns) - left, COLUMNS),
+                        Scheduler::CONFIG.ragged == GROUPS_ALONG_M && work.is_unowned};
+            memcpy(slice.corner.index, work.corner.index, sizeof(work.corner.index));
+            slice.corner.index[0] += top, slice.corner.index[1] += left;
+
+            // The result comes last, as it may overwrite `c`.
+            Epilogue::Outputs::each([&]<class A>(A) {
+                const uint32 start = IS_STAGED<A> ? Row<A>(args, slice, row_of(0, 0)).start : 0;
+                repeat<CHUNKS, IS_TRANSPOSED || !IS_LONG>([&](int chunk) {
+                    float y[2][V];
+                    evaluate<A>(y, accumulator, number, chunk, args, slice, amax);
+                    if constexpr (IS_STAGED<A>) stage<A>(staging, y, chunk, start);
+                    else scatter<A>(y, chunk, args, slice);
+                });
+                if constexpr (IS_STAGED<A>) {
+                    __syncwarp();
+                    flush<A>(staging, args, slice);
+                    __syncwarp();
+                }
+            });
+        });
+    }
+};
+
+} // namespace blasplan

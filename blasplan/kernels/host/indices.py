@@ -1,0 +1,62 @@
+"""Following `offsets` and `a_index` in NumPy, as a GPU does whatever they hold."""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+
+from ...core.dtypes import I64, DType
+from ...core.views import K, N, Shape, View, Views, with_entry
+from ...steps.epilogue import Epilogue
+from .memory import Array, Memory, numbers
+from .pieces import pieces
+
+
+def integers(view: View, axis: int, count: int, memory: Memory) -> Array:
+    return np.broadcast_to(memory.load(view.pick([axis]), (count,), I64), count)
+
+
+def _group_bounds(offsets: View, groups: int, total: int, memory: Memory) -> list[int]:
+    """0, and each group's end: the running maximum of `offsets`, kept within 0 to `total`."""
+    ends = np.clip(integers(offsets, 0, groups, memory), 0, total)
+    return [0, *np.maximum.accumulate(ends).tolist()]
+
+
+def _clear(shape: Shape, view: View, memory: Memory) -> None:
+    for piece in pieces(shape, view):
+        memory.store(piece.view(view), piece.shape, np.zeros((), np.int8))
+
+
+def by_groups(
+    shape: Shape,
+    views: Views,
+    axis: int | None,
+    epilogue: Epilogue,
+    memory: Memory,
+    multiply: Callable[[Shape, Views], None],
+) -> None:
+    """Multiply each group along `axis`, if the product is ragged, and clear what is in none.
+
+    Under a gate, `multiply` is given the shape of one half.
+    """
+    shape = with_entry(shape, N, shape[N] >> epilogue.is_gated)
+    if axis is None:
+        multiply(shape, views)
+        return
+    bounds = _group_bounds(views["offsets"], shape[0], shape[axis], memory)
+    for group, (start, end) in enumerate(itertools.pairwise(bounds)):
+        if end > start or axis == K:
+            own = {role: view.skip(0, group).skip(axis, start) for role, view in views.items()}
+            multiply(with_entry((1, *shape[1:]), axis, end - start), own)
+    if axis != K and (rest := shape[axis] - bounds[-1]):
+        _, m, n, _ = with_entry(shape, axis, rest)
+        for role in [x.args[0] for x in epilogue.program if x.name == "store"]:
+            _clear((1, m, n, 1), views[role].skip(axis, bounds[-1]), memory)
+
+
+def gathered_rows(matrix: View, shape: Shape, index: Array, dtype: DType, memory: Memory) -> Array:
+    """The rows that `index` names of a matrix of this shape, and zeros where it names none."""
+    inside = (index >= 0) & (index < shape[0])
+    rows = numbers(memory.array(matrix, shape)[np.where(inside, index, 0)], matrix, dtype)
+    rows[~inside] = 0
+    return rows

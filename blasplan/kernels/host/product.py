@@ -1,0 +1,69 @@
+"""A product of plain operands with its epilogue, in NumPy."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ...core.dtypes import F64, DType, promote
+from ...core.views import K, M, N, Shape, Views, with_entry
+from ...steps.epilogue import UP, Epilogue
+from .epilogue import finish
+from .indices import by_groups, gathered_rows, integers
+from .memory import Array, Memory
+from .pieces import PIECE, PROMOTED_K, pieces
+
+
+class HostProduct(NamedTuple):
+    """`gathered` and the views that go with it are as in a `Product`. Under a gate it has twins."""
+
+    views: Views
+    epilogue: Epilogue
+    sums: DType
+    memory: Memory
+    gathered: int | None = None
+    batch_invariant: bool = False
+
+    def _operand(self, role: str, shape: Shape, views: Views, first: int) -> Array:
+        """From `first` along K, over `(*batch, M or N, K)`."""
+        free = M if role == "a" else N
+        view = views[role].skip(K, first)
+        if self.gathered and (index := views.get(f"{role}_index")):
+            matrix = view.restride((self.views[role].strides[free], view.strides[K]))
+            rows = integers(index, free, shape[free], self.memory)
+            return gathered_rows(matrix, (self.gathered, shape[K]), rows, self.sums, self.memory)
+        axes = [*range(len(shape) - 3), free, K]
+        values = self.memory.load(view.pick(axes), tuple([shape[i] for i in axes]), self.sums)
+        if role == "a" and (weight := views.get("weight")):
+            extents = tuple([shape[i] for i in axes])
+            values = values * self.memory.load(weight.skip(K, first).pick(axes), extents, self.sums)
+        return np.broadcast_to(values, (*values.shape[:-2], shape[free], shape[K]))
+
+    def _sums(self, right: str, shape: Shape, views: Views) -> Array:
+        """The total is in float64, so that its error does not grow with K."""
+        wide = self.sums if self.sums.kind == "int" else promote(self.sums, F64)
+        total = np.zeros(shape[:K], wide.numpy)
+        depth = min(PROMOTED_K, 2 * PIECE // (math.prod(shape[:M]) * max(shape[M:K])) or 1)
+        for first in range(0, shape[K], depth):
+            part = with_entry(shape, K, min(depth, shape[K] - first))
+            a, b = (self._operand(role, part, views, first) for role in ("a", right))
+            if self.batch_invariant:  # BLAS chooses its order by the extents and the alignment
+                for k in range(part[K]):
+                    total += a[..., :, None, k] * b[..., None, :, k]
+            else:
+                total += a @ b.swapaxes(-1, -2)
+        return total[..., None].astype(self.epilogue.math.numpy, copy=False)
+
+    def _multiply(self, shape: Shape, views: Views) -> None:
+        halves = ["b", "b" + UP][: 1 + self.epilogue.is_gated]
+        for piece in pieces(with_entry(shape, K, 1), views["out"], 1):
+            own, whole = piece.views(views), with_entry(piece.shape, K, shape[K])
+            sums = [self._sums(role, whole, own) for role in halves]
+            finish(self.epilogue, piece.shape, own, self.memory, *sums)
+
+    def run(self, shape: Shape, ragged: int | None = None) -> None:
+        views = dict(self.views)
+        for role, free in ("a", M), ("b", N):
+            if f"{role}_index" in views:  # so that only the index moves from one part to the next
+                views[role] = views[role].restride(with_entry(views[role].strides, free, 0))
+        by_groups(shape, views, ragged, self.epilogue, self.memory, self._multiply)

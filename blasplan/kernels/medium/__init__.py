@@ -1,0 +1,1 @@
+"""The kernel for large batches of middling matrices."""

@@ -1,0 +1,1 @@
+"""A GEMM without tensor cores."""

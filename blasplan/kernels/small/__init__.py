@@ -1,0 +1,1 @@
+"""The kernels for huge batches of tiny matrices."""

@@ -1,0 +1,1 @@
+"""The working form of a product, and what every strategy uses to rewrite one."""

@@ -1,0 +1,57 @@
+"""What a strategy is, what it is given, and what it gives back."""
+
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
+
+from ..steps.machine import Machine
+from ..steps.schedule import Builder
+from ..steps.step import Step, time_of
+from .product import Product
+
+
+class Proposal(NamedTuple):
+    """One way to do a product. Building it may still end in a refusal from the engine."""
+
+    cost: float  # microseconds
+    build: Callable[[Builder], None]
+    why: str = ""
+    variant: str = ""  # tells a strategy's proposals apart; stored routes name it
+    decisive: bool = False  # no later strategy is worth asking unless this one fails
+    untried: bool = False  # on its hardware, so that only a caller's own pin may select it
+
+
+def one_step(step: Step, machine: Machine) -> Proposal:
+    return Proposal(time_of([step], machine), lambda builder: builder.add(step))
+
+
+Solve = Callable[[Product], Proposal]
+
+
+class Context(NamedTuple):
+    machine: Machine
+    solve: Solve  # the best way to do a rewritten product, among the strategies that follow
+    pinned: bool  # propose whatever is possible, even if it looks unprofitable
+    variant: str | None = None  # the only one that is wanted
+
+
+class Strategy(NamedTuple):
+    """A way to put products to the GPU, and the traits by which the search treats it.
+
+    `propose` yields proposals. If it is pinned and has none, it raises UnsupportedError to say why.
+    """
+
+    name: str
+    propose: Callable[[Product, Context], Iterator[Proposal]]
+    # What is quantized in the products that it is for. Only these are ever shown such a product.
+    quantized: Literal["", "operands", "result"] = ""
+    takes_plain: bool = False  # it is shown plain products as well
+    # Whether it is shown ragged, gathered, gated and batch-invariant products; and if "only", it is
+    # shown no others unless it is pinned. For a batch-invariant one, the first to propose wins.
+    irregular: Literal["", "also", "only"] = ""
+    hands_on: bool = False  # it leaves a plainer product to the strategies that follow
+    adds_no_step: bool = False  # so it may lead to a strategy that is pinned to one call
+    is_one_call: bool = False  # pinning it rules out every copy, and every pass that can be fused
+    # It is shown products with sums or a mask, which are for cuBLASLt alone.
+    leads_to_cublaslt: bool = False
+    is_general: bool = False  # it serves every plain product of its kind, those without terms too
+    is_for_gpus: bool = False  # the host takes it only when it is pinned
