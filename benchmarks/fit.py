@@ -1,4 +1,4 @@
-"""The cost model's constants for the GPU at hand, from the candidates for seeded random products."""
+"""The cost model's constants for the GPU at hand, from timed candidates for random products."""
 
 import copy
 import itertools

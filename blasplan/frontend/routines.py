@@ -35,7 +35,7 @@ from ..runtime import _call
 from ..runtime import _xla as xla
 from ..runtime._call import Routine
 from ..runtime._signature import scalar_kind
-from ..steps.gemm import Algorithm
+from ..steps.cublaslt import Algorithm
 from ..steps.schedule import Leg
 from .arguments import Shape
 

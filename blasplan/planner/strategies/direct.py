@@ -32,7 +32,11 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     machine, arguments = context.machine, p.epilogue.builtin
     fused = one_call(p, machine)
     yield fused
-    if arguments and arguments.activation == "relu" and not (arguments.is_gradient or arguments.limit):
+    if (
+        arguments
+        and arguments.activation == "relu"
+        and not (arguments.is_gradient or arguments.limit)
+    ):
         yield fused._replace(
             cost=math.nextafter(fused.cost, math.inf),  # only for when the engine refuses that
             build=lambda builder: _relu_apart(p, arguments, machine, builder),
