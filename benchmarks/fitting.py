@@ -48,9 +48,9 @@ def with_rates(text: str, rates: Rates) -> str:
     """A file of rates with these numbers, and its own comments."""
     lines, table = [], {}
     for line in text.splitlines():
-        if heading := re.match(r"\[(\w+)\]", line):
-            table = rates[heading[1]]
-        elif entry := re.match(r"(\w+) = \S+(.*)", line):
-            line = f"{entry[1]} = {table[entry[1]]:.3g}{entry[2]}"
+        if heading := re.match(r"\[(\w+)\]|(\w+) = \{", line):
+            table = rates[heading[1] or heading[2]]
+        for name, value in table.items():
+            line = re.sub(rf"\b{name} = [\d.e+-]+", f"{name} = {value:.3g}", line)
         lines.append(line)
     return "\n".join(lines) + "\n"

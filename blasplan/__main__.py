@@ -3,43 +3,17 @@
 import ctypes
 import math
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 import blasplan as bp
 
+from .engines import engine_for
+
 _SHAPES = (8, 128, 256), (8, 512, 256), (8, 1, 512)  # of x, w and bias
-
-
-class _GpuArray:
-    """Just enough of an array library to need neither CuPy nor torch. Exiting frees the memory."""
-
-    def __init__(self, shape: tuple[int, ...], dtype: Any) -> None:
-        from .engines.cuda.driver import call, cu
-
-        self.shape, self.dtype = shape, np.dtype(dtype)
-        call(cu.cuCtxSetCurrent, call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, 0)))
-        self.pointer = int(call(cu.cuMemAlloc, math.prod(shape) * self.dtype.itemsize))
-
-    @classmethod
-    def upload(cls, host: Any) -> "_GpuArray":
-        from .engines.cuda.driver import call, cu
-
-        array = cls(host.shape, host.dtype)
-        call(cu.cuMemcpyHtoD, array.pointer, host.ctypes.data, host.nbytes)
-        return array
-
-    def download(self) -> Any:
-        from .engines.cuda.driver import call, cu
-
-        host = np.empty(self.shape, self.dtype)
-        call(cu.cuMemcpyDtoH, host.ctypes.data, self.pointer, host.nbytes)
-        return host
-
-    def view(self) -> bp.ArrayView:
-        strides = bp.Spec(self.shape, self.dtype).strides
-        return bp.ArrayView(self.pointer, self.shape, strides, self.dtype, "cuda:0")
+_RESULT = 8, 128, 512
 
 
 def _has_gpu() -> bool:
@@ -68,14 +42,20 @@ def _gpu_plan() -> bp.Plan | None:
 
 
 def _run_on_gpu(plan: bp.Plan, *inputs: Any) -> Any:
-    bp.register_array_library(
-        _GpuArray, view=_GpuArray.view, empty=lambda _, shape, dtype, __: _GpuArray(shape, dtype)
-    )
-    return _run(plan, *map(_GpuArray.upload, inputs)).download()
+    """In the tuner's memory, so that it needs neither CuPy nor torch."""
+    engine, hosts = engine_for(0), [*inputs, np.zeros(_RESULT, np.float16)]
+    with engine.planning(), engine.bench(0) as bench:
+        arrays = []
+        for x in hosts:
+            bench.fill(address := bench.allocate(x.nbytes), x.nbytes, x.reshape(-1).view("u1"))
+            interface = x.__array_interface__ | {"data": (address, False), "stream": bench.stream}
+            arrays.append(SimpleNamespace(__cuda_array_interface__=interface))
+        _run(plan, *arrays)
+        return bench.read(address, x.nbytes).view(x.dtype).reshape(_RESULT)
 
 
-def _run(plan: bp.Plan, x: Any, w: Any, bias: Any) -> Any:
-    return plan(x, bp.batched_transpose(w), bias=bias)
+def _run(plan: bp.Plan, x: Any, w: Any, bias: Any, out: Any = None) -> Any:
+    return plan(x, bp.batched_transpose(w), bias=bias, out=out)
 
 
 def main() -> int:

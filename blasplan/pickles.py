@@ -18,10 +18,10 @@ from .contractions.plan import EinsumPlan
 from .contractions.stages import Request
 from .core import errors
 from .core.dtypes import BY_NAME, name_of
+from .core.importing import when_imported
 from .core.views import Layout
 from .operands.extensions import load_if_jax
 from .operands.hooks import Packed, stored
-from .operands.safe_loading import allow_in_torch_load
 from .operands.schemes import QuantScheme
 from .operands.spec import Spec
 from .operands.wrappers import Oriented
@@ -153,7 +153,8 @@ def _reduce(x: Any) -> tuple[Any, ...]:
 
 for _cls, *_ in _KINDS.values():
     copyreg.pickle(_cls, _reduce)
-allow_in_torch_load(_load_weights)
+# `torch.load` imports nothing that a file names, so there is no later moment for this.
+when_imported("torch.serialization", lambda module: module.add_safe_globals([_load_weights]))
 
 # Pickles of the first form name these. Those under `operands` and `arrays` are still in place.
 _FIRST_FORM: dict[str, dict[str, Any]] = {

@@ -8,21 +8,19 @@ from typing import Any
 
 from ..core.dtypes import I32, U8
 from ..core.views import Layout, Shape, View, contiguous_strides, scratch_view
-from ..engines import engine_for
 from ..kernels import passes
 from ..kernels.rows.indexed import AddRows, Gather, Invert
 from ..kernels.rows.weigh import Weigh
 from ..operands.hooks import unhooked
 from ..planner.lowering import view_of
-from ..planner.planning import Choice, picking
 from ..runtime import _call
 from ..runtime._call import Call, Routine
 from ..runtime._table import Table
 from ..steps.epilogue import Epilogue, gate, storing
 from ..steps.expressions import ACCUMULATOR, Expr, load, store
 from ..steps.operations import gradients
-from ..steps.schedule import Builder
 from ..steps.step import Step
+from .making import routine_of
 
 Arrays = dict[str, Layout]
 Made = tuple[Shape, *tuple[Step, ...]]  # the result's shape, and the steps that fill it
@@ -43,12 +41,7 @@ def _run(make: Make, option: Any, a: Any, b: Any, /, **arrays: Any) -> Any:
 def _routine(make: Make, option: Any, call: Call) -> Routine:
     reading = call.reading()
     shape, *steps = make(reading.arrays, option)
-    engine = engine_for(reading.device)
-    with engine.planning():
-        builder = Builder(picking(engine, Choice()), None)
-        builder.add(*steps * (0 not in shape))
-        schedule, dtype = builder.finish(), reading.arrays["a"].dtype
-        return Routine(engine.load(schedule), shape, dtype.name, schedule.workspace_size)
+    return routine_of(steps * (0 not in shape), reading.device, shape, reading.arrays["a"].dtype)
 
 
 def _view(arrays: Arrays, slot: str) -> View:

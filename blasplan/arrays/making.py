@@ -1,7 +1,7 @@
 """Making the arrays that go with a product: aux, and quantized operands."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from ..core.dtypes import BF16, DType
@@ -128,6 +128,11 @@ def _conversion(
     else:
         target = View("out", dtype, contiguous_strides(shape))
         steps.append(dequantizing(shape, scheme, views, name, target))
+    return routine_of(steps, device, shape, dtype)
+
+
+def routine_of(steps: Sequence[Step], device: int, shape: Shape, dtype: DType) -> Routine:
+    """For steps that are no product, and a result of this shape and type."""
     engine = engine_for(device)
     with engine.planning():
         builder = Builder(picking(engine, Choice()), None)

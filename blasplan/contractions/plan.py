@@ -72,8 +72,7 @@ class EinsumPlan:
     @property
     def steps(self) -> list[SimpleNamespace]:
         """What a call runs, in order, as plain data."""
-        machine = engine_for(self._device).machine
-        return [step for x in self._routines for step in schedule_facts(x.schedule, machine)]
+        return [step for x in self._routines for step in schedule_facts(x.schedule, self._device)]
 
     @property
     def route(self) -> list[tuple[str, str]]:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ..core.constants import Constant
 from ..core.dtypes import DType
 from ..core.limits import MAX_EXTENT
 from ..core.views import Shape, View, coalesce, memory_order, scratch_view
@@ -24,8 +23,7 @@ _LONG_ROW = 128  # bytes
 
 
 def epilogue_for(wide: DType, out: View, factors: Iterable[str] = ()) -> Epilogue:
-    limit = Constant.highest(out.dtype).value.real if out.dtype.is_fp8 else None
-    return Builtin(wide, limit=limit).epilogue().with_factors(map(load, factors))
+    return Builtin(wide, limit=out.dtype.saturation).epilogue().with_factors(map(load, factors))
 
 
 def _views(inputs: Sequence[View], out: View) -> dict[str, View]:

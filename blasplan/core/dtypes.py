@@ -26,6 +26,15 @@ class DType:
     def is_fp8(self) -> bool:
         return self is E4M3 or self is E5M2
 
+    @property
+    def largest(self) -> float:
+        return float((ml_dtypes.iinfo if "int" in self.name else ml_dtypes.finfo)(self.numpy).max)
+
+    @property
+    def saturation(self) -> float | None:
+        """The magnitude to which a result is clamped, if it does not overflow to infinity."""
+        return self.largest if self.is_fp8 else None
+
     def nbytes(self, count: int) -> int:
         return -(-count * self.bits // 8)
 

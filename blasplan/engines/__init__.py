@@ -30,11 +30,12 @@ def engine_for(device: int) -> Engine:
 def default_device() -> int:
     """The current GPU, or the host where there is none to use."""
     try:
-        from .cuda.driver import current_device
+        from .cuda.driver import initialise
 
-        return current_device()
+        initialise()
     except CudaError:
         return HOST
+    return _current_gpu()
 
 
 def _current_gpu() -> int:

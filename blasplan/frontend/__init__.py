@@ -11,6 +11,7 @@ This module has what a library needs to register itself, and to take operands ap
 """
 
 from ..core.dtypes import NF4
+from ..core.importing import when_imported
 from ..core.limits import ALIGNMENT
 from ..core.views import contiguous_strides
 from ..operands.formats import LEVELS
@@ -35,5 +36,5 @@ NF4_LEVELS = LEVELS[NF4]
 __all__ = [
     "ALIGNMENT", "GGUF_SCHEMES", "HOST", "NF4_LEVELS", "TO_WATCH", "Bounds", "Methods", "Oriented",
     "Shortcuts", "compose", "constant", "contiguous_strides", "device_index", "device_name",
-    "gated_matmul", "moved", "peel", "register_tracer",
+    "gated_matmul", "moved", "peel", "register_tracer", "when_imported",
 ]  # fmt: skip

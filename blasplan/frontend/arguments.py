@@ -25,6 +25,7 @@ NUMBERS = roles.SCALARS  # those two and out_scale, in the order in which a rout
 INDICES, ARRAYS = roles.INDICES, tuple(roles.ROLES)
 OPTIONS = tuple(name for name in Options._fields if name != "activation_grad")
 PARTS = roles.PARTS  # after an operand's name, these name its values, scales and so on
+dtype_name = name_of  # of a type in any library's spelling
 
 
 def completed(arguments: dict[str, Any], plan: Plan | None) -> dict[str, Any]:
@@ -44,11 +45,6 @@ def without_gradient(arguments: dict[str, Any]) -> list[str]:
 def planned_storage(plan: Plan) -> dict[str, tuple[QuantScheme, str]]:
     """The scheme of each quantized operand of a plan, and the type that it stands for."""
     return plan._packed
-
-
-def dtype_name(dtype: Any) -> str:
-    """Of a type in any library's spelling."""
-    return name_of(dtype)
 
 
 def result_dtype(a: Any, b: Any, out_dtype: Any) -> str:

@@ -25,8 +25,8 @@ from ..engines import engine_for
 from ..kernels.common.kernel import memory_time
 from ..operands.spec import Spec
 from ..plan.cache import problem_of
-from ..plan.estimates import _Model, estimate, likely_steps
-from ..planner.families import _lengthened, fixed_members
+from ..plan.estimates import ModelEngine, estimate, likely_steps
+from ..planner.families import fixed_members, lengthened
 from ..planner.planning import Choice
 from ..problem.problem import Problem
 from ..runtime import _call
@@ -102,7 +102,7 @@ def of_contraction(
     for shape, (_, strides) in zip(shapes, operands, strict=True):
         steps = tuple([s * (n > 1) for n, s in zip(shape, strides, strict=True)])
         layout = Layout(BY_NAME[dtype], shape, steps)
-        alike.append(_lengthened(layout, lambda n: n if n <= MAX_SIDE else longest_like(n)))
+        alike.append(lengthened(layout, lambda n: n if n <= MAX_SIDE else longest_like(n)))
     try:
         parse(subscripts, shapes)
         return _contraction_times(machine, Request(subscripts, compute=compute), tuple(alike))
@@ -238,5 +238,5 @@ def _contraction_times(machine: Machine, request: Request, layouts: tuple[Layout
 
     stages = stages_for(request, layouts)
     through(stages, layouts, add)
-    steps = schedule_of(Task(0, stages, layouts), _Model(machine))[0].steps
+    steps = schedule_of(Task(0, stages, layouts), ModelEngine(machine))[0].steps
     return Times(time_of(steps, machine), sum(kernels), sum(kernels), 0, len(steps), len(kernels))

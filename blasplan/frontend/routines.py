@@ -17,13 +17,12 @@ from ..contractions.compiled import OPERAND_SLOTS, Contracted, Task
 from ..contractions.stages import Request
 from ..contractions.subscripts import written
 from ..core.dtypes import BY_NAME
-from ..core.errors import UnsupportedError
 from ..operands.hooks import Applied
 from ..operands.libraries import HOST, Deferred, device_index, register_deferred_library
 from ..operands.schemes import QuantScheme
 from ..operands.spec import Spec
 from ..operands.wrappers import Oriented
-from ..plan.compiled import Compiled, compile_default, compile_problem
+from ..plan.compiled import Compiled, compile_again
 from ..plan.plan import Plan
 from ..plan.tuning.store import compile_best
 from ..planner.planning import Choice
@@ -81,11 +80,8 @@ def for_product(problem: Problem, choice: Any = None) -> Compiled:
         return compile_best(problem)
     strategy, variant, algorithms, route, workspaces = choice
     algorithms = tuple(None if x is None else Algorithm(*x) for x in algorithms)
-    choice = Choice(strategy, variant, algorithms, tuple(Leg(*x) for x in route), workspaces)
-    try:
-        return compile_problem(problem, choice)
-    except UnsupportedError:  # this device, or this cuBLASLt, cannot do it the same way
-        return compile_default(problem)
+    route = tuple(Leg(*x) for x in route)
+    return compile_again(problem, Choice(strategy, variant, algorithms, route, workspaces))
 
 
 def for_contraction(subscripts: str, compute: str, operands: Sequence[Spec], out: Spec) -> Routine:

@@ -48,6 +48,14 @@ def compile_problem(problem: Problem, choice: Choice) -> Compiled:
         return Compiled(problem, choice, planning.schedule(problem, engine, choice))
 
 
+def compile_again(problem: Problem, choice: Choice) -> Compiled:
+    """By a stored choice, or by default if this GPU or this cuBLASLt cannot do it that way."""
+    try:
+        return compile_problem(problem, choice)
+    except UnsupportedError:
+        return compile_default(problem)
+
+
 def compile_alone(problem: Problem) -> Compiled:
     """The planner's choice for these very extents."""
     return compile_problem(problem, Choice())

@@ -11,14 +11,14 @@ from ..steps.machine import Machine
 from ..steps.step import Step, time_of
 
 
-class _Model(HostEngine):
+class ModelEngine(HostEngine):
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
 
 
 def likely_steps(problem: Problem, machine: Machine, choice: Choice | None = None) -> list[Step]:
     """Those of the plan, unless the machine's cuBLASLt turns one of them down."""
-    return list(planning.schedule(problem, _Model(machine), choice or Choice()).steps)
+    return list(planning.schedule(problem, ModelEngine(machine), choice or Choice()).steps)
 
 
 def estimate(problem: Problem, machine: Machine, choice: Choice | None = None) -> float:

@@ -97,9 +97,6 @@ def _facts(step: Step, depth: int, estimate: float) -> SimpleNamespace:
     )
 
 
-def step_facts(compiled: Compiled) -> list[SimpleNamespace]:
-    return schedule_facts(compiled.schedule, engine_for(compiled.problem.device).machine)
-
-
-def schedule_facts(schedule: Schedule, machine: Machine) -> list[SimpleNamespace]:
+def schedule_facts(schedule: Schedule, device: int) -> list[SimpleNamespace]:
+    machine = engine_for(device).machine
     return [_facts(s, depth, s.time(machine)) for depth, _, s in walk(schedule.steps)]

@@ -15,8 +15,8 @@ from ..runtime._call import Call
 from ..runtime._router import Router, call_directly
 from ..runtime._signature import scalar_kind
 from ..runtime._table import Table
-from .compiled import Compiled, compile_default, compile_problem
-from .explain import explain, step_facts, summary
+from .compiled import Compiled, compile_again, compile_default
+from .explain import explain, schedule_facts, summary
 
 _MAX_ROUTINES = 32
 
@@ -78,7 +78,7 @@ class Plan:
     @property
     def steps(self) -> list[SimpleNamespace]:
         """What a call runs, in order, as plain data."""
-        return step_facts(self._compiled)
+        return schedule_facts(self._compiled.schedule, self._compiled.problem.device)
 
     def explain(self) -> str:
         """What was chosen and why: the steps, what is fused and what is copied."""
@@ -124,8 +124,4 @@ class Plan:
 
 def restored(problem: Problem, choice: Choice, has_out: bool, scalars: dict[str, complex]) -> Plan:
     """A plan that was pickled."""
-    try:
-        compiled = compile_problem(problem, choice)
-    except UnsupportedError:  # this GPU or this cuBLASLt cannot do it the same way
-        compiled = compile_default(problem)
-    return Plan(compiled, has_out, scalars)
+    return Plan(compile_again(problem, choice), has_out, scalars)

@@ -64,7 +64,7 @@ def _lengthening(problem: Problem) -> Callable[[int], int]:
     return lengthen
 
 
-def _lengthened(layout: Layout, lengthen: Callable[[int], int]) -> Layout:
+def lengthened(layout: Layout, lengthen: Callable[[int], int]) -> Layout:
     """Dense where `layout` is dense. Elsewhere only the alignment of a stride is kept."""
     shape = tuple([lengthen(extent) for extent in layout.shape])
     strides = (0,) * len(shape)
@@ -84,7 +84,7 @@ def _member(problem: Problem, lengthen: Callable[[int], int]) -> Problem:
         x._replace(shape=tuple([lengthen(extent) for extent in x.shape]))
         for x in (problem.a, problem.b, problem.out)
     )
-    arrays = tuple([(name, _lengthened(layout, lengthen)) for name, layout in problem.arrays])
+    arrays = tuple([(name, lengthened(layout, lengthen)) for name, layout in problem.arrays])
     return problem._replace(a=a, b=b, out=out, arrays=arrays)
 
 

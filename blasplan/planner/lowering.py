@@ -5,7 +5,6 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..core.constants import Constant
 from ..core.dtypes import BIT, F32
 from ..core.views import (
     K,
@@ -102,7 +101,7 @@ def _epilogue(problem: Problem, views: Views) -> Epilogue:
         options.activation or options.activation_grad,
         options.activation_grad is not None,
         options.gated,
-        Constant.highest(out).value.real if out.is_fp8 else None,
+        out.saturation,
     ).epilogue()
 
 

@@ -38,16 +38,9 @@ def result_shape(a: Operand, b: Operand) -> Shape:
     return (*batch, *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))
 
 
-_KINDS = {
-    "int": 0,
-    "zero": 0,
-    "one": 0,
-    "integer": 0,
-    "float": 1,
-    "real": 1,
-    "faint": 1,
-    "complex": 2,
-}
+# The kinds of types and of Python's scalars, from the narrowest.
+_KINDS = dict.fromkeys(("int", "zero", "one", "integer"), 0)
+_KINDS |= dict.fromkeys(("float", "real", "faint"), 1) | {"complex": 2}
 
 
 def holds(target: DType, source: DType | str) -> bool:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.constants import Constant
 from ..core.dtypes import F32
 from .expressions import Expr, nodes_of, rewritten
 
@@ -51,7 +50,7 @@ def _gelu_argument(x: Expr) -> Expr:
 
 def _gelu_grad(grad: Expr, x: Expr) -> Expr:
     """Where the square overflows, the sigmoid has long been flat."""
-    largest = Constant.highest(F32).value.real
+    largest = F32.largest
     steepness = Expr("minimum", x * (3 * _GELU_CUBIC) * x + _GELU_SCALE, largest)
     argument = _gelu_argument(x)
     return grad * (Expr("sigmoid", argument) + x * (_sigmoid_slope(argument) * steepness))

@@ -56,7 +56,7 @@ def test_planning_spares_a_capture_that_its_version_would_ruin(cupy_gpu, fresh_c
     from blasplan.engines.cuda.lt.vetting import Vetter
 
     engine, new = engine_for(0), Maker(cupy_gpu)
-    monkeypatch.setattr(engine, "_vetter", Vetter(engine.driver, engine.machine, 130600))
+    monkeypatch.setattr(engine, "vet", Vetter(engine.driver, engine.machine, 130600).vet)
     a, out = new.random((64, 64)), new.poisoned((64, 64))
     plan = bp.plan_matmul(a.array, a.array)
 

@@ -16,7 +16,7 @@ try:
 except ImportError as error:
     raise CudaError(f"the GPU needs the package {error.name!r}; {INSTALL}") from error
 
-__all__ = ["INSTALL", "call", "cu", "current_device", "fail", "lt", "nvrtc"]
+__all__ = ["INSTALL", "call", "cu", "fail", "lt", "nvrtc"]
 
 _OUT_OF_MEMORY = 2
 _NON_BLOCKING = 1
@@ -55,12 +55,6 @@ def initialise() -> None:
             f"no GPU can be used ({error}). Install the NVIDIA driver, so that nvidia-smi works; "
             "and in a process that has used CUDA, spawn children instead of forking them"
         ) from error
-
-
-def current_device() -> int:
-    initialise()
-    status, device = cu.cuCtxGetDevice()
-    return 0 if status else int(device)
 
 
 def address_of(name: str) -> int:

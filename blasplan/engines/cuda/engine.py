@@ -1,7 +1,6 @@
 """One GPU: its context, its cuBLASLt handle, its kernels and its scratch."""
 
 import operator
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -13,7 +12,7 @@ from ...runtime import _launch
 from ...runtime._driver import FUNCTION_NAMES, ContextScope, Driver
 from ...runtime._program import CudaProgram, Launcher, Program
 from ...runtime._replay import Recorder
-from ...steps.cublaslt import Algorithm, Gemm, VettedAlgorithm
+from ...steps.cublaslt import Gemm
 from ...steps.machine import Machine, gpu
 from ...steps.schedule import Schedule
 from ...steps.step import Loop, Step
@@ -54,7 +53,8 @@ class CudaEngine:
             )
         self._stays = partial(stays_in_current, int(self._device), context)
         self.launcher = Launcher(self.driver, self.recorder, self.scratch, self._stays)
-        self._vetter = Vetter(self.driver, self.machine, self.library_version)
+        self._vetter = vetter = Vetter(self.driver, self.machine, self.library_version)
+        self.vet, self.adapt, self.revive = vetter.vet, vetter.adapt, vetter.revive
         self._kernels = Loader(self.machine, self.planning)
 
     def _attribute(self, name: str) -> int:
@@ -78,17 +78,6 @@ class CudaEngine:
     def launching(self) -> AbstractContextManager[None]:
         """The context in which a caller's streams mean what they do to the caller."""
         return nullcontext() if self._stays() else self.planning()
-
-    def vet(self, gemm: Gemm, room: int) -> Iterator[VettedAlgorithm]:
-        return self._vetter.kernels(gemm, room)
-
-    def adapt(self, gemm: Gemm, kernel: VettedAlgorithm) -> VettedAlgorithm:
-        return self._vetter.adapt(gemm, kernel)
-
-    def revive(
-        self, gemm: Gemm, algorithm: Algorithm, workspace: int | None, room: int
-    ) -> VettedAlgorithm:
-        return self._vetter.revive(gemm, algorithm, workspace, room)
 
     def load(self, schedule: Schedule, make: Make = operator.call) -> Program:
         slots = _NAMED_SLOTS | {buffer: len(SLOTS) + i for i, buffer in enumerate(schedule.offsets)}

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...core.constants import Constant
 from ...core.dtypes import F16, F32, F64, I32, POINTER, U8
 from ...core.views import View, Views
 from ...kernels.host.epilogue import finish
@@ -40,7 +39,7 @@ def _epilogue(g: Gemm) -> tuple[Views, Builtin]:
         frozenset(["alpha"] * (g.host_alpha and "alpha" not in views)),
         next((name for name in ("relu", "gelu") if name.upper() in words[0]), None),
         words[0] in ("DRELU", "DGELU"),
-        limit=Constant.highest(out.dtype).value.real if out and out.dtype.is_fp8 else None,
+        limit=out.dtype.saturation if out else None,
     )
 
 

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from ...core.constants import Constant
 from ...core.dtypes import E4M3, E5M2, F16, F32, F64
 from ...core.views import Shape, View, Views, ceil_div, coalesce
 from ...operands.formats import Format
@@ -53,7 +52,7 @@ class Dequantize(Kernel):
         call = template(
             "dequantize",
             int(lane),
-            Constant.highest(out.dtype).value.real * saturates,
+            out.dtype.largest * saturates,
             F64 if out.dtype is F64 or needs_range else F32,
             packed_operand(self.format, views, columns),
             "OUT",

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...core.constants import Constant
 from ...core.dtypes import E5M2, F32, F64, I8, DType
 from ...core.views import Shape, View, Views, with_entry
 from ...operands.formats import BIASES, LEVELS, Field, Format, Record
@@ -123,8 +122,7 @@ def decoded(
     if "global" in views:
         y = y * memory.load(views["global"], piece.shape, wide)
     if dtype is not F64 and format.value is not E5M2:  # which alone holds infinities
-        limit = Constant.highest(dtype).value.real
-        np.clip(y, -limit, limit, out=y)
+        np.clip(y, -dtype.largest, dtype.largest, out=y)
     return np.asarray(
         y.astype(F64.numpy if dtype is F64 else F32.numpy, copy=False).astype(
             dtype.numpy, copy=False

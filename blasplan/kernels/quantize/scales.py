@@ -7,7 +7,6 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ...core.constants import Constant
 from ...core.dtypes import E8M0, F32, I4, DType
 from ..host.memory import Array
 
@@ -35,8 +34,8 @@ class ScaleRule(NamedTuple):
 
 @functools.cache
 def scale_rule(value: DType, scale: DType) -> ScaleRule:
-    top = float(Constant.highest(value).value.real)
-    limit = float(Constant.lowest(value).value.real) if value is I4 else top
+    top = value.largest
+    limit = -top - 1 if value is I4 else top
     step = 1.0
     if value.kind == "float":
         values = ml_dtypes.finfo(value.numpy)
@@ -45,7 +44,7 @@ def scale_rule(value: DType, scale: DType) -> ScaleRule:
     # Scales with the range of float32 need a global one only to reach further down. They stay
     # well below their largest, as the tensor cores multiply two of them in float32.
     highest = min(float(scales.max), 2.0**32)
-    largest_global = 1.0 if highest < float(scales.max) else Constant.highest(F32).value.real
+    largest_global = 1.0 if highest < float(scales.max) else F32.largest
     return ScaleRule(
         limit,
         top,

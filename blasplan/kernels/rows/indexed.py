@@ -27,7 +27,7 @@ def _along_rows(name: str, shape: Shape, views: Views, count: int, *roles: str) 
     accesses, striped = row_accesses(views, 1, width, coarse=True)
     call = template(name, width, striped, math_type(source.dtype), *arrays(views, "x", *roles))
     grid = Grid([1, 0, 2], [ceil_div(columns, width), rows], columns, count)
-    return launch(name, f"rows/{name}", call, views, accesses, grid)
+    return launch(name, "rows/indexed", call, views, accesses, grid)
 
 
 @dataclass

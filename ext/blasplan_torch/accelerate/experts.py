@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 
 import blasplan as bp
-from blasplan.frontend import constant
+from blasplan.frontend import constant, when_imported
 from blasplan.frontend.gradients import add_rows
 
 from .. import policy
-from ..importing import when_imported
 from ..nn import holding
 from ..nn.subclassing import forward_of, origin
 from ..tensors.dtypes import compute_for

@@ -4,8 +4,8 @@ import functools
 from typing import Any
 
 import blasplan as bp
+from blasplan.frontend import when_imported
 
-from ..importing import when_imported
 from .holding import Holder
 
 # Neither asks a layer for anything before it writes, so the method itself has to be wrapped.

@@ -35,11 +35,8 @@ def opaque_of(fields: Algorithm, g: Gemm, handle: int) -> bytes:
 
 def capability(opaque: bytes, name: str) -> int:
     """One of the 32-bit CUBLASLT_ALGO_CAP_* attributes."""
-    algorithm, value, written = (
-        Opaque.from_buffer_copy(opaque),
-        ctypes.c_uint32(),
-        ctypes.c_size_t(),
-    )
+    algorithm = Opaque.from_buffer_copy(opaque)
+    value, written = ctypes.c_uint32(), ctypes.c_size_t()
     source, target, count = (ctypes.addressof(x) for x in (algorithm, value, written))
     lt.matmul_algo_cap_get_attribute(source, lt.MatmulAlgoCapAttribute[name], target, 4, count)
     return value.value

@@ -12,7 +12,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ....core.dtypes import BF16, C128, E2M1, F16, F32, I8
 from ....core.limits import MAX_UNSPLIT_K
@@ -168,6 +168,11 @@ def _without_vectors(g: Gemm) -> Gemm:
     return g._replace(matrices=g.matrices | wider)
 
 
+def _seen(effect: str, *fields: Any) -> Defect:
+    """One that NVIDIA has not listed. `fields` are those from `strikes` on."""
+    return Defect("seen on an H100", effect, _ALWAYS, None, _NO_CURE, *fields)
+
+
 DEFECTS = (
     # NVIDIA fixed this in CUDA 13.4 update 1. Avoiding it costs so little that we always do.
     Defect(
@@ -289,12 +294,8 @@ DEFECTS = (
             algorithm.id == NVJET and algorithm.stages == 38 and g.matrices["A"].dtype is E2M1
         ),
     ),
-    Defect(
-        "seen on an H100",
+    _seen(
         "the older split-K kernels round to float16, and overflow, before they add a bias",
-        _ALWAYS,
-        None,
-        _NO_CURE,
         lambda g, algorithm: (
             algorithm.id in _OLDER
             and algorithm.split_k > 1
@@ -310,32 +311,20 @@ DEFECTS = (
         "leave strategy and max_workspace out",
         _sums_too_long,
     ),
-    Defect(
-        "seen on an H100",
+    _seen(
         "the ReLU of some kernels turns NaN into 0",
-        _ALWAYS,
-        None,
-        _NO_CURE,
         _may_lose_nan_in_relu,
         Response.UNFUSE,
     ),
-    Defect(
-        "seen on an H100",
+    _seen(
         "all but the newest kernels set the ReLU mask's bit for a NaN",
-        _ALWAYS,
-        None,
-        _NO_CURE,
         lambda g, algorithm: (
             "RELU_AUX" in g.epilogue and (algorithm.id != NVJET or algorithm.split_k > 1)
         ),
         Response.UNFUSE,
     ),
-    Defect(
-        "seen on an H100",
+    _seen(
         "the vector and split-K kernels lose NaN when an alpha on the device is 0",
-        _ALWAYS,
-        None,
-        _NO_CURE,
         lambda g, algorithm: (
             "alpha" in g.matrices
             and not g.host_alpha

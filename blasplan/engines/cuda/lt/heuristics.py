@@ -1,11 +1,11 @@
 """Asking cuBLASLt's heuristic for algorithms, and remembering its answers."""
 
 import ctypes
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from ....core.errors import CudaError
 from ....runtime._driver import Driver
+from ....runtime._table import Table
 from ....steps.cublaslt import Gemm
 from ....steps.machine import Machine
 from ..driver import cu, lt
@@ -46,19 +46,16 @@ class Heuristics:
     def __init__(self, driver: Driver, machine: Machine, hazards: list[Defect]) -> None:
         self._driver, self._machine, self._hazards = driver, machine, hazards
         # A query takes as long as all the rest of planning.
-        self._answers: dict[Hashable, list[Offer]] = {}
+        self._answers: Table[list[Offer]] = Table(_REMEMBERED)
 
     def offers(self, g: Gemm, question: Question) -> list[Offer]:
         key = questions.subject(g), question
-        answer = self._answers.get(key)
-        if answer is None:
-            if len(self._answers) >= _REMEMBERED:
-                self._answers.clear()
+        if (entry := self._answers.get(key)) is None:
             answer = self._query(g, question)
             if questions.wants_wide_tiles(g, self._machine):
                 answer.sort(key=lambda offer: questions.has_narrow_tiles(fields_of(offer.opaque)))
-            self._answers[key] = answer
-        return answer
+            entry = self._answers.add(key, answer)
+        return entry.value
 
     def _query(self, g: Gemm, question: Question) -> list[Offer]:
         # Asking about the legacy stream fails, harmlessly, while a blocking stream is capturing.

@@ -28,7 +28,7 @@ class Vetter:
         self._warning = known[Response.WARN]
         self._heuristics = Heuristics(driver, machine, known[Response.SPARE_CAPTURE])
 
-    def kernels(self, g: Gemm, room: int) -> Iterator[VettedAlgorithm]:
+    def vet(self, g: Gemm, room: int) -> Iterator[VettedAlgorithm]:
         """The heuristic's safe offers, best first."""
         self._check_call(g)
         descriptors = descriptors_of(g, self._driver)

@@ -1,6 +1,6 @@
 """Acting on another package's module, whether it is imported before this one or after.
 
-Importing transformers from here would take seconds, which most programs would not want.
+Importing torch or transformers from here would take seconds, which most programs would not want.
 """
 
 import importlib.util
@@ -43,6 +43,6 @@ class _Waiter:
 def when_imported(name: str, action: Action) -> None:
     """Call `action` with the module `name`: now, or as soon as it has been imported."""
     if name in sys.modules:
-        action(sys.modules[name])
+        action(importlib.import_module(name))  # which waits for a thread that is importing it
     else:
         sys.meta_path.insert(0, _Waiter(name, action))

@@ -1,4 +1,4 @@
-// `AddRows` in indexed.py. Each thread adds V elements of a row, so the order is that of Indices.
+// `Gather` and `AddRows` in indexed.py. Each thread has V elements of a row of the result.
 
 #pragma once
 
@@ -6,6 +6,20 @@
 
 namespace blasplan {
 
+// Copy the rows of X that Indices names. X has `k` rows, and any other index gives zeros.
+template <int V, bool IS_STRIPED, class Math, class X, class Indices, class Out, class Args>
+void gather(const Args &args) {
+    pdl_wait();
+    const auto thread = global_thread<Args>();
+    if (thread >= args.threads()) return;
+    const auto at = Place<Args, 0>::template of_thread<V, IS_STRIPED>(args, thread);
+    const int64 row = read<Indices, int64>(args, offset_of<Indices>(args, at));
+    Math y[V] = {};
+    if (row >= 0 && row < args.k) load<X>(y, args, at, row * X::stride(args, Args::K));
+    store<Out>(y, args, at);
+}
+
+// The rows are added in the order of Indices.
 template <int V, bool IS_STRIPED, class Math, class X, class Indices, class Offsets, class Out,
           class Args>
 void add_rows(const Args &args) {
