@@ -12,7 +12,7 @@ from blasplan.problem import arguments
 from .pages import BLOCK, assert_runs, each_with
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {page.name: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 
 
 def read(name):
