@@ -185,6 +185,12 @@ def source_of(name, arch_specific=False):
     return Source(name, "", None, (), 1, False, arch_specific=arch_specific)
 
 
+def test_an_empty_log_is_not_written_over_bytes_that_python_shares():
+    options = compiler.options_for(source_of("idle"), (9, 0))
+    assert compiler.compiled('extern "C" __global__ void idle() {}', options)[1] == "\0"
+    assert [bytes([code])[0] for code in range(256)] == list(range(256))
+
+
 def test_a_source_may_ask_for_the_features_of_one_architecture(monkeypatch):
     text = 'extern "C" __global__ void fence() { asm volatile("wgmma.fence.sync.aligned;"); }'
     monkeypatch.setattr(Source, "text", lambda source: text)

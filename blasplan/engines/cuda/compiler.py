@@ -66,9 +66,10 @@ def compiled(text: str, options: list[bytes], form: str = "CUBIN") -> tuple[byte
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"blasplan.cu", len(names), texts, names)
 
     def fetched(what: str) -> bytes:
-        found: bytes = b" " * getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1]
+        # Never `bytes`: Python shares those of length 1, as an empty log is, among all its code.
+        found = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
         getattr(nvrtc, f"nvrtcGet{what}")(program, found)
-        return found
+        return bytes(found)
 
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
