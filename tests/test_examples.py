@@ -58,7 +58,8 @@ def test_distilgpt2_with_real_weights(torch_lib):
 def test_accelerating_a_model_with_random_weights(torch_lib):
     hidden = {} if torch_lib.on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
     output = python(EXAMPLES / "one_line.py", "--random-weights", **hidden)
-    assert "gelu fused" in output and "the same text" in output
+    assert ("gelu fused" if torch_lib.on_gpu else "it is not on a GPU") in output
+    assert "the same text" in output
 
 
 @pytest.mark.network
