@@ -31,9 +31,9 @@ template <int ARRAYS, int AXES, bool IS_WIDE> struct Arguments {
     }
 };
 
-// How a thread's several elements of an array lie: all at one address, a stride apart, or side by
-// side and aligned to ALIGN bytes.
-enum Mode { BROADCAST, STRIDED, VECTOR };
+// How a thread's several elements of an array lie: all at one address, a stride apart, spread over
+// a contiguous row, or side by side and aligned to ALIGN bytes.
+enum Mode { BROADCAST, STRIDED, STRIPED, VECTOR };
 
 // One of a kernel's arrays, whose address and strides are number SLOT of the arguments.
 template <class T, int SLOT, Mode MODE, int ALIGN, bool CONJ, bool NEG> struct Array {
@@ -87,7 +87,7 @@ int64 offset_of(const Args &args, const Place<Args, LANE> &at) {
     int64 offset = 0;
 #pragma unroll
     for (int d = FIRST; d < Args::RANK; ++d)
-        offset += at.index[d] * (d == LANE && A::mode == VECTOR ? 1 : A::stride(args, d));
+        offset += at.index[d] * (d == LANE && A::mode >= STRIPED ? 1 : A::stride(args, d));
     return offset;
 }
 
@@ -159,8 +159,8 @@ void read(W (&values)[COUNT], const auto &args, int64 offset, int64 stride) {
 
 template <class A, class W, int V, class Args, int LANE>
 void load(W (&values)[V], const Args &args, const Place<Args, LANE> &at, int64 extra = 0) {
-    read<A>(values, args, offset_of<A>(args, at) + extra, at.gap * A::stride(args, LANE),
-            [&](int j) { return at.has(j); });
+    const int64 stride = at.gap * (A::mode == STRIPED ? 1 : A::stride(args, LANE));
+    read<A>(values, args, offset_of<A>(args, at) + extra, stride, [&](int j) { return at.has(j); });
 }
 
 // The codes of a thread's elements of a type narrower than a byte, lowest bits first.

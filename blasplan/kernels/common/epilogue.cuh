@@ -1,4 +1,4 @@
-// Running an epilogue. Each is generated from its expression, by codegen.py, as a class with:
+// Running an epilogue. Each is generated from its expression, by source.py, as a class with:
 //
 //   Math                the type of its arithmetic
 //   Result, Outputs     the array that it stores last; all that it stores, in order

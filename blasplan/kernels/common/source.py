@@ -41,7 +41,7 @@ class Access(NamedTuple):
     """How a thread reaches its several elements of one view. See `Array` in access.cuh."""
 
     dtype: DType
-    mode: str  # BROADCAST, STRIDED or VECTOR
+    mode: str  # BROADCAST, STRIDED, STRIPED or VECTOR
     align: int
     conj: bool
     neg: bool

@@ -7,7 +7,17 @@ from ...core.limits import ALIGNMENT
 from ...core.views import K, M, N, Shape, View, ceil_div
 from ...steps.epilogue import UP
 from ..common.kernel import LONG_K, Fused
-from ..common.launch import Accesses, Address, Grid, Launch, TensorMap, access, arrays, launch
+from ..common.launch import (
+    Accesses,
+    Address,
+    Grid,
+    Launch,
+    TensorMap,
+    access,
+    arrays,
+    launch,
+    striped_accesses,
+)
 from ..common.source import Template, struct, template
 
 SWIZZLED = 128  # the bytes of a row that are permuted together
@@ -106,12 +116,12 @@ def launch_gemm(
     )
     tiles = template("Scheduler", tile, order, *arrays(views, "offsets"), "Args")
     call = template("gemm", config, mainloop(tiles), "Epilogue")
-    accesses = {
-        role: access(view, N, 8, coarse=True)
-        if role.removesuffix(UP) in epilogue.stores
-        else access(view, lane, 8, striped=True)
-        for role, view in views.items()
-    }
+    accesses = striped_accesses(views, lane, 8)
+    for role, view in views.items():
+        if role.removesuffix(UP) in epilogue.stores:
+            accesses[role] = access(view, N, 8, coarse=True)
+        elif role in epilogue.loads and view.strides[lane] == 1:  # its offsets take no registers
+            accesses[role] = accesses[role]._replace(mode="STRIPED")
     source |= {"epilogue": epilogue, "tensor_maps": len(maps)}
     found = launch(name, f"gemm/{name}/mainloop", call, views, accesses | operands, grid, **source)
     return found._replace(
