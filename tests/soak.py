@@ -112,7 +112,7 @@ def other_gpus(options):
     starts = range(options.seed, options.seed + options.count // 10, 25)
     pieces = [range(start, start + 25) for start in starts]
     counts = collections.defaultdict(collections.Counter)
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(options.jobs, max_tasks_per_child=1) as pool:  # it cannot be undone
         for name, done in pool.map(_problems_as, itertools.cycle(OTHER_GPUS), pieces):
             counts[name] += done
     for name, each in counts.items():
