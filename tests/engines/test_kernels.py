@@ -185,6 +185,20 @@ def source_of(name, arch_specific=False):
     return Source(name, "", None, (), 1, False, arch_specific=arch_specific)
 
 
+def test_a_kernel_that_would_spill_is_compiled_for_fewer_blocks(tmp_path, monkeypatch):
+    monkeypatch.setenv("BLASPLAN_CACHE_DIR", str(tmp_path))
+    with planning_for((9, 0)):
+        plan = bp.plan_einsum("ki,jk->ji", empty("complex64", 8, 20000), empty("complex64", 128, 8))
+    (source,) = sources(plan._routines[0].schedule.steps)
+    options = [*compiler.options_for(source, (9, 0)), b"-Xptxas=-v", b"-no-cache"]
+    logs, compiled = [], compiler.compiled
+    assert " 0 bytes spill stores" not in compiled(source.text(), options)[1]
+    monkeypatch.setattr(compiler, "options_for", lambda *_: options)
+    monkeypatch.setattr(compiler, "compiled", lambda *x: logs.append(compiled(*x)) or logs[-1])
+    binary = compiler.binary_of(source, (9, 0))
+    assert [log for found, log in logs if found == binary and " 0 bytes spill stores" in log]
+
+
 def test_an_empty_log_is_not_written_over_bytes_that_python_shares():
     options = compiler.options_for(source_of("idle"), (9, 0))
     assert compiler.compiled('extern "C" __global__ void idle() {}', options)[1] == "\0"

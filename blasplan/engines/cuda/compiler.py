@@ -81,6 +81,15 @@ def compiled(text: str, options: list[bytes], form: str = "CUBIN") -> tuple[byte
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def _without_spills(source: Source, options: list[bytes]) -> bytes:
+    """If its registers would spill, fewer of a kernel's blocks share an SM."""
+    if source.blocks_per_sm < 2:
+        return compiled(source.text(), options)[0]
+    with contextlib.suppress(CudaError):  # any other error comes again at one block
+        return compiled(source.text(), [*options, b"-Xptxas=-warn-spills", b"-Xptxas=-Werror"])[0]
+    return _without_spills(source._replace(blocks_per_sm=source.blocks_per_sm - 1), options)
+
+
 def binary_of(source: Source, capability: tuple[int, int]) -> bytes:
     """The kernel's cubin. A cached one starts with its own digest, so damage is only a miss."""
     text, options = source.text(), options_for(source, capability)
@@ -92,7 +101,7 @@ def binary_of(source: Source, capability: tuple[int, int]) -> bytes:
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return stored[_DIGEST_BYTES:]
     start = log.clock()
-    binary, _ = compiled(text, options)
+    binary = _without_spills(source, options)
     log.report(start, "compiled the %s kernel for sm_%d%d", source.name, *capability)
     with contextlib.suppress(OSError):
         write_atomically(path, hashlib.sha256(binary).digest() + binary)

@@ -56,7 +56,7 @@ class Source(NamedTuple):
     is_wide: bool  # its indices take 64 bits
     epilogue: Epilogue | None = None
     threads: int = THREADS
-    blocks_per_sm: int = 0  # that the registers must allow, or 0 for any number
+    blocks_per_sm: int = 0  # that the registers should allow, or 0 for any number
     tensor_maps: int = 0  # its further parameters
     arch_specific: bool = False  # it uses what only one architecture has, as wgmma needs sm_90a
     may_contract: bool = True  # a product and a sum into one rounding, where the compiler likes

@@ -171,7 +171,7 @@ class Contraction(Kernel):
             views,
             striped_accesses(views),
             Grid([*axes, None], extents, 0, rounds, valid),
-            blocks_per_sm=2 if rounds > 1 else 4,
+            blocks_per_sm=3 if rounds > 1 else 4,
         )._replace(grid=self.blocks)
 
 

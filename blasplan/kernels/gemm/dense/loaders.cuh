@@ -36,7 +36,7 @@ template <class Operand, int PRODUCER_WARPS, bool HAS_GROUPS_ALONG_K> struct Loa
         const auto &args = operand.args;
         const int64 at = operand.origin(0) + min(64 * panel + row, operand.extent(0) - 1);
         const uint64 found = read<Indices, int64>(args, at * Indices::stride(args, AXIS));
-        return found < args.axes[Operand::Args::RANK - 1].valid ? found : -1;
+        return found < args.axes[Operand::Args::RANK - 1].valid ? int(found) : -1;
     }
 
     Loader(const Operand &operand) : operand(operand) {
