@@ -79,6 +79,8 @@ def assert_computes(function, engine, sample):
         return engine.host(bp.dequantize(x) if bp.is_exotic(x) else x)
 
     inputs = [rng.uniform(-1, 1, shape) for shape in (sample.a, sample.b)]
+    if sample.schemes[1] is bp.schemes.Q4_0:  # scales of powers of two, which 16 bits hold exactly
+        inputs[1][..., ::32] = 2.0 ** rng.integers(0, 3, inputs[1][..., ::32].shape)
     a, b, out = map(operand, [*inputs, np.full(sample.shape, np.nan)], sample.schemes)
     bias = operand(rng.uniform(-1, 1, sample.b[-2]), None) if sample.has_bias else None
     left, right, indices = numbers(a) * sample.options.get("alpha", 1), numbers(b).mT, {}
