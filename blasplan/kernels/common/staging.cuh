@@ -14,34 +14,37 @@ template <class T, int MOST> struct alignas(16) StagedRun {
     static uint32 skew(const T *run) { return uint64(run) / sizeof(T) % PIECE; }
     T *of(const T *run) { return elements + skew(run); }
 
-    // By so many threads, each of which has all its loads in flight at once.
-    template <int SHARERS>
-    static void copy(T *target, const T *source, uint32 start, uint32 count) {
+    // By so many threads. It issues a thread's loads, and returns the function that stores them. So
+    // the loads of several runs can be in flight at once.
+    template <int SHARERS> static auto copy(T *to, const T *from, uint32 start, uint32 count) {
         constexpr int ROUNDS = (MOST / PIECE + SHARERS - 1) / SHARERS;
         const uint32 own = threadIdx.x % SHARERS, end = start + count;
-        const uint32 first = start ? PIECE : 0, last = max(end / PIECE * PIECE, first);
-        target -= start, source -= start;
-        const uint32 loose = own < PIECE ? own : last + own - PIECE;
-        const bool has_loose = loose >= start && loose < (own < PIECE ? min(first, end) : end);
+        const uint32 first = start > 0, last = max(end / PIECE, first); // of the whole pieces
+        to -= start, from -= start;
+        const uint32 loose = own < PIECE ? own : (last - 1) * PIECE + own;
+        const bool has_loose = loose >= start && loose < end && (own >= PIECE || first);
         uint4 pieces[ROUNDS + 1];
         T single;
 #pragma unroll
         for (int i = 0; i < ROUNDS; ++i)
-            if (const uint32 at = first + (i * SHARERS + own) * PIECE; at < last)
-                pieces[i] = *reinterpret_cast<const uint4 *>(source + at);
-        if (has_loose) single = source[loose];
+            if (const uint32 at = first + i * SHARERS + own; at < last)
+                pieces[i] = reinterpret_cast<const uint4 *>(from)[at];
+        if (has_loose) single = from[loose];
+        return [=] {
+            __syncwarp(); // or the assembler would put stores between the loads
 #pragma unroll
-        for (int i = 0; i < ROUNDS; ++i)
-            if (const uint32 at = first + (i * SHARERS + own) * PIECE; at < last)
-                *reinterpret_cast<uint4 *>(target + at) = pieces[i];
-        if (has_loose) target[loose] = single;
+            for (int i = 0; i < ROUNDS; ++i)
+                if (const uint32 at = first + i * SHARERS + own; at < last)
+                    reinterpret_cast<uint4 *>(to)[at] = pieces[i];
+            if (has_loose) to[loose] = single;
+        };
     }
 
-    template <int SHARERS> void load(const T *run, uint32 count) {
-        copy<SHARERS>(of(run), run, skew(run), count);
+    template <int SHARERS> auto fetch(const T *run, uint32 count) {
+        return copy<SHARERS>(of(run), run, skew(run), count);
     }
     template <int SHARERS> void store(T *run, uint32 count) {
-        copy<SHARERS>(run, of(run), skew(run), count);
+        copy<SHARERS>(run, of(run), skew(run), count)();
     }
 };
 

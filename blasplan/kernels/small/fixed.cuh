@@ -89,8 +89,9 @@ template <class A, int MATRICES, int SIZE> struct StagedMatrices {
             args.data[A::slot] = reinterpret_cast<char *>(first), args.strides[A::slot][2] = SIZE;
         }
     }
-    void load(const auto &args, uint32 count) {
-        if constexpr (SIZE > 0) run.template load<THREADS>(A::data(args) + start(), count * SIZE);
+    auto fetch(const auto &args, uint32 count) {
+        if constexpr (SIZE == 0) return [] {};
+        else return run.template fetch<THREADS>(A::data(args) + start(), count * SIZE);
     }
     void store(const auto &args, uint32 count) {
         if constexpr (SIZE > 0) run.template store<THREADS>(A::data(args) + start(), count * SIZE);
@@ -111,7 +112,8 @@ void small_fixed(const Args &args) {
         const uint32 count = min(Index(args.axes[2].extent) - first, Index(C.matrices));
         Args own = args;
         a.stand_in(own), b.stand_in(own), out.stand_in(own);
-        a.load(args, count), b.load(args, count);
+        const auto put_a = a.fetch(args, count);
+        b.fetch(args, count)(), put_a();
         __syncthreads();
         if (threadIdx.x < count * EACH)
             multiply_fixed<T, C, A, B, Weight, Epilogue>(own, first * EACH + threadIdx.x, amax);
