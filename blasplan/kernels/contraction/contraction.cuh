@@ -95,6 +95,7 @@ void contraction(const Args &args) {
             box.template move<KEPT, RANK>(args, round);
             a.fetch(args, box), b.fetch(args, box), c.fetch(args, box);
         }
+        if (CONFIG.loops) __syncwarp(); // mixed with the arithmetic, the loads take more registers
         if (Work::is_busy()) {
 #pragma unroll
             for (int term = 0; term < TERMS; ++term) {

@@ -37,8 +37,8 @@ template <int LANE, double LIMIT, class Math, class W, class Out, class Args> st
     }
 
     template <class A> int64 entry_of(Index column) const {
-        return offset_of<A, 2>(args, at) + W::block_of(column) * A::stride(args, LANE) +
-               at.index[ROW] / W::CODES.block_rows * A::stride(args, ROW);
+        const int64 row = at.index[ROW] / W::CODES.block_rows * A::stride(args, ROW);
+        return offset_of<A, 2>(args, at) + row + W::block_of(column) * A::stride(args, LANE);
     }
 
     void scale(Math (&y)[V]) const {
