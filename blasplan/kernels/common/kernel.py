@@ -33,10 +33,14 @@ class Kernel(ABC):
         """The same in NumPy."""
 
     @abstractmethod
-    def time(self, machine: Machine) -> float: ...
-
-    @abstractmethod
     def text(self) -> str: ...
+
+    def time(self, machine: Machine) -> float:
+        """Of a sweep, unless a kernel is bound by more than its traffic."""
+        x, out = self.views.get("x"), self.views.get("out")
+        crosses = x and out and 1 in out.strides and x.strides[out.strides.index(1)] not in (0, 1)
+        factor = "transposed_traffic" if crosses else "traffic"
+        return memory_time(traffic(self.shape, self.views), machine, factor)
 
 
 @dataclass
@@ -80,13 +84,6 @@ def traffic(shape: Shape, views: Views) -> int:
 def memory_time(size: float, machine: Machine, factor: str = "traffic") -> float:
     """Of a sweep that moves so many bytes."""
     return machine.launch + size * machine.rates["pass"][factor] / machine.bandwidth
-
-
-def sweep_time(shape: Shape, views: Views, machine: Machine) -> float:
-    x, out = views.get("x"), views.get("out")
-    crosses = x and out and 1 in out.strides and x.strides[out.strides.index(1)] not in (0, 1)
-    factor = "transposed_traffic" if crosses else "traffic"
-    return memory_time(traffic(shape, views), machine, factor)
 
 
 def as_batch(shape: Shape, ragged: int | None) -> Shape:

@@ -112,15 +112,9 @@ def row_accesses(views: Views, axis: int, width: int, *, coarse: bool) -> tuple[
 
 
 def launch(
-    name: str,
-    header: str,
-    call: Template,
-    views: Views,
-    accesses: Accesses,
-    grid: Grid,
-    **more: Any,
+    header: str, call: Template, views: Views, accesses: Accesses, grid: Grid, **more: Any
 ) -> Launch:
-    """`more` are further fields of its source."""
+    """`more` are further fields of its source, which by default has the name of its `call`."""
     # The order in which a strategy named the views makes no other kernel, and twins are neighbours.
     roles = sorted(views, key=lambda role: (role.removesuffix(UP), role))
     words = [0 if i is None else views[role].strides[i] for role in roles for i in grid.axes]
@@ -131,6 +125,7 @@ def launch(
         magic = 0 if is_wide else ((1 << shift) - extent << 32) // extent + 1
         words += extent, inside, magic + (shift << 32)
     ordered = tuple([(role, accesses[role]) for role in roles])
+    name = more.pop("name", call.name)
     return Launch(
         Source(name, header, call, ordered, len(grid.extents), is_wide, **more),
         ceil_div(count, grid.per_block),

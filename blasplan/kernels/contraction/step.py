@@ -165,7 +165,6 @@ class Contraction(Kernel):
         )
         extents, valid = ([row[axis] for axis in axes] for row in (self.counts, self.shape))
         return launch(
-            "contraction",
             "contraction/contraction",
             template("contraction", config, self.math, work, "OUT", *operands),
             views,

@@ -58,7 +58,7 @@ class Dequantize(Kernel):
             "OUT",
         )
         grid = Grid(axes, extents, columns)
-        return launch("dequantize", "dequantize/dequantize", call, views, accesses, grid)
+        return launch("dequantize/dequantize", call, views, accesses, grid)
 
     def run(self, memory: Memory) -> None:
         out = self.views["out"]

@@ -122,8 +122,8 @@ def launch_gemm(
             accesses[role] = access(view, N, 8, coarse=True)
         elif role in epilogue.loads and view.strides[lane] == 1:  # its offsets take no registers
             accesses[role] = accesses[role]._replace(mode="STRIPED")
-    source |= {"epilogue": epilogue, "tensor_maps": len(maps)}
-    found = launch(name, f"gemm/{name}/mainloop", call, views, accesses | operands, grid, **source)
+    source |= {"name": name, "epilogue": epilogue, "tensor_maps": len(maps)}
+    found = launch(f"gemm/{name}/mainloop", call, views, accesses | operands, grid, **source)
     return found._replace(
         grid=found.grid * split_k if split_k > 1 else min(found.grid, blocks),
         shared_bytes=shared_bytes,

@@ -65,7 +65,6 @@ class Gemv(OnPackedWeights):
         accesses |= {role: in_pieces(views[role], ALIGNMENT) for role in ("a", "codes")}
         axes = [M, N, *reversed(range(len(outer))), K]
         return launch(
-            "gemv",
             "gemv/gemv",
             template("gemv", self.warps, is_gated, "A", self.weights, "Epilogue"),
             views,

@@ -10,8 +10,7 @@ from ...core.dtypes import U8
 from ...core.views import K, View, ceil_div, memory_order, scratch_view, with_entry
 from ...products.product import Product
 from ...products.rewriting import Rewrite
-from ...steps.machine import Machine
-from ..common.kernel import Kernel, array_text, sweep_time
+from ..common.kernel import Kernel, array_text
 from ..common.launch import Grid, Launch, access, launch
 from ..common.source import template
 from ..host.memory import Memory
@@ -29,9 +28,6 @@ class Mask(Kernel):
     kind = "mask"
     packs: bool
 
-    def time(self, machine: Machine) -> float:
-        return sweep_time(self.shape, self.views, machine)
-
     def text(self) -> str:
         ends = [array_text(self.views[role]) for role in ("aux", "x")][:: 1 - 2 * self.packs]
         relu = ", with relu" * (self.views["x"].dtype is not U8)
@@ -45,7 +41,7 @@ class Mask(Kernel):
         axes = [*reversed(range(len(self.shape))), None]
         grid = Grid(axes, [ceil_div(columns, 8), *reversed(outer)], columns)
         call = template("mask", self.packs, math_type(x.dtype), "AUX", "X")
-        return launch("mask", "mask/mask", call, views, accesses, grid)
+        return launch("mask/mask", call, views, accesses, grid)
 
     def run(self, memory: Memory) -> None:
         dtype = self.views["x"].dtype

@@ -138,7 +138,6 @@ class Medium(Fused):
         axes = [M, N, *reversed(range(len(batch))), *[None] * spare, K]
         extents = [ceil_div(m, tile.m), ceil_div(n, tile.n), *outer]
         return launch(
-            "medium",
             "medium/medium",
             template("medium", self._config(width), "A", "B", "Epilogue"),
             views,

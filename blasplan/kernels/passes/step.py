@@ -8,8 +8,7 @@ import numpy as np
 from ...core.dtypes import C64, F32, F64, U8, promote
 from ...core.views import Shape, View, Views, ceil_div, coalesce, with_entry
 from ...steps.epilogue import storing
-from ...steps.machine import Machine
-from ..common.kernel import LONG_SUM, Fused, sweep_text, sweep_time
+from ..common.kernel import LONG_SUM, Fused, sweep_text
 from ..common.launch import HUGE, Grid, Launch, arrays, launch, power_of_two, row_accesses
 from ..common.source import THREADS, struct, template
 from ..host.epilogue import finish
@@ -32,9 +31,6 @@ class Pass(Fused):
     kind = "pass"
     purpose: str
     valid: Shape | None = None
-
-    def time(self, machine: Machine) -> float:
-        return sweep_time(self.shape, self.views, machine)
 
     def text(self) -> str:
         count = f"{math.prod(self.shape[:-1])} elements{self.epilogue_text()}"
@@ -83,7 +79,6 @@ class Pass(Fused):
         )
         axes, extents, inside = zip(*grid, strict=True)
         return launch(
-            "pass",
             "passes/pass",
             template("pass", config, *arrays(views, "x"), "Epilogue"),
             views,

@@ -40,7 +40,7 @@ class PointerTable(Kernel):
         axes = [*reversed(range(len(self.shape))), None, None]
         grid = Grid(axes, [*reversed(self.shape), 1], table.strides[0])
         call, accesses = template("pointer_table", "TABLE"), striped_accesses(views)
-        return launch("pointer_table", "pointer_table/pointer_table", call, views, accesses, grid)
+        return launch("pointer_table/pointer_table", call, views, accesses, grid)
 
     def run(self, memory: Memory) -> None:
         *views, table = self.views.values()

@@ -8,8 +8,7 @@ import numpy as np
 
 from ...core.dtypes import F32, F64, I4
 from ...core.views import Shape, Views, ceil_div, extents_text
-from ...steps.machine import Machine
-from ..common.kernel import Kernel, sweep_text, sweep_time
+from ..common.kernel import Kernel, sweep_text
 from ..common.launch import HUGE, Grid, Launch, access, arrays, launch, power_of_two
 from ..common.source import THREADS, struct, template
 from ..host.memory import Array, Memory
@@ -32,9 +31,6 @@ class Quantize(Kernel):
     def _rule(self) -> scales.ScaleRule:
         return scales.scale_rule(self.views["out"].dtype, self.views["scale"].dtype)
 
-    def time(self, machine: Machine) -> float:
-        return sweep_time(self.shape, self.views, machine)
-
     def text(self) -> str:
         return f"quantize: {sweep_text(self.views)}, in blocks of {extents_text(self.shape[-2:])}"
 
@@ -52,7 +48,7 @@ class Quantize(Kernel):
         accesses = {role: access(view, -1, 8, coarse=coarse) for role, view in views.items()}
         axes = [-1, -2, *reversed(range(len(outer))), None]
         grid = Grid(axes, [units, rows, *reversed(outer)], columns)
-        found = launch("quantize", "quantize/quantize", call, views, accesses, grid)
+        found = launch("quantize/quantize", call, views, accesses, grid)
         return found._replace(grid=ceil_div(math.prod(outer), THREADS // threads))
 
     def run(self, memory: Memory) -> None:

@@ -27,7 +27,7 @@ def _along_rows(name: str, shape: Shape, views: Views, count: int, *roles: str) 
     accesses, striped = row_accesses(views, 1, width, coarse=True)
     call = template(name, width, striped, math_type(source.dtype), *arrays(views, "x", *roles))
     grid = Grid([1, 0, 2], [ceil_div(columns, width), rows], columns, count)
-    return launch(name, "rows/indexed", call, views, accesses, grid)
+    return launch("rows/indexed", call, views, accesses, grid)
 
 
 @dataclass
@@ -76,7 +76,7 @@ class Invert(Kernel):
         (rows, terms), views = self.shape, self.views
         call = template("invert", _WARPS, *arrays(views, "a_index", "offsets", "out"))
         grid, accesses = Grid([None, 0], [rows + 1], k=terms), striped_accesses(views)
-        return launch("invert", "rows/invert", call, views, accesses, grid, threads=32 * _WARPS)
+        return launch("rows/invert", call, views, accesses, grid, threads=32 * _WARPS)
 
     def run(self, memory: Memory) -> None:
         rows, terms = self.shape

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...core.dtypes import I64, DType
-from ...steps.machine import Machine
-from ..common.kernel import Kernel, sweep_text, sweep_time
+from ..common.kernel import Kernel, sweep_text
 from ..common.launch import Grid, Launch, arrays, launch, row_accesses
 from ..common.source import THREADS, template
 from ..host.memory import Memory
@@ -30,9 +29,6 @@ class Weigh(Kernel):
     def _math(self) -> DType:
         return math_type(self.views["x"].dtype, self.views["alpha"].dtype)
 
-    def time(self, machine: Machine) -> float:
-        return sweep_time(self.shape, self.views, machine)
-
     def text(self) -> str:
         return f"weigh: {sweep_text(self.views)}, {self.shape[0]} rows"
 
@@ -44,7 +40,7 @@ class Weigh(Kernel):
         names = arrays(views, "x", "a", "alpha", "offsets", "out", "aux", "dots")
         call = template("weigh", sharers, width, striped, self._math, *names)
         grid = Grid([1, 0, None], [sharers, rows], columns)
-        return launch("weigh", "rows/weigh", call, views, accesses, grid)
+        return launch("rows/weigh", call, views, accesses, grid)
 
     def run(self, memory: Memory) -> None:
         last = self.views.get("offsets")

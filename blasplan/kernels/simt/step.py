@@ -61,7 +61,7 @@ class Simt(Fused):
         call = template("simt", ragged, long_k, self.sums, *names, "Epilogue")
         grid = Grid([N, M, *batch_axes, None, K], extents, n, k, valid, 1)
         accesses = striped_accesses(views)
-        found = launch("simt", "simt/simt", call, views, accesses, grid, epilogue=self.epilogue)
+        found = launch("simt/simt", call, views, accesses, grid, epilogue=self.epilogue)
         return found._replace(grid=min(found.grid, MAX_EXTENT))
 
     def run(self, memory: Memory) -> None:

@@ -130,8 +130,7 @@ class Small(Fused):
         axes = [N, M, *reversed(range(len(batch))), K]
         extents = [ceil_div(n, tile.columns), ceil_div(m, tile.rows), *reversed(batch)]
         grid = Grid(axes, extents, n, k, [n, m, *reversed(batch)])
-        header = f"small/{name}"
-        return launch(call.name, header, call, self.views, found, grid, epilogue=self.epilogue)
+        return launch(f"small/{name}", call, self.views, found, grid, epilogue=self.epilogue)
 
     def _fixed(self) -> Launch:
         (m, n, k), views = map(int, self.shape[M:]), self.views
