@@ -11,6 +11,7 @@ from ..kernels import passes
 from ..kernels.dequantize import dequantize as dequantizing
 from ..kernels.quantize import quantize as quantizing
 from ..operands.hooks import Plain, peel, stored
+from ..operands.libraries import library_of
 from ..operands.schemes import QuantScheme
 from ..operands.tracing import untraced
 from ..planner.lowering import view_of
@@ -89,6 +90,8 @@ def quantize(x: Any, scheme: QuantScheme) -> Quantized:
 @untraced
 def dequantize(q: Any) -> Any:
     """The plain, C-contiguous array that a quantized one stands for. Values saturate."""
+    if isinstance(q, Quantized) and library_of(type(q)):  # it is that library's array too
+        return cast(Any, q).dequantize()
     call = _read_source(q, "dequantize")
     operand = operand_of(call)
     if operand.is_plain:

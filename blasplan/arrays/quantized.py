@@ -26,9 +26,6 @@ class Quantized:
     has one number for each block, which is taken from its values before they are scaled.
     """
 
-    # A compiler can follow no `Packed`, so that is made when it is first asked for.
-    __slots__ = ("_arrays", "_dtype", "_packed", "_scheme", "shape")
-
     def __init__(
         self,
         values: Any,
@@ -48,15 +45,16 @@ class Quantized:
 
     def _hold(self, arrays: Arrays, scheme: QuantScheme, dtype: str, shape: Shape) -> None:
         self._arrays, self._scheme, self._dtype, self.shape = arrays, scheme, dtype, shape
+        # A compiler can follow no `Packed`, so that is made when it is first asked for.
         self._packed: Packed | None = None
 
-    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+    def __setstate__(self, state: Any) -> None:
         """For a subclass's copies, and pickles of the first form, which hold only a `Packed`."""
-        attributes, slots = state
-        if "_arrays" not in slots:
-            packed = slots["_packed"]
-            self._hold(arrays_of(packed), packed.scheme, packed.dtype, slots["shape"])
-        for name, value in ((attributes or {}) | slots).items():
+        fields = state if isinstance(state, dict) else (state[0] or {}) | state[1]
+        if "_arrays" not in fields:
+            packed = fields["_packed"]
+            self._hold(arrays_of(packed), packed.scheme, packed.dtype, fields["shape"])
+        for name, value in fields.items():
             setattr(self, name, value)
 
     @property

@@ -10,11 +10,12 @@ This module has what a library needs to register itself, and to take operands ap
 - `estimates`: what a product would cost here, and in torch.
 """
 
+from ..arrays.quantized import unchecked
 from ..core.dtypes import NF4
 from ..core.importing import when_imported
 from ..core.limits import ALIGNMENT
 from ..core.views import contiguous_strides
-from ..operands.formats import LEVELS
+from ..operands.formats import BIASES, LEVELS
 from ..operands.hooks import compose, peel
 from ..operands.libraries import (
     HOST,
@@ -34,7 +35,8 @@ from .gated import gated_matmul
 NF4_LEVELS = LEVELS[NF4]
 
 __all__ = [
-    "ALIGNMENT", "GGUF_SCHEMES", "HOST", "NF4_LEVELS", "TO_WATCH", "Bounds", "Methods", "Oriented",
-    "Shortcuts", "compose", "constant", "contiguous_strides", "device_index", "device_name",
-    "gated_matmul", "moved", "peel", "register_tracer", "when_imported",
+    "ALIGNMENT", "BIASES", "GGUF_SCHEMES", "HOST", "LEVELS", "NF4_LEVELS", "TO_WATCH", "Bounds",
+    "Methods", "Oriented", "Shortcuts", "compose", "constant", "contiguous_strides", "device_index",
+    "device_name", "gated_matmul", "moved", "peel", "register_tracer", "unchecked",
+    "when_imported",
 ]  # fmt: skip

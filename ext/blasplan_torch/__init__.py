@@ -10,6 +10,7 @@ import blasplan as bp
 from blasplan.frontend import Shortcuts, register_tracer
 
 from . import _private, eager, einsum, formulas
+from . import weights as weights  # which gives quantized tensors their operators
 from .accelerate import accelerate, report
 from .accelerate.experts import offer_experts
 from .checkpoints.loading import load_checkpoint

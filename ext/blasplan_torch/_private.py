@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad, profiler
 from torch.nn.modules import module as _modules
-from torch.utils import _device, _python_dispatch
+from torch.utils import _device, _python_dispatch, _pytree
 
 from blasplan.frontend import Bounds, constant
 
@@ -73,6 +73,35 @@ make_subclass = Tensor._make_subclass
 disabled_torch_function = _C._disabled_torch_function_impl
 increment_versions = _C._increment_version
 linear = _C._nn.linear  # `functional.linear`, unless that has been patched
+make_wrapper: Any = Tensor._make_wrapper_subclass
+map_only: Any = _pytree.tree_map_only
+TO_COPY, PIN_MEMORY = torch.ops.aten._to_copy.default, torch.ops.aten._pin_memory.default
+UNSAFE_VIEW, GROUPED_MM = torch.ops.aten._unsafe_view.default, torch.ops.aten._grouped_mm.default
+
+
+def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The inputs that an operator writes to. Collectives do not declare that of their first."""
+    inputs = func._schema.arguments
+    given = dict(zip([x.name for x in inputs], args, strict=False)) | kwargs
+    found = [given.get(x.name) for x in inputs if x.alias_info and x.alias_info.is_write]
+    return _pytree.tree_leaves(args[0] if func.namespace == "c10d" else found)
+
+
+def refuse_as_data(cls: type) -> Any:
+    """torch would let `x.data = y` give a plain `x` the missing memory of a `y` of this class.
+
+    The check is registered under a key that plain tensors lack, and lasts while the result is kept.
+    """
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def is_compatible(x: Tensor, y: Tensor) -> Any:
+        is_allowed = isinstance(x, cls) or not isinstance(y, cls)
+        return is_allowed and check._op_dk(_C.DispatchKey.CompositeImplicitAutograd, x, y)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(check, is_compatible, "PythonTLSSnapshot", allow_override=True)
+    return library
+
 
 # Inductor's allocators. They go around the dispatcher, and the GPU's uses the current device.
 empty_on_host = _C._dynamo.guards._empty_strided_cpu

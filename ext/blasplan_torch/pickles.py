@@ -11,11 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
+import blasplan as bp
+
 from . import ops
 from .accelerate import layers, mlp
 from .nn.holding import Holder
 from .nn.linear import Linear, QuantizedLinear
 from .nn.subclassing import Subclass, recipe_of, subclass
+from .tensors.quantized import QuantizedTensor, as_tensor, repacked_of
 
 _KINDS = {kind.name: kind for kind in (layers.LINEAR, layers.CONV1D, layers.QUANTIZED, mlp.MLP)}
 _CLASSES: dict[str, type] = {"holder": Holder, "quantized linear": QuantizedLinear}
@@ -40,6 +43,22 @@ def _reduce(module: Any, protocol: Any) -> Any:
 
 
 Subclass.__reduce_ex__ = Holder.__reduce_ex__ = _reduce  # type: ignore[method-assign]
+
+
+def load_tensor_1(
+    weight: bp.Quantized, in_features: int, columns: Any, is_transposed: bool, is_parameter: bool
+) -> Any:
+    x: Any = as_tensor(weight, in_features, columns)
+    x = x.mT.detach() if is_transposed else x
+    return nn.Parameter(x, requires_grad=False) if is_parameter else x
+
+
+def _reduce_tensor(x: QuantizedTensor, protocol: Any) -> Any:
+    return load_tensor_1, (*repacked_of(x), x.is_transposed, isinstance(x, nn.Parameter))
+
+
+QuantizedTensor.__reduce_ex__ = _reduce_tensor  # type: ignore[assignment]
+torch.serialization.add_safe_globals([load_tensor_1])
 
 
 # Pickles of the first form.

@@ -4,7 +4,7 @@ import dis
 import functools
 import inspect
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from ..nn.subclassing import may_change, original_class, subclass
 from ..tensors.dtypes import FLOATS
 from ..tensors.subclasses import BARE
 from . import experts, layers
+from .choosing import verdicts
 
 WHY_PLAIN = "_blasplan_why_plain"  # on a module that was left unquantized
 
@@ -106,6 +107,12 @@ def _quantize(module: Any, scheme: bp.QuantScheme) -> None:
         module.out_features, module.in_features = weight.shape
     del parameters_of(module)["weight"]
     hold(module, weight)
+
+
+def chosen(model: nn.Module, scheme: bp.QuantScheme, skip: Iterable[str] = ()) -> dict[str, bool]:
+    """The names of the parameters to quantize, each with whether it is stored transposed."""
+    found = verdicts(model, scheme, skip)
+    return {name: x.is_transposed for name, x in found.items() if not x.why_plain}
 
 
 def quantize(model: nn.Module, mixtures: list[Any], scheme: bp.QuantScheme) -> None:

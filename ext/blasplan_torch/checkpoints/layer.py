@@ -4,12 +4,14 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 import blasplan as bp
+
+from ..tensors.quantized import Repacked as Repacked
 
 Config = Mapping[str, Any]
 
@@ -17,17 +19,6 @@ FLOATS = torch.float16, torch.bfloat16, torch.float32
 FP8 = torch.float8_e4m3fn, torch.float8_e5m2
 INDICES = torch.int32, torch.int64
 WORDS = (torch.int32,)
-
-
-class Repacked(NamedTuple):
-    """A layer's weight. It is wider than `in_features` if the input must be padded with zeros.
-
-    Column j meets feature `columns[j]` of that input, or feature j if there are no `columns`.
-    """
-
-    weight: bp.Quantized
-    in_features: int
-    columns: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from ..autograd import operators, transforms
 from ..tensors import operands
 from ..tensors.dtypes import NAMES
 from ..tensors.operands import PackedOperand, needs_gradient
+from ..tensors.quantized import QuantizedTensor, is_rearranged, packed_of
 from ..tensors.subclasses import BARE, is_ordinary
 from . import inductor
 
@@ -98,6 +99,12 @@ def _is_as_planned(plan: bp.Plan, a: Any, b: Any, passed: dict[str, Any]) -> boo
 def _resolved(x: Any) -> tuple[str, Any]:
     """An operand's flag, and its parent as a tensor or a `PackedOperand`, or else None."""
     flag, parent = operands.peel(x, _unwrap)
+    if isinstance(parent, QuantizedTensor):
+        if is_rearranged(parent):
+            return flag, parent.dequantize()
+        return flag, packed_of(parent, parent.dtype, flag in "TC")
+    if type(parent) is PackedOperand:
+        return flag, parent.mH if flag in "TC" else parent
     if _is_quantized(type(parent)):  # without what a subclass overrides, which `stored` ignores too
         return flag, operands.packed(bp.Quantized.to(parent), flag)
     is_plain = isinstance(parent, Tensor) and not _needs_reading(type(parent))
