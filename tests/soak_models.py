@@ -191,16 +191,9 @@ def compare_experts(stock, inputs):
 
 def compare_quantized(stock, inputs):
     model = accelerate(copy.deepcopy(stock), weights=bp.schemes.Q8_0)
-    for name, module in model.named_modules():
-        if isinstance(weight := getattr(module, "weight", None), bp.Quantized):
-            owner = stock.get_submodule(name.rpartition(".")[0])
-            is_layer = isinstance(module, torch.nn.Linear)
-            plain = stock.get_parameter(f"{name}.weight" if is_layer else name)
-            is_flipped = (
-                hasattr(stock.get_submodule(name), "nf") if is_layer else owner.is_transposed
-            )
-            values = bp.dequantize(weight)
-            plain.requires_grad_(False).data = (values.mT if is_flipped else values).contiguous()
+    for name, weight in model.named_parameters():
+        if isinstance(weight, bp.Quantized):
+            stock.get_parameter(name).requires_grad_(False).data = weight.dequantize()
     compare_models(model, stock, inputs)
 
 

@@ -16,6 +16,7 @@ from .accelerate.experts import offer_experts
 from .checkpoints.loading import load_checkpoint
 from .compile import inductor as inductor  # which defines an operator, and imports `pickles`
 from .enabling import enabled
+from .nn.adapters import serve_peft
 from .nn.linear import Linear
 from .nn.saving import guard_save_pretrained
 from .tensors import memory, reading, subclasses
@@ -52,6 +53,7 @@ register_tracer(
 for _function, _name in formulas.NAMED:
     bp.register_activation(_function, _name)
 offer_experts()
+serve_peft()
 guard_save_pretrained()
 # Last, so that no tensor is served by an extension whose import was cut short.
 bp.register_array_library(

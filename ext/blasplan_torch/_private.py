@@ -155,10 +155,14 @@ def decompose_in_inductor(overload: Any, function: Callable[..., Any]) -> None:
 
 
 # Modules. Their public accessors take a microsecond each.
-parameters_of = operator.attrgetter("_parameters")
+parameters_of, buffers_of = operator.attrgetter("_parameters"), operator.attrgetter("_buffers")
 _CALL = nn.Module._wrapped_call_impl
 _BEFORE, _AFTER = _modules._global_forward_pre_hooks, _modules._global_forward_hooks
 _BEFORE_BACKWARD, _BACKWARD = _modules._global_backward_pre_hooks, _modules._global_backward_hooks
+
+
+def modules_of(module: nn.Module) -> Any:
+    return module._modules
 
 
 def children_of(module: nn.Module, names: frozenset[str]) -> dict[str, Any]:
@@ -177,15 +181,6 @@ def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
     return None, None
 
 
-def bias_of(module: Any) -> Any:
-    own = module.__dict__["_parameters"]
-    return own["bias"] if "bias" in own and "bias" not in module.__dict__ else module.bias
-
-
-def buffers_of(module: nn.Module) -> Any:
-    return module.__dict__["_buffers"]
-
-
 def is_bare(module: nn.Module) -> bool:
     """Whether a call of the module is only a call of its class's `forward`, which nobody sees."""
     state = module.__dict__
@@ -201,25 +196,3 @@ def is_bare(module: nn.Module) -> bool:
         or _BEFORE_BACKWARD
         or _BACKWARD
     )
-
-
-class CheckedModule(nn.Module):
-    """A module that has a say in how `to` converts its tensors, and in what state it loads."""
-
-    def _blasplan_conversion(self, convert: Callable[[Tensor], Tensor]) -> Any:
-        """The function to apply to each tensor, in place of `convert`."""
-        raise NotImplementedError
-
-    def _blasplan_misfits(self, state: dict[str, Any], prefix: str, extra: Any) -> list[str]:
-        """Why none of a state may be loaded. `extra` is the module's extra state in it."""
-        raise NotImplementedError
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        return super()._apply(self._blasplan_conversion(fn), recurse)  # type: ignore[no-untyped-call]
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        extra = state_dict.setdefault(f"{prefix}_extra_state", self.get_extra_state())
-        if misfits := self._blasplan_misfits(state_dict, prefix, extra):
-            args[-1].extend(misfits)
-        else:
-            super()._load_from_state_dict(state_dict, prefix, *args)

@@ -14,35 +14,28 @@ from torch import nn
 import blasplan as bp
 
 from . import ops
+from ._private import buffers_of
 from .accelerate import layers, mlp
-from .nn.holding import Holder
-from .nn.linear import Linear, QuantizedLinear
+from .nn.linear import Linear, watch_loading
 from .nn.subclassing import Subclass, recipe_of, subclass
 from .tensors.quantized import QuantizedTensor, as_tensor, repacked_of
+from .weights.writing import check_source
 
-_KINDS = {kind.name: kind for kind in (layers.LINEAR, layers.CONV1D, layers.QUANTIZED, mlp.MLP)}
-_CLASSES: dict[str, type] = {"holder": Holder, "quantized linear": QuantizedLinear}
-
-
-def _class_for(kind: str, base: type | None) -> Any:
-    return _CLASSES[kind] if base is None else subclass(_KINDS[kind], base)
+_KINDS = {kind.name: kind for kind in (layers.LINEAR, layers.CONV1D, mlp.MLP)}
 
 
-def load_1(kind: str, base: type | None = None) -> Any:
+def load_1(kind: str, base: type) -> Any:
     """A module that has no state yet."""
-    return object.__new__(_class_for(kind, base))
+    return object.__new__(subclass(_KINDS[kind], base))
 
 
 def _reduce(module: Any, protocol: Any) -> Any:
     if recipe := recipe_of(type(module)):
         return load_1, (recipe.kind.name, recipe.base), module.__getstate__()
-    for kind, cls in _CLASSES.items():
-        if type(module) is cls:
-            return load_1, (kind,), module.__getstate__()
     return object.__reduce_ex__(module, protocol)
 
 
-Subclass.__reduce_ex__ = Holder.__reduce_ex__ = _reduce  # type: ignore[method-assign]
+Subclass.__reduce_ex__ = _reduce  # type: ignore[method-assign]
 
 
 def load_tensor_1(
@@ -61,24 +54,64 @@ QuantizedTensor.__reduce_ex__ = _reduce_tensor  # type: ignore[assignment]
 torch.serialization.add_safe_globals([load_tensor_1])
 
 
-# Pickles of the first form.
+# States and pickles of the first form, in which the arrays of a weight were buffers.
 
 
-def _first_form(cls: Any) -> type:
+def _weight(state: dict[str, Any], prefix: str, scheme: Any, dtype: Any, features: Any) -> Any:
+    """It takes its arrays out of the state."""
+    parts = "values", "scales", "global_scale", "zero_points"
+    arrays: dict[str, Any] = {part: state.pop(f"{prefix}weight_{part}", None) for part in parts}
+    weight = bp.Quantized(scheme=scheme, dtype=dtype, **arrays)
+    return as_tensor(weight, features, state.pop(f"{prefix}columns", None))
+
+
+def _upgrade(own: Any, key: str, start: str, scheme: Any, state: Any) -> None:
+    is_transposed = getattr(own, "is_transposed", False)
+    form = getattr(own, "scheme", scheme), own.dtype, own.shape[-1 - is_transposed]
+    x = _weight(state, start, *form)
+    x = x.mT if is_transposed else x
+    state[key] = x if isinstance(own, QuantizedTensor) else x.dequantize()
+
+
+def load_state_1(scheme: Any, module: nn.Module, state: Any, prefix: str, *rest: Any) -> None:
+    """A hook before `load_state_dict`. `scheme` is for a weight that is plain now.
+
+    If a weight does not fit, none of the module's parameters changes.
+    """
+    own, (metadata, *_, errors) = dict(module.named_parameters(recurse=False)), rest
+    for name, x in own.items():
+        key, start = prefix + name, prefix if name == "weight" else f"{prefix}{name}."
+        try:
+            if f"{start}weight_values" in state:
+                _upgrade(x, key, start, scheme, state)
+            is_copied = isinstance(x, QuantizedTensor) and not metadata.get(
+                "assign_to_params_buffers"
+            )
+            if is_copied and isinstance(state.get(key), QuantizedTensor):
+                check_source(x, state[key])  # type: ignore[arg-type]
+        except (TypeError, ValueError) as error:
+            errors.append(f"{key} cannot be loaded: {error}")
+            state.update({prefix + name: x for name, x in own.items()})
+
+
+def _first_form(cls: Any, is_quantized: bool = False) -> type:
     """A class whose instances turn into those of `cls` as they are given their state."""
-    dropped = {"_is_left", "_least_input", "_siblings", *["_kept"] * issubclass(cls, Holder)}
-    renamed = {"_scheme", "_dtype"} if issubclass(cls, Holder) else set()
+    dropped = {"_is_left", "_least_input", "_siblings", *["_kept", "_padding"] * is_quantized}
 
     def set_state(module: Any, state: dict[str, Any]) -> None:
         module.__class__ = cls
-        kept = [(name, x) for name, x in state.items() if name not in dropped]
-        module.__setstate__({f"_blasplan{k}" if k in renamed else k: x for k, x in kept})
+        module.__setstate__({name: x for name, x in state.items() if name not in dropped})
+        if is_quantized:
+            own = vars(module)
+            form = own.pop("_scheme"), own.pop("_dtype"), own.get("in_features")
+            module.weight = nn.Parameter(_weight(buffers_of(module), "", *form), False)
+            watch_loading(module)
 
     return type(cls.__name__, (nn.Module,), {"__setstate__": set_state})
 
 
 def _blank(kind: str | None, base: Any, plan: Any) -> Any:
-    return object.__new__(base if kind is None else _first_form(_class_for(kind, base)))
+    return object.__new__(base if kind is None else _first_form(subclass(_KINDS[kind], base)))
 
 
 class _Dropped:
@@ -87,8 +120,8 @@ class _Dropped:
 
 
 _FIRST_FORM: dict[str, dict[str, Any]] = {
-    "linear": {"Linear": Linear, "QuantizedLinear": _first_form(QuantizedLinear)},
-    "holding": {"Holder": _first_form(Holder)},
+    "linear": {"Linear": Linear, "QuantizedLinear": _first_form(Linear, True)},
+    "holding": {"Holder": _first_form(nn.Module, True)},
     "acceleration": {},
     "acceleration.mixing": {"blank": _blank},
     "acceleration.layers": {

@@ -120,8 +120,11 @@ def test_no_tensor_is_ever_moved_or_aliased(device, weights):
     """So a captured graph stays valid, and a weight that is replaced is freed."""
 
     def places():
-        storages = {name: x.untyped_storage() for name, x in model.state_dict().items()}
-        return {name: x.data_ptr() for name, x in storages.items() if "extra" not in name}
+        return {
+            name + part: array.untyped_storage().data_ptr()
+            for name, x in model.state_dict().items()
+            for part, array in getattr(x, "arrays", {"": x}).items()
+        }
 
     model = build("biased llama", device)
     before = places()
@@ -411,9 +414,8 @@ def dequantized(stock, model):
     stock.double()
     for name, layer in model.named_modules():
         if isinstance(weight := getattr(layer, "weight", None), bp.Quantized):
-            own, values = stock.get_submodule(name), bp.dequantize(weight.to(dtype="float64"))
-            own.weight.data = values if isinstance(own, torch.nn.Linear) else values.T.contiguous()
-            own.weight.requires_grad_(False)
+            own = stock.get_submodule(name).weight.requires_grad_(False)
+            own.data = bp.dequantize(weight.double())
     return stock
 
 
@@ -424,7 +426,11 @@ def dequantized(stock, model):
 def test_quantized_weights(device, name, scheme):
     stock = build(name, device, tie_word_embeddings=True)
     model = accelerate(copy.deepcopy(stock), weights=getattr(bp.schemes, scheme))
-    plain = [name for name, x in model.named_parameters() if x.ndim == 2]
+    plain = [
+        name
+        for name, x in model.named_parameters()
+        if x.ndim == 2 and type(x) is torch.nn.Parameter
+    ]
     assert all(any(word in name for word in ("embed", "wte", "wpe")) for name in plain)
     assert model.lm_head.weight is model.get_input_embeddings().weight
     assert "its weight is tied" in report(model)
@@ -463,8 +469,12 @@ def test_weights_that_cannot_be_quantized_stay_plain(taking):
     nn = torch.nn
     block = nn.TransformerEncoderLayer(32, 2, 64, 0, batch_first=True)
     stock = nn.Sequential(block, nn.Linear(32, 20), nn.Linear(20, 8)).eval()
-    model = accelerate(copy.deepcopy(stock), weights=bp.schemes.Q8_0)
-    assert "its owner reads its weight" in report(model) and "does not divide" in report(model)
+    with pytest.warns(
+        UserWarning, match=r"3\d% .* stay plain: 0.self_attn.in_proj_weight \(.*2.weight"
+    ):
+        model = accelerate(copy.deepcopy(stock), weights=bp.schemes.Q8_0)
+    assert isinstance(model[0].self_attn.out_proj.weight, bp.Quantized)
+    assert "does not divide" in report(model)
     x = torch.randn(2, 3, 32)
     with torch.no_grad():
         assert_close({"y": model(x)}, {"y": dequantized(stock, model)(x.double())})

@@ -39,7 +39,11 @@ def run(experts, like, tokens=9, indices=None):
     index = torch.rand(tokens, 4).topk(2).indices if indices is None else torch.tensor(indices)
     x, weights, grad = (torch.randn(len(index), n).bfloat16().to(like) for n in (64, 2, 64))
     inputs = {"x": x.requires_grad_(), "weights": weights.requires_grad_()}
-    inputs |= {name.removeprefix("_orig_mod."): x for name, x in experts.named_parameters()}
+    inputs |= {
+        name.removeprefix("_orig_mod."): x
+        for name, x in experts.named_parameters()
+        if x.requires_grad
+    }
     y = experts(x, index.to(x.device), weights)
     assert y.dtype == x.dtype
     grads = torch.autograd.grad(y, list(inputs.values()), grad) if y.requires_grad else ()
@@ -187,8 +191,7 @@ def test_quantized_experts(device, name):
     model = blasplan_torch.accelerate(copy.deepcopy(stock), weights=bp.schemes.Q4_0)
     reference, experts = experts_of(looping(stock)), experts_of(copy.deepcopy(model))
     for part in "gate_up_proj", "down_proj":
-        values = bp.dequantize(getattr(experts, part).weight.to(dtype="float64"))
-        getattr(reference, part).data = values.mT if experts.is_transposed else values
+        getattr(reference, part).data = bp.dequantize(getattr(experts, part).double())
     expected, found = run(reference, reference.down_proj), run(experts, model.model.norm.weight)
     assert found.keys() == expected.keys() - {"gate_up_proj", "down_proj"}
     assert_close(found, {name: expected[name] for name in found})

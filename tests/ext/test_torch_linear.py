@@ -115,11 +115,11 @@ def test_padding_makes_no_nan_of_an_infinity():
 def test_casts_leave_the_packed_arrays_alone(torch_lib):
     case = formats.block_fp8()
     model = nn.Sequential(case.layer(torch_lib))
-    before = copy.deepcopy(model.state_dict())
+    before = copy.deepcopy(model[0].weight.arrays)
     model.half().float().type(torch.float64).to("cpu", torch.bfloat16)
     assert model[0].weight.dtype == torch.bfloat16 and model[0].weight.device.type == "cpu"
     model.to(device_of(torch_lib), torch.float16)
-    for name, x in model.state_dict().items():
+    for name, x in model[0].weight.arrays.items():
         assert x.dtype == before[name].dtype and (wide(x) == wide(before[name])).all()
     case.check(torch_lib, model)
 
@@ -128,22 +128,20 @@ def test_a_move_frees_the_old_arrays(torch_lib):
     case = formats.gptq()
     layer = case.layer(torch_lib)
     case.check(torch_lib, layer)
-    old = weakref.ref(layer.weight_values)
+    old = weakref.ref(layer.weight.values)
     layer.to("meta")
     gc.collect()
     assert old() is None and "scheme" in repr(layer)
 
 
 def test_copies_and_stored_state(torch_lib):
-    from safetensors.torch import load, save
-
     first, second = (formats.gptq(order="shuffled", seed=i).with_bias(torch.half) for i in (0, 1))
     layer, other = first.layer(torch_lib), second.layer(torch_lib)
     first.check(torch_lib, layer)
     copies = [copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer)]
     for each in copies:
         first.check(torch_lib, each)
-    copies[0].load_state_dict(load(save(other.state_dict())))
+    copies[0].load_state_dict(pickle.loads(pickle.dumps(other.state_dict())))
     copies[1].load_state_dict(other.state_dict(), assign=True)
     second.check(torch_lib, copies[0])
     second.check(torch_lib, copies[1])
@@ -154,15 +152,17 @@ def test_copies_and_stored_state(torch_lib):
 def test_state_of_another_type_is_not_rounded():
     case = formats.gptq()
     layer = Linear.from_checkpoint(case.tensors, case.config)
-    state = layer.state_dict() | {"weight_scales": layer.weight_scales.float()}
-    with pytest.raises(RuntimeError, match=r"weight_scales is torch\.float32"):
-        layer.load_state_dict(state)
+    arrays = {f"weight_{name}": x for name, x in layer.weight.arrays.items()}
+    with pytest.raises(RuntimeError, match=r"source is in uint4\(.*scale=float32"):
+        layer.load_state_dict(arrays | {"weight_scales": layer.weight.scales.float()})
+    with pytest.raises(RuntimeError, match=r"weight cannot be loaded: .* shape \(39, 4\)"):
+        layer.load_state_dict(arrays | {"weight_scales": layer.weight.scales[1:]})
 
 
 def test_the_operand_is_made_once(monkeypatch):
-    case, made, make = formats.gptq(), [], bp.Quantized.__init__
+    case, made, make = formats.gptq(), [], bp.Quantized._hold
     layer = Linear.from_checkpoint(case.tensors, case.config)
-    monkeypatch.setattr(bp.Quantized, "__init__", lambda *a, **k: made.append(make(*a, **k)))
+    monkeypatch.setattr(bp.Quantized, "_hold", lambda *a, **k: made.append(make(*a, **k)))
     for rows in (1, 1, 5):
         layer(torch.randn(rows, 128))
     assert len(made) == 1
@@ -171,7 +171,8 @@ def test_the_operand_is_made_once(monkeypatch):
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_gradients_pass_through_a_quantized_layer(torch_lib, is_compiled):
     case = formats.gptq(order="uneven").with_bias()
-    layer = case.layer(torch_lib, activation="silu").requires_grad_()
+    layer = case.layer(torch_lib, activation="silu")
+    layer.bias.requires_grad_()
     x = inputs(torch_lib, 128, torch.float32).requires_grad_()
     grad = inputs(torch_lib, 40, torch.float32, seed=1)
     y = (compiled(layer) if is_compiled else layer)(x)

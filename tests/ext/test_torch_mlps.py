@@ -313,7 +313,7 @@ def test_every_name_but_ours_is_the_models_to_use(weights):
     model = accelerate(copy.deepcopy(stock), weights=weights)
     for ours, theirs in (model, stock), (model.a, stock.a):
         added = {name for name in {*dir(ours)} - {*dir(theirs)} if not name.startswith("__")}
-        assert all(name.startswith(("_blasplan_", "weight_")) for name in added)
+        assert all(name.startswith("_blasplan_") for name in added)
 
 
 def test_a_quantized_layer_that_is_copied_under_a_patch_follows_it(monkeypatch):
@@ -355,13 +355,6 @@ def test_a_quantized_layer_keeps_its_class():
     for each in accelerate(model, weights=Q8), copy.deepcopy(model):
         assert isinstance(each[0], Doubled) and isinstance(each[0].weight, bp.Quantized)
         torch.testing.assert_close(each(x), expected, rtol=0, atol=0.04)
-
-
-def test_a_layer_with_one_of_the_buffers_names_stays_plain():
-    layer = nn.Linear(8, 8)
-    layer.weight_scales = 3
-    assert type(accelerate(layer, weights=Q8).weight) is nn.Parameter
-    assert "not quantized, as it has state" in report(layer)
 
 
 def test_no_registry_learns_of_a_subclass():

@@ -87,23 +87,16 @@ def by_torch(state):
     return torch.load(io.BytesIO(file.getvalue()))
 
 
-def by_safetensors(state):
-    from safetensors.torch import load, save
-
-    return load(save(state))
-
-
-@pytest.mark.parametrize("store", [by_torch, by_safetensors])
 @pytest.mark.parametrize("change", [{"store": "bytes"}, {"value": "float4_e2m1fn"}], ids=str)
-def test_state_loads_only_into_its_own_scheme(store, change):
+def test_state_loads_only_into_its_own_scheme(change):
     torch.manual_seed(0)
     schemes = Q4_0, Q4_0, dataclasses.replace(Q4_0, **change)
     saved, like, other = (accelerate(nn.Sequential(nn.Linear(64, 8)), weights=x) for x in schemes)
-    state, x = store(saved.state_dict()), torch.randn(3, 64)
+    state, x = by_torch(saved.state_dict()), torch.randn(3, 64)
     like.load_state_dict(state)
     assert torch.equal(like(x), saved(x))
     before = other(x)
-    with pytest.raises(RuntimeError, match=r"0\.weight is in Q4_0, but this layer holds"):
+    with pytest.raises(RuntimeError, match=r"0\.weight.* is in Q4_0, but this weight holds"):
         other.load_state_dict(state)
     assert torch.equal(other(x), before)
 

@@ -1,5 +1,6 @@
 """`accelerate` and `report`: a model that was written for torch, with its products taken over."""
 
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from torch import nn
@@ -7,6 +8,7 @@ from torch import nn
 import blasplan as bp
 
 from ..checkpoints.models import check_transformers
+from ..nn.linear import watch_loading
 from ..nn.subclassing import may_change, original_class, subclass
 from . import experts, layers, mlp, quantizing
 from .reporting import report
@@ -16,7 +18,7 @@ __all__ = ["accelerate", "report"]
 M = TypeVar("M", bound=nn.Module)
 
 
-def accelerate(model: M, *, weights: bp.QuantScheme | None = None) -> M:
+def accelerate(model: M, *, weights: bp.QuantScheme | None = None, skip: Iterable[str] = ()) -> M:
     """Make a model faster in place, and return it. `report` says what was done.
 
     Its linear layers and experts go through blasplan where that gains, and so do the activations
@@ -24,15 +26,17 @@ def accelerate(model: M, *, weights: bp.QuantScheme | None = None) -> M:
 
     Args:
         weights: A scheme in which to quantize and freeze the weights of those layers and experts.
+        skip: `fnmatch` patterns of the names of modules whose weights stay plain.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+    if skip and weights is None:
+        raise ValueError("skip was given, but it needs weights")
     modules: list[Any] = list(model.modules())
     mixtures = [module for module in modules if experts.may_take(module)]
     if mixtures:
         check_transformers(model)
-    if weights is not None:
-        quantizing.quantize(model, mixtures, weights)
+    plan = {} if weights is None else quantizing.planned(model, weights, skip)
     experts.take(mixtures)
     for module in modules:
         if kind := layers.kind_for(module):
@@ -40,4 +44,10 @@ def accelerate(model: M, *, weights: bp.QuantScheme | None = None) -> M:
     for module in modules:
         if may_change(module) and mlp.sites(module):
             module.__class__ = subclass(mlp.MLP, original_class(module))
+    try:
+        if weights is not None:
+            quantizing.quantize(model, weights, plan)
+    finally:
+        for module in modules:
+            watch_loading(module, weights if layers.is_taken(module) else None)
     return model

@@ -17,6 +17,7 @@ from ..checkpoints.models import declared_ties, is_conv1d
 from ..tensors.dtypes import FLOATS
 from ..tensors.quantized import QuantizedTensor
 from ..tensors.subclasses import BARE
+from . import experts
 
 _ROUTER = re.compile("rout(er|ing)|gating|moegate|topkgate", re.IGNORECASE)
 _HEADS = "classifier", "score", "head"
@@ -47,6 +48,8 @@ def _spared(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
         if hasattr(type(x), "get_output_embeddings")
     ]
     for owner in model.modules():
+        if experts.is_experts(owner) and not experts.may_take(owner):
+            yield owner, "its experts implementation reads plain weights"
         children = dict(owner.named_children())
         is_mixture = any("experts" in name for name in children)
         body = getattr(owner, getattr(type(owner), "base_model_prefix", ""), None)
@@ -99,11 +102,15 @@ def _skipped(names: Iterable[str], skip: Iterable[str]) -> set[str]:
 
 
 def _listed(verdicts: dict[str, Verdict]) -> str:
-    found = {
-        f"{re.sub(r'(?<![^.])[0-9]+(?![^.])', '*', name)} ({verdict.why_plain})": None
-        for name, verdict in sorted(verdicts.items(), key=lambda item: -item[1].size)
-    }
-    return ", ".join([*found][:_MOST_LISTED]) + ", and more" * (len(found) > _MOST_LISTED)
+    """The largest first, and only the first of each kind of layer."""
+    kinds: dict[Any, list[str]] = {}
+    for name, verdict in sorted(verdicts.items(), key=lambda item: -item[1].size):
+        kinds.setdefault((re.sub("[0-9]+", "", name), verdict.why_plain), []).append(name)
+    found = [
+        first + f" and {len(rest)} like it" * bool(rest) + f" ({why})"
+        for (_, why), (first, *rest) in kinds.items()
+    ]
+    return ", ".join(found[:_MOST_LISTED]) + ", and more" * (len(found) > _MOST_LISTED)
 
 
 def verdicts(model: nn.Module, scheme: bp.QuantScheme, skip: Iterable[str]) -> dict[str, Verdict]:

@@ -15,9 +15,13 @@ from blasplan.frontend import constant, when_imported
 from blasplan.frontend.gradients import add_rows
 
 from .. import policy
-from ..nn import holding
+from ..autograd.operators import FOLLOWED
+from ..nn.adapters import Factors, base_and_factors
 from ..nn.subclassing import forward_of, origin
 from ..tensors.dtypes import compute_for
+from ..tensors.quantized import QuantizedTensor, is_rearranged
+from ..weights.copies import to_stored_order
+from ..weights.products import operand
 from . import activations
 
 NAME = "blasplan"
@@ -106,18 +110,47 @@ def _sum(rows: Tensor, order: Tensor, tokens: Tensor, numbers: Tensor, shape: to
     return add_rows(rows, places, bounds)
 
 
+def _product(
+    x: Tensor,
+    weight: Any,
+    factors: list[Factors],
+    is_transposed: bool,
+    chosen: Tensor,
+    **kwargs: Any,
+) -> Any:
+    """Each row by the matrix of its `chosen` expert, and by LoRA's factors beside that."""
+    for left, right, scale in factors:
+        down, up = (left, right) if is_transposed else (right.mT, left.mT)
+        ragged = {name: kwargs[name] for name in ("offsets", "compute")}
+        inner = bp.matmul(x.to(down.dtype), down, a_index=kwargs.get("a_index"), **ragged)
+        term = bp.matmul(inner, up, alpha=scale * kwargs.get("alpha", 1), **ragged)
+        kwargs |= {"c": term + kwargs["c"] if "c" in kwargs else term, "beta": 1}
+    if type(weight) is not QuantizedTensor or weight.form.is_transposed != is_transposed:
+        return bp.matmul(x, weight if is_transposed else bp.batched_transpose(weight), **kwargs)
+    if is_rearranged(weight):
+        columns = weight.columns
+        if columns is not None and columns.ndim > 1:  # each expert has an order of its own
+            x = FOLLOWED.gather_rows(x, kwargs.pop("a_index")) if "a_index" in kwargs else x
+            columns = columns[chosen.clamp(max=len(columns) - 1)]
+            x = to_stored_order(x[:, None], weight.form.padding, columns)[:, 0]
+        else:
+            x = to_stored_order(x, weight.form.padding, columns)
+    return bp.matmul(x, operand(weight, x.dtype), **kwargs)
+
+
 def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
     """An index that names no expert, as -1 or one past the last, is in no group and adds zero."""
     names = weight_names(experts)
-    weights = [getattr(experts, name) for name in names]
-    if isinstance(weights[0], holding.Holder):
-        x, count = hidden_states, weights[0].weight_values.shape[0]
-        first, second = (holding.operand(weight, x.dtype) for weight in weights)
+    (up, up_factors), (down, down_factors) = [base_and_factors(experts, name) for name in names]
+    if type(up) is QuantizedTensor or type(down) is QuantizedTensor:
+        x, count = hidden_states, (up.codes if type(up) is QuantizedTensor else up).shape[0]
     elif policy.takes_experts(
-        hidden_states, weights, top_k_index.numel(), experts.__dict__.get(_FORMER) == "grouped_mm"
+        hidden_states,
+        [up, down],
+        top_k_index.numel(),
+        experts.__dict__.get(_FORMER) == "grouped_mm",
     ):
-        x, count = hidden_states.to(weights[0].dtype), weights[0].shape[0]
-        first, second = weights if experts.is_transposed else map(bp.batched_transpose, weights)
+        x, count = hidden_states.to(up.dtype), up.shape[0]
     else:
         return _as_before(experts, hidden_states, top_k_index, top_k_weights)
     biases = [
@@ -134,19 +167,21 @@ def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
 
     name = fused_activation(experts)
     is_gated = name is not None and experts.has_gate
-    h = bp.matmul(
-        x, first, a_index=tokens, bias=biases[0], activation=name, gated=is_gated, **ragged
+    first = up, up_factors, experts.is_transposed, chosen
+    second = down, down_factors, experts.is_transposed, chosen
+    h = _product(
+        x, *first, a_index=tokens, bias=biases[0], activation=name, gated=is_gated, **ragged
     )
     if name is None:
         h = experts._apply_gate(h) if experts.has_gate else experts.act_fn(h)
     has_norm = getattr(experts, "has_post_expert_norm", False)
     if has_norm or experts.has_bias:
-        y = bp.matmul(h, second, bias=biases[1], **ragged)
+        y = _product(h, *second, bias=biases[1], **ragged)
         if has_norm:
             y = experts._apply_post_expert_norm(y, chosen.clamp(max=count - 1))
         y = y * routing
     else:
-        y = bp.matmul(h, second, alpha=routing, **ragged)
+        y = _product(h, *second, alpha=routing, **ragged)
     return _sum(y, order, tokens, numbers, top_k_index.shape).to(hidden_states.dtype)
 
 

@@ -6,15 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-import blasplan as bp
 from blasplan import frontend
 from blasplan.frontend import Oriented
 
 from .. import policy
-from .._private import bias_of, is_any_autocast_enabled, is_bare, weight_and_bias
+from .._private import is_any_autocast_enabled, is_bare, weight_and_bias
 from ..formulas import FUNCTIONS
-from ..nn import holding
-from ..nn.linear import QuantizedLinear
+from ..nn.linear import Linear
 from ..nn.subclassing import (
     Kind,
     Run,
@@ -26,20 +24,24 @@ from ..nn.subclassing import (
     recipe_of,
 )
 from ..tensors.dtypes import compute_for
+from ..tensors.quantized import QuantizedTensor, is_rearranged
 from ..tensors.subclasses import BARE
+from ..weights import products
 
 _OF_LINEAR = "torch.nn.modules.linear", "Linear.forward"
 _OF_CONV1D = "transformers.pytorch_utils", "Conv1D.forward"
-_OF_CHECKPOINT = QuantizedLinear.forward
+_OUR_FORWARD = Linear.forward
 
 
-def _plain_runner(original: Any) -> Run | None:
+def _runner(original: Any) -> Run | None:
     if origin(original) not in (_OF_LINEAR, _OF_CONV1D):
         return None
     is_transposed = origin(original) == _OF_LINEAR
 
     def run(layer: nn.Module, x: Any) -> Any:
         weight, bias = weight_and_bias(layer)
+        if type(weight) is QuantizedTensor and weight.form.is_transposed != is_transposed:
+            return products.linear(x, weight, bias)
         if policy.takes_layer(x, weight, bias, is_transposed, None):
             y = policy.attempt(
                 x, Oriented("T", weight) if is_transposed else weight, {"bias": bias}
@@ -53,33 +55,27 @@ def _plain_runner(original: Any) -> Run | None:
     return run
 
 
-def _run_quantized(layer: Any, x: Any) -> Any:
-    b, bias = holding.operand(layer, x.dtype), bias_of(layer)
-    return bp.matmul(x, b, bias=bias, compute=compute_for(x))
-
-
-def _quantized_runner(original: Any) -> Run | None:
-    return _run_quantized if origin(original) == _OF_LINEAR else None
-
-
-LINEAR, CONV1D = Kind("linear", _plain_runner), Kind("conv1d", _plain_runner)
-QUANTIZED = Kind("quantized", _quantized_runner, (holding.Holder,))
-_KINDS = LINEAR, CONV1D, QUANTIZED
+LINEAR, CONV1D = Kind("linear", _runner), Kind("conv1d", _runner)
+_KINDS = LINEAR, CONV1D
 
 
 def kind_for(module: nn.Module) -> Kind | None:
-    """For a plain layer whose `forward` is torch's or transformers', and finds its parameters."""
+    """For a layer whose `forward` is torch's or transformers', and finds its parameters."""
     cls = original_class(module)
     kind = {_OF_LINEAR: LINEAR, _OF_CONV1D: CONV1D}.get(origin(forward_of(cls)) or ("", ""))
-    if kind is None or isinstance(module, holding.Holder | nn.LazyLinear) or not may_change(module):
+    if kind is None or isinstance(module, nn.LazyLinear) or not may_change(module):
         return None
     return kind if has_plain_attributes(cls, ("weight", "bias")) else None
+
+
+def _is_our_quantized(x: Any) -> bool:
+    return type(x) is Linear and type(weight_and_bias(x)[0]) is QuantizedTensor
 
 
 def is_taken(x: Any) -> bool:
     """Whether it is a layer that blasplan may run."""
     recipe = recipe_of(type(x))
-    return type(x) is QuantizedLinear or (recipe is not None and recipe.kind in _KINDS)
+    return _is_our_quantized(x) or (recipe is not None and recipe.kind in _KINDS)
 
 
 def fusable(x: Any) -> Kind | None:
@@ -89,16 +85,19 @@ def fusable(x: Any) -> Kind | None:
         kind, base, original, forward = recipe
         is_unpatched = cls.forward is forward and base.forward is original
         return kind if is_unpatched and kind in _KINDS and is_bare(x) else None
-    if cls is QuantizedLinear and cls.forward is _OF_CHECKPOINT and is_bare(x):
-        return QUANTIZED if x.is_only_a_product() else None
+    if _is_our_quantized(x) and cls.forward is _OUR_FORWARD and is_bare(x):
+        return None if x.activation else LINEAR
     return None
 
 
 def _taken(layer: Any, kind: Kind, x: Any, epilogue: str) -> tuple[Any, Any] | None:
     """`b` and the bias, if blasplan should run this layer with this epilogue."""
-    if kind is QUANTIZED:
-        return (holding.operand(layer, x.dtype), bias_of(layer)) if type(x) in BARE else None
     weight, bias = weight_and_bias(layer)
+    if type(weight) is QuantizedTensor:
+        is_as_stored = weight.form.is_transposed == (kind is CONV1D) and not is_rearranged(weight)
+        return (
+            (products.operand(weight, x.dtype), bias) if is_as_stored and type(x) in BARE else None
+        )
     if not policy.takes_layer(x, weight, bias, kind is LINEAR, epilogue):
         return None
     return Oriented("T", weight) if kind is LINEAR else weight, bias

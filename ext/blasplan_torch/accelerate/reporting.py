@@ -11,15 +11,17 @@ from blasplan.frontend import ALIGNMENT
 from .. import policy
 from .._private import weight_and_bias
 from ..checkpoints.models import is_conv1d
-from ..nn.holding import Holder
+from ..nn.adapters import base_and_factors
 from ..nn.linear import Linear
 from ..nn.subclassing import recipe_of
 from ..tensors.dtypes import HALVES
+from ..tensors.quantized import QuantizedTensor
 from ..tensors.subclasses import BARE
 from . import activations, experts, layers, mlp
 from .quantizing import WHY_PLAIN
 
 _HEADER = "Module", "Count", "Shape", "Runs as", "Why"
+_LESS = "less memory to read"
 _WATCHED = "not fused, as a hook, an adapter or a patch needs the separate calls"
 
 
@@ -34,17 +36,21 @@ def _epilogues(model: nn.Module) -> dict[nn.Module, tuple[str, str]]:
     return found
 
 
+def _schemes(weights: Any) -> str:
+    return " and ".join({str(x.scheme): None for x in weights if type(x) is QuantizedTensor})
+
+
 def _of_experts(module: Any) -> tuple[str, str, str]:
-    first = getattr(module, experts.weight_names(module)[0])
-    is_packed = isinstance(first, Holder)
-    shape = " x ".join(map(str, (first.weight if is_packed else first).shape))
+    weights = [base_and_factors(module, name)[0] for name in experts.weight_names(module)]
+    first, schemes = weights[0], _schemes(weights)
+    shape = " x ".join(map(str, first.shape))
     if (used := module.config._experts_implementation) != experts.NAME:
         return shape, "torch", f"the experts implementation is {used}"
     name = experts.fused_activation(module)
-    way = f"ragged products{f' in {first.weight.scheme}' if is_packed else ''}"
+    way = f"ragged products{f' in {schemes}' if schemes else ''}"
     way += f", {name} {'gate ' * module.has_gate}fused" if name else ""
-    if is_packed:
-        return shape, way, "less memory to read"
+    if schemes:
+        return shape, way, _LESS
     if not policy.is_on_gpu(first):
         return shape, "torch", "it is not on a GPU"
     if first.dtype not in HALVES:
@@ -54,8 +60,8 @@ def _of_experts(module: Any) -> tuple[str, str, str]:
 
 def _of_layer(layer: Any, epilogue: str, words: str) -> tuple[str, str]:
     fused, weight = f", {words}" if words else "", weight_and_bias(layer)[0]
-    if isinstance(layer, Holder):
-        return f"blasplan in {layer.weight.scheme}{fused}", "less memory to read"
+    if type(weight) is QuantizedTensor:
+        return f"blasplan in {weight.scheme}{fused}", _LESS
     if isinstance(layer, Linear):
         return "blasplan", "it is a blasplan_torch.Linear"
     if weight is None:
@@ -90,6 +96,8 @@ def report(model: nn.Module) -> str:
             way, why = _of_layer(module, *epilogues.get(module, ("", "")))
             if epilogues.get(module) == ("", "") or name.endswith("base_layer"):
                 why += f"; {_WATCHED}"
+        elif schemes := _schemes(own := [*module.parameters(recurse=False)]):
+            shape, way, why = " x ".join(map(str, own[0].shape)), f"blasplan in {schemes}", _LESS
         else:
             continue
         if plain := vars(module).get(WHY_PLAIN):

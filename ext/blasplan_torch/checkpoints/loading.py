@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 import blasplan as bp
 
-from ..nn.holding import Holder
-from ..nn.linear import Linear, QuantizedLinear
+from ..nn.linear import Linear
 from ..nn.subclassing import original_class
+from ..tensors.quantized import as_tensor
 from . import models
 from .folder import open_tensors, quantization_config
 from .layer import FLOATS, Config, Layer, refuse, refuse_unread
@@ -27,7 +27,7 @@ Model = TypeVar("Model", bound=nn.Module)
 Change = Callable[[], object]
 
 _PLAIN = *FLOATS, torch.float64
-_FORWARDS = nn.Linear.forward, Linear.forward, QuantizedLinear.forward
+_FORWARDS = nn.Linear.forward, Linear.forward
 _EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
@@ -139,7 +139,7 @@ class _Loader:
         name, is_conv1d = key.removesuffix(f".{part}"), models.is_conv1d(old)
         if not is_conv1d and original_class(old).forward not in _FORWARDS:
             refuse(f"{name} into a {type(old).__name__}, which has its own forward", "plain layers")
-        device = self._home(old.weight_values if isinstance(old, Holder) else old.weight)
+        device = self._home(old.weight)
         tensors = {part: self.readers[key]().to(device, copy=True) for part, key in keys.items()}
         try:
             repacked, bias = read_layer(Layer(tensors, name), config)
@@ -157,7 +157,10 @@ class _Loader:
         if old.bias is None and bias is not None and bias.any():  # GPTQ often saves one of zeros
             raise ValueError(f"the checkpoint has {name}.bias, but the model's layer has no bias")
         fusion = (old.activation, old.gated) if isinstance(old, Linear) else (None, False)
-        layer = QuantizedLinear(repacked, None if old.bias is None else bias, *fusion)
+        bias = None if old.bias is None else bias
+        layer = Linear.from_quantized(
+            as_tensor(*repacked), bias, activation=fusion[0], gated=fusion[1]
+        )
         return layer.to(old.weight.dtype).train(old.training)
 
     def tensors(self) -> Iterator[Change]:

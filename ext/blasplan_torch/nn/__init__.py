@@ -1,1 +1,1 @@
-"""Layers: `Linear`, and modules that hold a quantized weight."""
+"""Layers: `Linear`, and what it takes to change how other people's layers run."""

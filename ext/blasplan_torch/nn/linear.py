@@ -1,5 +1,6 @@
 """A linear layer that is one product, with a plain weight or a quantized one."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,12 +10,13 @@ from torch import Tensor, nn
 import blasplan as bp
 from blasplan.frontend.arguments import activation_name
 
-from .._private import bias_of, buffers_of
-from ..checkpoints.layer import Layer, Repacked
+from .. import formulas
+from .._private import weight_and_bias
+from ..checkpoints.layer import Layer
 from ..checkpoints.methods import read_layer
-from ..formulas import name_of
 from ..tensors.dtypes import compute_for
-from .holding import Holder, hold, operand
+from ..tensors.quantized import QuantizedTensor, as_tensor
+from ..weights import products
 
 Activation = str | Callable[..., Any] | None
 
@@ -26,7 +28,7 @@ def _name(activation: Activation) -> str | None:
         return None
     if type(activation) is nn.GELU:
         return "gelu" if activation.approximate == "tanh" else "gelu_erf"
-    return _MODULES.get(type(activation)) or activation_name(name_of(activation))
+    return _MODULES.get(type(activation)) or activation_name(formulas.name_of(activation))
 
 
 class Linear(nn.Linear):
@@ -51,9 +53,6 @@ class Linear(nn.Linear):
         gated: bool = False,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self._fuse(activation, gated)
-
-    def _fuse(self, activation: Activation, gated: bool) -> None:
         if gated and activation is None:
             raise ValueError("gated was given, but it needs activation")
         if gated and self.out_features % 2:
@@ -73,7 +72,7 @@ class Linear(nn.Linear):
             raise TypeError("weight must be a blasplan.Quantized that holds torch tensors")
         if weight.ndim != 2:
             raise ValueError(f"weight has shape {weight.shape}, but must be a matrix")
-        return QuantizedLinear(Repacked(weight, weight.shape[1]), bias, activation, gated)
+        return _holding(as_tensor(weight), bias, activation, gated)
 
     @staticmethod
     def from_checkpoint(
@@ -84,60 +83,62 @@ class Linear(nn.Linear):
         gated: bool = False,
     ) -> "Linear":
         """A layer from its tensors in a checkpoint, and the model's `quantization_config`."""
-        return QuantizedLinear(*read_layer(Layer(tensors), config), activation, gated)
+        repacked, bias = read_layer(Layer(tensors), config)
+        return _holding(as_tensor(*repacked), bias, activation, gated)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight
-        if weight.dtype == input.dtype or torch.is_autocast_enabled(input.device.type):
-            return self._product(input, bp.transpose(weight))
-        return self._product(input, bp.transpose(weight), input.dtype)
-
-    def _product(self, x: Tensor, b: Any, dtype: torch.dtype | None = None) -> Tensor:
-        kwargs: Any = {"activation": self.activation, "compute": compute_for(x)}
+        weight, bias = weight_and_bias(self)
+        if weight is None:
+            weight, bias = self.weight, self.bias
+        kwargs: Any = {"activation": self.activation} if self.activation else {}
         if self.gated:  # even a false flag takes host time
             kwargs["gated"] = True
-        result: Tensor = bp.matmul(x, b, bias=bias_of(self), out_dtype=dtype, **kwargs)
+        result: Tensor
+        if type(weight) is QuantizedTensor and not weight.form.is_transposed:
+            result = products.linear(input, weight, bias, **kwargs)
+        elif hasattr(type(weight), "__tensor_flatten__"):  # a wrapper, such as a DTensor
+            result = formulas.product(input, weight.mT, kwargs | {"bias": bias})
+        else:
+            if weight.dtype != input.dtype and not torch.is_autocast_enabled(input.device.type):
+                kwargs["out_dtype"] = input.dtype
+            b = bp.transpose(weight)
+            result = bp.matmul(input, b, bias=bias, compute=compute_for(input), **kwargs)
         return result
+
+    @property
+    def columns(self) -> Tensor | None:
+        """Of a quantized weight with act-order: the feature that each stored column meets."""
+        return getattr(self.weight, "columns", None)
+
+    def reset_parameters(self) -> None:
+        """A quantized weight is given, so then there is nothing to draw."""
+        if not isinstance(self.weight, QuantizedTensor):
+            super().reset_parameters()
 
     def extra_repr(self) -> str:
         fused = f", activation={self.activation}" if self.activation else ""
-        return super().extra_repr() + fused + ", gated=True" * self.gated
+        scheme = f", scheme={self.weight.scheme}" if isinstance(self.weight, bp.Quantized) else ""
+        return super().extra_repr() + fused + ", gated=True" * self.gated + scheme
 
 
-class QuantizedLinear(Holder, Linear):  # type: ignore[misc]
-    """Its weight meets the input once that is padded with zeros, and in the order of `columns`."""
+def _holding(weight: Tensor, bias: Tensor | None, activation: Activation, gated: bool) -> Linear:
+    rows, columns = weight.shape
+    if bias is not None and bias.shape != (rows,):
+        raise ValueError(f"bias has shape {tuple(bias.shape)}, but needs {(rows,)}")
+    if bias is not None and not isinstance(bias, nn.Parameter):
+        bias = nn.Parameter(bias.detach().contiguous(), requires_grad=False)
+    layer = Linear(columns, rows, False, "meta", activation=activation, gated=gated)
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    layer.register_parameter("bias", bias)
+    watch_loading(layer)
+    return layer
 
-    columns: Tensor | None
-    _padding = 0
 
-    def __init__(
-        self, repacked: Repacked, bias: Tensor | None, activation: Activation, gated: bool = False
-    ) -> None:
-        nn.Module.__init__(self)  # the classes between would allocate a plain weight
-        weight, self.in_features, columns = repacked
-        self.out_features = weight.shape[0]
-        self._fuse(activation, gated)
-        self._padding = weight.shape[1] - self.in_features
-        hold(self, weight)
-        self.register_buffer("columns", columns)
-        if bias is not None and bias.shape != (self.out_features,):
-            raise ValueError(f"bias has shape {tuple(bias.shape)}, but needs {weight.shape[:1]}")
-        if bias is not None and not isinstance(bias, nn.Parameter):
-            bias = nn.Parameter(bias.detach().contiguous(), requires_grad=False)
-        self.register_parameter("bias", bias)
+def watch_loading(module: nn.Module, scheme: bp.QuantScheme | None = None) -> None:
+    """For a module with a quantized weight, or a plain one that may be stored in `scheme`."""
+    from ..pickles import load_state_1  # which imports this file
 
-    def forward(self, input: Tensor) -> Tensor:
-        x, columns = input, buffers_of(self)["columns"]
-        if (self._padding or columns is not None) and x.shape[-1:] != (self.in_features,):
-            raise ValueError(
-                f"the input has shape {tuple(x.shape)}, but needs {self.in_features} features"
-            )
-        if self._padding:
-            x = nn.functional.pad(x, (0, self._padding))
-        if columns is not None:
-            x = x.index_select(-1, columns)
-        return self._product(x, operand(self, x.dtype))
-
-    def is_only_a_product(self) -> bool:
-        """Of its input as it is, and with no more than a bias."""
-        return not (self.activation or self._padding) and buffers_of(self)["columns"] is None
+    is_quantized = any(isinstance(x, QuantizedTensor) for x in module.parameters(recurse=False))
+    if (scheme or is_quantized) and not vars(module).get("_blasplan_has_hook"):
+        module.register_load_state_dict_pre_hook(functools.partial(load_state_1, scheme))
+        vars(module)["_blasplan_has_hook"] = True

@@ -6,8 +6,6 @@ from typing import Any
 import blasplan as bp
 from blasplan.frontend import when_imported
 
-from .holding import Holder
-
 # Neither asks a layer for anything before it writes, so the method itself has to be wrapped.
 _SAVERS = {
     "transformers.modeling_utils": "PreTrainedModel",
@@ -19,10 +17,8 @@ def _quantized_names(model: Any, state_dict: Any) -> list[str]:
     """Of the modules whose quantized weights would be written."""
     if getattr(model, "_hf_peft_config_loaded", False):  # then only the adapters are
         return []
-    names = [name for name, module in model.named_modules() if isinstance(module, Holder)]
-    if names and state_dict is not None:
-        return [key.rpartition(".")[0] for key in state_dict if key.endswith(".weight_values")]
-    return names
+    state = model.state_dict() if state_dict is None else state_dict
+    return [key.rpartition(".")[0] for key, x in state.items() if isinstance(x, bp.Quantized)]
 
 
 def _guard(name: str, home: Any) -> None:

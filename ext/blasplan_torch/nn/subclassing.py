@@ -21,13 +21,12 @@ class Kind(NamedTuple):
 
     name: str  # as pickles have it
     runner: Callable[[Any], Run | None]  # given a class's `forward`; None if it must stay
-    mixins: tuple[type, ...] = ()
 
 
 class Recipe(NamedTuple):
     kind: Kind
     base: Any
-    original: Any  # the `forward` of `base` that ours stands for, if any
+    original: Any  # the `forward` of `base` that ours stands for
     forward: Any  # ours
 
 
@@ -62,21 +61,18 @@ def forward_of(cls: type) -> Any:
 @functools.lru_cache(maxsize=1024)
 def _subclass(kind: Kind, base: Any, original: Any) -> Any:
     run: Any = kind.runner(original)
-    if run is None and not kind.mixins:
+    if run is None:
         return base
-    known = original if run else None
 
     @functools.wraps(original)
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if base.forward is known and len(args) == 1 and not kwargs:
+        if base.forward is original and len(args) == 1 and not kwargs:
             return run(self, args[0])
         return base.forward(self, *args, **kwargs)
 
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {"forward": forward, "_blasplan_recipe": Recipe(kind, base, known, forward)}
-    # Python changes an object's class only to one whose first base has the same memory layout.
-    first = (type(base.__name__, (base,), {}), *kind.mixins) if kind.mixins else ()
-    return type(base.__name__, (*first, base, Subclass), members)
+    members |= {"forward": forward, "_blasplan_recipe": Recipe(kind, base, original, forward)}
+    return type(base.__name__, (base, Subclass), members)
 
 
 def subclass(kind: Kind, base: type) -> Any:

@@ -29,6 +29,15 @@ def _storage(x: QuantizedTensor) -> str:
     return ", ".join([str(x.scheme), *[fact for fact, holds in facts.items() if holds]])
 
 
+def check_source(x: QuantizedTensor, source: QuantizedTensor) -> None:
+    """Nothing is rounded twice unasked."""
+    if _storage(source) != _storage(x):
+        raise ValueError(
+            f"the source is in {_storage(source)}, but this weight holds {_storage(x)}; "
+            "to round it again, copy its dequantize()"
+        )
+
+
 def _fill(x: QuantizedTensor, arrays: Arrays, non_blocking: bool = False) -> None:
     own = {name: bits(array) for name, array in x.arrays.items()}
     for name in {*x.form.shared} & {*arrays}:
@@ -59,11 +68,7 @@ def _copy(x: QuantizedTensor, source: Tensor, non_blocking: bool = False) -> Any
     if x.is_meta:
         return x
     if type(source) is QuantizedTensor and source.shape == x.shape:
-        if _storage(source) != _storage(x):
-            raise ValueError(
-                f"the source is in {_storage(source)}, but this weight holds {_storage(x)}; "
-                "to round it again, copy its dequantize()"
-            )
+        check_source(x, source)
         _fill(x, source.arrays, non_blocking)
         return x
     source = plain(source).detach()
