@@ -14,6 +14,7 @@ from . import weights as weights  # which gives quantized tensors their operator
 from .accelerate import accelerate, report
 from .accelerate.experts import offer_experts
 from .checkpoints.loading import load_checkpoint
+from .checkpoints.pretrained import from_pretrained
 from .compile import inductor as inductor  # which defines an operator, and imports `pickles`
 from .enabling import enabled
 from .nn.adapters import serve_peft
@@ -22,7 +23,7 @@ from .nn.saving import guard_save_pretrained
 from .tensors import memory, reading, subclasses
 from .tensors.operands import METHODS
 
-__all__ = ["Linear", "accelerate", "enabled", "load_checkpoint", "report"]
+__all__ = ["Linear", "accelerate", "enabled", "from_pretrained", "load_checkpoint", "report"]
 
 
 class _Tracer:

@@ -4,6 +4,7 @@ A pickle names `blasplan_torch.Linear`, or `blasplan_torch.pickles.load_1` and t
 classes. So no private module has to stay where it is.
 """
 
+import copyreg
 import sys
 import types
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 import blasplan as bp
+from blasplan.frontend import when_imported
 
 from . import ops
 from ._private import buffers_of
@@ -52,6 +54,19 @@ def _reduce_tensor(x: QuantizedTensor, protocol: Any) -> Any:
 
 QuantizedTensor.__reduce_ex__ = _reduce_tensor  # type: ignore[assignment]
 torch.serialization.add_safe_globals([load_tensor_1])
+
+
+def load_quantizer_1() -> Any:
+    """That of a quantized model of transformers."""
+    from .checkpoints.quantizer import Quantizer
+
+    return Quantizer()
+
+
+when_imported(
+    f"{__package__}.checkpoints.quantizer",
+    lambda home: copyreg.pickle(home.Quantizer, lambda _: (load_quantizer_1, ())),
+)
 
 
 # States and pickles of the first form, in which the arrays of a weight were buffers.

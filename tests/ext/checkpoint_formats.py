@@ -193,3 +193,59 @@ def nf4(n=40, k=128, nested=False, storage=torch.uint8, seed=0):
     weight = np.array(LEVELS[NF4])[codes[: n * k]] * scales.repeat(64)[: n * k]
     config = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
     return Case(tensors, config, weight.reshape(n, k))
+
+
+def fbgemm_fp8(n=40, k=128, seed=0):
+    values, scales, weight = _floats(n, k, (1, k), torch.float32, seed)
+    config = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}
+    return Case({"weight": values, "weight_scale": scales}, config, weight)
+
+
+def _e2m1(rng, n, k):
+    codes = rng.integers(16, size=(n, k), dtype=np.uint8)
+    levels = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * np.where(codes > 7, -1, 1)
+    return torch.tensor(codes[:, ::2] + 16 * codes[:, 1::2]), levels
+
+
+def nvfp4(maker, n=40, k=128, seed=0):
+    rng = np.random.default_rng(seed)
+    values, levels = _e2m1(rng, n, k)
+    scales = _scales(rng, (n, k // 16), torch.float8_e4m3fn, 100)
+    overall = _scales(rng, (), torch.float32, 2.0**-11)
+    weight = levels * wide(scales).repeat(16, 1)
+    if maker == "modelopt":
+        tensors = {"weight": values, "weight_scale": scales, "weight_scale_2": overall}
+        config = {"quant_method": maker, "quant_algo": "NVFP4", "group_size": 16}
+        return Case(tensors | {"input_scale": torch.ones(())}, config, weight * wide(overall))
+    tensors = {"weight_packed": values, "weight_scale": scales}
+    tensors |= {"weight_global_scale": 1 / overall[None], "input_global_scale": torch.ones(1)}
+    config = _compressed_config(
+        "nvfp4-pack-quantized", type="float", num_bits=4, strategy="tensor_group", group_size=16
+    )
+    return Case(tensors, config, weight / wide(tensors["weight_global_scale"]))
+
+
+def mx(maker, bits, n=40, k=128, seed=0):
+    rng = np.random.default_rng(seed)
+    values, levels = _e2m1(rng, n, k)
+    if bits == 8:
+        values = torch.tensor(rng.normal(size=(n, k)) * 2).float().to(torch.float8_e4m3fn)
+        levels = wide(values)
+    exponents = rng.integers(120, 124, size=(n, k // 32), dtype=np.uint8)
+    weight = levels * 2.0 ** (exponents.repeat(32, 1) - 127.0)
+    tensors = {"weight": values, "weight_scale": torch.tensor(exponents)}
+    if maker == "modelopt":
+        return Case(tensors, {"quant_method": maker, "quant_algo": f"MXFP{bits}"}, weight)
+    if bits == 4:
+        tensors["weight_packed"] = tensors.pop("weight")
+    format = "mxfp4-pack-quantized" if bits == 4 else "mxfp8-quantized"
+    config = _compressed_config(format, type="float", num_bits=bits, group_size=32)
+    return Case(tensors, config, weight)
+
+
+def modelopt_fp8(algo, n=40, k=128, seed=0):
+    block = {"FP8": (n, k), "FP8_PER_CHANNEL_PER_TOKEN": (1, k), "FP8_PB_WO": (128, 128)}[algo]
+    values, scales, weight = _floats(n, k, block, torch.float32, seed)
+    scales = scales[:, None, :, None] if algo == "FP8_PB_WO" else scales.squeeze()
+    config = {"quant_method": "modelopt", "quant_algo": algo}
+    return Case({"weight": values, "weight_scale": scales}, config, weight)

@@ -289,14 +289,8 @@ def test_a_layer_with_its_own_forward(tmp_path):
         def forward(self, x):
             return 2 * super().forward(x)
 
-    save(tmp_path, *quantized(small_model(), formats.gptq))
-    model = small_model()
-    model[0] = Doubled(128, 64)
-    assert_fails_cleanly(model, tmp_path, bp.UnsupportedError, "Doubled, which has its own forward")
-
-
-def test_fused_experts_are_refused(tmp_path):
-    options = {"num_key_value_heads": 2, "num_local_experts": 2}
-    language_model("mixtral", **options).save_pretrained(tmp_path)
-    model = language_model("mixtral", "meta", **options)
-    assert_fails_cleanly(model, tmp_path, bp.UnsupportedError, r"experts\.0\..* experts are fused")
+    reference, model = small_model(), small_model()
+    save(tmp_path, *quantized(reference, formats.gptq))
+    reference[0].__class__ = model[0].__class__ = Doubled
+    assert isinstance(load_checkpoint(model, tmp_path)[0].weight, bp.Quantized)
+    assert_same_outputs(model, reference)

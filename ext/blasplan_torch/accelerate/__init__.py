@@ -7,7 +7,7 @@ from torch import nn
 
 import blasplan as bp
 
-from ..checkpoints.models import check_transformers
+from ..checkpoints.models import check_transformers, mark
 from ..nn.linear import watch_loading
 from ..nn.subclassing import may_change, original_class, subclass
 from . import experts, layers, mlp, quantizing
@@ -50,4 +50,5 @@ def accelerate(model: M, *, weights: bp.QuantScheme | None = None, skip: Iterabl
     finally:
         for module in modules:
             watch_loading(module, weights if layers.is_taken(module) else None)
+        mark(model)
     return model

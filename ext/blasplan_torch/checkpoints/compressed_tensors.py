@@ -1,11 +1,11 @@
-"""compressed-tensors: signed integers, packed along K or one to a byte, and FP8."""
+"""compressed-tensors: signed integers, packed along K or one to a byte, FP8, NVFP4 and MX."""
 
 import torch
 from torch import Tensor
 
 import blasplan as bp
 
-from . import settings
+from . import microscaling, settings
 from .layer import (
     FLOATS,
     FP8,
@@ -20,6 +20,7 @@ from .layer import (
     mapping,
     matches,
     one_of,
+    positive,
     refuse,
 )
 from .packing import floats, integers, unpacked
@@ -27,6 +28,7 @@ from .packing import floats, integers, unpacked
 PARTS = "weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx"
 _PACKED = "pack-quantized"
 _FORMATS = _PACKED, "float-quantized", "int-quantized", "naive-quantized"
+_MICROSCALED = {"nvfp4-pack-quantized": 4, "mxfp4-pack-quantized": 4, "mxfp8-quantized": 8}  # bits
 
 
 def _closeness(group: Config, name: str) -> int:
@@ -97,10 +99,24 @@ def _groups(layer: Layer, weights: Config, k: int, count: int, because: str) -> 
     return layer.groups(part, k, count, because)
 
 
+def _microscaled(layer: Layer, weights: Config, format: str) -> Repacked:
+    bits = one_of(weights.get("num_bits", 8), f"num_bits in {format}", (_MICROSCALED[format],))
+    one_of(weights.get("type", "int"), f"type in {format}", ("float",))
+    one_of(weights.get("symmetric", True), f"symmetric in {format}", (True,))
+    size = weights.get("group_size")
+    if format.startswith("nvfp4"):
+        parts = "weight_packed", "weight_global_scale"
+        return microscaling.nvfp4(layer, *parts, positive(size, "group_size"), divides=True)
+    one_of(size, f"group_size in {format}", (32,))
+    return microscaling.mx(layer, "weight_packed" if bits == 4 else "weight", "weight_scale", bits)
+
+
 def _read_as(layer: Layer, group: Config, format: str | None) -> Repacked:
     weights = group["weights"]
     is_float = one_of(weights.get("type", "int"), "type", ("int", "float")) == "float"
-    format = one_of(group.get("format") or format, "format", _FORMATS)
+    format = one_of(group.get("format") or format, "format", (*_FORMATS, *_MICROSCALED))
+    if format and format in _MICROSCALED:
+        return _microscaled(layer, weights, format)
     bits = one_of(weights.get("num_bits", 8), "num_bits", (8,) if is_float else (4, 8))
     if is_float:
         values = layer.take("weight", FP8, (None, None))

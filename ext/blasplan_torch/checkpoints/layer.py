@@ -27,9 +27,12 @@ class Layer:
 
     tensors: Mapping[str, Tensor]
     name: str = ""
+    stem: str = ".weight"  # how its keys spell the "weight" that most parts begin with
     taken: set[str] = field(default_factory=set)  # the tensors that have been read
 
     def label(self, part: str) -> str:
+        if self.name and part.startswith("weight"):
+            return self.name + self.stem + part.removeprefix("weight")
         return f"{self.name}.{part}" if self.name else part
 
     def take(

@@ -1,12 +1,12 @@
 """The formats, by the `quant_method` of a model's `quantization_config`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import awq, bitsandbytes, compressed_tensors, fp8, gptq, settings
+from . import awq, bitsandbytes, compressed_tensors, fp8, gptq, microscaling, modelopt, settings
 from .layer import FLOATS, Config, Layer, Repacked, mapping, matches, one_of, refuse_unread
 
 
@@ -15,6 +15,7 @@ class Method(NamedTuple):
     read: Callable[[Layer, Config], Repacked]
     known: settings.Settings
     harmless: tuple[str, ...] = ()  # the tensors that a layer may have, and does not need
+    is_transposed: bool = False  # whether a tensor of all the experts is `(G, K, N)`
 
 
 # These only say how to round activations and the KV cache, which are left as they are.
@@ -31,9 +32,24 @@ _METHODS = {
         settings.COMPRESSED_TENSORS,
         (*_ACTIVATIONS, "weight_shape"),
     ),
-    "fp8": Method(fp8.PARTS, fp8.read, settings.FP8, _ACTIVATIONS),
+    **dict.fromkeys(
+        ("fp8", "fbgemm_fp8", "mxfp8"), Method(fp8.PARTS, fp8.read, settings.FP8, _ACTIVATIONS)
+    ),
+    "mxfp4": Method(microscaling.GPT_OSS_PARTS, microscaling.read_gpt_oss, settings.MXFP4),
+    "modelopt": Method(
+        modelopt.PARTS, modelopt.read, settings.MODELOPT, (*_ACTIVATIONS, "k_bias", "v_bias"), True
+    ),
     "bitsandbytes": Method(bitsandbytes.PARTS, bitsandbytes.read, settings.BITSANDBYTES),
 }
+
+
+def check_plain(unexpected: Iterable[str]) -> None:
+    """Of a checkpoint with no settings: none of its keys that a model lacks is a format's."""
+    ends = *(f".{part}" for method in _METHODS.values() for part in method.parts), "_proj_blocks"
+    if found := [key for key in unexpected if key.endswith(ends)]:
+        raise ValueError(
+            f"the checkpoint has {min(found)}, but no quantization_config that says what it means"
+        )
 
 
 def method_of(config: Config) -> Method:
@@ -42,6 +58,8 @@ def method_of(config: Config) -> Method:
     name = settings.synonyms(config, ("quant_method", "method"), None)
     if name is None and config.get("load_in_4bit"):  # from before there was another method
         name = "bitsandbytes"
+    if name is None and "quant_algo" in config:
+        name = "modelopt"
     method = _METHODS[one_of(name, "quant_method", tuple(_METHODS))]
     settings.check(config, method.known, "quantization_config")
     return method

@@ -6,30 +6,52 @@ That package is never imported for a model that does not come from it.
 import copy
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+import blasplan as bp
+
 _LEAST_VERSION = 5, 7  # the first in which another package can implement the experts
+_TRANSPOSED = "Llama4TextExperts", "AriaGroupedExpertsGemm"  # which have no `is_transposed`
 
 
 def _is_a(module: nn.Module, home: str, name: str) -> bool:
     return isinstance(module, getattr(sys.modules.get(f"transformers.{home}"), name, ()))
 
 
-def _is_pretrained(module: nn.Module) -> bool:
+def is_pretrained(module: nn.Module) -> bool:
     return _is_a(module, "modeling_utils", "PreTrainedModel")
 
 
+def check_version() -> None:
+    """Refuse a release of transformers that is too old."""
+    version = sys.modules["transformers"].__version__
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _LEAST_VERSION:
+        least = ".".join(map(str, _LEAST_VERSION))
+        raise ImportError(f"blasplan needs transformers {least} or later, but found {version}")
+
+
 def check_transformers(model: nn.Module) -> None:
-    """Refuse a model from a release of transformers that is too old."""
-    if any(map(_is_pretrained, model.modules())):
-        version = sys.modules["transformers"].__version__
-        if tuple(map(int, re.findall(r"\d+", version)[:2])) < _LEAST_VERSION:
-            least = ".".join(map(str, _LEAST_VERSION))
-            raise ImportError(f"blasplan needs transformers {least} or later, but found {version}")
+    if any(map(is_pretrained, model.modules())):
+        check_version()
+
+
+def holds_quantized(model: nn.Module) -> bool:
+    return any(isinstance(x, bp.Quantized) for x in model.parameters())
+
+
+def mark(model: nn.Module) -> None:
+    """Tell transformers of the quantized weights in the outermost of its models in `model`."""
+    if not is_pretrained(model):
+        for child in model.children():
+            mark(child)
+    elif holds_quantized(model) and getattr(model, "hf_quantizer", None) is None:
+        from .quantizer import METHOD, Quantizer
+
+        vars(model).update(is_quantized=True, quantization_method=METHOD, hf_quantizer=Quantizer())
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -37,28 +59,25 @@ def is_conv1d(module: nn.Module) -> bool:
     return _is_a(module, "pytorch_utils", "Conv1D")
 
 
+def is_transposed(model: nn.Module, name: str) -> bool:
+    """Whether a weight of the model's is `(..., in_features, out_features)`."""
+    module = model.get_submodule(name.rpartition(".")[0])
+    is_known = type(module).__name__ in _TRANSPOSED or is_conv1d(module)
+    return bool(getattr(module, "is_transposed", is_known))
+
+
 def declared_ties(model: nn.Module) -> dict[str, str]:
     """The tensor to which each is tied. These outlast `to_empty`, which unties the tensors."""
     return dict(getattr(model, "all_tied_weights_keys", {}))
 
 
-def spellings(model: Any, keys: Iterable[str]) -> dict[str, list[str]]:
-    """The names that the model may have for each key of a checkpoint, the likeliest first."""
-    if not _is_pretrained(model):
-        return {key: [key] for key in keys}
+def conversions(model: Any) -> list[Any]:
+    """The rules by which transformers makes a model's tensors from those of a checkpoint."""
+    if not is_pretrained(model):
+        return []
     from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming
 
-    rules = [x for x in get_model_conversion_mapping(model) if isinstance(x, WeightRenaming)]
-    prefix, found = f"{model.base_model_prefix}.", {}
-    for key in sorted(keys):
-        renamed = key
-        for rule in rules:
-            renamed = rule.rename_source_key(renamed)[0]
-        found[key] = [
-            name for x in (renamed, key) for name in (x, x.removeprefix(prefix), prefix + x)
-        ]
-    return found
+    return get_model_conversion_mapping(model)
 
 
 def _initializer(model: nn.Module, path: str) -> Callable[[Any], Any]:
@@ -66,7 +85,7 @@ def _initializer(model: nn.Module, path: str) -> Callable[[Any], Any]:
     steps = path.split(".")
     for depth in range(len(steps), -1, -1):
         owner: Any = model.get_submodule(".".join(steps[:depth]))
-        if _is_pretrained(owner):
+        if is_pretrained(owner):
             return owner._init_weights  # type: ignore[no-any-return]
     return lambda module: getattr(module, "reset_parameters", lambda: None)()
 

@@ -12,7 +12,7 @@ from ..tensors.dtypes import NAMES
 from .layer import Repacked, blocks
 
 _RUN = 32  # the values that the store "runs" orders among themselves
-_LEAST_BLOCK = 8  # the kernel's blocks are multiples of this
+LEAST_BLOCK = 8  # the kernel's blocks are multiples of this
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -57,6 +57,15 @@ def packed(
     )
 
 
+def codes_of(weight: bp.Quantized) -> Tensor:
+    """The reverse of `packed`."""
+    values = weight.values
+    if weight.scheme.store == "native":
+        return values.view(torch.uint8) ^ 128 if weight.scheme.value == "int8" else values
+    pairs = values.unflatten(1, (-1, _RUN // 2 if weight.scheme.store == "runs" else 1))
+    return torch.stack((pairs & 15, pairs >> 4), 2).flatten(1)
+
+
 def _places(groups: Tensor, sizes: Tensor, room: Tensor) -> Tensor:
     """The columns sorted by group. Those past the last one, in order, fill each group's `room`."""
     fillers = torch.repeat_interleave(room - sizes)
@@ -82,12 +91,12 @@ def integers(
         zeros = None
     sizes, columns = groups.bincount(minlength=count), None
     is_even = torch.equal(sizes, in_order.bincount())
-    if is_even and (count == 1 or size % _LEAST_BLOCK == 0):
+    if is_even and (count == 1 or size % LEAST_BLOCK == 0):
         width = None if count == 1 else size
         room = sizes.clone()
         room[-1] += length * bits % 8 // bits  # whole bytes
     else:  # each group becomes some whole blocks, which repeat its scale
-        width = _RUN if size >= _RUN else _LEAST_BLOCK
+        width = _RUN if size >= _RUN else LEAST_BLOCK
         repeats = (sizes + width - 1) // width
         room, owners = repeats * width, torch.repeat_interleave(repeats)
         scales, zeros = scales[:, owners], None if zeros is None else zeros[:, owners]

@@ -49,8 +49,19 @@ FP8["scale_fmt"] = "float", "ue8m0"
 FP8 |= _any("""
     weight_block_size weight_scale_method weight_scale_semantics weight_per_tensor act_per_tensor
     activation_scheme kv_cache_scheme ignored_layers modules_to_convert modules_to_not_convert
-    dequantize expert_dtype data_type packing_format extra_config
+    dequantize expert_dtype data_type packing_format extra_config activation_scale_ub
 """)
+MXFP4 = _any("quant_method modules_to_not_convert dequantize")
+
+MODELOPT = _any("""
+    quant_method quant_library producer group_size config_groups quantized_layers ignore
+    exclude_modules kv_cache_scheme kv_cache_quant_algo kv_cache_quantized_layers
+    kv_cache_schema_version
+""")
+MODELOPT["quant_algo"] = (
+    *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8"),
+    *("MXFP8", "MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8", "MIXED_PRECISION"),
+)
 
 BITSANDBYTES = _any("""
     quant_method load_in_4bit _load_in_4bit bnb_4bit_compute_dtype bnb_4bit_quant_storage

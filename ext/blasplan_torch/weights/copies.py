@@ -42,10 +42,11 @@ def to_stored_order(x: Tensor, padding: int, columns: Tensor | None) -> Tensor:
 
 
 def from_stored_order(x: Tensor, padding: int, columns: Tensor | None) -> Tensor:
-    features = x.shape[-1] - padding
-    if columns is None:
-        return x[..., :features] if padding else x
-    return _gathered(x, columns.argsort()[..., :features])
+    """A feature may meet several columns, as in a gate and an up projection of two act-orders."""
+    if columns is not None:
+        index = columns.long() if columns.ndim == 1 else columns.long()[..., None, :]
+        x = torch.zeros_like(x).scatter_add(-1, index.expand(x.shape), x)
+    return x[..., : x.shape[-1] - padding] if padding else x
 
 
 @handles(aten.dequantize.self)

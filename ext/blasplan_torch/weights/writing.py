@@ -51,6 +51,8 @@ def _fill(x: QuantizedTensor, arrays: Arrays, non_blocking: bool = False) -> Non
 
 
 def _quantized(x: QuantizedTensor, upright: Tensor, old: Arrays) -> Arrays:
+    if x.columns is not None and not x.columns.sort().values.diff().all():
+        raise ValueError("this weight joins rows of several act-orders; dequantize() it to write")
     numbers = to_stored_order(upright, x.form.padding, x.columns)
     try:
         x.scheme.require_writable()

@@ -1,0 +1,139 @@
+"""Our part in transformers' loader: a converter that makes the quantized weights.
+
+transformers loads the rest. It would cast FP8 and read ahead of what has been quantized, so the
+converter leaves its reads undone, and reads the files itself.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import WeightConverter, WeightRenaming, WeightTransform
+from transformers.integrations.accelerate import get_device
+
+import blasplan as bp
+
+from .layer import refuse
+from .naming import Names
+from .routing import Route, Routes
+from .stored import Stored
+
+
+class Request(NamedTuple):
+    """What to load."""
+
+    # The checkpoint, given the files that transformers found, and `Names.is_own`.
+    open: Callable[[list[str], Callable[[str], bool]], Mapping[str, Stored]]
+    scheme: bp.QuantScheme | None = None
+    # The plain weights to quantize in it, each with whether it is stored transposed.
+    choose: Callable[[nn.Module], Mapping[str, bool]] = lambda model: {}
+
+
+class Gathering(WeightRenaming):
+    """Gives all the tensors of a layer the key of its weight, to which the model's rules apply."""
+
+    def __init__(self, keys: Mapping[str, str]) -> None:
+        super().__init__("blasplan", "blasplan")
+        self._keys = keys
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        return self._keys.get(source_key, source_key), None
+
+
+class Converter(WeightConverter):
+    def __init__(self, model: Any, conversions: list[Any], files: list[str], request: Request):
+        WeightTransform.__init__(self, "blasplan", "blasplan")
+        self.operations, self.force_cpu = [], False
+        self.device_map: Any = None
+        self._names, self._scheme = Names(model, conversions), request.scheme
+        self._routes = routes = Routes(self._names, request.open(files, self._names.is_own))
+        packed = {x for r in routes.routes.values() if routes.is_quantized(r) for x in r.names}
+        self._chosen = {k: x for k, x in request.choose(model).items() if k not in packed}
+        if request.scheme and not self._chosen:
+            raise ValueError("weights would quantize nothing: the checkpoint is quantized already")
+        self._own = {
+            name: route
+            for name, route in routes.routes.items()
+            if name in packed or not self._chosen.keys().isdisjoint(route.names)
+        }
+        self._targets = {
+            self._names.renamed(key): name for name, x in self._own.items() for key in x.sources
+        }
+        self._check_missing()
+        self._check_unplaced()
+        self.sizes = {x: size for r in self._own.values() for x, size in self._sizes(r).items()}
+
+    def _check_missing(self) -> None:
+        """transformers would make them up, which is right only for a new head."""
+        model, found = self._names.model, {x for r in self._routes.routes.values() for x in r.names}
+        ties = model.all_tied_weights_keys
+        sources = {ties.get(name, name) for name in found}
+        missing = [name for name in model.state_dict() if ties.get(name, name) not in sources]
+        needed = {*model.base_model.modules(), model.get_output_embeddings()}
+        for name in sorted(self._names.heeded(missing, ())[0]):
+            is_needed = model.get_submodule(name.rpartition(".")[0]) in needed
+            if name in self._chosen or (is_needed and "pooler." not in name):
+                raise ValueError(f"the tensor {name} is missing from the checkpoint")
+
+    def _check_unplaced(self) -> None:
+        """A model may leave out a head or a tower, but no part of a module that it has."""
+        model, routes = self._names.model, self._routes
+        children = dict(model.named_children()) | dict(model.base_model.named_children())
+        prefix = f"{model.base_model_prefix}."
+        for key, name in routes.unplaced_weights().items():
+            if name.removeprefix(prefix).partition(".")[0] in children:
+                routes.refuse_unplaced(key)
+
+    def _sizes(self, route: Route) -> dict[str, float]:
+        """The bytes for each element, by which transformers shares out the devices' memory."""
+        if self._scheme and not self._routes.is_quantized(route):
+            sample = bp.quantize(torch.zeros(128, 256, device="cpu"), self._scheme)
+            size = (sample.values.nbytes + sample.scales.nbytes) / math.prod(sample.shape)
+            return {name: size for name in route.names if name in self._chosen}
+        nbytes = sum(self._routes.stored[key].nbytes for key in route.sources)
+        return dict.fromkeys(
+            route.names, nbytes / sum(self._names.state[x].numel() for x in route.names)
+        )
+
+    def gathering(self) -> Gathering:
+        """The spare tensors of a plain layer come here too, so that no converter takes them."""
+        stored, own = self._routes.stored, {x for r in self._own.values() for x in r.sources}
+        sink = min(own, default=None)
+        return Gathering(
+            {
+                key: name if x.is_quantized or name in self._routes.unplaced else sink or key
+                for name, x in stored.items()
+                for key in x.keys
+                if key != name
+            }
+        )
+
+    def __deepcopy__(self, memo: Any) -> "Converter":
+        return self  # it collects nothing
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        target = self._targets.get(source_key)
+        return (source_key, None) if target is None else (target, "blasplan")
+
+    def add_tensor(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def convert(self, layer_name: str, *_: Any, **__: Any) -> dict[str, Tensor]:
+        route, place = self._own[layer_name], get_device(self.device_map or {"": "cpu"}, layer_name)
+        if place == "disk":
+            refuse(f"{layer_name} for a device_map that puts it on the disk", "to GPUs and the CPU")
+        if self._scheme and not self._routes.is_quantized(route):
+            made = self._routes.read_quantized(
+                route, torch.device(place), self._scheme, self._chosen
+            )
+        else:
+            made = self._routes.read(route, torch.device(place))
+        for name, x in made.items():
+            if isinstance(x, bp.Quantized):
+                made[name] = nn.Parameter(x, requires_grad=False)
+                module = self._names.model.get_submodule(name.rpartition(".")[0])
+                # Some initializers write to a cast of the weight, which has lost its own flag.
+                module._is_hf_initialized = not any(True for _ in module.buffers())
+        return made

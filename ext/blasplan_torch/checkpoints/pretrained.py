@@ -1,0 +1,146 @@
+"""`from_pretrained`: transformers' own, with blasplan as its quantizer."""
+
+import copy
+import inspect
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import blasplan as bp
+
+from ..accelerate import accelerate
+from ..accelerate.quantizing import chosen
+from .folder import entries_of, only_file, open_file, quantization_config, read_json
+from .layer import Config
+from .methods import check_plain, method_of
+from .models import check_version
+from .stored import Stored, gathered
+
+_HUB = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+)
+
+
+def _configs(name: str, auto_class: Any, more: dict[str, Any]) -> tuple[Any, Config | None]:
+    """The model's configuration, which takes its options out of `more`, and the quantization's."""
+    from transformers import AutoConfig, PreTrainedConfig
+    from transformers.utils import cached_file
+
+    hub = {key: more[key] for key in _HUB if key in more}
+
+    def find(file: str) -> str | None:
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+
+    if not find("config.json") and (adapter := find("adapter_config.json")):
+        name = read_json(Path(adapter))["base_model_name_or_path"]
+    config = more.pop("config", None) or name
+    if isinstance(config, PreTrainedConfig):
+        config = copy.deepcopy(config)
+    else:
+        reader = getattr(auto_class, "config_class", None) or AutoConfig
+        config, unused = reader.from_pretrained(config, return_unused_kwargs=True, **more)
+        for key in more.keys() - {*unused, *hub, "trust_remote_code", "code_revision"}:
+            del more[key]
+    settings = quantization_config(config.to_dict(), find)
+    for part in config, config.get_text_config(decoder=True):
+        vars(part).pop("quantization_config", None)
+    folder = Path(name, hub.get("subfolder", ""))
+    if settings and not more.get("variant") and (file := only_file(folder)):
+        config.transformers_weights = file.name
+    return config, settings
+
+
+def _checkpoint(
+    paths: list[str], settings: Config | None, files: ExitStack, is_own: Callable[[str], bool]
+) -> Mapping[str, Stored]:
+    """Safetensors are not mapped, or the plain model would fill the process's memory after all."""
+    from transformers.modeling_utils import load_state_dict
+
+    entries = {}
+    for path in paths:
+        is_safe = path.endswith(".safetensors")
+        entries |= (
+            open_file(Path(path), files, "pread") if is_safe else entries_of(load_state_dict(path))
+        )
+    if settings is None:
+        check_plain(key for key in entries if not is_own(key))
+    return gathered(entries, settings, is_own)
+
+
+def from_pretrained(
+    name: str | os.PathLike[str],
+    *,
+    auto_class: Any = None,
+    weights: bp.QuantScheme | None = None,
+    skip: Iterable[str] = (),
+    device: Any = None,
+    dtype: Any = "auto",
+    gguf_file: str | None = None,
+    **more: Any,
+) -> Any:
+    """An accelerated model of transformers in eval mode, whose quantized weights stay packed.
+
+    Args:
+        name: A model on the hub, or a folder.
+        auto_class: An auto class or a model's class. By default it is `AutoModelForCausalLM`.
+        weights: A scheme in which to quantize plain weights as they are read.
+        skip: Patterns for the names of modules that `weights` leaves plain.
+        device: By default the GPU, if there is one and no `device_map`.
+        dtype: The type of the activations and of the plain weights.
+        gguf_file: A GGUF file in the folder, to read in place of its other files.
+        more: Options of `accelerate`, and of transformers' `from_pretrained`.
+    """
+    import transformers
+
+    check_version()
+    from .converting import Request
+    from .quantizer import Config as QuantizerConfig
+
+    name, auto_class = os.fspath(name), auto_class or transformers.AutoModelForCausalLM
+    options = {
+        key: more.pop(key) for key in inspect.signature(accelerate).parameters if key in more
+    }
+    if more.pop("quantization_config", None) is not None:
+        raise ValueError("quantization_config would choose another quantizer; give weights instead")
+    if more.get("device_map") is None:
+        more["device_map"] = {"": torch.empty(0, device=_default(device)).device}
+    elif device is not None:
+        raise ValueError("device and device_map were both given; give one of them")
+    if skip and weights is None:
+        raise ValueError("skip was given, but it needs weights")
+    if gguf_file is not None:
+        raise bp.UnsupportedError(bp.Refusal.SCHEME, "gguf_file is not served")
+    dtype = more.pop("torch_dtype", dtype)
+    wants_info = more.pop("output_loading_info", False)
+
+    config, settings = _configs(name, auto_class, more)
+    if settings is not None:
+        method_of(settings)  # before anything large is downloaded
+    with ExitStack() as files:
+        if settings is not None or weights is not None:
+            request = Request(lambda paths, is_own: _checkpoint(paths, settings, files, is_own))
+            if weights is not None:
+                request = Request(request.open, weights, lambda x: chosen(x, weights, skip))
+            more["quantization_config"] = QuantizerConfig(request)
+        model, info = auto_class.from_pretrained(
+            name, config=config, dtype=dtype, output_loading_info=True, **more
+        )
+    if settings is None:
+        check_plain(info["unexpected_keys"])
+    vars(model.config).pop("transformers_weights", None)
+    accelerate(model, **options)
+    return (model, info) if wants_info else model
+
+
+def _default(device: Any) -> Any:
+    return ("cuda" if torch.cuda.is_available() else "cpu") if device is None else device

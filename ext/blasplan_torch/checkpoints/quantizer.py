@@ -1,0 +1,108 @@
+"""blasplan as a quantizer of transformers. Importing this file imports that package.
+
+Only the quantizer is registered, and no configuration. So transformers uses it when it is handed a
+`Config`, and never for what it finds in a checkpoint.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+import blasplan as bp
+
+from .converting import Converter, Request
+from .models import holds_quantized
+
+METHOD = "blasplan"
+
+
+class Config(QuantizationConfigMixin):
+    def __init__(self, request: Request | None = None) -> None:
+        self.quant_method, self.request = METHOD, request  # type: ignore[assignment]
+
+    def __deepcopy__(self, memo: Any) -> "Config":
+        return Config()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": METHOD}
+
+
+@register_quantizer(METHOD)
+class Quantizer(HfQuantizer):
+    """It is never `pre_quantized`, so transformers reads no tensor before it is asked for."""
+
+    is_trainable = is_compileable = True
+    quantization_config: Config
+
+    def __init__(self, quantization_config: Config | None = None, **kwargs: Any) -> None:
+        super().__init__(quantization_config or Config(), pre_quantized=False)
+
+    def is_serializable(self) -> bool:
+        return False
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        """It is called again once a `device_map` such as "auto" has been worked out."""
+        self._device_map = device_map
+        if hasattr(self, "_converter"):
+            self._converter.device_map = device_map
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        self._model, self._files = model, kwargs["checkpoint_files"] or []
+        self._shapes = {name: x.shape for name, x in model.state_dict().items()}
+
+    def update_weight_conversions(self, weight_conversions: Any, *_: Any) -> list[Any]:
+        request: Any = self.quantization_config.request
+        self._converter = Converter(self._model, weight_conversions, self._files, request)
+        self._converter.device_map = self._device_map
+        self._conversions = [self._converter.gathering(), self._converter, *weight_conversions]
+        return self._conversions
+
+    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
+        sizes = self._converter.sizes if hasattr(self, "_converter") else {}
+        return sizes.get(param_name, param.element_size())
+
+    def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
+        for name, x in model.state_dict().items():  # older releases leave this to the quantizer
+            if x.shape != self._shapes.get(name, x.shape):
+                raise ValueError(
+                    f"{name} has shape {tuple(x.shape)}, "
+                    f"but the model needs {tuple(self._shapes[name])}"
+                )
+        del self._conversions[:2]  # an adapter may yet be loaded with them
+        vars(self).clear()
+        Quantizer.__init__(self)
+        model.config.quantization_config = self.quantization_config.to_dict()
+        if not holds_quantized(model):
+            self.remove_quantization_config(model)
+        return model
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        for module in model.modules():
+            for name, x in list(module.named_parameters(recurse=False)):
+                if isinstance(x, bp.Quantized):
+                    setattr(module, name, nn.Parameter(x.to(dtype).dequantize().contiguous()))
+        for module in model.modules():
+            if getattr(module, "quantization_method", None) == METHOD:
+                self.remove_quantization_config(module)
+        return model
+
+
+def _allow(name: str) -> None:
+    """transformers refuses these casts for any quantized model, but our weights follow them."""
+    refusing = getattr(PreTrainedModel, name)
+
+    @functools.wraps(refusing)
+    def cast(self: Any, *args: Any) -> Any:
+        is_ours = getattr(self, "quantization_method", None) == METHOD
+        return (getattr(nn.Module, name) if is_ours else refusing)(self, *args)
+
+    setattr(PreTrainedModel, name, cast)
+
+
+_allow("half")
+_allow("float")

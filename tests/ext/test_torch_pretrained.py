@@ -1,0 +1,292 @@
+"""`from_pretrained` gives what transformers' own function gives, and leaves that one as it is."""
+
+import copy
+import io
+import pickletools
+import subprocess
+import sys
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import blasplan as bp
+
+from ..torch_helpers import torch
+from . import checkpoint_formats as formats
+from .hub_folders import Folder, assert_same, packed, transformers
+
+bt = pytest.importorskip("blasplan_torch")
+Auto = transformers.AutoModelForCausalLM
+TOKENS = torch.arange(3, 12)[None]
+
+
+@pytest.fixture
+def awq(tmp_path):
+    return Folder(tmp_path).quantize(formats.awq)
+
+
+def test_a_plain_model(tmp_path):
+    folder = Folder(tmp_path, "mixtral")
+    model = bt.from_pretrained(folder.write())
+    assert model.device.type == ("cuda" if torch.cuda.is_available() else "cpu")
+    assert not model.training and not getattr(model, "is_quantized", False)
+    assert model.config._experts_implementation == "blasplan"
+    assert_same(model, folder.reference())
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "gpt_oss", "gpt2"])
+@pytest.mark.parametrize("scheme", ["Q4_0", "NVFP4", "FP8_128x128"])
+def test_weights_gives_the_bits_of_accelerate(tmp_path, device, kind, scheme):
+    path = Folder(tmp_path, kind).write()
+    options = {
+        "weights": getattr(bp.schemes, scheme),
+        "skip": ["*.o_proj", "*.c_fc"][kind == "gpt2" :][:1],
+    }
+    model = bt.from_pretrained(path, device=device, dtype=torch.bfloat16, **options)
+    expected = bt.accelerate(Auto.from_pretrained(path, dtype=torch.bfloat16).to(device), **options)
+    assert packed(model) and packed(model).keys() == packed(expected).keys()
+    for name, x in packed(model).items():
+        y = expected.get_parameter(name)
+        assert x.scheme == y.scheme and torch.equal(x.dequantize(), y.dequantize())
+    assert torch.equal(model(TOKENS.to(device)).logits, expected(TOKENS.to(device)).logits)
+
+
+def test_weights_takes_what_a_checkpoint_left_plain(awq):
+    model = bt.from_pretrained(awq.write(), weights=bp.schemes.Q8_0)
+    assert model.lm_head.weight.scheme == bp.schemes.Q8_0
+    assert model.model.layers[0].mlp.up_proj.weight.scheme.value == "uint4"
+    with pytest.raises(ValueError, match="would quantize nothing"):
+        bt.from_pretrained(awq.write(), weights=bp.schemes.Q8_0, skip=["lm_head"])
+
+
+def test_weights_on_a_damaged_checkpoint(tmp_path):
+    folder = Folder(tmp_path)
+    folder.tensors["model.norm.weight"] = torch.ones(3)
+    with pytest.raises((ValueError, RuntimeError), match=r"norm\.weight|mismatched"):
+        bt.from_pretrained(folder.write(), weights=bp.schemes.Q8_0)
+    with pytest.raises(ValueError, match=r"v_proj\.weight is missing"):
+        bt.from_pretrained(folder.remove("v_proj").write(), weights=bp.schemes.Q8_0)
+
+
+def test_shards_pickles_and_other_names(tmp_path):
+    folder = Folder(tmp_path, "mixtral", tie_word_embeddings=True)
+    plain = folder.reference().float()
+    plain.save_pretrained(tmp_path / "sub", max_shard_size="50KB")
+    plain.config.save_pretrained(tmp_path / "pickled")
+    torch.save(folder.plain, tmp_path / "pickled/pytorch_model.bin")
+    first, second = (
+        bt.from_pretrained(tmp_path, subfolder=name, weights=bp.schemes.Q8_0, device="cpu")
+        for name in ("sub", "pickled")
+    )
+    assert first.lm_head.weight is first.model.embed_tokens.weight and len(packed(first)) == 6
+    assert torch.equal(first(TOKENS).logits, second(TOKENS).logits)
+
+    path = folder.quantize(formats.gptq).write()
+    (path / "model.safetensors").rename(path / "gptq_model-4bit-32g.safetensors")
+    assert_same(bt.from_pretrained(path), folder.reference())
+
+
+def test_options_go_to_transformers(awq):
+    model, info = bt.from_pretrained(
+        awq.quantize(formats.awq, r"lm_head\.weight").write(),
+        auto_class=transformers.AutoModelForSequenceClassification,
+        num_labels=5,
+        attn_implementation="eager",
+        output_loading_info=True,
+    )
+    assert model.config._attn_implementation == "eager"
+    assert model.score.weight.shape == (5, 64) and model.score.weight.requires_grad
+    assert set(info["missing_keys"]) == {"score.weight"}
+    assert set(info["unexpected_keys"]) == {"lm_head.weight"}
+
+
+def test_a_class_and_a_configuration(awq):
+    config = transformers.AutoConfig.from_pretrained(path := awq.write())
+    model = bt.from_pretrained(path, auto_class=transformers.LlamaModel, config=config)
+    assert config.quantization_config["quant_method"] == "awq"
+    assert_same(model, awq.reference().model)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"device": "cpu", "device_map": "auto"}, "device and device_map"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "give weights"),
+        ({"skip": ["lm_head"]}, "skip"),
+    ],
+)
+def test_options_that_conflict(awq, options, words):
+    with pytest.raises(ValueError, match=words):
+        bt.from_pretrained(awq.write(), **options)
+
+
+@pytest.mark.parametrize("setting", ["quant_method", "novelty"])
+def test_an_unknown_setting(awq, setting):
+    awq.config["quantization_config"][setting] = "hqq"
+    with pytest.raises(bp.UnsupportedError, match=setting):
+        bt.from_pretrained(awq.write())
+
+
+def test_a_truncated_file(awq):
+    path = awq.write() / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(ValueError, match=r"model\.safetensors is truncated"):
+        bt.from_pretrained(path.parent)
+
+
+def test_a_device_map(tmp_path, device):
+    folder = Folder(tmp_path, "mixtral", num_hidden_layers=2).quantize(formats.gptq)
+    places = {"model.embed_tokens": device, "model.rotary_emb": device, "model.layers.0": device}
+    places |= {"model.layers.1": "cpu", "model.norm": device, "lm_head": "disk"}
+    options = {"device_map": places, "offload_folder": tmp_path / "offload"}
+    model, expected = bt.from_pretrained(folder.write(), **options), folder.reference()(TOKENS)[0]
+    assert model.lm_head.weight.is_meta and len(packed(model)) == 12
+    with torch.no_grad():
+        found = model(TOKENS.to(device)).logits.cpu().double()
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
+    places["model.layers.1"] = "disk"
+    with pytest.raises(bp.UnsupportedError, match=r"model\.layers\.1.* disk"):
+        bt.from_pretrained(folder.write(), **options)
+
+
+@pytest.mark.parametrize("weights", [None, bp.schemes.Q4_0])
+def test_auto_counts_the_packed_bytes(tmp_path, weights):
+    folder = Folder(tmp_path, "mixtral", num_hidden_layers=4)
+    room = sum(x.nbytes for x in folder.plain.values()) // 3
+    path = (folder if weights else folder.quantize(formats.gptq)).write()
+    model = bt.from_pretrained(path, weights=weights, device_map="auto", max_memory={"cpu": room})
+    assert {x.device.type for x in model.parameters()} == {"cpu"}
+
+
+def test_an_adapter_in_place_of_a_model(awq, tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    tuned = peft.get_peft_model(bt.from_pretrained(awq.write(), device="cpu"), config)
+    tuned.save_pretrained(tmp_path / "adapter")
+    model = bt.from_pretrained(tmp_path / "adapter", device="cpu")
+    assert len(packed(model)) == 7
+    torch.testing.assert_close(model(TOKENS).logits, tuned(TOKENS).logits)
+
+
+@pytest.fixture(params=["from_pretrained", "load_checkpoint", "accelerate"])
+def marked(request, tmp_path):
+    folder = Folder(tmp_path, "mixtral").quantize(formats.gptq)
+    if request.param == "accelerate":
+        return bt.accelerate(folder.reference().float(), weights=bp.schemes.Q8_0)
+    if request.param == "load_checkpoint":
+        return bt.load_checkpoint(folder.blank(), folder.write())
+    return bt.from_pretrained(folder.write(), device="cpu")
+
+
+def test_dequantize(marked):
+    expected, weights = marked(TOKENS).logits, packed(marked)
+    assert marked.dequantize() is marked and weights and not packed(marked)
+    assert not marked.is_quantized and not hasattr(marked.config, "quantization_config")
+    assert all(torch.equal(marked.get_parameter(k), x.dequantize()) for k, x in weights.items())
+    torch.testing.assert_close(marked(TOKENS).logits, expected, rtol=1e-4, atol=1e-4)
+    marked(TOKENS, labels=TOKENS).loss.backward()
+    assert all(marked.get_parameter(name).grad.any() for name in weights)
+
+
+def test_trainer_needs_an_adapter(marked, tmp_path):
+    peft = pytest.importorskip("peft")
+    arguments = transformers.TrainingArguments(
+        tmp_path / "run", max_steps=1, use_cpu=True, save_strategy="no", report_to=[]
+    )
+    data = [{"input_ids": TOKENS[0], "labels": TOKENS[0]}]
+    with pytest.raises(ValueError, match="purely quantized"):
+        transformers.Trainer(marked, arguments, train_dataset=data)
+    tuned = peft.get_peft_model(marked, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    transformers.Trainer(tuned, arguments, train_dataset=data).train()
+    assert all(x.any() for name, x in tuned.named_parameters() if "lora_B" in name)
+
+
+def test_casts_copies_and_pickles(marked):
+    expected, file = marked(TOKENS).logits, io.BytesIO()
+    torch.save(marked, file)
+    with zipfile.ZipFile(file) as archive:
+        stored = archive.read(next(x for x in archive.namelist() if x.endswith("data.pkl")))
+    assert not any(
+        "checkpoints" in str(x) for _, x, _ in pickletools.genops(stored) if "blasplan" in str(x)
+    )
+    file.seek(0)
+    for twin in copy.deepcopy(marked), torch.load(file, weights_only=False):
+        assert twin.is_quantized and torch.equal(twin(TOKENS).logits, expected)
+        assert not packed(twin.dequantize())
+    assert marked.half().dtype == torch.float16 and marked.float().dtype == torch.float32
+
+
+def test_transformers_itself_is_as_it_was(awq):
+    from transformers.quantizers import auto
+
+    def tables():
+        quantizers = {k: x for k, x in auto.AUTO_QUANTIZER_MAPPING.items() if k != "blasplan"}
+        return quantizers, dict(auto.AUTO_QUANTIZATION_CONFIG_MAPPING)
+
+    def look(*_):
+        with ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(tables).result())
+
+    before, seen, path = tables(), [], awq.write()
+    with torch.nn.modules.module.register_module_parameter_registration_hook(look):
+        bt.from_pretrained(path)
+    assert seen and all(x == before for x in seen)
+    assert all(x.__module__.startswith("transformers") for x in before[0].values())
+
+
+def run(code, *arguments):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_importing_does_not_import_transformers():
+    assert run("import sys, blasplan_torch; print('transformers' in sys.modules)") == "False\n"
+
+
+_MEASURE = """
+import re, sys, torch, blasplan as bp, blasplan_torch as bt
+
+def status(name):
+    return 1024 * int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+
+def load(path):
+    weights = bp.schemes.Q4_0 if sys.argv[3] == "True" else None
+    return bt.from_pretrained(path, weights=weights, dtype=torch.bfloat16)
+
+load(sys.argv[1])
+before = status("VmRSS"), torch.cuda.memory_allocated()
+model = load(sys.argv[2])
+print(status("VmHWM") - before[0])
+print(torch.cuda.is_available() and torch.cuda.max_memory_allocated() - before[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_loading_holds_little_more_than_the_packed_model(tmp_path, is_plain):
+    """The weights have 96 MiB in bfloat16, and 27 MiB when they are packed."""
+    small = Folder(tmp_path / "small", "mixtral")
+    large = Folder(
+        tmp_path / "large", "mixtral", hidden_size=256, intermediate_size=512, num_local_experts=8
+    )
+    for folder in () if is_plain else (small, large):
+        folder.quantize(formats.gptq)
+    large.config["num_hidden_layers"] = 16
+    large.tensors = {
+        key.replace("layers.0", f"layers.{i}"): x.bfloat16() if x.dtype == torch.float32 else x
+        for key, x in large.tensors.items()
+        for i in range(16)
+    }
+    peaks = run(_MEASURE, small.write(), large.write(), is_plain).split()
+    assert all(int(x) < 48 << 20 for x in peaks if x != "False")
+
+
+@pytest.mark.network
+def test_a_name_on_the_hub():
+    name = "distilbert/distilgpt2"
+    model, expected = bt.from_pretrained(name, weights=bp.schemes.Q8_0), Auto.from_pretrained(name)
+    assert len(packed(model)) == 24
+    assert model.generation_config.to_dict() == expected.generation_config.to_dict()
+    found = model(TOKENS.to(model.device)).logits.cpu().softmax(-1)
+    torch.testing.assert_close(found, expected(TOKENS).logits.softmax(-1), rtol=0, atol=0.02)
