@@ -12,7 +12,7 @@ from torch.autograd import forward_ad, profiler
 from torch.nn.modules import module as _modules
 from torch.utils import _device, _python_dispatch, _pytree
 
-from blasplan.frontend import Bounds, constant
+from blasplan.frontend import Bounds, constant, when_imported
 
 _C: Any = torch._C
 
@@ -84,7 +84,8 @@ def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     inputs = func._schema.arguments
     given = dict(zip([x.name for x in inputs], args, strict=False)) | kwargs
     found = [given.get(x.name) for x in inputs if x.alias_info and x.alias_info.is_write]
-    return _pytree.tree_leaves(args[0] if func.namespace == "c10d" else found)
+    is_collective = func.namespace == "c10d" and func.__name__.partition(".")[0].endswith("_")
+    return _pytree.tree_leaves(args[0] if is_collective else found)
 
 
 def refuse_as_data(cls: type) -> Any:
@@ -123,6 +124,41 @@ def storage_bounds() -> Bounds:
 def direct_apply(function: Any) -> Any:
     """An autograd function's `apply`, less the slow Python that only serves torch.func."""
     return super(torch.autograd.Function, function).apply
+
+
+# Several ranks.
+def local_tensor(x: Tensor) -> Any:
+    return getattr(x, "_local_tensor", x)
+
+
+def wait_for(work: Any) -> None:
+    """Of an operator of c10d. NCCL gives none for a collective on the current stream."""
+    if (unboxed := torch.distributed.Work.unbox(work)) is not None:
+        unboxed.wait()
+
+
+def choose_fsdp_shards(shard: Callable[[Tensor, int, int, int], Tensor | None]) -> None:
+    """FSDP2 copies each shard into `new_zeros`, which must be plain for all other callers.
+
+    `shard(parameter, dim, rank, count)` may give a tensor to take that copy's place.
+    """
+
+    def patch(home: Any) -> None:
+        initialize = home.FSDPParam._init_sharded_param
+
+        def initialize_and_replace(self: Any, param: Tensor, *args: Any, **kwargs: Any) -> None:
+            initialize(self, param, *args, **kwargs)
+            mesh = self.mesh_info
+            place = getattr(mesh, "shard_mesh_rank", 0), getattr(mesh, "shard_mesh_size", 1)
+            if (own := shard(local_tensor(param), self.fsdp_placement.dim, *place)) is not None:
+                own = own.to(self._sharded_param_data.device)  # and its first call pins it
+                self._sharded_param_data = own.view(-1)
+                self.sharded_param = nn.Parameter(self.to_sharded_dtensor(own), False)
+                self._setattr_on_modules(self.sharded_param)
+
+        home.FSDPParam._init_sharded_param = initialize_and_replace
+
+    when_imported("torch.distributed.fsdp._fully_shard._fsdp_param", patch)
 
 
 # The compiler.

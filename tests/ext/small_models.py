@@ -46,10 +46,14 @@ MODELS = {
     ),
     "gpt-oss": ("GptOssForCausalLM", {**_EXPERTS, "head_dim": 16}),
 }
+UNUSUAL = {  # whose layers or experts have a `forward` of their own
+    "falcon": ("FalconForCausalLM", _TEXT),
+    "llama4": ("Llama4ForCausalLM", {**_EXPERTS, "head_dim": 16, "intermediate_size_mlp": 96}),
+}
 
 
 def build(name, device="cpu", dtype=torch.float32, **changes):
-    architecture, settings = MODELS[name]
+    architecture, settings = (MODELS | UNUSUAL)[name]
     cls = getattr(transformers, architecture)
     torch.manual_seed(0)
     model = cls(cls.config_class(**settings | changes))
@@ -115,3 +119,10 @@ def products():
             marks = {"gated": True} if home is frontend else {}
             patch.setattr(home, name, functools.partial(spy, getattr(home, name), marks))
         yield calls
+
+
+def with_plain_weights(model):
+    """A copy in which each quantized weight is a frozen plain one, with the same numbers."""
+    packed = [x for x in model.parameters() if isinstance(x, bp.Quantized)]
+    assert packed
+    return copy.deepcopy(model, {id(x): torch.nn.Parameter(x.dequantize(), False) for x in packed})

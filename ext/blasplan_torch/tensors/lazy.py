@@ -114,8 +114,6 @@ def _viewed(func: Any, args: Any, kwargs: Any) -> Any:
 
 def _on_copies(func: Any, args: Any, kwargs: Any) -> Any:
     written = [x for x in _private.written_by(func, args, kwargs) if isinstance(x, Lazy)]
-    if written and func.namespace == "c10d":  # it would finish after the copy has been stored
-        raise TypeError(f"{func} cannot write to a quantized tensor; dequantize() it")
     wholes: dict[int, tuple[Lazy, Tensor]] = {}
     copies: dict[int, Tensor] = {}
     for x in written:
@@ -132,6 +130,8 @@ def _on_copies(func: Any, args: Any, kwargs: Any) -> Any:
     result = func(*args, **kwargs)
     if any(copies[id(x)].shape != x.shape for x in written):
         raise ValueError(f"the result of {func} has not the shape of its quantized out")
+    if written and func.namespace == "c10d":
+        _private.wait_for(result[-1] if isinstance(result, tuple) else result)
     for whole, numbers in wholes.values():
         whole.copy_(numbers)
     originals = {id(copies[id(x)]): x for x in written}
