@@ -115,6 +115,27 @@ def test_an_adapter_trains_with_checkpointing_and_autocast(device, adapter):
     assert_close(*results, 0.1)
 
 
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_an_adapter_is_saved_with_a_quantized_head(device, tmp_path, is_wrapped):
+    model, again = (both("llama", device)[0] for _ in range(2))
+    config = peft.LoraConfig(r=4, target_modules=["lm_head"], init_lora_weights=False)
+    if is_wrapped:
+        model = peft.get_peft_model(model, config)
+    else:
+        model.add_adapter(config)
+    model.save_pretrained(tmp_path)
+    again = peft.PeftModel.from_pretrained(again, tmp_path)
+    assert_close(logits(again), logits(model), 0)
+    assert len(packed(again)) == 8
+
+
+def test_dequantizing_first_keeps_all_of_an_adapter(device):
+    model, reference = (adapted(x, target_modules="all-linear") for x in both("llama", device))
+    model.dequantize()
+    assert_close(outcome(model, batch(model)), outcome(reference, batch(model)))
+    assert_close(logits(model.merge_and_unload()), logits(reference.merge_and_unload()))
+
+
 def test_an_adapter_compiles(device):
     model, reference = (adapted(x, target_modules="all-linear") for x in both("llama", device))
     mlps = [x.base_model.model.model.layers[0].mlp for x in (model, reference)]
@@ -154,6 +175,12 @@ def test_dequantize_gives_an_ordinary_model(device, tmp_path, name):
     assert_close(outcome(model, batch(model)), outcome(reference.requires_grad_(), batch(model)))
     model.save_pretrained(tmp_path)
     assert_close(logits(type(model).from_pretrained(tmp_path).to(device)), logits(reference))
+
+
+def test_the_footprint_is_that_of_the_packed_arrays():
+    model, reference = both("llama")
+    count = sum(x.numel() for x in packed(model).values())
+    assert reference.get_memory_footprint() - model.get_memory_footprint() == count * (4 - 18 / 32)
 
 
 def trainer(model, folder):
@@ -208,13 +235,24 @@ def test_a_quantized_model_is_dispatched(device, tmp_path, name, place):
     assert place in (on_disk, by_map) or packed(model).keys() == before
 
 
+@pytest.mark.parametrize("place", [with_hooks, on_host])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3 moe"])
-def test_a_dispatched_model_is_quantized(device, monkeypatch, name):
+def test_a_dispatched_model_is_quantized(device, monkeypatch, name, place):
     (first, reference), model = both(name, device), build(name, device)
-    with_hooks(model, device, None)
-    assert packed(accelerate(model, weights=Q4_0)).keys() == packed(first).keys()
+    place(model, device, None)
+    accelerate(model, weights=Q4_0)
     monkeypatch.delattr(bp, "dequantize")
-    assert_close(logits(model), logits(reference))
+    for _ in range(2):
+        assert packed(model).keys() == packed(first).keys()
+        assert_close(logits(model, batch(first)), logits(reference))
+
+
+def test_a_model_on_disk_is_refused_and_stays_as_it_was(tmp_path):
+    stock, model = build("llama"), build("llama")
+    on_disk(model, "cpu", tmp_path)
+    with pytest.raises(ValueError, match="before it is offloaded to disk"):
+        accelerate(model, weights=Q4_0)
+    assert_close(logits(model, batch(stock)), logits(stock), 0)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3 moe"])
@@ -269,6 +307,19 @@ def test_a_failure_midway_leaves_every_weight_usable(device, monkeypatch):
         assert torch.equal(x, (whole if name in packed(model) else stock).get_parameter(name))
     assert_close(logits(model), logits(with_plain_weights(model)))
     assert_close(logits(accelerate(model, weights=Q4_0)), logits(reference))
+
+
+@pytest.mark.parametrize("name", ["biased llama", "gpt2", "qwen3 moe"])
+def test_a_call_of_a_layer_runs_none_of_the_tensors_overrides(device, monkeypatch, name):
+    """Each would take the host longer than the launch does."""
+    model, reference = both(name, device)
+    inputs, lazy = batch(model), type(next(iter(packed(model).values()))).__base__
+    logits(model, inputs)
+    for override in "__torch_function__", "__torch_dispatch__":
+        monkeypatch.setattr(
+            lazy, override, classmethod(lambda _, f, *rest, **more: pytest.fail(str(f)))
+        )
+    assert_close(logits(model, inputs), logits(reference))
 
 
 # Which weights are quantized.

@@ -318,6 +318,13 @@ def test_a_module_moves_copies_and_stores_it(torch_lib, kind):
         assert_near(other(x), expected)
 
 
+def test_safetensors_is_told_what_to_do_instead():
+    from safetensors.torch import save
+
+    with pytest.raises(RuntimeError, match="write it with save_pretrained"):
+        save({"weight": as_tensor(bp.quantize(torch.randn(4, 32), s.Q8_0))})
+
+
 @pytest.mark.parametrize("strict", [True, False])
 def test_a_module_is_exported_with_it(torch_lib, strict):
     layer, x = nn.Linear(64, 32, device=device_of(torch_lib)), randn(torch_lib, 3, 64)

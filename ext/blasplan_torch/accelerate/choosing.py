@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import blasplan as bp
 
 from .._private import parameters_of
-from ..checkpoints.models import declared_ties, is_conv1d
+from ..checkpoints.models import declared_ties, is_conv1d, is_transposed
 from ..tensors.dtypes import FLOATS
 from ..tensors.quantized import QuantizedTensor
 from ..tensors.subclasses import BARE
@@ -21,7 +21,6 @@ from . import experts
 
 _ROUTER = re.compile("rout(er|ing)|gating|moegate|topkgate", re.IGNORECASE)
 _HEADS = "classifier", "score", "head"
-_TRANSPOSED = "Llama4TextExperts", "AriaGroupedExpertsGemm"  # which have no `is_transposed`
 _NO_PRODUCTS = nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.Conv2d, nn.Conv3d
 _NO_PRODUCTS += nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d  # type: ignore[assignment]
 _MOST_LISTED = 6
@@ -65,22 +64,15 @@ def _spared(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
                     yield child, "it is a head"
 
 
-def _is_transposed(module: nn.Module, name: str, x: Tensor) -> bool | None:
-    """None for what is no weight of a linear layer or of experts."""
-    if name == "weight" and x.ndim == 2 and (isinstance(module, nn.Linear) or is_conv1d(module)):
-        return is_conv1d(module)
-    if x.ndim == 3 and ("Experts" in type(module).__name__ or "is_transposed" in vars(module)):
-        return bool(getattr(module, "is_transposed", type(module).__name__ in _TRANSPOSED))
-    return None
-
-
-def _obstacle(x: Tensor, is_transposed: bool | None, scheme: bp.QuantScheme) -> str | None:
-    if is_transposed is None:
+def _obstacle(module: nn.Module, name: str, x: Tensor, scheme: bp.QuantScheme) -> str | None:
+    is_layer = name == "weight" and (isinstance(module, nn.Linear) or is_conv1d(module))
+    are_experts = "Experts" in type(module).__name__ or "is_transposed" in vars(module)
+    if not ((is_layer and x.ndim == 2) or (are_experts and x.ndim == 3)):
         return "it is no weight of a linear layer or of experts"
     if type(x) not in BARE or x.dtype not in FLOATS:
         return "its weight is not a plain parameter"
     try:
-        scheme.values_shape(tuple((x.mT if is_transposed else x).shape))
+        scheme.values_shape(tuple((x.mT if is_transposed(module, name) else x).shape))
     except ValueError:
         return f"{scheme} does not divide its weight"
     return None
@@ -132,13 +124,13 @@ def verdicts(model: nn.Module, scheme: bp.QuantScheme, skip: Iterable[str]) -> d
     for key, (module, name, x) in own.items():
         if nn.parameter.is_lazy(x) or x.ndim < 2 or "bias" in name or type(x) is QuantizedTensor:
             continue
-        is_transposed = _is_transposed(module, name, x)
         meant = "it is in skip" if key in skipped else spared.get(module)
         is_tied = uses[id(x)] > 1 or key in tied
-        why = meant or ("its weight is tied" if is_tied else _obstacle(x, is_transposed, scheme))
+        why = meant or ("its weight is tied" if is_tied else _obstacle(module, name, x, scheme))
         is_embedding = id(x) in embedded or id(own.get(ties.get(key, ""), [0])[-1]) in embedded
         if not isinstance(module, _NO_PRODUCTS):
-            found[key] = Verdict(x.numel(), bool(is_transposed), why, bool(meant) or is_embedding)
+            is_meant = bool(meant) or is_embedding
+            found[key] = Verdict(x.numel(), is_transposed(module, name), why, is_meant)
 
     if all(x.why_plain for x in found.values()) and not any(x.scheme == scheme for x in packed):
         why = "it is quantized already" if packed else _listed(found) or "it has no linear layer"

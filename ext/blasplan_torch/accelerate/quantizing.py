@@ -1,8 +1,9 @@
 """Quantizing the weights of a model's layers and experts, in place."""
 
 from collections.abc import Iterable
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 import blasplan as bp
 
@@ -18,28 +19,55 @@ def chosen(model: nn.Module, scheme: bp.QuantScheme, skip: Iterable[str] = ()) -
     return {name: x.is_transposed for name, x in found.items() if not x.why_plain}
 
 
+def _place(model: nn.Module, key: str) -> tuple[nn.Module, str]:
+    path, _, name = key.rpartition(".")
+    return model.get_submodule(path), name
+
+
+def _offloaded(module: nn.Module, name: str) -> tuple[dict[str, Tensor], str, Any] | None:
+    """Where accelerate keeps a weight in the host's memory, its key there, and where it runs."""
+    hook = getattr(module, "_hf_hook", None)
+    for each in getattr(hook, "hooks", [hook]):
+        source, key = getattr(each, "weights_map", None), name
+        while hasattr(source, "dataset"):
+            source, key = source.dataset, source.prefix + key  # type: ignore[union-attr]
+        if isinstance(state := getattr(source, "state_dict", source), dict) and key in state:
+            return state, key, each.execution_device
+    return None
+
+
 def planned(model: nn.Module, scheme: bp.QuantScheme, skip: Iterable[str]) -> dict[str, Verdict]:
     """For a model that has its weights. Every mistake is raised here, before it is touched."""
     found = verdicts(model, scheme, skip)
     for name, verdict in found.items():
-        if not verdict.why_plain and model.get_parameter(name).is_meta:
+        is_meta = not verdict.why_plain and model.get_parameter(name).is_meta
+        if is_meta and not _offloaded(*_place(model, name)):
             raise ValueError(
                 f"{name} is on the meta device; quantize a model once it is loaded and before it "
-                "is offloaded, or give weights to blasplan_torch.from_pretrained"
+                "is offloaded to disk, or give weights to blasplan_torch.from_pretrained"
             )
     return found
 
 
+def _quantized(x: Tensor, scheme: bp.QuantScheme, is_transposed: bool) -> Tensor:
+    made = as_tensor(bp.quantize(x.detach().mT if is_transposed else x.detach(), scheme))
+    return made.mT if is_transposed else made
+
+
 def quantize(model: nn.Module, scheme: bp.QuantScheme, plan: dict[str, Verdict]) -> None:
     """One weight at a time, so that each plain one is freed before the next is read."""
-    owners = {key: model.get_submodule(key.rpartition(".")[0]) for key in plan}
-    for module in owners.values():
+    places = [_place(model, key) for key in plan]
+    for module, _ in places:
         vars(module).pop(WHY_PLAIN, None)
-    for key, verdict in plan.items():
-        module, name = owners[key], key.rpartition(".")[2]
+    for (module, name), verdict in zip(places, plan.values(), strict=True):
         if verdict.why_plain:
             vars(module)[WHY_PLAIN] = verdict.why_plain
             continue
-        old = module.get_parameter(name).detach()
-        new = as_tensor(bp.quantize(old.mT if verdict.is_transposed else old, scheme))
-        setattr(module, name, nn.Parameter(new.mT if verdict.is_transposed else new, False))
+        old = module.get_parameter(name)
+        if old.is_meta and (home := _offloaded(module, name)):
+            state, key, device = home
+            new = _quantized(state[key].to(device, old.dtype), scheme, verdict.is_transposed)
+            state[key], new = new.to(state[key].device), new.to("meta")
+        else:
+            new = _quantized(old, scheme, verdict.is_transposed)
+        setattr(module, name, nn.Parameter(new, requires_grad=False))

@@ -15,6 +15,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 import blasplan as bp
 
+from ..tensors.quantized import QuantizedTensor
 from .converting import Converter, Request
 from .models import holds_quantized
 
@@ -82,10 +83,13 @@ class Quantizer(HfQuantizer):
         return model
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        """Its weights stay frozen if others are, as under an adapter."""
+        plain = [x for x in model.parameters() if not isinstance(x, bp.Quantized)]
+        trains = all(x.requires_grad for x in plain if x.ndim > 1 and x.is_floating_point())
         for module in model.modules():
             for name, x in list(module.named_parameters(recurse=False)):
                 if isinstance(x, bp.Quantized):
-                    setattr(module, name, nn.Parameter(x.to(dtype).dequantize().contiguous()))
+                    setattr(module, name, nn.Parameter(x.to(dtype).dequantize(), trains))
         for module in model.modules():
             if getattr(module, "quantization_method", None) == METHOD:
                 self.remove_quantization_config(module)
@@ -104,5 +108,19 @@ def _allow(name: str) -> None:
     setattr(PreTrainedModel, name, cast)
 
 
+def _count_packed_bytes() -> None:
+    """transformers multiplies each parameter's count of elements by the size of its type."""
+    unpacked = PreTrainedModel.get_memory_footprint
+
+    @functools.wraps(unpacked)
+    def footprint(self: Any, *args: Any, **kwargs: Any) -> Any:
+        packed = [x for x in self.parameters() if isinstance(x, QuantizedTensor)]
+        saved = sum(x.nbytes - sum(array.nbytes for array in x.arrays.values()) for x in packed)
+        return unpacked(self, *args, **kwargs) - saved
+
+    PreTrainedModel.get_memory_footprint = footprint  # type: ignore[method-assign]
+
+
 _allow("half")
 _allow("float")
+_count_packed_bytes()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from blasplan.frontend import when_imported
 
 from .._private import modules_of
+from ..tensors.lazy import plain
 from ..tensors.quantized import QuantizedTensor
 
 Factors = tuple[Tensor, Tensor, float]  # of a low-rank term, and its scale
@@ -37,8 +38,8 @@ def _train_plain_copies(home: Any) -> None:
         frozen = [x for x in original.parameters() if type(x) is QuantizedTensor]
         if not frozen:
             return update(self, *args, **kwargs)
-        plain = {id(x): nn.Parameter(x.dequantize()) for x in frozen}
-        self.original_module = copy.deepcopy(original, plain)
+        copies = {id(x): nn.Parameter(x.dequantize()) for x in frozen}
+        self.original_module = copy.deepcopy(original, copies)
         try:
             return update(self, *args, **kwargs)
         finally:
@@ -47,5 +48,18 @@ def _train_plain_copies(home: Any) -> None:
     home.ModulesToSaveWrapper.update = update_from_plain
 
 
+def _save_plain_heads(home: Any) -> None:
+    """PEFT may save a model's head beside its adapters, as safetensors."""
+    state_of = home.get_peft_model_state_dict
+
+    @functools.wraps(state_of)
+    def plain_state_of(*args: Any, **kwargs: Any) -> Any:
+        return {key: plain(x) for key, x in state_of(*args, **kwargs).items()}
+
+    home.get_peft_model_state_dict = plain_state_of
+
+
 def serve_peft() -> None:
+    for home in "peft", "peft.peft_model":
+        when_imported(home, _save_plain_heads)
     when_imported("peft.utils.other", _train_plain_copies)

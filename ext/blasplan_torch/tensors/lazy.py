@@ -62,6 +62,13 @@ class Lazy(Tensor):
     def __dlpack__(self, **options: Any) -> Any:
         raise BufferError("a quantized tensor has no plain memory to share; dequantize() it")
 
+    def storage(self) -> Any:
+        """safetensors asks for it."""
+        raise RuntimeError(
+            "a quantized tensor has no plain storage; write it with save_pretrained or torch.save, "
+            "or dequantize() it"
+        )
+
 
 class View(Lazy):
     """Elements of a quantized tensor that make no quantized tensor, such as a row or a diagonal."""
