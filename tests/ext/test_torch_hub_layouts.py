@@ -1,5 +1,6 @@
 """Whole checkpoints in each format, by both loaders, against their dequantized weights."""
 
+import itertools
 import re
 from functools import partial
 
@@ -9,7 +10,7 @@ import blasplan as bp
 
 from ..torch_helpers import torch
 from . import checkpoint_formats as formats
-from .hub_folders import Folder, assert_same, packed, transformers
+from .hub_folders import PROJECTIONS, Folder, assert_same, packed, transformers
 
 bt = pytest.importorskip("blasplan_torch")
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -212,17 +213,34 @@ def test_llama_4_from_modelopt(tmp_path, device, load, format):
     assert_same(model, folder.reference())
 
 
-def test_llama_4_with_a_tensor_for_each_expert(tmp_path, device, load):
-    folder = Folder(tmp_path, "llama4_text")
-    name = "model.layers.0.feed_forward.experts"
-    sizes = {"gate_proj": (96, 64), "up_proj": (96, 64), "down_proj": (64, 96)}
-    keys = {part: [f"{name}.{i}.{part}.weight" for i in range(3)] for part in sizes}
-    folder.plain |= {key: torch.empty(sizes[part]) for part in sizes for key in keys[part]}
-    folder.remove(r"experts\.").quantize(formats.pack_quantized)
-    gate, up, down = (torch.stack([folder.plain.pop(x) for x in keys[part]]) for part in sizes)
-    folder.plain[f"{name}.gate_up_proj"] = torch.cat([gate, up], 1).mT
-    folder.plain[f"{name}.down_proj"] = down.mT
-    assert_all_packed(model := load(folder, device))
+@pytest.mark.parametrize("pattern", [PROJECTIONS, r"(attn.*|down)_proj\.weight"])
+@pytest.mark.parametrize("kind", ["llama4_text", "gpt_oss"])
+def test_a_layer_for_each_expert_where_the_plain_model_has_one_tensor(
+    tmp_path, device, load, kind, pattern
+):
+    """As llm-compressor writes them. gpt-oss has biases, and its gate and up alternate."""
+    folder, is_llama = Folder(tmp_path, kind), kind == "llama4_text"
+    name = "model.layers.0.feed_forward.experts" if is_llama else EXPERTS
+    ends, own = {"weight": ""} if is_llama else {"weight": "", "bias": "_bias"}, {}
+    for part, n, k in ("gate", 96, 64), ("up", 96, 64), ("down", 64, 96):
+        for i, end in itertools.product(range(3), ends):
+            own[f"{name}.{i}.{part}_proj.{end}"] = torch.randn((n, k)[: 1 + (end == "weight")]) / 9
+    folder.remove(r"experts\.")
+    folder.tensors |= own
+    folder.plain |= own
+    folder.quantize(formats.pack_quantized, pattern)
+    for end, suffix in ends.items():
+        gate, up, down = (
+            torch.stack([folder.plain.pop(f"{name}.{i}.{part}_proj.{end}") for i in range(3)])
+            for part in ("gate", "up", "down")
+        )
+        both = torch.cat([gate, up], 1)
+        if not is_llama:
+            both[:, 0::2], both[:, 1::2] = gate, up
+        for part, x in ("gate_up", both), ("down", down):
+            folder.plain[f"{name}.{part}_proj{suffix}"] = x if suffix else x.mT
+    model = load(folder, device)
+    assert sum(x.ndim == 3 for x in packed(model).values()) == 1 + (pattern == PROJECTIONS)
     assert_same(model, folder.reference())
 
 

@@ -56,7 +56,7 @@ class Converter(WeightConverter):
         self._own = {
             name: route
             for name, route in routes.routes.items()
-            if name in packed or not self._chosen.keys().isdisjoint(route.names)
+            if name in packed or routes.is_stacked(route) or self._chosen.keys() & route.names
         }
         self._targets = {
             self._names.renamed(key): name for name, x in self._own.items() for key in x.sources
@@ -88,7 +88,7 @@ class Converter(WeightConverter):
 
     def _sizes(self, route: Route) -> dict[str, float]:
         """The bytes for each element, by which transformers shares out the devices' memory."""
-        if self._scheme and not self._routes.is_quantized(route):
+        if self._scheme and self._chosen.keys() & route.names:
             sample = bp.quantize(torch.zeros(128, 256, device="cpu"), self._scheme)
             size = (sample.values.nbytes + sample.scales.nbytes) / math.prod(sample.shape)
             return {name: size for name in route.names if name in self._chosen}
@@ -124,7 +124,7 @@ class Converter(WeightConverter):
         route, place = self._own[layer_name], get_device(self.device_map or {"": "cpu"}, layer_name)
         if place == "disk":
             refuse(f"{layer_name} for a device_map that puts it on the disk", "to GPUs and the CPU")
-        if self._scheme and not self._routes.is_quantized(route):
+        if self._scheme and self._chosen.keys() & route.names:
             made = self._routes.read_quantized(
                 route, torch.device(place), self._scheme, self._chosen
             )
@@ -136,4 +136,6 @@ class Converter(WeightConverter):
                 module = self._names.model.get_submodule(name.rpartition(".")[0])
                 # Some initializers write to a cast of the weight, which has lost its own flag.
                 module._is_hf_initialized = not any(True for _ in module.buffers())
+            else:
+                made[name] = x.to(self._names.dtype(name))
         return made

@@ -18,17 +18,6 @@ class Place(NamedTuple):
     pattern: str = ""  # the converter's, that the key matches
 
 
-def _per_expert() -> list[Any]:
-    """Quantizers write a tensor for each expert, also where the plain checkpoint has one."""
-    from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
-
-    gate, up, down = (f"experts.*.{name}_proj.weight" for name in ("gate", "up", "down"))
-    return [
-        WeightConverter([gate, up], "experts.gate_up_proj", [MergeModulelist(0), Concatenate(1)]),
-        WeightConverter(down, "experts.down_proj", [MergeModulelist(0)]),
-    ]
-
-
 class Names:
     def __init__(self, model: nn.Module, conversions: Iterable[Any] = ()) -> None:
         self.model: Any = model
@@ -37,7 +26,11 @@ class Names:
         self._converters = [x for x in conversions if hasattr(x, "operations")]
         # Some renamings remember the keys that they have seen.
         self._renamings = copy.deepcopy([x for x in conversions if x not in self._converters])
-        self._spare = _per_expert() if is_pretrained(model) else []
+        self.stackers: list[Any] = []
+        if is_pretrained(model):
+            from .stacking import converters
+
+            self.stackers = converters(model)
 
     def _renamed(self, key: str, renamings: Any, converters: Any, state: Any) -> Any:
         if not is_pretrained(self.model):
@@ -53,10 +46,10 @@ class Names:
     def is_own(self, key: str) -> bool:
         return self._renamed(key, self._renamings, [], self.state)[0] in self.state
 
-    def place(self, key: str, is_quantized: bool = False) -> Place:
+    def place(self, key: str) -> Place:
         """Its name is not in `state` if the model has no place for it."""
         rules = [(self._renamings, self._converters)]
-        rules += [([], [])] * (key in self.state) + [(self._renamings, self._spare)] * is_quantized
+        rules += [([], [])] * (key in self.state) + [(self._renamings, self.stackers)]
         places = []
         for renamings, converters in rules:
             name, pattern = self._renamed(key, renamings, converters, self.state)

@@ -48,7 +48,7 @@ class Routes:
         self.routes: dict[str, Route] = {}  # by the first of their names
         self.unplaced: dict[str, str] = {}  # each key, and the name that it would have
         for key in sorted(stored, key=_in_order):
-            name, converter, pattern = names.place(key, stored[key].is_quantized)
+            name, converter, pattern = names.place(key)
             if name not in names.state:
                 self.unplaced[key] = name
                 continue
@@ -99,6 +99,10 @@ class Routes:
 
     def is_quantized(self, route: Route) -> bool:
         return any(self.stored[key].is_quantized for key in route.sources)
+
+    def is_stacked(self, route: Route) -> bool:
+        """Whether its converter is one that transformers lacks."""
+        return route.converter in self.names.stackers
 
     def keys(self, route: Route) -> list[str]:
         """Those in the files."""
@@ -174,9 +178,16 @@ class Routes:
             as_tensor(*x).to(dtype).dequantize() if isinstance(x, Repacked) else x.to(dtype)
             for x in values
         ]
+        return self._plain(route, plain)
+
+    def _plain(self, route: Route, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Quantizers store a weight as `(..., out_features, in_features)`."""
+        made, model = self._converted(route, tensors), self.names.model
+        if not self.is_quantized(route) and not self.is_stacked(route):
+            return made
         return {
-            name: x.mT.contiguous() if is_transposed(self.names.model, name) else x
-            for name, x in self._converted(route, plain).items()
+            name: x.mT.contiguous() if "bias" not in name and is_transposed(model, name) else x
+            for name, x in made.items()
         }
 
     def _checked(self, route: Route, made: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -196,7 +207,7 @@ class Routes:
     def read(self, route: Route, device: torch.device) -> dict[str, Tensor]:
         """A plain tensor has the type that it has in the files."""
         values: list[Any] = [self.stored[key].read(device) for key in route.sources]
-        make = self._from_quantized if self.is_quantized(route) else self._converted
+        make = self._from_quantized if self.is_quantized(route) else self._plain
         return self._checked(route, make(route, values))
 
     def read_quantized(
@@ -210,7 +221,7 @@ class Routes:
         if by_rows and is_upright and all("*" in x for x in route.sources.values()):
             weights = [Repacked(bp.quantize(x, scheme), x.shape[-1]) for x in tensors]
             return self._checked(route, self._from_quantized(route, weights))
-        made = self._checked(route, self._converted(route, list(tensors)))
+        made = self._checked(route, self._plain(route, list(tensors)))
         for name in chosen.keys() & made.keys():
             upright = made[name].mT if chosen[name] else made[name]
             made[name] = self._oriented(
