@@ -239,3 +239,51 @@ def test_against_compressed_tensors(format, bits, symmetric, strategy):
     config = library.quantization.QuantizationConfig(config_groups={"a": scheme}, format=format)
     expected = wide(compressor.decompress(tensors, scheme)["weight"])
     check(tensors, config.model_dump(mode="json"), expected)
+
+
+@pytest.mark.parametrize(
+    ("preset", "format"),
+    [
+        ("NVFP4", "nvfp4-pack-quantized"),
+        ("MXFP4", "mxfp4-pack-quantized"),
+        ("MXFP8", "mxfp8-quantized"),
+    ],
+)
+def test_microscaling_against_compressed_tensors(preset, format):
+    """Its own decompression rounds to bfloat16."""
+    library = pytest.importorskip("compressed_tensors", reason="it is not installed")
+    torch.manual_seed(0)
+    scheme = library.quantization.preset_name_to_scheme(preset, ["Linear"])
+    grid = 44, 160 // scheme.weights.group_size
+    state = {"weight": torch.randn(44, 160), "weight_scale": 2.0 ** torch.randint(-3, 1, grid)}
+    if preset == "NVFP4":
+        state["weight_scale"] = (20 + 80 * torch.rand(grid)).to(torch.float8_e4m3fn).float()
+        state["weight_global_scale"] = torch.tensor([123.4])
+    compressor = library.compressors.BaseCompressor.get_value_from_registry(format)
+    tensors = compressor.compress(state, scheme)
+    config = library.quantization.QuantizationConfig(config_groups={"a": scheme}, format=format)
+    found = Linear.from_checkpoint(tensors, config.model_dump(mode="json")).weight
+    expected = compressor.decompress(tensors, scheme)["weight"]
+    assert found.scheme == getattr(bp.schemes, preset)
+    assert torch.equal(found.float().dequantize().bfloat16(), expected.bfloat16())
+
+
+@pytest.mark.parametrize("algo", ["NVFP4", "MXFP4", "MXFP8", "FP8", "FP8_PB_WO"])
+def test_against_modelopt(algo):
+    library = pytest.importorskip("modelopt.torch.quantization.qtensor", reason="not installed")
+    torch.manual_seed(0)
+    weight = torch.randn(256, 384) * torch.rand(256, 1)
+    sizes = {"NVFP4": {-1: 16}, "MXFP4": {-1: 32}, "FP8_PB_WO": {-1: 128, -2: 128}}.get(algo)
+    kind = getattr(library, f"{algo.partition('_')[0]}QTensor")
+    if "FP4" in algo:
+        made, scales, *overall = kind.quantize(weight, sizes[-1])
+    else:
+        made, scales, *overall = kind.quantize(weight, **{"block_sizes": sizes} if sizes else {})
+    tensors = {"weight": made._quantized_data, "weight_scale": scales}
+    if algo == "MXFP4":
+        tensors["weight_scale"] = scales.view(256, -1)
+    if overall:
+        tensors["weight_scale_2"] = overall[0]
+    options = {"scale": scales, "double_scale": tensors.get("weight_scale_2"), "block_sizes": sizes}
+    expected = wide(made.dequantize(torch.float32, **options))
+    check(tensors, {"quant_method": "modelopt", "quant_algo": algo}, expected)
