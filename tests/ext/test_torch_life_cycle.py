@@ -107,7 +107,8 @@ def test_a_safe_merge_and_its_reverse(device, adapter):
 def test_an_adapter_trains_with_checkpointing_and_autocast(device, adapter):
     name, options = ADAPTERS[adapter]
     results = []
-    for model in both(name, device, use_cache=False):
+    every = {"num_experts_per_tok": 4}  # or rounding might choose other experts
+    for model in both(name, device, use_cache=False, **every):
         model.gradient_checkpointing_enable()
         model = adapted(peft.prepare_model_for_kbit_training(model.bfloat16()), **options).train()
         with torch.autocast(device, torch.bfloat16):
@@ -134,6 +135,13 @@ def test_dequantizing_first_keeps_all_of_an_adapter(device):
     model.dequantize()
     assert_close(outcome(model, batch(model)), outcome(reference, batch(model)))
     assert_close(logits(model.merge_and_unload()), logits(reference.merge_and_unload()))
+
+
+@pytest.mark.parametrize("name", ["falcon", "llama4"])
+def test_a_model_that_reads_its_weights_compiles(device, name):
+    model, reference = both(name, device, use_cache=False)
+    assert_close(logits(model), logits(reference))
+    assert_close(logits(compiled(model), batch(model)), logits(reference))
 
 
 def test_an_adapter_compiles(device):
@@ -219,8 +227,8 @@ def on_disk(model, device, folder):
 
 def by_map(model, device, folder):
     places = {"model.embed_tokens": "cpu", "model.layers.0": "disk", "model.layers.1": "cpu"}
-    rest = dict.fromkeys(["model.norm", "model.rotary_emb"], 0 if device == "cuda" else "cpu")
-    places |= {"lm_head": "cpu", **rest}
+    main = 0 if device == "cuda" else torch.device("cpu")  # beside which "cpu" means offloaded
+    places |= {"lm_head": "cpu", "model.norm": main, "model.rotary_emb": main}
     dispatching.dispatch_model(model.cpu(), places, offload_dir=folder)
 
 
@@ -255,7 +263,7 @@ def test_a_model_on_disk_is_refused_and_stays_as_it_was(tmp_path):
     assert_close(logits(model, batch(stock)), logits(stock), 0)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3 moe"])
+@pytest.mark.parametrize("name", ["llama", "falcon", "qwen3 moe"])
 def test_nothing_keeps_an_offloaded_weight(device, name):
     model, arrays = accelerate(build(name), weights=Q4_0), []
     inputs = batch(model)
@@ -282,6 +290,7 @@ def test_nothing_keeps_an_offloaded_weight(device, name):
 def test_offloading_frees_the_gpu(torch_gpu):
     model = accelerate(nn.Sequential(*[nn.Linear(2048, 2048) for _ in range(4)]), weights=Q8_0)
     x = torch.randn(4, 2048, device="cuda")
+    copy.deepcopy(model[0]).cuda()(x)  # which may keep a workspace
     dispatching.cpu_offload(model, torch.device("cuda"))
     before = torch.cuda.memory_allocated()
     with torch.no_grad():

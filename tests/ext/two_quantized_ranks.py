@@ -50,10 +50,10 @@ def ddp(rank, folder):
         model = accelerate(build("biased llama"), weights=scheme)
         expected, before = trained(with_plain_weights(model), [0, 1]), packed_bytes(model)
         wrapped = nn.parallel.DistributedDataParallel(model)
-        with torch.profiler.profile(record_shapes=True) as profile:
+        with torch.autograd.profiler.profile(record_shapes=True) as profile:
             found = trained(wrapped, [rank])
         assert_close(found, expected, 1e-4)
-        sent = [x.input_shapes[0][0] for x in profile.events() if x.name == "gloo:broadcast"]
+        sent = [x.input_shapes[0][0] for x in profile.function_events if x.name == "gloo:broadcast"]
         assert 0 < sum(sent) < min(before.values())  # only the rotary embedding's buffers
         assert packed_bytes(model) == before
 

@@ -59,7 +59,8 @@ class QuantizedTensor(Lazy, bp.Quantized):  # type: ignore[misc]
     zero_points: Any = None
     columns: Any = None
     form: Form
-    operands: dict[torch.dtype, Any]  # which take longer to make than a launch
+    held: tuple[str, ...]  # the attributes that have an array, which a compiled call asks for
+    operands: dict[Any, Any]  # by type, and its transpose: each takes longer to make than a launch
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
         """As `nn.Parameter`. Libraries that move a parameter make the new one by its class."""
@@ -88,7 +89,7 @@ class QuantizedTensor(Lazy, bp.Quantized):  # type: ignore[misc]
         }
 
     def __tensor_flatten__(self) -> tuple[list[str], Form]:
-        return [_ATTRIBUTES[name] for name in self.arrays], self.form
+        return [*self.held], self.form
 
     @staticmethod
     def __tensor_unflatten__(arrays: Any, form: Form, shape: Any, strides: Any) -> Any:
@@ -117,9 +118,8 @@ class QuantizedTensor(Lazy, bp.Quantized):  # type: ignore[misc]
                 )
             new = self.to(new.device, new.dtype, copy=True).copy_(new.detach())
         _DATA.__set__(self, new)
-        vars(self).update(
-            {x: getattr(new, x) for x in (*_ATTRIBUTES.values(), "form")}, operands={}
-        )
+        state = {x: getattr(new, x) for x in (*_ATTRIBUTES.values(), "form", "held")}
+        vars(self).update(state, operands={})
 
     @property
     def requires_grad(self) -> bool:
@@ -145,7 +145,8 @@ class QuantizedTensor(Lazy, bp.Quantized):  # type: ignore[misc]
 
 def assemble(arrays: dict[str, Tensor], form: Form, shape: Any) -> QuantizedTensor:
     made = QuantizedTensor.blank(shape, form.dtype, arrays["values"].device)
-    vars(made).update({_ATTRIBUTES[name]: x for name, x in arrays.items()}, form=form, operands={})
+    held = {own: arrays[name] for name, own in _ATTRIBUTES.items() if name in arrays}
+    vars(made).update(held, form=form, held=tuple(held), operands={})
     return made
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _private
+from ..tensors.lazy import FUNCTIONS
 from ..tensors.quantized import QuantizedTensor, assemble, bits, handles, is_rearranged
 
 aten = torch.ops.aten
@@ -41,6 +42,20 @@ def _transposed(x: QuantizedTensor, first: int = 0, second: int = 1) -> Any:
     dims = [*range(x.ndim)]
     dims[first], dims[second] = dims[second], dims[first]
     return _permuted(x, dims)
+
+
+def _kept_transpose(x: Any) -> Any:
+    """For a layer that computes `input @ weight.T`, as Falcon's do."""
+    if torch.compiler.is_compiling() or _private.is_followed() or type(x) is not QuantizedTensor:
+        return NotImplemented
+    if x.ndim != 2 or x.requires_grad:
+        return NotImplemented
+    if "T" not in x.operands:
+        x.operands["T"] = _transposed(x)
+    return x.operands["T"]
+
+
+FUNCTIONS[Tensor.T.__get__] = _kept_transpose  # type: ignore[attr-defined]
 
 
 def stored_axis(x: QuantizedTensor, dim: int) -> int:
