@@ -12,6 +12,8 @@ _FLOATS = {
     "Q3_K": [108], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "IQ4_NL": [0], "IQ4_XS": [0],
 }  # fmt: skip
 TYPES = [*_FLOATS, "MXFP4"]
+_DECODED = {"IQ1_S": [0], "IQ2_XXS": [0], "IQ2_S": [0], "IQ3_S": [0], "TQ2_0": [64]}
+DECODED_TYPES = list(_DECODED)  # some of those that the kernels lack
 
 
 def random_blocks(name, shape, exponents=(-27, 4)):
@@ -19,7 +21,7 @@ def random_blocks(name, shape, exponents=(-27, 4)):
     width, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
     rng, grid = np.random.default_rng(len(shape)), (*shape[:-1], shape[-1] // width)
     blocks = rng.integers(0, 256, (*grid, size), np.uint8)
-    for at in _FLOATS.get(name, ()):
+    for at in (_FLOATS | _DECODED).get(name, ()):
         scales = 2 ** rng.uniform(*exponents, (*grid, 1)) * rng.choice([-1, 1], (*grid, 1))
         blocks[..., at : at + 2] = scales.astype(np.float16).view(np.uint8)
     if name == "MXFP4":

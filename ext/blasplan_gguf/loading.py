@@ -4,18 +4,19 @@ import sys
 from typing import Any
 
 import numpy as np
-from gguf import ReaderTensor
+from gguf import ReaderTensor, dequantize, quant_shape_from_byte_shape
 
 import blasplan as bp
 from blasplan.frontend import moved
 from blasplan.frontend.arguments import dtype_name
 
-from .tensors import storage
+from .tensors import OPERAND_TYPES, check_bytes, storage
 
 Array = np.ndarray[Any, Any]
 _FLOATS = "float16", "bfloat16", "float32", "float64"
 _ARRAY_TYPES = {"numpy": "ndarray", "cupy": "ndarray", "torch": "Tensor", "jax": "Array"}
 _WORD_SIZES = 4, 8, 16  # the records that a GPU thread loads at once
+_ROWS = 1024  # decoded at a time, so that a large tensor never exists in float32
 
 
 def _library(like: Any) -> str:
@@ -45,17 +46,36 @@ def _arranged_scales(scales: Array, is_records: bool) -> Array:
     return np.array(scales, order="C")
 
 
+def _decoded(tensor: ReaderTensor, dtype: str) -> Array:
+    """A tensor of a type that the kernels lack."""
+    check_bytes(tensor)
+    data, kind = tensor.data, tensor.tensor_type
+    numbers = np.empty(quant_shape_from_byte_shape(data.shape, kind), dtype)
+    rows, out = data.reshape(-1, data.shape[-1]), numbers.reshape(-1, numbers.shape[-1])
+    try:
+        for start in range(0, len(rows), _ROWS):
+            out[start : start + _ROWS] = dequantize(rows[start : start + _ROWS], kind)
+    except NotImplementedError:
+        raise bp.UnsupportedError(
+            bp.Refusal.SCHEME,
+            f"the tensor {tensor.name!r} is {kind.name}, which neither blasplan nor gguf decodes",
+        ) from None
+    return numbers
+
+
 def load(tensor: ReaderTensor, *, like: Any) -> Any:
     """A copy of `tensor` in the library, on the device and with the dtype of the array `like`.
 
-    A quantized tensor gives a `Quantized` with the same numbers, and any other a plain array.
+    A tensor of a type in `SCHEMES` gives a `Quantized` with the same numbers. Any other gives a
+    plain array, which the `gguf` package decodes if it is quantized.
     """
     if not isinstance(tensor, ReaderTensor) or not isinstance(tensor.data, np.ndarray):
         raise TypeError("load takes a tensor of a gguf.GGUFReader, with its data still in NumPy")
     _library(like)
     if (dtype := dtype_name(like.dtype)) not in _FLOATS:
         raise TypeError(f"like is {dtype}, but the tensor {tensor.name!r} needs one of {_FLOATS}")
-    found = storage(tensor)
+    is_operand = tensor.tensor_type in OPERAND_TYPES
+    found = storage(tensor) if is_operand else bp.Plain(_decoded(tensor, dtype))
     shape = tuple(reversed(tensor.shape.tolist()))
     if (held := found.array.shape if isinstance(found, bp.Plain) else found.shape) != shape:
         raise ValueError(
@@ -63,7 +83,8 @@ def load(tensor: ReaderTensor, *, like: Any) -> Any:
             f"reshaped, and stands for {held}"
         )
     if isinstance(found, bp.Plain):
-        return _placed(np.array(found.array, dtype, order="C"), like)
+        own = np.array(found.array, dtype, order="C") if is_operand else found.array
+        return _placed(own, like)
     values = np.array(found.values, order="C").reshape(found.scheme.values_shape(shape))
     scales = _arranged_scales(found.scales, found.scheme.format.record is not None)
     return bp.Quantized(_placed(values, like), _placed(scales, like), found.scheme, dtype=dtype)

@@ -17,15 +17,16 @@ _PLAIN = {
     GGMLQuantizationType.F32: "float32",
     GGMLQuantizationType.F64: "float64",
 }
+OPERAND_TYPES = *_PLAIN, *SCHEMES
 
 
 def _check_type(tensor: ReaderTensor) -> None:
-    if tensor.tensor_type not in _PLAIN and tensor.tensor_type not in SCHEMES:
-        known = ", ".join(kind.name for kind in (*_PLAIN, *SCHEMES))
+    if tensor.tensor_type not in OPERAND_TYPES:
+        known = ", ".join(kind.name for kind in OPERAND_TYPES)
         raise bp.UnsupportedError(
             bp.Refusal.SCHEME,
             f"the tensor {tensor.name!r} is {tensor.tensor_type.name}, and blasplan reads {known}; "
-            "pass gguf.dequantize(tensor.data, tensor.tensor_type) instead",
+            "blasplan_gguf.load decodes it into a plain array",
         )
 
 
@@ -64,11 +65,15 @@ def _check_length(tensor: ReaderTensor) -> None:
         )
 
 
+def check_bytes(tensor: ReaderTensor) -> None:
+    _check_byte_order(tensor)
+    _check_length(tensor)
+
+
 @bp.stored.register
 def storage(tensor: ReaderTensor) -> bp.Plain | bp.Packed:
     _check_type(tensor)
-    _check_byte_order(tensor)
-    _check_length(tensor)
+    check_bytes(tensor)
     data: Any = tensor.data
     if tensor.tensor_type in _PLAIN:
         return bp.Plain(viewed(data, _PLAIN[tensor.tensor_type]))

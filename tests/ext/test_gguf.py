@@ -104,13 +104,12 @@ def test_gguf_reads_what_blasplan_quantizes(lib, kind):
 
 
 @pytest.mark.parametrize("kind", UNKNOWN)
-def test_other_types_are_refused_by_name(tensors, kind):
+def test_other_types_are_no_operands(tensors, kind):
     tensor, x = tensors[f"{kind} matrix"], np.ones(256, np.float32)
     assert not bp.supported(tensor, x)
-    for call in (partial(bp.matmul, tensor, x), partial(blasplan_gguf.load, tensor, like=x)):
-        with pytest.raises(bp.UnsupportedError, match=f"'{kind} matrix' is {kind}") as refused:
-            call()
-        assert refused.value.reason is bp.Refusal.SCHEME
+    with pytest.raises(bp.UnsupportedError, match=f"'{kind} matrix' is {kind}.*load") as refused:
+        bp.matmul(tensor, x)
+    assert refused.value.reason is bp.Refusal.SCHEME
 
 
 @pytest.mark.parametrize("kind", PLAIN)

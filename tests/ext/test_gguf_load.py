@@ -9,7 +9,16 @@ import blasplan as bp
 
 from .. import reference as ref
 from ..backends import np_dtype
-from ..gguf_files import TYPES, blasplan_gguf, gguf, numbers_of, random_blocks, read, write
+from ..gguf_files import (
+    DECODED_TYPES,
+    TYPES,
+    blasplan_gguf,
+    gguf,
+    numbers_of,
+    random_blocks,
+    read,
+    write,
+)
 from ..quantized_problems import term_error
 
 load = blasplan_gguf.load
@@ -21,7 +30,7 @@ HOST = np.empty(0, np.float32)
 def tensors(tmp_path_factory):
     arrays = {
         f"{name} {label}": random_blocks(name, shape)
-        for name in TYPES
+        for name in TYPES + DECODED_TYPES
         for label, shape in SHAPES.items()
     }
     return read(write(tmp_path_factory.mktemp("gguf") / "blocks.gguf", arrays))
@@ -109,6 +118,28 @@ def test_unquantized_tensors_are_plain_copies(lib, tmp_path, dtype):
         assert not (isinstance(found, np.ndarray) and np.may_share_memory(found, tensor.data))
 
 
+@pytest.mark.parametrize("kind", DECODED_TYPES)
+@pytest.mark.parametrize("label", SHAPES)
+def test_a_type_that_the_kernels_lack_is_decoded(lib, tensors, kind, label):
+    tensor, like = tensors[f"{kind} {label}"], lib.array(np.ones(1), "bfloat16")
+    found = load(tensor, like=like)
+    assert (type(found), found.dtype, found.device) == (type(like), like.dtype, like.device)
+    assert np.array_equal(lib.host(found), numbers_of(tensor).astype(np_dtype("bfloat16")))
+
+
+def test_a_long_tensor_is_decoded_to_its_end(tmp_path):
+    arrays = {"IQ3_S experts": random_blocks("IQ3_S", (3, 700, 256))}
+    (tensor,) = read(write(tmp_path / "long.gguf", arrays)).values()
+    assert_same_bits(load(tensor, like=HOST), tensor)
+
+
+def test_a_type_that_nothing_decodes(tmp_path):
+    arrays = {"Q8_K matrix": random_blocks("Q8_K", (2, 256)), "I32 ids": np.ones((2, 4), np.int32)}
+    for name, tensor in read(write(tmp_path / "other.gguf", arrays)).items():
+        with pytest.raises(bp.UnsupportedError, match=f"'{name}' is {name.split()[0]}, which"):
+            load(tensor, like=HOST)
+
+
 def test_a_block_of_a_q4_k_m_model(engine, tmp_path):
     """llama.cpp keeps norms in F32, and gives Q6_K to the weights that matter most."""
     shapes = {
@@ -145,10 +176,11 @@ def test_a_file_that_is_cut_short_while_it_is_open(tmp_path):
             call()
 
 
-def test_data_that_is_cut_short(tensors):
-    tensor = tensors["Q6_K matrix"]
-    for data in (tensor.data[:-1], tensor.data[:, :-1], tensor.data[:, :210]):
-        with pytest.raises(ValueError, match=r"'Q6_K matrix' .* truncated"):
+@pytest.mark.parametrize("kind", ["Q6_K", "IQ3_S"])
+def test_data_that_is_cut_short(tensors, kind):
+    tensor = tensors[f"{kind} matrix"]
+    for data in (tensor.data[:-1], tensor.data[:, :-1], np.hsplit(tensor.data, 3)[0]):
+        with pytest.raises(ValueError, match=f"'{kind} matrix' .* truncated"):
             load(tensor._replace(data=data), like=HOST)
 
 
