@@ -15,11 +15,11 @@ from .accelerate import accelerate, report
 from .accelerate.experts import offer_experts
 from .checkpoints.loading import load_checkpoint
 from .checkpoints.pretrained import from_pretrained
+from .checkpoints.saving.hooks import serve_save_pretrained
 from .compile import inductor as inductor  # which defines an operator, and imports `pickles`
 from .enabling import enabled
 from .nn.adapters import serve_peft
 from .nn.linear import Linear
-from .nn.saving import guard_save_pretrained
 from .tensors import memory, reading, subclasses
 from .tensors.operands import METHODS
 
@@ -55,7 +55,7 @@ for _function, _name in formulas.NAMED:
     bp.register_activation(_function, _name)
 offer_experts()
 serve_peft()
-guard_save_pretrained()
+serve_save_pretrained()
 # Last, so that no tensor is served by an extension whose import was cut short.
 bp.register_array_library(
     torch.Tensor,

@@ -7,64 +7,11 @@ import pytest
 
 import blasplan as bp
 
-from ..processes import python
 from ..torch_helpers import torch
-from .small_models import assert_close, batch, blasplan_torch, build, outcome, transformers
+from .small_models import batch, blasplan_torch, build, transformers
 
 accelerate, Linear, nn = blasplan_torch.accelerate, blasplan_torch.Linear, torch.nn
 Q4_0 = bp.schemes.Q4_0
-
-
-def with_one_layer(model):
-    weight = bp.quantize(model.lm_head.weight.detach(), Q4_0)
-    model.lm_head = Linear.from_quantized(weight)
-    return model
-
-
-def files_in(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-@pytest.mark.parametrize(
-    ("name", "quantize"),
-    [
-        ("llama", lambda model: accelerate(model, weights=Q4_0)),
-        ("llama", with_one_layer),
-        ("qwen3 moe", lambda model: accelerate(model.model.layers[0].mlp, weights=Q4_0)),
-    ],
-)
-def test_save_pretrained_raises_and_writes_nothing(tmp_path, name, quantize):
-    model = build(name)
-    model.save_pretrained(tmp_path)
-    before = files_in(tmp_path)
-    quantize(model)
-    model.config.initializer_range = 0.5
-    for folder, options in (tmp_path, {}), (tmp_path / "new", {"state_dict": model.state_dict()}):
-        with pytest.raises(bp.UnsupportedError, match="Nothing was written"):
-            model.save_pretrained(folder, **options)
-    assert files_in(tmp_path) == before
-
-
-def test_save_pretrained_takes_plain_weights_in_their_place(tmp_path):
-    model = build("llama")
-    state, expected = model.state_dict(), outcome(model, batch(model))
-    with_one_layer(model).save_pretrained(tmp_path, state_dict=state)
-    assert_close(outcome(type(model).from_pretrained(tmp_path), batch(model)), expected, 0)
-
-
-def test_the_refusal_holds_for_a_transformers_that_is_imported_later(tmp_path):
-    script = """if True:
-        import sys, torch, blasplan as bp, blasplan_torch
-        layer = blasplan_torch.accelerate(torch.nn.Linear(32, 8), weights=bp.schemes.Q8_0)
-        from transformers import PreTrainedConfig, PreTrainedModel
-        model = PreTrainedModel(PreTrainedConfig())
-        model.head = layer
-        try:
-            model.save_pretrained(sys.argv[1])
-        except bp.UnsupportedError as error:
-            print(error.reason.name)
-    """
-    assert python("-c", script, tmp_path) == "QUANTIZED\n" and not files_in(tmp_path)
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])

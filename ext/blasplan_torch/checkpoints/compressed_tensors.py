@@ -140,6 +140,28 @@ def _read_as(layer: Layer, group: Config, format: str | None) -> Repacked:
     return integers(values, bits, scales[rows], zeros, size, groups)
 
 
+def _meaning(x: bp.QuantScheme, shape: tuple[int, ...]) -> tuple[object, ...]:
+    store = "runs" if x.store == "halves" else x.store  # a block of 32 is one run
+    return x.value, x.scale, x.global_scale, x.block_dims(shape), store
+
+
+def _as_saved(found: Repacked, fields: Config) -> Repacked:
+    """Several schemes may name the same arrays. `save_pretrained` notes which the weight had."""
+    old = found.weight
+    try:
+        scheme = bp.QuantScheme(**fields)
+        if _meaning(scheme, old.shape) != _meaning(old.scheme, old.shape):
+            return found
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"blasplan_schemes has no scheme for this weight: {error}") from None
+    scales = old.scales.reshape(scheme.scales_shape(old.shape))
+    arrays = old.values, scales, scheme
+    weight = bp.Quantized(
+        *arrays, dtype=old.dtype, global_scale=old.global_scale, zero_points=old.zero_points
+    )
+    return found._replace(weight=weight)
+
+
 def read(layer: Layer, config: Config) -> Repacked:
     sparsity = mapping(config.get("sparsity_config") or {}, "sparsity_config")
     settings.check(sparsity, settings.SPARSITY, "sparsity_config")
@@ -161,4 +183,6 @@ def read(layer: Layer, config: Config) -> Repacked:
             f"{layer.label('weight_scale')} fits the config_groups {list(found)}, which differ; "
             "leave only the layer's own group in the configuration"
         )
-    return found.popitem()[1]
+    key, repacked = found.popitem()
+    notes = mapping(config.get("blasplan_schemes") or {}, "blasplan_schemes")
+    return _as_saved(repacked, notes[key]) if key in notes else repacked

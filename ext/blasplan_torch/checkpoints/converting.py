@@ -29,6 +29,7 @@ class Request(NamedTuple):
     scheme: bp.QuantScheme | None = None
     # The plain weights to quantize in it, each with whether it is stored transposed.
     choose: Callable[[nn.Module], Mapping[str, bool]] = lambda model: {}
+    has_own_names: bool = False  # whether its tensors are the model's, and need no converter
 
 
 class Gathering(WeightRenaming):

@@ -14,9 +14,7 @@ import blasplan as bp
 from ..tensors.dtypes import NAMES
 from ..tensors.quantized import Repacked
 from .layer import blocks
-from .packing import LEAST_BLOCK, codes_of, packed
-
-_BITS = {"int4": 4, "uint4": 4, "int8": 8, "uint8": 8}
+from .packing import BITS, LEAST_BLOCK, codes_of, packed
 
 
 def _rows_of(arrays: Sequence[Tensor], rows: Tensor) -> Tensor:
@@ -59,10 +57,10 @@ def _alike(
     Each lies in its slot of the columns, and has scales of zero elsewhere.
     """
     schemes = [x.scheme for x in weights]
-    if not all(x.value in _BITS and x.block and x.store != "halves" for x in schemes):
+    if not all(x.value in BITS and x.block and x.store != "halves" for x in schemes):
         return None
     widths = [x.scheme.block_dims(x.shape)[1] for x in weights]
-    width, bits = math.gcd(*widths), max(_BITS[x.value] for x in schemes)
+    width, bits = math.gcd(*widths), max(BITS[x.value] for x in schemes)
     if width % LEAST_BLOCK:
         return None
     count = blocks(max(x.shape[1] for x in weights), width)
@@ -76,7 +74,7 @@ def _alike(
     def converted(x: bp.Quantized, own_width: int, slot: int) -> bp.Quantized:
         zeros = x.zero_points
         if zeros is None:
-            zeros = torch.full_like(x.scales, 1 << _BITS[x.scheme.value] - 1, dtype=torch.uint8)
+            zeros = torch.full_like(x.scales, 1 << BITS[x.scheme.value] - 1, dtype=torch.uint8)
         scales, zeros = (
             placed(grid.repeat_interleave(own_width // width, 1), slot, count)
             for grid in (x.scales.to(dtype), zeros)

@@ -16,7 +16,7 @@ from ..accelerate import accelerate
 from ..nn.linear import Linear
 from ..nn.subclassing import original_class
 from ..tensors.quantized import QuantizedTensor
-from . import models
+from . import models, native
 from .folder import open_folder, quantization_config, read_json
 from .layer import FLOATS
 from .methods import check_plain
@@ -37,10 +37,13 @@ def load_checkpoint(model: Model, folder: str | os.PathLike[str], *, device: Any
     except that those on the meta device go to `device`. After an error, the model is as it was.
     """
     models.check_transformers(model)
-    path, names = Path(folder), Names(model, models.conversions(model))
+    path, conversions = Path(folder), models.conversions(model)
     with ExitStack() as files, torch.no_grad(), torch.device("cpu"):
         config = read_json(path / "config.json")
         settings = quantization_config(config, lambda x: (path / x).is_file() and path / x)
+        if native.is_native(settings):
+            conversions = models.renamings(conversions)
+        names = Names(model, conversions)
         routes = Routes(names, gathered(open_folder(path, files), settings, names.is_own))
         for key in routes.unplaced_weights():
             routes.refuse_unplaced(key)
@@ -86,7 +89,10 @@ def _running(old: Any) -> nn.Module:
     weight = old.weight.mT if models.is_conv1d(old) else old.weight
     bias = None if old.bias is None else old.bias.detach()
     fusion = {"activation": old.activation, "gated": old.gated} if isinstance(old, Linear) else {}
-    return Linear.from_quantized(weight, bias, **fusion).train(old.training)
+    new = Linear.from_quantized(weight, bias, **fusion).train(old.training)
+    if weight is old.weight:  # which may be tied
+        new.weight = weight
+    return new
 
 
 class _Loader:

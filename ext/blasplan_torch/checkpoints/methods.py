@@ -6,7 +6,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import awq, bitsandbytes, compressed_tensors, fp8, gptq, microscaling, modelopt, settings
+from . import (
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    fp8,
+    gptq,
+    microscaling,
+    modelopt,
+    native,
+    settings,
+)
 from .layer import FLOATS, Config, Layer, Repacked, mapping, matches, one_of, refuse_unread
 
 
@@ -39,6 +49,7 @@ _METHODS = {
     "modelopt": Method(
         modelopt.PARTS, modelopt.read, settings.MODELOPT, (*_ACTIVATIONS, "k_bias", "v_bias"), True
     ),
+    "blasplan": Method(native.PARTS, native.read, native.SETTINGS),
     "bitsandbytes": Method(bitsandbytes.PARTS, bitsandbytes.read, settings.BITSANDBYTES),
 }
 

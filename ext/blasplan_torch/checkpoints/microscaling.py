@@ -38,8 +38,9 @@ def nvfp4(layer: Layer, part: str, global_part: str, size: int, *, divides: bool
     n, k = len(values), values.shape[1] * 2
     because = f"a weight of {(n, k)} in groups of {size}"
     scales = layer.take("weight_scale", FP8[:1], (n, blocks(k, size)), because)
-    overall = layer.grid(global_part, FLOATS, None, "a global scale").float().reshape(())
-    return _weight(values, scales, bp.schemes.NVFP4, size, 1 / overall if divides else overall)
+    overall = layer.grid(global_part, (*FLOATS, torch.float64), None, "a global scale").double()
+    overall = (1 / overall if divides else overall).float().reshape(())
+    return _weight(values, scales, bp.schemes.NVFP4, size, overall)
 
 
 def read_gpt_oss(layer: Layer, config: Config) -> Repacked:

@@ -80,6 +80,11 @@ def conversions(model: Any) -> list[Any]:
     return get_model_conversion_mapping(model)
 
 
+def renamings(conversions: list[Any]) -> list[Any]:
+    """Those that leave a tensor as it is."""
+    return [x for x in conversions if not hasattr(x, "operations")]
+
+
 def _initializer(model: nn.Module, path: str) -> Callable[[Any], Any]:
     """That of the nearest model of transformers around a module, or else torch's convention."""
     steps = path.split(".")

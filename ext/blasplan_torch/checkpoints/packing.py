@@ -11,6 +11,7 @@ import blasplan as bp
 from ..tensors.dtypes import NAMES
 from .layer import Repacked, blocks
 
+BITS = {"int4": 4, "uint4": 4, "int8": 8, "uint8": 8}  # the integers that checkpoints have
 _RUN = 32  # the values that the store "runs" orders among themselves
 LEAST_BLOCK = 8  # the kernel's blocks are multiples of this
 
@@ -62,7 +63,7 @@ def codes_of(weight: bp.Quantized) -> Tensor:
     values = weight.values
     if weight.scheme.store == "native":
         return values.view(torch.uint8) ^ 128 if weight.scheme.value == "int8" else values
-    pairs = values.unflatten(1, (-1, _RUN // 2 if weight.scheme.store == "runs" else 1))
+    pairs = values.unflatten(1, (-1, _RUN // 2 if weight.scheme.store != "bytes" else 1))
     return torch.stack((pairs & 15, pairs >> 4), 2).flatten(1)
 
 

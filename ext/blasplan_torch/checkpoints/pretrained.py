@@ -14,6 +14,7 @@ import blasplan as bp
 
 from ..accelerate import accelerate
 from ..accelerate.quantizing import chosen
+from . import native
 from .folder import entries_of, only_file, open_file, quantization_config, read_json
 from .layer import Config
 from .methods import check_plain, method_of
@@ -118,26 +119,34 @@ def from_pretrained(
         raise ValueError("device and device_map were both given; give one of them")
     if skip and weights is None:
         raise ValueError("skip was given, but it needs weights")
-    if gguf_file is not None:
-        raise bp.UnsupportedError(bp.Refusal.SCHEME, "gguf_file is not served")
     dtype = more.pop("torch_dtype", dtype)
     wants_info = more.pop("output_loading_info", False)
 
-    config, settings = _configs(name, auto_class, more)
-    if settings is not None:
-        method_of(settings)  # before anything large is downloaded
-    with ExitStack() as files:
-        if settings is not None or weights is not None:
-            request = Request(lambda paths, is_own: _checkpoint(paths, settings, files, is_own))
-            if weights is not None:
-                request = Request(request.open, weights, lambda x: chosen(x, weights, skip))
-            more["quantization_config"] = QuantizerConfig(request)
-        model, info = auto_class.from_pretrained(
-            name, config=config, dtype=dtype, output_loading_info=True, **more
-        )
-    if settings is None:
-        check_plain(info["unexpected_keys"])
-    vars(model.config).pop("transformers_weights", None)
+    def quantizer(request: Request) -> QuantizerConfig:
+        if weights is not None:
+            request = request._replace(scheme=weights, choose=lambda x: chosen(x, weights, skip))
+        return QuantizerConfig(request)
+
+    if gguf_file is not None:
+        from .gguf.model import load
+
+        hub = {key: more.pop(key) for key in _HUB if key in more}
+        model, info = load(name, os.fspath(gguf_file), auto_class, dtype, quantizer, hub, more)
+    else:
+        config, settings = _configs(name, auto_class, more)
+        if settings is not None:
+            method_of(settings)  # before anything large is downloaded
+        with ExitStack() as files:
+            if settings is not None or weights is not None:
+                request = Request(lambda paths, is_own: _checkpoint(paths, settings, files, is_own))
+                request = request._replace(has_own_names=native.is_native(settings))
+                more["quantization_config"] = quantizer(request)
+            model, info = auto_class.from_pretrained(
+                name, config=config, dtype=dtype, output_loading_info=True, **more
+            )
+        if settings is None:
+            check_plain(info["unexpected_keys"])
+        vars(model.config).pop("transformers_weights", None)
     accelerate(model, **options)
     return (model, info) if wants_info else model
 

@@ -17,7 +17,7 @@ import blasplan as bp
 
 from ..tensors.quantized import QuantizedTensor
 from .converting import Converter, Request
-from .models import holds_quantized
+from .models import holds_quantized, renamings
 
 METHOD = "blasplan"
 
@@ -58,6 +58,9 @@ class Quantizer(HfQuantizer):
 
     def update_weight_conversions(self, weight_conversions: Any, *_: Any) -> list[Any]:
         request: Any = self.quantization_config.request
+        self._originals = weight_conversions
+        if request.has_own_names:
+            weight_conversions = renamings(weight_conversions)
         self._converter = Converter(self._model, weight_conversions, self._files, request)
         self._converter.device_map = self._device_map
         self._conversions = [self._converter.gathering(), self._converter, *weight_conversions]
@@ -74,7 +77,8 @@ class Quantizer(HfQuantizer):
                     f"{name} has shape {tuple(x.shape)}, "
                     f"but the model needs {tuple(self._shapes[name])}"
                 )
-        del self._conversions[:2]  # an adapter may yet be loaded with them
+        self._conversions[:] = self._originals  # an adapter may yet be loaded with them
+        vars(model).pop("_weight_conversions", None)  # so that saving reverts the usual ones
         vars(self).clear()
         Quantizer.__init__(self)
         model.config.quantization_config = self.quantization_config.to_dict()

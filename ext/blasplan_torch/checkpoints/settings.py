@@ -74,6 +74,7 @@ QUANT_STATE["quant_type"] = ("nf4",)
 COMPRESSED_TENSORS = _any("""
     quant_method version config_groups format sparsity_config ignore kv_cache_scheme
     quantization_status global_compression_ratio run_compressed dequantize use_optimized_inference
+    blasplan_schemes
 """)
 SPARSITY = _any("targets ignore global_sparsity sparsity_structure registry_requires_subclass")
 SPARSITY["format"] = ("dense",)

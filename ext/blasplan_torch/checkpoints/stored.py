@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 import blasplan as bp
 
 from ..tensors.quantized import Repacked
+from . import native
 from .folder import Entry
 from .joining import joined
 from .layer import Config, Layer, refuse
@@ -53,7 +54,9 @@ def _read(key: str, parts: Mapping[str, Entry], config: Config, device: torch.de
         name == key or any(x.ndim == 3 for x in parts.values()),
     )
     try:
-        return _stacked(layer, config) if is_stack else read_layer(layer, config)[0]
+        if is_stack and not native.is_native(config):
+            return _stacked(layer, config)
+        return read_layer(layer, config)[0]
     except bp.UnsupportedError as error:
         raise bp.UnsupportedError(error.reason, f"{name}: {error}") from None
 
@@ -110,7 +113,8 @@ def gathered(
     if config is None:
         return {key: _plain(key, entry) for key, entry in entries.items()}
     method, stored, rest = method_of(config), {}, dict(entries)
-    for find in functools.partial(_layers, is_own=is_own), _experts:
+    finders: Any = functools.partial(_layers, is_own=is_own), _experts
+    for find in [native.weights_among] if native.is_native(config) else finders:
         for name, keys in find(rest, method).items():
             parts = {part: rest.pop(key) for part, key in keys.items()}
             weight, others = parts.get("weight"), parts.keys() - {"weight", *method.harmless}

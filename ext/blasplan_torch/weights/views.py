@@ -117,6 +117,12 @@ def _selected(x: QuantizedTensor, dim: int, index: int) -> Any:
     return assemble(arrays, part.form, (*x.shape[:dim], *x.shape[dim + 1 :]))
 
 
+@handles(aten.squeeze.default, aten.squeeze.dim)
+def _squeezed(x: QuantizedTensor, dim: int | None = None) -> Any:
+    dims = [i for i in (range(x.ndim) if dim is None else [dim]) if x.shape[i] == 1]
+    return _selected(x, dims[0], 0) if len(dims) == 1 else NotImplemented
+
+
 @handles(aten.unbind.int)
 def _unbound(x: QuantizedTensor, dim: int = 0) -> Any:
     is_batch = range(x.ndim)[dim] < x.ndim - 2

@@ -1,0 +1,1 @@
+"""A whole GGUF file as a model of transformers. Only this package imports `gguf`."""

@@ -1,0 +1,57 @@
+"""Taking `save_pretrained` over, which would write a folder that loads with random weights.
+
+Neither library asks a layer for anything before it writes, and a quantizer of transformers is asked
+only after config.json has been replaced. So the method itself is wrapped.
+"""
+
+import functools
+import inspect
+from typing import Any
+
+import blasplan as bp
+from blasplan.frontend import when_imported
+
+from ..models import holds_quantized
+
+
+def _given_quantized(state: Any) -> list[str]:
+    return [key for key, x in (state or {}).items() if isinstance(x, bp.Quantized)]
+
+
+def _serve_transformers(home: Any) -> None:
+    stock = home.PreTrainedModel.save_pretrained
+
+    @functools.wraps(stock)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(stock).bind(self, *args, **kwargs).arguments
+        is_ours = getattr(self, "quantization_method", None) == "blasplan" or holds_quantized(self)
+        has_adapters = getattr(self, "_hf_peft_config_loaded", False)  # then only those are saved
+        if has_adapters or not (is_ours or _given_quantized(bound.get("state_dict"))):
+            return stock(self, *args, **kwargs)
+        from .model import save
+
+        del bound["self"]
+        return save(self, stock, bound.pop("kwargs", {}) | bound)
+
+    home.PreTrainedModel.save_pretrained = save_pretrained
+
+
+def _refuse_diffusers(home: Any) -> None:
+    stock = home.ModelMixin.save_pretrained
+
+    @functools.wraps(stock)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if keys := _given_quantized(self.state_dict()):
+            raise bp.UnsupportedError(
+                bp.Refusal.QUANTIZED,
+                f"diffusers cannot read blasplan's quantized weights, such as {keys[0]}. Nothing "
+                "was written. Use torch.save on the model or its state_dict, or save only adapters",
+            )
+        return stock(self, *args, **kwargs)
+
+    home.ModelMixin.save_pretrained = save_pretrained
+
+
+def serve_save_pretrained() -> None:
+    when_imported("transformers.modeling_utils", _serve_transformers)
+    when_imported("diffusers.models.modeling_utils", _refuse_diffusers)

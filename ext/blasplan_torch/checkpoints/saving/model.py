@@ -1,0 +1,91 @@
+"""Saving a quantized model: its state becomes plain tensors, which transformers then writes."""
+
+import copy
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from torch.distributed.tensor import DTensor
+from transformers.integrations.accelerate import load_offloaded_parameter
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+import blasplan as bp
+
+from ...tensors.quantized import QuantizedTensor, repacked_of
+from .. import native
+from ..layer import Config
+from ..models import is_transposed
+from . import compressed
+from .compressed import State
+from .staging import staged
+
+
+def _whole(model: Any, key: str, x: Tensor) -> Tensor:
+    if isinstance(x, DTensor):
+        return x.full_tensor().cpu()
+    return load_offloaded_parameter(model, key) if x.is_meta else x
+
+
+def _saved(model: Any, state: State) -> State:
+    """transformers would drop these tensors later, and by keys that may have changed."""
+    memory = {key: x.to_local() if isinstance(x, DTensor) else x for key, x in state.items()}
+    memory = {key: x.values if isinstance(x, QuantizedTensor) else x for key, x in memory.items()}
+    kept = remove_tied_weights_from_state_dict(memory, model)
+    ignored = model._keys_to_ignore_on_save or ()
+    return {key: _whole(model, key, state[key]) for key in kept if key not in ignored}
+
+
+def _native(model: Any, state: State) -> tuple[State, Config]:
+    tensors = {}
+    for key, x in state.items():
+        if not isinstance(x, QuantizedTensor):
+            tensors[key] = x
+        elif x.is_transposed == is_transposed(model, key):
+            tensors |= native.tensors_of(key, repacked_of(x))
+        else:
+            raise bp.UnsupportedError(
+                bp.Refusal.SCALE_AXIS,
+                f"{key} is quantized along its output features, which no checkpoint holds",
+            )
+    return tensors, native.CONFIG
+
+
+def _stand_in(model: Any, settings: Config | None) -> Any:
+    """The same modules, but with no quantizer, sharding or offloading for transformers to undo."""
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model), hf_quantizer=None, config=copy.deepcopy(model.config))
+    vars(twin).pop("hf_device_map", None)
+    for config in twin.config, twin.config.get_text_config(decoder=True):
+        vars(config).pop("quantization_config", None)
+        vars(config).pop("distributed_config", None)
+    if settings:
+        twin.config.quantization_config = dict(settings)
+    return twin
+
+
+@torch.no_grad()
+def save(model: Any, stock: Callable[..., None], options: dict[str, Any]) -> None:
+    """`options` are the arguments of `stock`, which is transformers' `save_pretrained`."""
+    folder, state = Path(options.pop("save_directory")), options.pop("state_dict", None)
+    if options.get("distributed_checkpoint"):
+        raise ValueError("distributed_checkpoint cannot hold quantized weights; leave it out")
+    state = model.state_dict() if state is None else state
+    is_sharded = any(isinstance(x, DTensor) for x in state.values())
+    state, settings = _saved(model, state), None
+    is_first = not (distributed.is_initialized() and distributed.get_rank())
+    try:
+        if is_first and options.get("is_main_process", True):
+            if any(isinstance(x, QuantizedTensor) for x in state.values()):
+                state, settings = compressed.written(model, state) or _native(model, state)
+                options["save_original_format"] = False  # the keys are final
+            variant = re.escape(f".{options['variant']}") if options.get("variant") else ""
+            shards = rf"model{variant}(-\d+-of-\d+)?\.safetensors"
+            weights = re.compile(rf"{shards}|model\.safetensors\.index{variant}\.json")
+            with staged(folder, weights.fullmatch) as scratch:
+                stock(_stand_in(model, settings), scratch, state_dict=state, **options)
+    finally:
+        if is_sharded:  # so every rank has called, and may read the folder next
+            distributed.barrier()
