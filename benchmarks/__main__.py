@@ -6,13 +6,14 @@ import sys
 import tempfile
 from pathlib import Path
 
+from . import perplexity
 from .peers import PEERS
 from .sections import SECTIONS, run
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    usual = [name for name in SECTIONS if name != "fit"]
+    usual = [name for name in SECTIONS if name not in ("quality", "fit")]
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=usual)
     parser.add_argument("--without", nargs="+", choices=list(PEERS)[1:], default=[], help="peers")
     parser.add_argument("--output", type=Path, default=Path("build"), help="for the chart and data")
@@ -22,6 +23,7 @@ def main() -> None:
     parser.add_argument(
         "--flood", type=int, default=100_000, help="lengths to flood the cache with"
     )
+    perplexity.add_options(parser)
     options = parser.parse_args()
     options.peers = [name for name in PEERS if name not in options.without]
     options.output.mkdir(parents=True, exist_ok=True)

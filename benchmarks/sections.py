@@ -27,6 +27,7 @@ from . import (
     middling,
     models,
     packed,
+    perplexity,
     programs,
     ragged,
     sweep,
@@ -52,6 +53,7 @@ SECTIONS: dict[str, list[Part]] = {
     "einsum": [einsum.named, einsum.drawn, einsum.per_call],
     "programs": [programs.run],
     "models": [models.run],
+    "quality": [perplexity.run],  # only if it is asked for, as it downloads a model
     "fit": [fit.run],  # only if it is asked for
     "jax": [under_jit],  # last, as JAX keeps the memory that it has had
 }
