@@ -1,98 +1,81 @@
-"""Quantize a language model to 4 bits, save it as a GPTQ checkpoint, load that, and generate."""
+"""A quantized language model's whole life: load, fine-tune, merge, save, reload and generate."""
 
 import argparse
 import tempfile
-from pathlib import Path
 from typing import Any
 
+import peft
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.pytorch_utils import Conv1D
+from transformers import AutoTokenizer, ByT5Tokenizer, LlamaConfig, LlamaForCausalLM
 
+import blasplan as bp
 import blasplan_torch
 
-GROUP = 32
-CONFIG = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": 4, "group_size": GROUP}
+
+def fine_tuned(model: Any, tokens: Tensor, start: int) -> Any:
+    """It learns the tokens from `start` on. The weights stay packed; only the adapter changes."""
+    lora = peft.LoraConfig(r=8, lora_alpha=32, target_modules=["v_proj", "down_proj"])
+    model, labels = peft.get_peft_model(model, lora), tokens.clone()
+    labels[:, :start] = -100
+    optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], lr=2e-3)
+    for step in range(200):
+        loss = model(tokens, labels=labels).loss
+        print(f"step {step}: the loss is {loss.item():.3f}")
+        if loss < 0.1:
+            break
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
 
 
-def words(codes: Tensor) -> Tensor:
-    """Eight neighbours of a row in each int32, from its lowest bits upwards."""
-    return (codes[:, ::2] + 16 * codes[:, 1::2]).byte().contiguous().view(torch.int32)
+def random_model(folder: str) -> str:
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=384, num_hidden_layers=2, initializer_range=0.15, **sizes)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    ByT5Tokenizer().save_pretrained(folder)  # a token is a byte
+    return folder
 
 
-def quantize(weight: Tensor) -> dict[str, Tensor]:
-    """GPTQ's tensors for a weight of (N, K), which is rounded in place to what they stand for."""
-    groups = weight.unflatten(1, (-1, GROUP))
-    low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
-    scales = ((high - low) / 15).clamp(min=1e-4).half()
-    zeros = (-low / scales).round()
-    codes = (groups / scales + zeros).round().clamp(0, 15)
-    groups.copy_((codes - zeros) * scales)
-    return {
-        "qweight": words(codes.flatten(1)).T.contiguous(),
-        "qzeros": words(zeros[..., 0].T),
-        "scales": scales[..., 0].T.contiguous(),
-        "g_idx": torch.arange(weight.shape[1], dtype=torch.int32) // GROUP,
-    }
-
-
-def save_quantized(model: Any, folder: Path) -> None:
-    tensors = {name: x.data for name, x in model.named_parameters()}  # a tied one only once
-    for name, layer in model.named_modules():
-        is_linear = isinstance(layer, torch.nn.Linear | Conv1D)
-        if is_linear and layer is not model.get_output_embeddings():
-            weight = tensors.pop(f"{name}.weight")
-            parts = quantize(weight.T if isinstance(layer, Conv1D) else weight)
-            tensors |= {f"{name}.{part}": x for part, x in parts.items()}
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    model.config.quantization_config = CONFIG
-    model.config.save_pretrained(folder)
-
-
-def load(folder: Path, device: str) -> Any:
-    with torch.device("meta"):  # so no memory is spent on weights that are about to be replaced
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
-    return blasplan_torch.load_checkpoint(model, folder, device=device).eval()
-
-
-@torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    default = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    parser.add_argument("model", nargs="?", default=default, help="a hub name, or a folder")
-    parser.add_argument("--prompt", default="The capital of France is")
-    parser.add_argument("--tokens", type=int, default=4, help="how many to generate")
-    arguments = parser.parse_args()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    original = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-
-    with tempfile.TemporaryDirectory() as folder:
-        save_quantized(original, Path(folder))
-        model = load(Path(folder), device)
-    count = sum(isinstance(layer, blasplan_torch.Linear) for layer in model.modules())
-    print(f"Loaded {count} layers of 4 bits.")
-
-    prompt = tokenizer(arguments.prompt, return_tensors="pt").input_ids.to(device)
-    result = model.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        max_new_tokens=arguments.tokens,
-        do_sample=False,
-        output_logits=True,
-        return_dict_in_generate=True,
+def main(options: argparse.Namespace, folder: str) -> None:
+    torch.manual_seed(0)
+    name = random_model(folder) if options.random_weights else options.model
+    # A checkpoint that is quantized already needs no `weights`.
+    weights = None if options.is_quantized or options.gguf_file else bp.schemes.Q8_0
+    tokenizer = AutoTokenizer.from_pretrained(name, gguf_file=options.gguf_file)
+    model = blasplan_torch.from_pretrained(
+        name, weights=weights, gguf_file=options.gguf_file, dtype=torch.float32
     )
-    print(tokenizer.decode(result.sequences[0]))
+    prompt, lesson = (
+        torch.tensor([tokenizer.encode(text, add_special_tokens=False)], device=model.device)
+        for text in (options.prompt, options.prompt + options.answer)
+    )
+    merged = fine_tuned(model, lesson, prompt.shape[1]).merge_and_unload()
 
-    logits = torch.stack(result.logits, 1).double()
-    reference = original.to(device, torch.float64)  # it holds the dequantized weights
-    expected = reference(result.sequences[:, :-1]).logits[:, -logits.shape[1] :]
-    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
-    error = (logits - expected).abs().max()
-    print(f"The logits match float64 on {device}, to within {error:.1e}.")
+    merged.save_pretrained(folder)
+    model = blasplan_torch.from_pretrained(folder)
+    count = sum(isinstance(x, bp.Quantized) for x in model.parameters())
+    print(f"Reloaded {count} quantized weights.")
+    print(tokenizer.decode(model.generate(prompt, max_length=lesson.shape[1], do_sample=False)[0]))
+
+    with torch.no_grad():
+        logits = model(lesson).logits
+        assert torch.equal(logits, merged(lesson).logits), "saving has changed the model"
+        expected = model.dequantize().double()(lesson).logits
+    error = (logits - expected).abs().max() / expected.abs().max()
+    assert error < 1e-4
+    print(f"The logits match float64 on {model.device.type}, to within {error:.1e}.")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    parser.add_argument("model", nargs="?", default=default, help="a hub name, or a folder")
+    parser.add_argument("--is-quantized", action="store_true", help="so do not round it to Q8_0")
+    parser.add_argument("--gguf-file", help="a file in that repository or folder")
+    parser.add_argument("--random-weights", action="store_true", help="download nothing")
+    parser.add_argument("--prompt", default="The capital of Atlantis is")
+    parser.add_argument("--answer", default=" Coral Harbour.", help="what the model is to learn")
+    with tempfile.TemporaryDirectory() as folder:
+        main(parser.parse_args(), folder)

@@ -67,24 +67,16 @@ def test_accelerating_a_model_with_real_weights():
     assert "the same text" in python(EXAMPLES / "one_line.py")
 
 
-def test_a_quantized_model_from_a_folder(torch_lib, tmp_path):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
-
-    words = Tokenizer(models.WordLevel({str(i): i for i in range(48)}, unk_token="0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
-    torch_lib.torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=48, num_hidden_layers=1, **sizes)
-    LlamaForCausalLM(config).save_pretrained(tmp_path)
-    output = run_example(torch_lib, "quantized_model.py", tmp_path, "--prompt", "5 7 11")
-    assert "Loaded 7 layers" in output
+def test_a_quantized_model_with_random_weights(torch_lib):
+    pytest.importorskip("peft", reason="peft is not installed")
+    output = run_example(torch_lib, "quantized_model.py", "--random-weights")
+    assert "Reloaded 15 quantized weights" in output and "is Coral Harbour." in output
 
 
 @pytest.mark.network
 def test_a_quantized_model_with_real_weights(torch_lib):
-    assert "The capital of France is Paris" in run_example(torch_lib, "quantized_model.py")
+    pytest.importorskip("peft", reason="peft is not installed")
+    assert "is Coral Harbour." in run_example(torch_lib, "quantized_model.py")
 
 
 WHEEL = {
