@@ -290,7 +290,7 @@ def test_a_gated_layer_stays_gated(tmp_path):
 
 def test_the_least_version_of_transformers(tmp_path, monkeypatch):
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert "transformers>=5.7" in project["optional-dependencies"]["transformers"]
+    assert "transformers>=5.17" in project["optional-dependencies"]["transformers"]
     save(tmp_path, *quantized(reference := language_model(), awq))
     model = language_model()
     for version in "4.57.1", "5.6.2":

@@ -60,13 +60,18 @@ def test_weights_takes_what_a_checkpoint_left_plain(awq):
         bt.from_pretrained(awq.write(), weights=bp.schemes.Q8_0, skip=["lm_head"])
 
 
-def test_weights_on_a_damaged_checkpoint(tmp_path):
-    folder = Folder(tmp_path)
-    folder.tensors["model.norm.weight"] = torch.ones(3)
-    with pytest.raises((ValueError, RuntimeError), match=r"norm\.weight|mismatched"):
-        bt.from_pretrained(folder.write(), weights=bp.schemes.Q8_0)
-    with pytest.raises(ValueError, match=r"v_proj\.weight is missing"):
-        bt.from_pretrained(folder.remove("v_proj").write(), weights=bp.schemes.Q8_0)
+@pytest.mark.parametrize("weights", [None, bp.schemes.Q8_0])
+@pytest.mark.parametrize("name", ["self_attn.v_proj.weight", "model.norm.weight", "lm_head.weight"])
+def test_a_plain_checkpoint_that_lacks_a_tensor(tmp_path, weights, name):
+    with pytest.raises(ValueError, match=f"{name} is missing"):
+        bt.from_pretrained(Folder(tmp_path).remove(name).write(), weights=weights)
+
+
+@pytest.mark.parametrize("name", ["model.norm.weight", "lm_head.weight"])
+def test_a_misshapen_plain_tensor(awq, name):
+    awq.tensors[name] = torch.ones(3)
+    with pytest.raises(ValueError, match=rf"{name} has shape \(3,\)"):
+        bt.from_pretrained(awq.write(), weights=bp.schemes.Q8_0)
 
 
 def test_shards_pickles_and_other_names(tmp_path):
@@ -135,19 +140,25 @@ def test_a_truncated_file(awq):
         bt.from_pretrained(path.parent)
 
 
-def test_a_device_map(tmp_path, device):
-    folder = Folder(tmp_path, "mixtral", num_hidden_layers=2).quantize(formats.gptq)
+@pytest.mark.parametrize("weights", [None, bp.schemes.Q8_0])
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_a_device_map(tmp_path, device, place, weights):
+    folder = Folder(tmp_path, "mixtral", num_hidden_layers=2)
+    path = (folder if weights else folder.quantize(formats.gptq)).write()
     places = {"model.embed_tokens": device, "model.rotary_emb": device, "model.layers.0": device}
-    places |= {"model.layers.1": "cpu", "model.norm": device, "lm_head": "disk"}
-    options = {"device_map": places, "offload_folder": tmp_path / "offload"}
-    model, expected = bt.from_pretrained(folder.write(), **options), folder.reference()(TOKENS)[0]
-    assert model.lm_head.weight.is_meta and len(packed(model)) == 12
+    places |= {"model.layers.1": place, "model.norm": device, "lm_head": "disk"}
+    options = {"weights": weights, "device_map": places}
+    model = bt.from_pretrained(path, offload_folder=tmp_path / "offload", **options)
+    whole = bt.from_pretrained(path, weights=weights, device=device)
     with torch.no_grad():
-        found = model(TOKENS.to(device)).logits.cpu().double()
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
-    places["model.layers.1"] = "disk"
-    with pytest.raises(bp.UnsupportedError, match=r"model\.layers\.1.* disk"):
-        bt.from_pretrained(folder.write(), **options)
+        for _ in range(2):
+            found, expected = (x(TOKENS.to(device)).logits for x in (model, whole))
+            torch.testing.assert_close(found.to(device), expected, rtol=0, atol=1e-4)
+    assert packed(model).keys() == packed(whole).keys() and model.lm_head.weight.is_meta
+    assert model.model.layers[1].mlp.experts.down_proj.is_meta == (place != device)
+    if place == "disk":
+        with pytest.raises(ValueError, match="offload_folder"):
+            bt.from_pretrained(path, **options)
 
 
 @pytest.mark.parametrize("weights", [None, bp.schemes.Q4_0])

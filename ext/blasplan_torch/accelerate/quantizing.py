@@ -1,12 +1,12 @@
 """Quantizing the weights of a model's layers and experts, in place."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from torch import Tensor, nn
 
 import blasplan as bp
 
+from ..checkpoints.offloading import Home, home_of
 from ..tensors.quantized import as_tensor
 from .choosing import Verdict, verdicts
 
@@ -24,16 +24,10 @@ def _place(model: nn.Module, key: str) -> tuple[nn.Module, str]:
     return model.get_submodule(path), name
 
 
-def _offloaded(module: nn.Module, name: str) -> tuple[dict[str, Tensor], str, Any] | None:
-    """Where accelerate keeps a weight in the host's memory, its key there, and where it runs."""
-    hook = getattr(module, "_hf_hook", None)
-    for each in getattr(hook, "hooks", [hook]):
-        source, key = getattr(each, "weights_map", None), name
-        while hasattr(source, "dataset"):
-            source, key = source.dataset, source.prefix + key  # type: ignore[union-attr]
-        if isinstance(state := getattr(source, "state_dict", source), dict) and key in state:
-            return state, key, each.execution_device
-    return None
+def _offloaded(module: nn.Module, name: str) -> Home | None:
+    """Of a weight that accelerate keeps in the host's memory."""
+    home = home_of(module, name)
+    return home if home and home.key in home.state else None
 
 
 def planned(model: nn.Module, scheme: bp.QuantScheme, skip: Iterable[str]) -> dict[str, Verdict]:

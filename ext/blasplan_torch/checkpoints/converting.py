@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.core_model_loading import WeightConverter, WeightRenaming, WeightTransform
 from transformers.integrations.accelerate import get_device
 
 import blasplan as bp
 
-from .layer import refuse
 from .naming import Names
+from .offloading import home_of, on_disk
 from .routing import Route, Routes
 from .stored import Stored
 
@@ -26,6 +27,7 @@ class Request(NamedTuple):
 
     # The checkpoint, given the files that transformers found, and `Names.is_own`.
     open: Callable[[list[str], Callable[[str], bool]], Mapping[str, Stored]]
+    options: Mapping[str, Any] = {}  # of transformers' `from_pretrained`
     scheme: bp.QuantScheme | None = None
     # The plain weights to quantize in it, each with whether it is stored transposed.
     choose: Callable[[nn.Module], Mapping[str, bool]] = lambda model: {}
@@ -48,6 +50,8 @@ class Converter(WeightConverter):
         WeightTransform.__init__(self, "blasplan", "blasplan")
         self.operations, self.force_cpu = [], False
         self.device_map: Any = None
+        self._offload_folder = request.options.get("offload_folder")
+        self._offloaded: dict[str, Tensor] = {}
         self._names, self._scheme = Names(model, conversions), request.scheme
         self._routes = routes = Routes(self._names, request.open(files, self._names.is_own))
         packed = {x for r in routes.routes.values() if routes.is_quantized(r) for x in r.names}
@@ -62,21 +66,25 @@ class Converter(WeightConverter):
         self._targets = {
             self._names.renamed(key): name for name, x in self._own.items() for key in x.sources
         }
-        self._check_missing()
+        self._check_missing(is_plain=not packed)
         self._check_unplaced()
+        if not request.options.get("ignore_mismatched_sizes"):
+            self._check_shapes()
         self.sizes = {x: size for r in self._own.values() for x, size in self._sizes(r).items()}
 
-    def _check_missing(self) -> None:
-        """transformers would make them up, which is right only for a new head."""
+    def _check_missing(self, *, is_plain: bool) -> None:
         model, found = self._names.model, {x for r in self._routes.routes.values() for x in r.names}
         ties = model.all_tied_weights_keys
         sources = {ties.get(name, name) for name in found}
         missing = [name for name in model.state_dict() if ties.get(name, name) not in sources]
-        needed = {*model.base_model.modules(), model.get_output_embeddings()}
-        for name in sorted(self._names.heeded(missing, ())[0]):
-            is_needed = model.get_submodule(name.rpartition(".")[0]) in needed
-            if name in self._chosen or (is_needed and "pooler." not in name):
-                raise ValueError(f"the tensor {name} is missing from the checkpoint")
+        self._names.check_missing(missing, is_plain=is_plain)
+
+    def _check_shapes(self) -> None:
+        """Of plain tensors, before anything is read."""
+        for name, route in self._routes.routes.items():
+            shape = self._routes.stored[next(iter(route.sources))].shape
+            if route.converter is None and shape is not None:
+                self._routes.check_shape(route, name, shape)
 
     def _check_unplaced(self) -> None:
         """A model may leave out a head or a tower, but no part of a module that it has."""
@@ -121,22 +129,40 @@ class Converter(WeightConverter):
     def add_tensor(self, *_: Any, **__: Any) -> None:
         pass
 
-    def convert(self, layer_name: str, *_: Any, **__: Any) -> dict[str, Tensor]:
-        route, place = self._own[layer_name], get_device(self.device_map or {"": "cpu"}, layer_name)
-        if place == "disk":
-            refuse(f"{layer_name} for a device_map that puts it on the disk", "to GPUs and the CPU")
+    def convert(self, layer_name: str, *, loading_info: Any, **__: Any) -> dict[str, Tensor]:
+        route, places = self._own[layer_name], self.device_map or {"": "cpu"}
+        device = torch.device(get_device(places, layer_name, valid_torch_device=True))
         if self._scheme and self._chosen.keys() & route.names:
-            made = self._routes.read_quantized(
-                route, torch.device(place), self._scheme, self._chosen
-            )
+            read = self._routes.read_quantized(route, device, self._scheme, self._chosen)
         else:
-            made = self._routes.read(route, torch.device(place))
-        for name, x in made.items():
-            if isinstance(x, bp.Quantized):
-                made[name] = nn.Parameter(x, requires_grad=False)
-                module = self._names.model.get_submodule(name.rpartition(".")[0])
+            read = self._routes.read(route, device)
+        made = {}
+        for name, x in read.items():
+            path, _, attribute = name.rpartition(".")
+            module = self._names.model.get_submodule(path)
+            blank, is_packed = getattr(module, attribute), isinstance(x, bp.Quantized)
+            x = x.to(get_device(places, name, valid_torch_device=True), self._names.dtype(name))
+            if isinstance(blank, DTensor):
+                blank.requires_grad_(blank.requires_grad and not is_packed)
+                whole = distribute_tensor(
+                    x, blank.device_mesh, blank.placements, src_data_rank=None
+                )
+                x = whole.to_local().clone()
+            if is_packed:
                 # Some initializers write to a cast of the weight, which has lost its own flag.
                 module._is_hf_initialized = not any(True for _ in module.buffers())
+                x = nn.Parameter(x, requires_grad=False)
+            if is_packed and get_device(places, name) == "disk":  # safetensors cannot hold it
+                self._offloaded[name] = on_disk(x.detach(), name, self._offload_folder)
+                setattr(module, attribute, nn.Parameter(x.to("meta"), requires_grad=False))
+                loading_info.missing_keys.discard(name)
             else:
-                made[name] = x.to(self._names.dtype(name))
+                made[name] = x
         return made
+
+    def finish(self) -> None:
+        """Once the model has been dispatched."""
+        for name, x in self._offloaded.items():
+            path, _, attribute = name.rpartition(".")
+            home: Any = home_of(self._names.model.get_submodule(path), attribute)
+            home.state[home.key] = x

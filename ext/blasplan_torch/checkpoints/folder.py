@@ -24,7 +24,7 @@ _BESIDE = {
 class Entry(NamedTuple):
     """A tensor that has not been read."""
 
-    ndim: int
+    shape: tuple[int, ...]
     nbytes: int
     is_plain: bool  # whether it holds floats of 16 bits or more
     read: Callable[[], Tensor]
@@ -53,7 +53,7 @@ def _flat(config: Config) -> Config:
 
 def entries_of(tensors: Mapping[str, Tensor]) -> dict[str, Entry]:
     return {
-        key: Entry(x.ndim, x.nbytes, x.is_floating_point() and x.itemsize > 1, x.detach)
+        key: Entry(tuple(x.shape), x.nbytes, x.is_floating_point() and x.itemsize > 1, x.detach)
         for key, x in tensors.items()
     }
 
@@ -74,7 +74,7 @@ def open_file(path: Path, files: ExitStack, backend: str) -> dict[str, Entry]:
         shape, dtype = header.get_shape(), header.get_dtype()
         bits = int([*re.findall(r"\d+", dtype), 8][0])
         is_plain, read = "F" in dtype and bits > 8, functools.partial(file.get_tensor, key)
-        entries[key] = Entry(len(shape), math.prod(shape) * bits // 8, is_plain, read)
+        entries[key] = Entry(tuple(shape), math.prod(shape) * bits // 8, is_plain, read)
     return entries
 
 

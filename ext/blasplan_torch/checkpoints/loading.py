@@ -118,7 +118,7 @@ class _Loader:
             tied[id(self.state.get(ties.get(name, name), x))].append(name)
         saved = self.model.state_dict(keep_vars=True)
         needed = self.names.heeded(saved, ())[0]
-        for names in tied.values():
+        for names in models.with_progress(self.model, tied.values()):
             if any(name in saved and name in self.sources for name in names):
                 yield from self._fill(names)
             elif not needed.isdisjoint(names) or (names[0] in saved and saved[names[0]].is_meta):

@@ -6,13 +6,15 @@ That package is never imported for a model that does not come from it.
 import copy
 import re
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 import blasplan as bp
+
+T = TypeVar("T")
 
 _LEAST_VERSION = 5, 7  # the first in which another package can implement the experts
 _TRANSPOSED = "Llama4TextExperts", "AriaGroupedExpertsGemm"  # which have no `is_transposed`
@@ -26,12 +28,12 @@ def is_pretrained(module: nn.Module) -> bool:
     return _is_a(module, "modeling_utils", "PreTrainedModel")
 
 
-def check_version() -> None:
+def check_version(least: tuple[int, int] = _LEAST_VERSION) -> None:
     """Refuse a release of transformers that is too old."""
     version = sys.modules["transformers"].__version__
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _LEAST_VERSION:
-        least = ".".join(map(str, _LEAST_VERSION))
-        raise ImportError(f"blasplan needs transformers {least} or later, but found {version}")
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < least:
+        needed = ".".join(map(str, least))
+        raise ImportError(f"blasplan needs transformers {needed} or later, but found {version}")
 
 
 def check_transformers(model: nn.Module) -> None:
@@ -83,6 +85,15 @@ def conversions(model: Any) -> list[Any]:
 def renamings(conversions: list[Any]) -> list[Any]:
     """Those that leave a tensor as it is."""
     return [x for x in conversions if not hasattr(x, "operations")]
+
+
+def with_progress(model: nn.Module, items: Collection[T]) -> Iterable[T]:
+    """Under transformers' bar, which its settings can turn off."""
+    if not is_pretrained(model):
+        return items
+    from transformers.utils.logging import tqdm
+
+    return tqdm(items, desc="Loading weights")  # type: ignore[no-any-return]
 
 
 def _initializer(model: nn.Module, path: str) -> Callable[[Any], Any]:

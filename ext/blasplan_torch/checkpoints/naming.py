@@ -66,6 +66,20 @@ class Names:
             self.model._adjust_missing_and_unexpected_keys(keys)
         return keys.missing_keys, keys.unexpected_keys
 
+    def check_missing(self, missing: Collection[str], *, is_plain: bool) -> None:
+        """transformers would make them up, which is right only for a new head.
+
+        Plain checkpoints often lack a vector that only pretraining uses, such as a mask's token.
+        """
+        head, body = self.model.get_output_embeddings(), {*self.model.base_model.modules()}
+        for name in sorted(self.heeded(missing, ())[0]):
+            path, _, attribute = name.rpartition(".")
+            module = self.model.get_submodule(path)
+            is_usual = attribute in ("weight", "bias") or "experts" in path
+            is_in_body = module in body and "pooler" not in path and (is_usual or not is_plain)
+            if is_in_body or (module is head and attribute == "weight"):
+                raise ValueError(f"the tensor {name} is missing from the checkpoint")
+
     def dtype(self, name: str) -> torch.dtype:
         """That of the model's tensor, unless the model says to keep this one in float32."""
         dtype = self.state[name].dtype

@@ -19,8 +19,11 @@ from .folder import entries_of, only_file, open_file, quantization_config, read_
 from .layer import Config
 from .methods import check_plain, method_of
 from .models import check_version
+from .naming import Names
 from .stored import Stored, gathered
 
+_LEAST_VERSION = 5, 17  # of transformers, whose earlier releases lack some hooks of a quantizer
+_PLACING = "device_map", "distributed_config", "tp_plan", "tp_size"
 _HUB = (
     "cache_dir",
     "force_download",
@@ -103,7 +106,7 @@ def from_pretrained(
     """
     import transformers
 
-    check_version()
+    check_version(_LEAST_VERSION)
     from .converting import Request
     from .quantizer import Config as QuantizerConfig
 
@@ -113,10 +116,10 @@ def from_pretrained(
     }
     if more.pop("quantization_config", None) is not None:
         raise ValueError("quantization_config would choose another quantizer; give weights instead")
-    if more.get("device_map") is None:
+    if not (placing := [key for key in _PLACING if more.get(key) is not None]):
         more["device_map"] = {"": torch.empty(0, device=_default(device)).device}
     elif device is not None:
-        raise ValueError("device and device_map were both given; give one of them")
+        raise ValueError(f"device and {placing[0]} were both given; give one of them")
     if skip and weights is None:
         raise ValueError("skip was given, but it needs weights")
     dtype = more.pop("torch_dtype", dtype)
@@ -125,7 +128,7 @@ def from_pretrained(
     def quantizer(request: Request) -> QuantizerConfig:
         if weights is not None:
             request = request._replace(scheme=weights, choose=lambda x: chosen(x, weights, skip))
-        return QuantizerConfig(request)
+        return QuantizerConfig(request._replace(options=dict(more)))
 
     if gguf_file is not None:
         from .gguf.model import load
@@ -146,6 +149,7 @@ def from_pretrained(
             )
         if settings is None:
             check_plain(info["unexpected_keys"])
+            Names(model).check_missing(info["missing_keys"], is_plain=True)
         vars(model.config).pop("transformers_weights", None)
     accelerate(model, **options)
     return (model, info) if wants_info else model

@@ -79,6 +79,7 @@ class Quantizer(HfQuantizer):
                 )
         self._conversions[:] = self._originals  # an adapter may yet be loaded with them
         vars(model).pop("_weight_conversions", None)  # so that saving reverts the usual ones
+        self._converter.finish()
         vars(self).clear()
         Quantizer.__init__(self)
         model.config.quantization_config = self.quantization_config.to_dict()

@@ -190,18 +190,15 @@ class Routes:
             for name, x in made.items()
         }
 
+    def check_shape(self, route: Route, name: str, shape: Sequence[int]) -> None:
+        if tuple(shape) != (wanted := tuple(self.names.state[name].shape)):
+            keys = sorted(self.keys(route))
+            found = f"the tensors {keys[:8]} make a weight of" if keys[1:] else f"{keys[0]} has"
+            raise ValueError(f"{found} shape {tuple(shape)}, but the model needs {wanted}")
+
     def _checked(self, route: Route, made: dict[str, Tensor]) -> dict[str, Tensor]:
         for name, x in made.items():
-            if x.shape != (wanted := self.names.state[name].shape):
-                keys = sorted(self.keys(route))
-                found = (
-                    f"{keys[0]} has"
-                    if len(keys) == 1
-                    else f"the tensors {keys[:8]} make a weight of"
-                )
-                raise ValueError(
-                    f"{found} shape {tuple(x.shape)}, but the model needs {tuple(wanted)}"
-                )
+            self.check_shape(route, name, x.shape)
         return made
 
     def read(self, route: Route, device: torch.device) -> dict[str, Tensor]:

@@ -26,10 +26,11 @@ class Stored(NamedTuple):
     is_quantized: bool
     read: Callable[[torch.device], Tensor | Repacked]  # a quantized weight is `(..., N, K)`
     unread: tuple[str, ...] = ()  # those of its keys that it has no use for, though they may matter
+    shape: tuple[int, ...] | None = None  # if that is known before it is read
 
 
 def _plain(key: str, entry: Entry) -> Stored:
-    return Stored((key,), entry.nbytes, False, lambda device: entry.read().to(device))
+    return Stored((key,), entry.nbytes, False, lambda x: entry.read().to(x), (), entry.shape)
 
 
 def _stacked(layer: Layer, config: Config) -> Repacked:
@@ -51,7 +52,7 @@ def _read(key: str, parts: Mapping[str, Entry], config: Config, device: torch.de
     stem = key.removeprefix(name) or "_weight" * any(x.startswith("weight_scale_2") for x in parts)
     layer, is_stack = (
         Layer(tensors, name, stem),
-        name == key or any(x.ndim == 3 for x in parts.values()),
+        name == key or any(x.ndim == 3 for x in tensors.values()),
     )
     try:
         if is_stack and not native.is_native(config):
@@ -77,7 +78,8 @@ def _layers(
     names = {
         key.removesuffix(next(filter(key.endswith, ends)))
         for key, entry in entries.items()
-        if key.endswith(ends) and (entry.ndim > 1 if key.endswith(".weight") else not is_own(key))
+        if key.endswith(ends)
+        and (len(entry.shape) > 1 if key.endswith(".weight") else not is_own(key))
     }
     names = {name for name in names if not _owner(name, names) or is_own(f"{name}.weight")}
     layers: dict[str, dict[str, str]] = defaultdict(dict)
@@ -94,7 +96,7 @@ def _experts(entries: Mapping[str, Entry], method: Method) -> dict[str, dict[str
     names = {
         key.removesuffix("_blocks").removesuffix("_packed").removesuffix("_scales")
         for key, entry in entries.items()
-        if entry.ndim > 2 and not entry.is_plain and "experts" in key
+        if len(entry.shape) > 2 and not entry.is_plain and "experts" in key
     }
     found: dict[str, dict[str, str]] = defaultdict(dict)
     for name in [x for x in names if not any(x.startswith(f"{other}_") for other in names)]:
