@@ -17,6 +17,8 @@ from torch.distributed.tensor import parallel
 import blasplan as bp
 from blasplan import schemes as s
 
+from .checkpoint_formats import gptq
+from .hub_folders import Folder
 from .small_models import assert_close, batch, blasplan_torch, build, with_plain_weights
 from .two_ranks import trained
 
@@ -156,6 +158,20 @@ def shards_that_cannot_stay_packed(rank, folder):
         assert_same(model, reference)
 
 
+def sharded_as_it_loads(rank, folder):
+    from transformers.distributed import DistributedConfig
+
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
+    path, tokens = folder / "quantized", torch.arange(3, 19)[None]
+    whole = blasplan_torch.from_pretrained(path)
+    sizes, expected = packed_bytes(whole), whole(tokens).logits
+    for way in "tp_size", "fsdp_size":
+        config = DistributedConfig(**{way: 2})
+        model = blasplan_torch.from_pretrained(path, distributed_config=config)
+        assert packed_bytes(model) == halves(sizes)
+        torch.testing.assert_close(model(tokens).logits, expected, rtol=1e-4, atol=1e-4)
+
+
 CASES = (
     ddp,
     broadcasts,
@@ -163,6 +179,7 @@ CASES = (
     fully_shard_frees_and_casts,
     sharded_state,
     tensor_parallel,
+    sharded_as_it_loads,
     shards_that_cannot_stay_packed,
 )
 
@@ -180,4 +197,5 @@ def work(rank, folder):
 
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    Folder(Path(sys.argv[1]), "mixtral", intermediate_size=128).quantize(gptq).write()
     torch.multiprocessing.start_processes(work, (Path(sys.argv[1]),), 2, start_method="fork")
