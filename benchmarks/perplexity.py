@@ -32,7 +32,7 @@ def add_options(parser: ArgumentParser) -> None:
     schemes = ["Q8_0", "FP8_ROW", "Q4_0", "NVFP4", "MXFP4"]
     add("--schemes", nargs="*", default=schemes, choices=bp.schemes.__all__, help="to round it to")
     add("--text", type=Path, help="a file; by default the language reference that Python ships")
-    add("--windows", type=int, default=16, help="how many to read from the start of the text")
+    add("--windows", type=int, default=8, help="how many to read from the start of the text")
     add("--context", type=int, default=1024, help="the tokens in a window")
 
 
@@ -64,7 +64,7 @@ def _row(label: str, windows: Tensor, name: str, **options: Any) -> tuple[object
 def run(options: Namespace) -> str:
     windows = _windows(options)
     dtype = "bfloat16" if torch.cuda.is_available() else "float32"
-    rows = [_row(x, windows, options.model, dtype=x) for x in ("float32", "bfloat16")]
+    rows = [_row("Plain", windows, options.model, dtype=dtype)]
     for name in options.schemes:
         scheme = getattr(bp.schemes, name)
         rows.append(_row(f"`weights={name}`", windows, options.model, dtype=dtype, weights=scheme))
@@ -72,8 +72,8 @@ def run(options: Namespace) -> str:
         folder, _, file = name.rpartition("/") if name.endswith(".gguf") else (name, "", None)
         rows.append(_row(f"`{file or name}`", windows, folder or ".", dtype=dtype, gguf_file=file))
     return (
-        f"{options.model} on {len(windows)} windows of {options.context} tokens. Quantized models "
-        f"compute in {dtype}. Sizes leave out the embeddings and the head.\n\n"
+        f"{options.model} on {len(windows)} windows of {options.context} tokens, "
+        f"computed in {dtype}. Sizes leave out the embeddings and the head.\n\n"
         + table(("Weights", "MB", "Bits for each", "Perplexity"), rows)
     )
 
