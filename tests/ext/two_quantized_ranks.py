@@ -115,6 +115,28 @@ def sharded_state(rank, folder):
     assert torch.equal(other(**inputs).logits, expected)
 
 
+def saving_shards(rank, folder):
+    def by_tensor(model):
+        plan = {"up_proj": parallel.ColwiseParallel(), "down_proj": parallel.RowwiseParallel()}
+        parallel.parallelize_module(model.model.layers[0].mlp, init_device_mesh("cpu", (2,)), plan)
+        return model
+
+    for name, scheme, shard in [
+        ("llama", s.NVFP4, by_tensor),
+        ("llama", s.FP8_ROW, by_tensor),
+        ("gpt2", s.Q8_0, sharded),
+        ("qwen3 moe", s.Q4_0, sharded),
+    ]:
+        model = accelerate(build(name, vocab_size=68), weights=scheme)
+        inputs, before = batch(model), packed_bytes(model)
+        expected = model(**inputs).logits
+        shard(model).save_pretrained(folder / "saved")
+        again = blasplan_torch.from_pretrained(folder / "saved")
+        assert packed_bytes(again) == before, name
+        assert torch.equal(again(**inputs).logits, expected), name
+        distributed.barrier()
+
+
 def mlp(hidden, scheme):
     torch.manual_seed(0)
     layers = nn.LayerNorm(64), nn.Linear(64, hidden), nn.ReLU(), nn.Linear(hidden, 64)
@@ -178,6 +200,7 @@ CASES = (
     fully_shard,
     fully_shard_frees_and_casts,
     sharded_state,
+    saving_shards,
     tensor_parallel,
     sharded_as_it_loads,
     shards_that_cannot_stay_packed,

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 import blasplan as bp
 
-from ...tensors.quantized import QuantizedTensor, repacked_of
+from ...tensors.quantized import QuantizedTensor, assemble, repacked_of
+from ...weights.views import extents, stored_axis
 from .. import native
 from ..layer import Config
 from ..models import is_transposed
@@ -23,9 +24,30 @@ from .compressed import State
 from .staging import staged
 
 
+def _gathered(x: DTensor) -> Tensor:
+    """Array by array, since `full_tensor` would dequantize a weight."""
+    shard, arrays = x.to_local(), {}
+    if not isinstance(shard, QuantizedTensor):
+        return x.full_tensor()
+
+    def placement(name: str, own: Any) -> Any:
+        if own.is_replicate() or name not in (extents(shard, own.dim, shard.shape[own.dim]) or ()):
+            return Replicate()
+        stride = {"split_factor": own.split_factor} if hasattr(own, "split_factor") else {}
+        return type(own)(stored_axis(shard, own.dim), **stride)
+
+    for name, array in shard.arrays.items():
+        as_bytes = array.contiguous()[..., None].view(torch.uint8)
+        whole = DTensor.from_local(
+            as_bytes, x.device_mesh, [placement(name, p) for p in x.placements]
+        )
+        arrays[name] = whole.full_tensor().contiguous().view(array.dtype)[..., 0]
+    return assemble(arrays, shard.form._replace(shared=()), x.shape)
+
+
 def _whole(model: Any, key: str, x: Tensor) -> Tensor:
     if isinstance(x, DTensor):
-        return x.full_tensor().cpu()
+        return _gathered(x).cpu()
     return load_offloaded_parameter(model, key) if x.is_meta else x
 
 
