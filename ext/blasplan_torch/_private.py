@@ -137,6 +137,11 @@ def wait_for(work: Any) -> None:
         unboxed.wait()
 
 
+def hide_from_fsdp1(cls: Any) -> None:
+    """It would flatten parameters of this class into plain ones. Now each rank keeps them whole."""
+    cls._fsdp_flattened = True
+
+
 def choose_fsdp_shards(shard: Callable[[Tensor, int, int, int], Tensor | None]) -> None:
     """FSDP2 copies each shard into `new_zeros`, which must be plain for all other callers.
 

@@ -354,6 +354,12 @@ def test_all_but_embeddings_and_routers_is_multiplied_packed(device, monkeypatch
     assert_close(outcome(model, batch(model)), outcome(reference, batch(model)))
 
 
+def test_a_gated_mlp_is_no_router():
+    names = "MoshiGatingMLP", "JetMoeTopKGating"
+    model = nn.Sequential(*[type(name, (nn.Sequential,), {})(nn.Linear(32, 8)) for name in names])
+    assert plain(accelerate(model, weights=Q4_0)) == {"1.0.weight"}
+
+
 def test_a_classifier_stays_plain():
     model = accelerate(build("vit"), weights=Q4_0)
     assert {name for name in plain(model) if "embeddings" not in name} == {"classifier.weight"}

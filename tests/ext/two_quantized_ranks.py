@@ -20,7 +20,7 @@ from blasplan import schemes as s
 from .checkpoint_formats import gptq
 from .hub_folders import Folder
 from .small_models import assert_close, batch, blasplan_torch, build, with_plain_weights
-from .two_ranks import trained
+from .two_ranks import flattened, trained
 
 accelerate = blasplan_torch.accelerate
 BLOCKS = bp.QuantScheme("float8_e4m3fn", (32, 32))
@@ -61,19 +61,24 @@ def ddp(rank, folder):
 
 
 def broadcasts(rank, folder):
-    def layer(seed, scheme):
+    def layer(seed):
         torch.manual_seed(seed)
-        return accelerate(nn.Linear(64, 32).bfloat16().float(), weights=scheme)
+        return accelerate(nn.Linear(64, 32), weights=s.Q8_0)
 
-    own = layer(rank, s.NVFP4).weight
-    distributed.broadcast(own, 1)
-    assert torch.equal(own, layer(1, s.NVFP4).weight)
-    own = layer(rank, s.Q8_0)
-    own.bias.data = (
-        own.bias.data.double()
-    )  # so the weight is alone in its bucket, as a large one is
+    received = torch.empty(32, 64) if rank else layer(1).weight
+    distributed.broadcast(received, 0)
+    assert torch.equal(received, layer(1).weight)
+    own = layer(rank)
+    own.bias.data = own.bias.data.double()  # so the weight has a bucket, as a large one has
     nn.parallel.DistributedDataParallel(own)
-    assert torch.equal(own.weight, layer(0, s.Q8_0).weight)
+    assert torch.equal(own.weight, layer(0).weight)
+
+
+def fsdp1(rank, folder):
+    model = accelerate(build("llama"), weights=s.Q4_0)
+    expected, before = trained(with_plain_weights(model), [0, 1]), packed_bytes(model)
+    assert_close(trained(flattened(model), [rank]), expected, 1e-4)
+    assert [*packed_bytes(model).values()] == [*before.values()]
 
 
 def fully_shard(rank, folder):
@@ -143,9 +148,9 @@ def mlp(hidden, scheme):
     return accelerate(nn.Sequential(*layers), weights=scheme)
 
 
-def split(model):
+def split(model, mesh=None):
     plan = {"1": parallel.ColwiseParallel(), "3": parallel.RowwiseParallel()}
-    return parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+    return parallel.parallelize_module(model, mesh or init_device_mesh("cpu", (2,)), plan)
 
 
 def assert_same(model, reference):
@@ -164,6 +169,24 @@ def tensor_parallel(rank, folder):
         with pytest.MonkeyPatch.context() as patch:
             patch.delattr(bp, "dequantize")
             assert_same(model, reference)
+
+
+def two_dimensions(rank, folder):
+    for shape in (1, 2), (2, 1):
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("data", "tensor"))
+        model = mlp(128, s.NVFP4)
+        reference, before = with_plain_weights(model), packed_bytes(model)
+        fsdp.fully_shard(split(model, mesh["tensor"]), mesh=mesh["data"])
+        assert packed_bytes(model) == halves(before)
+        for _ in range(2):
+            assert_same(model, reference)
+
+
+def shards_keep_a_common_scale(rank, folder):
+    model, reference = sharded(mlp(128, s.NVFP4)), mlp(128, s.NVFP4)
+    with pytest.raises(ValueError, match="shares a scale with the other ranks"):
+        model[1].weight.to_local().mul_(rank + 2)
+    assert_same(model, reference)
 
 
 def shards_that_cannot_stay_packed(rank, folder):
@@ -197,11 +220,14 @@ def sharded_as_it_loads(rank, folder):
 CASES = (
     ddp,
     broadcasts,
+    fsdp1,
     fully_shard,
     fully_shard_frees_and_casts,
     sharded_state,
     saving_shards,
     tensor_parallel,
+    two_dimensions,
+    shards_keep_a_common_scale,
     sharded_as_it_loads,
     shards_that_cannot_stay_packed,
 )

@@ -19,7 +19,7 @@ from ..tensors.quantized import QuantizedTensor
 from ..tensors.subclasses import BARE
 from . import experts
 
-_ROUTER = re.compile("rout(er|ing)|gating|moegate|topkgate", re.IGNORECASE)
+_ROUTER = re.compile("rout(er|ing)|gating(?!mlp)|moegate|topkgate", re.IGNORECASE)
 _HEADS = "classifier", "score", "head"
 _NO_PRODUCTS = nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.Conv2d, nn.Conv3d
 _NO_PRODUCTS += nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d  # type: ignore[assignment]
@@ -70,7 +70,7 @@ def _obstacle(module: nn.Module, name: str, x: Tensor, scheme: bp.QuantScheme) -
     if not ((is_layer and x.ndim == 2) or (are_experts and x.ndim == 3)):
         return "it is no weight of a linear layer or of experts"
     if type(x) not in BARE or x.dtype not in FLOATS:
-        return "its weight is not a plain parameter"
+        return f"its weight is a {type(x).__name__} of {x.dtype}"
     try:
         scheme.values_shape(tuple((x.mT if is_transposed(module, name) else x).shape))
     except ValueError:

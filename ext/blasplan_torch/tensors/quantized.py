@@ -43,6 +43,7 @@ class Form(NamedTuple):
     padding: int
     is_transposed: bool = False
     shared: tuple[str, ...] = ()  # of a slice: the arrays that the rest of its tensor needs too
+    has_common_scales: bool = False  # of a shard: a scale must be the same on every rank
 
 
 class QuantizedTensor(Lazy, bp.Quantized):  # type: ignore[misc]

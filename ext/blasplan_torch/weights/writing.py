@@ -77,6 +77,11 @@ def _copy(x: QuantizedTensor, source: Tensor, non_blocking: bool = False) -> Any
     new = source.to(x.device, source.dtype if source.dtype in FLOATS else x.dtype).expand(x.shape)
     is_same = (new.to(x.dtype) == x.dequantize()).all(-1 - x.is_transposed)
     if not is_same.all():
+        if x.form.has_common_scales:
+            raise ValueError(
+                f"this shard of a weight in {x.scheme} shares a scale with the other ranks; write "
+                "to the weight before it is sharded"
+            )
         old = {name: array for name, array in x.arrays.items() if name != "columns"}
         arrays = _quantized(x, new.mT if x.is_transposed else new, old)
         _fill(x, either(is_same, old, arrays) if is_by_rows(x.scheme) else arrays)
