@@ -209,12 +209,14 @@ def sharded_as_it_loads(rank, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
     path, tokens = folder / "quantized", torch.arange(3, 19)[None]
     whole = blasplan_torch.from_pretrained(path)
-    sizes, expected = packed_bytes(whole), whole(tokens).logits
     for way in "tp_size", "fsdp_size":
-        config = DistributedConfig(**{way: 2})
-        model = blasplan_torch.from_pretrained(path, distributed_config=config)
-        assert packed_bytes(model) == halves(sizes)
-        torch.testing.assert_close(model(tokens).logits, expected, rtol=1e-4, atol=1e-4)
+        options = {"distributed_config": DistributedConfig(**{way: 2})}
+        stock = type(whole).from_pretrained(folder / "plain", **options)
+        model = blasplan_torch.from_pretrained(path, **options)
+        shards = {k: getattr(x, "to_local", x.detach)() for k, x in stock.named_parameters()}
+        assert packed_bytes(model) == {k: shards[k].numel() // 2 for k in packed_bytes(whole)}
+        assert packed_bytes(model) != packed_bytes(whole)
+        torch.testing.assert_close(model(tokens).logits, whole(tokens).logits, rtol=1e-4, atol=1e-4)
 
 
 CASES = (
@@ -246,5 +248,6 @@ def work(rank, folder):
 
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    Folder(Path(sys.argv[1]), "mixtral", intermediate_size=128).quantize(gptq).write()
+    sizes = {"intermediate_size": 128, "num_local_experts": 4}
+    Folder(Path(sys.argv[1]), "mixtral", **sizes).quantize(gptq).write()
     torch.multiprocessing.start_processes(work, (Path(sys.argv[1]),), 2, start_method="fork")
