@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import WeightConverter, WeightRenaming, WeightTransform
 from transformers.integrations.accelerate import get_device
 
@@ -19,6 +19,7 @@ import blasplan as bp
 from .naming import Names
 from .offloading import home_of, on_disk
 from .routing import Route, Routes
+from .sharding import shard_of
 from .stored import Stored
 
 
@@ -144,10 +145,7 @@ class Converter(WeightConverter):
             x = x.to(get_device(places, name, valid_torch_device=True), self._names.dtype(name))
             if isinstance(blank, DTensor):
                 blank.requires_grad_(blank.requires_grad and not is_packed)
-                whole = distribute_tensor(
-                    x, blank.device_mesh, blank.placements, src_data_rank=None
-                )
-                x = whole.to_local().clone()
+                x = shard_of(x, blank)
             if is_packed:
                 # Some initializers write to a cast of the weight, which has lost its own flag.
                 module._is_hf_initialized = not any(True for _ in module.buffers())
