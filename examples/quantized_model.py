@@ -22,7 +22,7 @@ def fine_tuned(model: Any, tokens: Tensor, start: int) -> Any:
     for step in range(200):
         loss = model(tokens, labels=labels).loss
         print(f"step {step}: the loss is {loss.item():.3f}")
-        if loss < 0.1:
+        if loss < 0.01:
             break
         loss.backward()
         optimizer.step()

@@ -150,6 +150,18 @@ def test_a_configuration_takes_the_place_of_the_settings(tmp_path):
         assert_same(load(path, config=config), file.plain)
 
 
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_adding_tokens_to_a_packed_embedding(tmp_path, is_tied):
+    file = Model(tie_word_embeddings=is_tied)
+    model = load(file.write(tmp_path))
+    model.resize_token_embeddings(48)
+    assert not plain_matrices(model)
+    for each in model, file.plain:
+        each.resize_token_embeddings(51)
+        each.model.embed_tokens.weight.data[48:] = each.lm_head.weight.data[48:] = 0.5
+    assert_same(model, file.plain)
+
+
 def test_lora_trains_and_merges(torch_lib, tmp_path):
     peft = pytest.importorskip("peft", reason="peft is not installed")
     file, results = Model(), []

@@ -126,6 +126,25 @@ def _count_packed_bytes() -> None:
     PreTrainedModel.get_memory_footprint = footprint  # type: ignore[method-assign]
 
 
+def _resize_plain_embeddings() -> None:
+    """transformers gives an embedding's parameter new data, which a packed one cannot hold."""
+    resize = PreTrainedModel._get_resized_embeddings
+
+    @functools.wraps(resize)
+    def resized(self: Any, embedding: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(packed := embedding.weight, QuantizedTensor):
+            return resize(self, embedding, *args, **kwargs)
+        embedding.weight = nn.Parameter(packed.dequantize(), requires_grad=False)
+        try:
+            return resize(self, embedding, *args, **kwargs)
+        finally:
+            if embedding.weight.shape == packed.shape:
+                embedding.weight = packed
+
+    PreTrainedModel._get_resized_embeddings = resized  # type: ignore[method-assign, assignment]
+
+
 _allow("half")
 _allow("float")
 _count_packed_bytes()
+_resize_plain_embeddings()

@@ -57,7 +57,7 @@ def load(
     file = read(gguf_file, lambda x: x if os.path.isabs(x) else str(cached_file(name, x, **hub)))
     check_architecture(file)
     config = _config(file, more, hub)
-    dtype = _dtype(file, more["device_map"]) if dtype in ("auto", None) else dtype
+    dtype = _dtype(file, more.get("device_map")) if dtype in ("auto", None) else dtype
     with torch.device("meta"):
         language_model: Any = AutoModelForCausalLM
         blank = language_model.from_config(copy.deepcopy(config), dtype=dtype)
