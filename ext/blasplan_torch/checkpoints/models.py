@@ -63,7 +63,8 @@ def is_conv1d(module: nn.Module) -> bool:
 
 def is_transposed(model: nn.Module, name: str) -> bool:
     """Whether a weight of the model's is `(..., in_features, out_features)`."""
-    module = model.get_submodule(name.rpartition(".")[0])
+    path = name.rpartition(".")[0]
+    module = model.get_submodule(path) if path else model  # a scripted module has no such method
     is_known = type(module).__name__ in _TRANSPOSED or is_conv1d(module)
     return bool(getattr(module, "is_transposed", is_known))
 
