@@ -298,6 +298,21 @@ def test_settings_beside_config_json(tmp_path, load, make, file, settings):
     assert_same(load(folder, **{file: settings}), folder.reference())
 
 
+@pytest.mark.parametrize("settings", [None, formats.awq().config])
+def test_fp8_experts_under_no_settings_or_wrong_ones(tmp_path, load, settings):
+    folder = Folder(tmp_path, "mixtral").quantize(formats.block_fp8, r"w\d\.weight")
+    folder.config["quantization_config"] = settings
+    with pytest.raises(ValueError, match=r"experts\.\S*(scale_inv|qweight)"):
+        load(folder)
+
+
+def test_a_global_scale_that_is_not_finite(tmp_path, load):
+    folder = Folder(tmp_path, "qwen3_moe").quantize(FORMATS["nvfp4"])
+    folder.tensors[key := f"{EXPERTS}.1.up_proj.weight_global_scale"].zero_()
+    with pytest.raises(ValueError, match=re.escape(key)):
+        load(folder)
+
+
 def test_mixed_precision_of_modelopt(tmp_path, load):
     folder = Folder(tmp_path, "qwen3_moe").quantize(OTHER_FORMATS["modelopt fp8"])
     folder.quantize(OTHER_FORMATS["modelopt nvfp4"], r"experts.*weight")
@@ -311,9 +326,11 @@ def test_mixed_precision_of_modelopt(tmp_path, load):
         load(folder)
 
 
-def test_layers_that_the_model_says_to_ignore(tmp_path, load):
-    folder = Folder(tmp_path, "deepseek_v3").quantize(formats.block_fp8)
-    folder.tensors |= {k.replace("layers.0", "layers.61"): x for k, x in folder.tensors.items()}
+@pytest.mark.parametrize("layer", ["layers.61", "layers.1"])
+def test_layers_for_speculative_decoding(tmp_path, load, layer):
+    """The model's class says to ignore the first, and its configuration counts the second."""
+    folder = Folder(tmp_path, "deepseek_v3", num_nextn_predict_layers=1).quantize(formats.block_fp8)
+    folder.tensors |= {k.replace("layers.0", layer): x for k, x in folder.tensors.items()}
     assert_same(load(folder), folder.reference())
 
 

@@ -14,7 +14,7 @@ import blasplan as bp
 
 from ..torch_helpers import torch
 from . import checkpoint_formats as formats
-from .hub_folders import Folder, assert_same, packed, transformers
+from .hub_folders import PROJECTIONS, Folder, assert_same, packed, transformers
 
 bt = pytest.importorskip("blasplan_torch")
 Auto = transformers.AutoModelForCausalLM
@@ -133,11 +133,33 @@ def test_an_unknown_setting(awq, setting):
         bt.from_pretrained(awq.write())
 
 
-def test_a_truncated_file(awq):
-    path = awq.write() / "model.safetensors"
+@pytest.mark.parametrize("pattern", [PROJECTIONS, "nothing"])
+def test_a_truncated_file(tmp_path, pattern):
+    path = Folder(tmp_path).quantize(formats.awq, pattern).write() / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(ValueError, match=r"model\.safetensors is truncated"):
         bt.from_pretrained(path.parent)
+
+
+def test_a_head_of_another_size(tmp_path):
+    folder = Folder(tmp_path, auto="AutoModelForSequenceClassification").quantize(formats.awq)
+    options = {"auto_class": folder.auto, "num_labels": 7}
+    with pytest.raises(ValueError, match=r"score\.weight has shape \(2, 64\)"):
+        bt.from_pretrained(folder.write(), **options)
+    head = bt.from_pretrained(folder.write(), ignore_mismatched_sizes=True, **options).score.weight
+    assert head.shape == (7, 64) and head.requires_grad and 0.08 < head.std() < 0.12
+
+
+def test_report_says_why_a_weight_is_plain(tmp_path):
+    model = bt.from_pretrained(Folder(tmp_path).write(), weights=bp.schemes.Q8_0, skip=["lm_head"])
+    assert bt.report(model).endswith("not quantized, as it is in skip")
+
+
+def test_a_quantized_embedding_stays_tied(tmp_path):
+    folder = Folder(tmp_path, tie_word_embeddings=True)
+    model = bt.from_pretrained(folder.quantize(formats.pack_quantized, "embed_tokens").write())
+    assert_same(model, folder.reference())
+    assert packed(model) and model.dequantize().lm_head.weight is model.model.embed_tokens.weight
 
 
 @pytest.mark.parametrize("weights", [None, bp.schemes.Q8_0])
@@ -156,6 +178,9 @@ def test_a_device_map(tmp_path, device, place, weights):
             torch.testing.assert_close(found.to(device), expected, rtol=0, atol=1e-4)
     assert packed(model).keys() == packed(whole).keys() and model.lm_head.weight.is_meta
     assert model.model.layers[1].mlp.experts.down_proj.is_meta == (place != device)
+    with torch.no_grad():
+        found = model.dequantize()(TOKENS.to(device)).logits
+    torch.testing.assert_close(found.to(device), expected, rtol=0, atol=1e-4)
     if place == "disk":
         with pytest.raises(ValueError, match="offload_folder"):
             bt.from_pretrained(path, **options)
@@ -258,29 +283,29 @@ def test_importing_does_not_import_transformers():
 _MEASURE = """
 import re, sys, torch, blasplan as bp, blasplan_torch as bt
 
+small, large, is_plain, device = sys.argv[1:]
+
+def load(path):
+    weights = bp.schemes.Q4_0 if is_plain == "True" else None
+    return bt.from_pretrained(path, weights=weights, dtype=torch.bfloat16, device=device)
+
 def status(name):
     return 1024 * int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
 
-def load(path):
-    weights = bp.schemes.Q4_0 if sys.argv[3] == "True" else None
-    return bt.from_pretrained(path, weights=weights, dtype=torch.bfloat16)
-
-load(sys.argv[1])
-before = status("VmRSS"), torch.cuda.memory_allocated()
-model = load(sys.argv[2])
-print(status("VmHWM") - before[0])
-print(torch.cuda.is_available() and torch.cuda.max_memory_allocated() - before[1])
+load(small)
+before = status("VmRSS") if device == "cpu" else torch.cuda.memory_allocated()
+model = load(large)
+print((status("VmHWM") if device == "cpu" else torch.cuda.max_memory_allocated()) - before)
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("is_plain", [True, False])
-def test_loading_holds_little_more_than_the_packed_model(tmp_path, is_plain):
-    """The weights have 96 MiB in bfloat16, and 27 MiB when they are packed."""
+def test_loading_holds_little_more_than_the_packed_model(tmp_path, device, is_plain):
+    """The weights have 104 MiB in bfloat16, and 30 MiB when they are packed."""
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_local_experts": 8}
     small = Folder(tmp_path / "small", "mixtral")
-    large = Folder(
-        tmp_path / "large", "mixtral", hidden_size=256, intermediate_size=512, num_local_experts=8
-    )
+    large = Folder(tmp_path / "large", "mixtral", **sizes)
     for folder in () if is_plain else (small, large):
         folder.quantize(formats.gptq)
     large.config["num_hidden_layers"] = 16
@@ -289,8 +314,7 @@ def test_loading_holds_little_more_than_the_packed_model(tmp_path, is_plain):
         for key, x in large.tensors.items()
         for i in range(16)
     }
-    peaks = run(_MEASURE, small.write(), large.write(), is_plain).split()
-    assert all(int(x) < 48 << 20 for x in peaks if x != "False")
+    assert int(run(_MEASURE, small.write(), large.write(), is_plain, device)) < 48 << 20
 
 
 @pytest.mark.network

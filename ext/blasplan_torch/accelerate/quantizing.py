@@ -13,12 +13,6 @@ from .choosing import Verdict, verdicts
 WHY_PLAIN = "_blasplan_why_plain"  # on a module with a weight that was left unquantized
 
 
-def chosen(model: nn.Module, scheme: bp.QuantScheme, skip: Iterable[str] = ()) -> dict[str, bool]:
-    """The names of the parameters to quantize, each with whether it is stored transposed."""
-    found = verdicts(model, scheme, skip)
-    return {name: x.is_transposed for name, x in found.items() if not x.why_plain}
-
-
 def _place(model: nn.Module, key: str) -> tuple[nn.Module, str]:
     path, _, name = key.rpartition(".")
     return model.get_submodule(path), name
@@ -48,20 +42,27 @@ def _quantized(x: Tensor, scheme: bp.QuantScheme, is_transposed: bool) -> Tensor
     return made.mT if is_transposed else made
 
 
+def note_reasons(model: nn.Module, plan: dict[str, Verdict]) -> None:
+    """Why each weight that the plan leaves plain is so, for `report`."""
+    for key in plan:
+        vars(_place(model, key)[0]).pop(WHY_PLAIN, None)
+    for key, verdict in plan.items():
+        if verdict.why_plain:
+            vars(_place(model, key)[0])[WHY_PLAIN] = verdict.why_plain
+
+
 def quantize(model: nn.Module, scheme: bp.QuantScheme, plan: dict[str, Verdict]) -> None:
     """One weight at a time, so that each plain one is freed before the next is read."""
-    places = [_place(model, key) for key in plan]
-    for module, _ in places:
-        vars(module).pop(WHY_PLAIN, None)
-    for (module, name), verdict in zip(places, plan.values(), strict=True):
+    note_reasons(model, plan)
+    for key, verdict in plan.items():
         if verdict.why_plain:
-            vars(module)[WHY_PLAIN] = verdict.why_plain
             continue
+        module, name = _place(model, key)
         old = module.get_parameter(name)
         if old.is_meta and (home := _offloaded(module, name)):
-            state, key, device = home
-            new = _quantized(state[key].to(device, old.dtype), scheme, verdict.is_transposed)
-            state[key], new = new.to(state[key].device), new.to("meta")
+            state, own, device = home
+            new = _quantized(state[own].to(device, old.dtype), scheme, verdict.is_transposed)
+            state[own], new = new.to(state[own].device), new.to("meta")
         else:
             new = _quantized(old, scheme, verdict.is_transposed)
         setattr(module, name, nn.Parameter(new, requires_grad=False))

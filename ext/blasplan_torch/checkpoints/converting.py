@@ -5,7 +5,7 @@ converter leaves its reads undone, and reads the files itself.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,8 @@ from transformers.integrations.accelerate import get_device
 
 import blasplan as bp
 
+from ..accelerate.choosing import verdicts
+from ..accelerate.quantizing import note_reasons
 from .naming import Names
 from .offloading import home_of, on_disk
 from .routing import Route, Routes
@@ -29,9 +31,8 @@ class Request(NamedTuple):
     # The checkpoint, given the files that transformers found, and `Names.is_own`.
     open: Callable[[list[str], Callable[[str], bool]], Mapping[str, Stored]]
     options: Mapping[str, Any] = {}  # of transformers' `from_pretrained`
-    scheme: bp.QuantScheme | None = None
-    # The plain weights to quantize in it, each with whether it is stored transposed.
-    choose: Callable[[nn.Module], Mapping[str, bool]] = lambda model: {}
+    scheme: bp.QuantScheme | None = None  # for the weights that are plain in the files
+    skip: Iterable[str] = ()
     has_own_names: bool = False  # whether its tensors are the model's, and need no converter
 
 
@@ -56,21 +57,27 @@ class Converter(WeightConverter):
         self._names, self._scheme = Names(model, conversions), request.scheme
         self._routes = routes = Routes(self._names, request.open(files, self._names.is_own))
         packed = {x for r in routes.routes.values() if routes.is_quantized(r) for x in r.names}
-        self._chosen = {k: x for k, x in request.choose(model).items() if k not in packed}
+        plan = verdicts(model, request.scheme, request.skip) if request.scheme is not None else {}
+        plan = {name: x for name, x in plan.items() if name not in packed}
+        note_reasons(model, plan)
+        self._chosen = {name: x.is_transposed for name, x in plan.items() if not x.why_plain}
         if request.scheme and not self._chosen:
             raise ValueError("weights would quantize nothing: the checkpoint is quantized already")
+        self._check_unplaced()
+        self._check_missing(is_plain=not packed)
+        self._mismatched = self._misshapen()
+        if not request.options.get("ignore_mismatched_sizes"):
+            for name, shape in self._mismatched.items():
+                routes.check_shape(routes.routes[name], name, shape)
+        taken = {*packed, *self._chosen, *self._mismatched}
         self._own = {
             name: route
             for name, route in routes.routes.items()
-            if name in packed or routes.is_stacked(route) or self._chosen.keys() & route.names
+            if taken.intersection(route.names) or routes.is_stacked(route)
         }
         self._targets = {
             self._names.renamed(key): name for name, x in self._own.items() for key in x.sources
         }
-        self._check_missing(is_plain=not packed)
-        self._check_unplaced()
-        if not request.options.get("ignore_mismatched_sizes"):
-            self._check_shapes()
         self.sizes = {x: size for r in self._own.values() for x, size in self._sizes(r).items()}
 
     def _check_missing(self, *, is_plain: bool) -> None:
@@ -80,19 +87,23 @@ class Converter(WeightConverter):
         missing = [name for name in model.state_dict() if ties.get(name, name) not in sources]
         self._names.check_missing(missing, is_plain=is_plain)
 
-    def _check_shapes(self) -> None:
-        """Of plain tensors, before anything is read."""
-        for name, route in self._routes.routes.items():
-            shape = self._routes.stored[next(iter(route.sources))].shape
-            if route.converter is None and shape is not None:
-                self._routes.check_shape(route, name, shape)
+    def _misshapen(self) -> dict[str, tuple[int, ...]]:
+        """The plain tensors, which some releases of transformers leave to a quantizer to check."""
+        shapes = {
+            name: self._routes.stored[next(iter(route.sources))].shape
+            for name, route in self._routes.routes.items()
+            if route.converter is None
+        }
+        return {
+            k: x for k, x in shapes.items() if x is not None and x != self._names.state[k].shape
+        }
 
     def _check_unplaced(self) -> None:
         """A model may leave out a head or a tower, but no part of a module that it has."""
         model, routes = self._names.model, self._routes
         children = dict(model.named_children()) | dict(model.base_model.named_children())
         prefix = f"{model.base_model_prefix}."
-        for key, name in routes.unplaced_weights().items():
+        for key, name in routes.unused_weights().items():
             if name.removeprefix(prefix).partition(".")[0] in children:
                 routes.refuse_unplaced(key)
 
@@ -131,6 +142,11 @@ class Converter(WeightConverter):
         pass
 
     def convert(self, layer_name: str, *, loading_info: Any, **__: Any) -> dict[str, Tensor]:
+        if (shape := self._mismatched.get(layer_name)) is not None:  # it is initialized anew
+            wanted = self._names.state[layer_name].shape
+            loading_info.mismatched_keys.add((layer_name, torch.Size(shape), wanted))
+            loading_info.missing_keys.discard(layer_name)
+            return {}
         route, places = self._own[layer_name], self.device_map or {"": "cpu"}
         device = torch.device(get_device(places, layer_name, valid_torch_device=True))
         if self._scheme and self._chosen.keys() & route.names:

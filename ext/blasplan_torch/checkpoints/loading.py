@@ -19,7 +19,6 @@ from ..tensors.quantized import QuantizedTensor
 from . import models, native
 from .folder import open_folder, quantization_config, read_json
 from .layer import FLOATS
-from .methods import check_plain
 from .naming import Names
 from .routing import Routes
 from .stored import gathered
@@ -45,12 +44,10 @@ def load_checkpoint(model: Model, folder: str | os.PathLike[str], *, device: Any
             conversions = models.renamings(conversions)
         names = Names(model, conversions)
         routes = Routes(names, gathered(open_folder(path, files), settings, names.is_own))
-        for key in routes.unplaced_weights():
+        for key in routes.unused_weights():
             routes.refuse_unplaced(key)
-        unused = names.heeded((), routes.unplaced.values())[1]
-        check_plain(unused if settings is None else ())
         changes = [*_Loader(routes, torch.device(device)).changes(), *_generation(model, path)]
-        if unused:
+        if unused := routes.unused:
             warnings.warn(
                 f"the model has no place for {len(unused)} of the tensors in {folder}, "
                 f"such as {min(unused)}",

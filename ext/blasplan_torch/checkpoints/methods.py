@@ -54,10 +54,11 @@ _METHODS = {
 }
 
 
-def check_plain(unexpected: Iterable[str]) -> None:
-    """Of a checkpoint with no settings: none of its keys that a model lacks is a format's."""
-    ends = *(f".{part}" for method in _METHODS.values() for part in method.parts), "_proj_blocks"
-    if found := [key for key in unexpected if key.endswith(ends)]:
+def check_known(unused: Iterable[str]) -> None:
+    """Of the keys that a model has no place for, none is a part of a quantized weight."""
+    ends = [f".{part}" for method in _METHODS.values() for part in method.parts]
+    ends += [f"_proj_{part}" for part in ("blocks", "scale", "scale_inv", "weight_scale")]
+    if found := [key for key in unused if key.endswith(tuple(ends))]:
         raise ValueError(
             f"the checkpoint has {min(found)}, but no quantization_config that says what it means"
         )

@@ -40,6 +40,8 @@ def nvfp4(layer: Layer, part: str, global_part: str, size: int, *, divides: bool
     scales = layer.take("weight_scale", FP8[:1], (n, blocks(k, size)), because)
     overall = layer.grid(global_part, (*FLOATS, torch.float64), None, "a global scale").double()
     overall = (1 / overall if divides else overall).float().reshape(())
+    if not overall.isfinite():  # among experts it would spoil the others too
+        raise ValueError(f"{layer.label(global_part)} gives a scale of {overall.item()}")
     return _weight(values, scales, bp.schemes.NVFP4, size, overall)
 
 

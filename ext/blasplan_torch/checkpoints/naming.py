@@ -64,6 +64,10 @@ class Names:
         keys = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unexpected))
         if is_pretrained(self.model):
             self.model._adjust_missing_and_unexpected_keys(keys)
+            config = self.model.config.get_text_config(decoder=True)
+            for i in range(getattr(config, "num_nextn_predict_layers", None) or 0):
+                layer = f"layers.{config.num_hidden_layers + i}."  # for speculative decoding
+                keys.unexpected_keys = {x for x in keys.unexpected_keys if layer not in x}
         return keys.missing_keys, keys.unexpected_keys
 
     def check_missing(self, missing: Collection[str], *, is_plain: bool) -> None:

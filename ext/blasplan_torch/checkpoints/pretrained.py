@@ -1,6 +1,7 @@
 """`from_pretrained`: transformers' own, with blasplan as its quantizer."""
 
 import copy
+import functools
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -13,11 +14,10 @@ import torch
 import blasplan as bp
 
 from ..accelerate import accelerate
-from ..accelerate.quantizing import chosen
 from . import native
 from .folder import entries_of, only_file, open_file, quantization_config, read_json
 from .layer import Config
-from .methods import check_plain, method_of
+from .methods import check_known, method_of
 from .models import check_version
 from .naming import Names
 from .stored import Stored, gathered
@@ -30,8 +30,8 @@ _HUB = (
     "local_files_only",
     "proxies",
     "revision",
-    "subfolder",
     "token",
+    "subfolder",
 )
 
 
@@ -65,7 +65,7 @@ def _configs(name: str, auto_class: Any, more: dict[str, Any]) -> tuple[Any, Con
 
 
 def _checkpoint(
-    paths: list[str], settings: Config | None, files: ExitStack, is_own: Callable[[str], bool]
+    settings: Config | None, files: ExitStack, paths: list[str], is_own: Callable[[str], bool]
 ) -> Mapping[str, Stored]:
     """Safetensors are not mapped, or the plain model would fill the process's memory after all."""
     from transformers.modeling_utils import load_state_dict
@@ -76,9 +76,43 @@ def _checkpoint(
         entries |= (
             open_file(Path(path), files, "pread") if is_safe else entries_of(load_state_dict(path))
         )
-    if settings is None:
-        check_plain(key for key in entries if not is_own(key))
     return gathered(entries, settings, is_own)
+
+
+def _load(
+    name: str,
+    auto_class: Any,
+    dtype: Any,
+    quantizer: Callable[[Any], Any],
+    has_weights: bool,
+    more: dict[str, Any],
+) -> tuple[Any, Any]:
+    """The model and transformers' loading info. `quantizer` gives the `quantization_config`."""
+    from safetensors import SafetensorError
+
+    from .converting import Request
+
+    config, settings = _configs(name, auto_class, more)
+    if settings is not None:
+        method_of(settings)  # before anything large is downloaded
+    with ExitStack() as files:
+        if settings is not None or has_weights:
+            opener = functools.partial(_checkpoint, settings, files)
+            request = Request(opener, has_own_names=native.is_native(settings))
+            more["quantization_config"] = quantizer(request)
+        try:
+            model, info = auto_class.from_pretrained(
+                name, config=config, dtype=dtype, output_loading_info=True, **more
+            )
+        except SafetensorError as error:  # which does not say of which file
+            for path in Path(name, more.get("subfolder", "")).glob("*.safetensors"):
+                open_file(path, files, "mmap")
+            raise ValueError(f"a file of {name} is damaged: {error}") from None
+    if "quantization_config" not in more:
+        check_known(info["unexpected_keys"])
+        Names(model).check_missing(info["missing_keys"], is_plain=True)
+    vars(model.config).pop("transformers_weights", None)
+    return model, info
 
 
 def from_pretrained(
@@ -126,31 +160,15 @@ def from_pretrained(
     wants_info = more.pop("output_loading_info", False)
 
     def quantizer(request: Request) -> QuantizerConfig:
-        if weights is not None:
-            request = request._replace(scheme=weights, choose=lambda x: chosen(x, weights, skip))
-        return QuantizerConfig(request._replace(options=dict(more)))
+        return QuantizerConfig(request._replace(options=dict(more), scheme=weights, skip=skip))
 
-    if gguf_file is not None:
+    if gguf_file is None:
+        model, info = _load(name, auto_class, dtype, quantizer, weights is not None, more)
+    else:
         from .gguf.model import load
 
         hub = {key: more.pop(key) for key in _HUB if key in more}
         model, info = load(name, os.fspath(gguf_file), auto_class, dtype, quantizer, hub, more)
-    else:
-        config, settings = _configs(name, auto_class, more)
-        if settings is not None:
-            method_of(settings)  # before anything large is downloaded
-        with ExitStack() as files:
-            if settings is not None or weights is not None:
-                request = Request(lambda paths, is_own: _checkpoint(paths, settings, files, is_own))
-                request = request._replace(has_own_names=native.is_native(settings))
-                more["quantization_config"] = quantizer(request)
-            model, info = auto_class.from_pretrained(
-                name, config=config, dtype=dtype, output_loading_info=True, **more
-            )
-        if settings is None:
-            check_plain(info["unexpected_keys"])
-            Names(model).check_missing(info["missing_keys"], is_plain=True)
-        vars(model.config).pop("transformers_weights", None)
     accelerate(model, **options)
     return (model, info) if wants_info else model
 

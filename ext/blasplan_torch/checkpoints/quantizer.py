@@ -5,6 +5,7 @@ Only the quantizer is registered, and no configuration. So transformers uses it 
 """
 
 import functools
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ import blasplan as bp
 from ..tensors.quantized import QuantizedTensor
 from .converting import Converter, Request
 from .models import holds_quantized, renamings
+from .offloading import home_of
 
 METHOD = "blasplan"
 
@@ -91,10 +93,17 @@ class Quantizer(HfQuantizer):
         """Its weights stay frozen if others are, as under an adapter."""
         plain = [x for x in model.parameters() if not isinstance(x, bp.Quantized)]
         trains = all(x.requires_grad for x in plain if x.ndim > 1 and x.is_floating_point())
-        for module in model.modules():
-            for name, x in list(module.named_parameters(recurse=False)):
-                if isinstance(x, bp.Quantized):
-                    setattr(module, name, nn.Parameter(x.to(dtype).dequantize(), trains))
+        places = defaultdict(list)  # of each weight, so that tied ones stay tied
+        for key, x in model.named_parameters(remove_duplicate=False):
+            if isinstance(x, bp.Quantized):
+                path, _, name = key.rpartition(".")
+                places[id(x)].append((model.get_submodule(path), name))
+        for owners in places.values():
+            made = nn.Parameter(getattr(*owners[0]).to(dtype).dequantize(), trains)
+            for module, name in owners:
+                setattr(module, name, made)
+                if (home := home_of(module, name)) and home.key in home.state:
+                    home.state[home.key] = home.state[home.key].to(made.dtype).dequantize()
         for module in model.modules():
             if getattr(module, "quantization_method", None) == METHOD:
                 self.remove_quantization_config(module)

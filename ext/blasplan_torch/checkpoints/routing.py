@@ -19,6 +19,7 @@ import blasplan as bp
 from ..tensors.quantized import Repacked, as_tensor
 from .joining import joined, matrices_of, transposed
 from .layer import refuse_unread
+from .methods import check_known
 from .models import is_transposed
 from .naming import Names
 from .stored import Stored
@@ -57,6 +58,10 @@ class Routes:
             made = [name.replace(targets[0], target) for target in targets]
             self.routes.setdefault(name, Route({}, converter, made)).sources[key] = pattern
         self._drop_zero_biases()
+        heeded = names.heeded((), self.unplaced.values())[1]
+        # Without those that the model says to ignore.
+        self.unused = {key: name for key, name in self.unplaced.items() if name in heeded}
+        check_known(key for key in self.unused if not stored[key].is_quantized)
         for name, route in self.routes.items():
             self._check_experts(name, route)
 
@@ -84,12 +89,8 @@ class Routes:
             if pattern not in route.sources.values():
                 raise ValueError(f"the tensors {pattern} are missing for {name}")
 
-    def unplaced_weights(self) -> dict[str, str]:
-        """The quantized ones among `unplaced`, but for those that the model says to ignore."""
-        heeded = self.names.heeded((), self.unplaced.values())[1]
-        return {
-            k: x for k, x in self.unplaced.items() if x in heeded and self.stored[k].is_quantized
-        }
+    def unused_weights(self) -> dict[str, str]:
+        return {key: name for key, name in self.unused.items() if self.stored[key].is_quantized}
 
     def refuse_unplaced(self, key: str) -> NoReturn:
         raise ValueError(

@@ -49,11 +49,10 @@ def _stacked(layer: Layer, config: Config) -> Repacked:
 def _read(key: str, parts: Mapping[str, Entry], config: Config, device: torch.device) -> Repacked:
     tensors = {part: entry.read().to(device, copy=True) for part, entry in parts.items()}
     name = key.removesuffix(".weight")
-    stem = key.removeprefix(name) or "_weight" * any(x.startswith("weight_scale_2") for x in parts)
-    layer, is_stack = (
-        Layer(tensors, name, stem),
-        name == key or any(x.ndim == 3 for x in tensors.values()),
-    )
+    is_fused = name == key  # then its parts are spelled as in `down_proj_weight_scale_2`
+    stem = ".weight" if not is_fused else "_weight" if "weight_scale_2" in parts else ""
+    layer = Layer(tensors, name, stem)
+    is_stack = is_fused or any(x.ndim == 3 for x in tensors.values())
     try:
         if is_stack and not native.is_native(config):
             return _stacked(layer, config)
