@@ -217,6 +217,10 @@ def sharded_as_it_loads(rank, folder):
         assert packed_bytes(model) == {k: shards[k].numel() // 2 for k in packed_bytes(whole)}
         assert packed_bytes(model) != packed_bytes(whole)
         torch.testing.assert_close(model(tokens).logits, whole(tokens).logits, rtol=1e-4, atol=1e-4)
+        model.save_pretrained(folder / way)
+        again = blasplan_torch.from_pretrained(folder / way)
+        assert packed_bytes(again) == packed_bytes(whole)
+        assert torch.equal(again(tokens).logits, whole(tokens).logits)
 
 
 CASES = (

@@ -101,7 +101,7 @@ def _plain(stored: TensorInfo, dtype: torch.dtype) -> Tensor:
 
 @dataclass(frozen=True)
 class Weight:
-    """A tensor of the model's, which is read when it is asked for."""
+    """A tensor of the model's. transformers reads a plain one as it does a slice of safetensors."""
 
     parts: list[TensorInfo]  # two for the experts' gate and up
     meta: Tensor  # with its output features before its input features, as the file has it
@@ -126,8 +126,10 @@ class Weight:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts)
 
+    def get_shape(self) -> list[int]:
+        return [*(self.meta.mT if self.is_transposed else self.meta).shape]
+
     def __getitem__(self, index: Any) -> Any:
-        """How transformers reads a plain one."""
         x: Any = self.read(torch.device("cpu"))
         return x[index]
 
