@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 import blasplan as bp
 
+from .._private import local_tensor
+
 T = TypeVar("T")
 
 _LEAST_VERSION = 5, 7  # the first in which another package can implement the experts
@@ -42,7 +44,7 @@ def check_transformers(model: nn.Module) -> None:
 
 
 def holds_quantized(model: nn.Module) -> bool:
-    return any(isinstance(x, bp.Quantized) for x in model.parameters())
+    return any(isinstance(local_tensor(x), bp.Quantized) for x in model.parameters())
 
 
 def mark(model: nn.Module) -> None:

@@ -11,11 +11,12 @@ from typing import Any
 import blasplan as bp
 from blasplan.frontend import when_imported
 
+from ..._private import local_tensor
 from ..models import holds_quantized
 
 
 def _given_quantized(state: Any) -> list[str]:
-    return [key for key, x in (state or {}).items() if isinstance(x, bp.Quantized)]
+    return [key for key, x in (state or {}).items() if isinstance(local_tensor(x), bp.Quantized)]
 
 
 def _serve_transformers(home: Any) -> None:

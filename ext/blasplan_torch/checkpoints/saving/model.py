@@ -14,6 +14,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 import blasplan as bp
 
+from ..._private import local_tensor
 from ...tensors.quantized import QuantizedTensor, assemble, repacked_of
 from ...weights.views import extents, stored_axis
 from .. import native
@@ -53,7 +54,7 @@ def _whole(model: Any, key: str, x: Tensor) -> Tensor:
 
 def _saved(model: Any, state: State) -> State:
     """transformers would drop these tensors later, and by keys that may have changed."""
-    memory = {key: x.to_local() if isinstance(x, DTensor) else x for key, x in state.items()}
+    memory = {key: local_tensor(x) for key, x in state.items()}
     memory = {key: x.values if isinstance(x, QuantizedTensor) else x for key, x in memory.items()}
     kept = remove_tied_weights_from_state_dict(memory, model)
     ignored = model._keys_to_ignore_on_save or ()
