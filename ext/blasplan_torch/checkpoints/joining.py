@@ -23,7 +23,7 @@ def _rows_of(arrays: Sequence[Tensor], rows: Tensor) -> Tensor:
     whole = torch.cat([x.view(torch.uint8) if dtype.itemsize == 1 else x for x in arrays])
     if not torch.equal(rows.flatten(), torch.arange(len(whole), device=rows.device)):
         whole = whole.index_select(0, rows.flatten().to(whole.device))
-    return whole.view(dtype).unflatten(0, rows.shape)
+    return whole.view(dtype).view(*rows.shape, *whole.shape[1:])
 
 
 def _numbered(counts: Sequence[int], owners: Tensor, places: Tensor) -> Tensor:

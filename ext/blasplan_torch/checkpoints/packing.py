@@ -60,7 +60,7 @@ def packed(
 
 def codes_of(weight: bp.Quantized) -> Tensor:
     """The reverse of `packed`."""
-    values = weight.values
+    values: Tensor = weight.values
     if weight.scheme.store == "native":
         return values.view(torch.uint8) ^ 128 if weight.scheme.value == "int8" else values
     pairs = values.unflatten(1, (-1, _RUN // 2 if weight.scheme.store != "bytes" else 1))

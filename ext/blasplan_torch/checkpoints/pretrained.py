@@ -15,7 +15,7 @@ import blasplan as bp
 
 from ..accelerate import accelerate
 from . import native
-from .folder import entries_of, only_file, open_file, quantization_config, read_json
+from .folder import Entry, entries_of, only_file, open_file, quantization_config, read_json
 from .layer import Config
 from .methods import check_known, method_of
 from .models import check_version
@@ -38,7 +38,7 @@ _HUB = (
 def _configs(name: str, auto_class: Any, more: dict[str, Any]) -> tuple[Any, Config | None]:
     """The model's configuration, which takes its options out of `more`, and the quantization's."""
     from transformers import AutoConfig, PreTrainedConfig
-    from transformers.utils import cached_file
+    from transformers.utils.hub import cached_file
 
     hub = {key: more[key] for key in _HUB if key in more}
 
@@ -70,7 +70,7 @@ def _checkpoint(
     """Safetensors are not mapped, or the plain model would fill the process's memory after all."""
     from transformers.modeling_utils import load_state_dict
 
-    entries = {}
+    entries: dict[str, Entry] = {}
     for path in paths:
         is_safe = path.endswith(".safetensors")
         entries |= (

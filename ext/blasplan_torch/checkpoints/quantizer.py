@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.quantizers.auto import register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 import blasplan as bp
@@ -86,7 +87,7 @@ class Quantizer(HfQuantizer):
         Quantizer.__init__(self)
         model.config.quantization_config = self.quantization_config.to_dict()
         if not holds_quantized(model):
-            self.remove_quantization_config(model)
+            self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
         return model
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
@@ -106,7 +107,7 @@ class Quantizer(HfQuantizer):
                     home.state[home.key] = home.state[home.key].to(made.dtype).dequantize()
         for module in model.modules():
             if getattr(module, "quantization_method", None) == METHOD:
-                self.remove_quantization_config(module)
+                self.remove_quantization_config(module)  # type: ignore[no-untyped-call]
         return model
 
 
@@ -124,7 +125,7 @@ def _allow(name: str) -> None:
 
 def _count_packed_bytes() -> None:
     """transformers multiplies each parameter's count of elements by the size of its type."""
-    unpacked = PreTrainedModel.get_memory_footprint
+    unpacked: Any = PreTrainedModel.get_memory_footprint
 
     @functools.wraps(unpacked)
     def footprint(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -17,12 +17,15 @@ def shard_of(x: Tensor, blank: DTensor) -> Tensor:
         spread = distribute_tensor(whole, blank.device_mesh, blank.placements, src_data_rank=None)
         return spread.to_local()
 
-    if isinstance(x, QuantizedTensor) and any(hasattr(p, "split_factor") for p in blank.placements):
-        turned = (lambda y: y.mT) if x.is_transposed else (lambda y: y)
+    def turned(y: Tensor) -> Tensor:
+        return y.mT if getattr(x, "is_transposed", False) else y
+
+    is_strided = any(hasattr(p, "split_factor") for p in blank.placements)
+    if isinstance(x, QuantizedTensor) and is_strided:
         *sides, k = turned(x).shape
         if turned(blank.to_local()).shape[-1] == k:
             numbers = torch.arange(math.prod(sides), device=x.device).view(*sides, 1)
             rows = turned(cut(turned(numbers)))[..., 0]
             if part := joined(matrices_of(repacked_of(x)), rows, x.dtype):
-                return turned(as_tensor(*part))  # type: ignore[no-any-return]
+                return turned(as_tensor(*part))
     return cut(x).clone()

@@ -6,7 +6,7 @@ Quantizers write a linear layer for each expert, also where the plain checkpoint
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.core_model_loading import (
     Concatenate,
     ConversionOps,
@@ -16,8 +16,8 @@ from transformers.core_model_loading import (
 
 
 class _Interleave(ConversionOps):
-    def convert(self, tensors: Any, source_patterns: Any, target_patterns: Any, **_: Any) -> Any:
-        pair: Tensor = torch.stack([tensors.pop(x) for x in source_patterns], 2)
+    def convert(self, input_dict: Any, source_patterns: Any, target_patterns: Any, **_: Any) -> Any:
+        pair = torch.stack([input_dict.pop(x) for x in source_patterns], 2)
         return {target_patterns[0]: pair.flatten(1, 2)}
 
 
