@@ -8,11 +8,13 @@ import pytest
 
 import blasplan as bp
 
+from ..quantized_problems import planning_for
 from ..torch_helpers import torch
 from . import checkpoint_formats as formats
 from .hub_folders import PROJECTIONS, Folder, assert_same, packed, transformers
 
 bt = pytest.importorskip("blasplan_torch")
+operand = pytest.importorskip("blasplan_torch.weights.products").operand
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 EXPERTS = "model.layers.0.mlp.experts"
@@ -91,6 +93,24 @@ def test_experts_in_16_bits(tmp_path, device, dtype, format):
     expected = reference(x.double(), index, weights.double())
     found = experts(x.to(device), index.to(device), weights.to(device)).cpu().double()
     torch.testing.assert_close(found, expected, rtol=0, atol=4 * eps * expected.abs().max().item())
+
+
+@pytest.mark.parametrize("format", [*FORMATS, "mxfp4", "mxfp8", "modelopt fp8"])
+def test_a_gpu_would_multiply_the_experts_packed(tmp_path, format):
+    folder = Folder(tmp_path, "mixtral", hidden_size=256, intermediate_size=128)
+    path = folder.quantize((FORMATS | OTHER_FORMATS)[format], r"w\d\.weight").write()
+    experts = bt.from_pretrained(path, device="cpu", dtype=torch.bfloat16).get_submodule(EXPERTS)
+    for weight in experts.parameters():
+        x = torch.zeros(4, weight.shape[-1] + weight.form.padding, dtype=torch.bfloat16)
+        with planning_for((9, 0)):
+            plan = bp.plan_matmul(x, operand(weight, x.dtype), offsets=torch.tensor([1, 2, 4]))
+        assert plan.strategy == "tiled"
+
+
+def test_progress_is_shown(tmp_path, load, capsys, monkeypatch):
+    monkeypatch.setattr(transformers.logging, "_tqdm_active", True)  # whatever the environment says
+    load(Folder(tmp_path).quantize(formats.awq))
+    assert re.search(r"Loading weights: 100%", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(("width", "block"), [(128, (128, 128)), (96, (1, 128))])
@@ -183,7 +203,7 @@ def test_gpt_oss_against_transformers(tmp_path):
     path, config = gpt_oss(tmp_path).write(), transformers.Mxfp4Config(dequantize=True)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(path, quantization_config=config)
     for name, x in packed(bt.from_pretrained(path, device="cpu")).items():
-        assert torch.equal(x.dequantize(), theirs.get_parameter(name).float())
+        assert torch.equal(x.dequantize(), theirs.get_parameter(name).float().cpu())
 
 
 @pytest.mark.parametrize("part", ["blocks", "scales"])
@@ -198,7 +218,7 @@ def test_block_fp8_against_transformers(tmp_path):
     config = transformers.FineGrainedFP8Config(dequantize=True)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(path, quantization_config=config)
     for name, x in packed(bt.from_pretrained(path, device="cpu")).items():
-        assert torch.equal(x.dequantize(), theirs.get_parameter(name))
+        assert torch.equal(x.dequantize(), theirs.get_parameter(name).cpu())
 
 
 @pytest.mark.parametrize("format", ["modelopt nvfp4", "modelopt fp8"])

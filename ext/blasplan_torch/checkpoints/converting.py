@@ -141,7 +141,7 @@ class Converter(WeightConverter):
     def add_tensor(self, *_: Any, **__: Any) -> None:
         pass
 
-    def convert(self, layer_name: str, *_: Any, **options: Any) -> dict[str, Tensor]:
+    def convert(self, layer_name: str, *args: Any, **options: Any) -> dict[str, Tensor]:
         loading_info = options["loading_info"]
         if (shape := self._mismatched.get(layer_name)) is not None:  # it is initialized anew
             wanted = self._names.state[layer_name].shape

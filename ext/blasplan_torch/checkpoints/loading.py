@@ -85,7 +85,9 @@ def _running(old: Any) -> nn.Module:
         return accelerate(old)  # type: ignore[no-any-return]
     weight = old.weight.mT if models.is_conv1d(old) else old.weight
     bias = None if old.bias is None else old.bias.detach()
-    fusion = {"activation": old.activation, "gated": old.gated} if isinstance(old, Linear) else {}
+    fusion: Any = (
+        {"activation": old.activation, "gated": old.gated} if isinstance(old, Linear) else {}
+    )
     new = Linear.from_quantized(weight, bias, **fusion).train(old.training)
     if weight is old.weight:  # which may be tied
         new.weight = weight
