@@ -7,8 +7,8 @@ from torch import nn
 
 import blasplan as bp
 
-from ..checkpoints.models import check_transformers, mark
 from ..nn.linear import watch_loading
+from ..nn.models import check_transformers, mark
 from ..nn.subclassing import may_change, original_class, subclass
 from . import experts, layers, mlp, quantizing
 from .reporting import report

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import blasplan as bp
 
 from .._private import parameters_of
-from ..checkpoints.models import declared_ties, is_conv1d, is_transposed
+from ..nn.models import declared_ties, is_conv1d, is_transposed
 from ..tensors.dtypes import FLOATS
 from ..tensors.quantized import QuantizedTensor
 from ..tensors.subclasses import BARE

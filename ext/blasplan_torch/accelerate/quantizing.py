@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 import blasplan as bp
 
-from ..checkpoints.offloading import Home, home_of
+from ..nn.offloading import Home, home_of
 from ..tensors.quantized import as_tensor
 from .choosing import Verdict, verdicts
 

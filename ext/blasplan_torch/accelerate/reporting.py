@@ -10,9 +10,9 @@ from blasplan.frontend import ALIGNMENT
 
 from .. import policy
 from .._private import weight_and_bias
-from ..checkpoints.models import is_conv1d
 from ..nn.adapters import base_and_factors
 from ..nn.linear import Linear
+from ..nn.models import is_conv1d
 from ..nn.subclassing import recipe_of
 from ..tensors.dtypes import HALVES
 from ..tensors.quantized import QuantizedTensor

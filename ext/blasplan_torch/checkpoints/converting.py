@@ -18,8 +18,8 @@ import blasplan as bp
 
 from ..accelerate.choosing import verdicts
 from ..accelerate.quantizing import note_reasons
+from ..nn.offloading import home_of, on_disk
 from .naming import Names
-from .offloading import home_of, on_disk
 from .routing import Route, Routes
 from .sharding import shard_of
 from .stored import Stored

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .layer import Config, mapping, parsed
+from ..formats.layer import Config, mapping, parsed
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # Where tools put their settings if config.json has none, and the method that they leave unsaid.

@@ -11,10 +11,10 @@ from torch.nn.functional import pad
 
 import blasplan as bp
 
+from ..formats.layer import blocks
+from ..formats.packing import BITS, LEAST_BLOCK, codes_of, packed
 from ..tensors.dtypes import NAMES
 from ..tensors.quantized import Repacked
-from .layer import blocks
-from .packing import BITS, LEAST_BLOCK, codes_of, packed
 
 
 def _rows_of(arrays: Sequence[Tensor], rows: Tensor) -> Tensor:

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from ..accelerate import accelerate
+from ..formats import native
+from ..formats.layer import FLOATS
+from ..nn import models
 from ..nn.linear import Linear
 from ..nn.subclassing import original_class
 from ..tensors.quantized import QuantizedTensor
-from . import models, native
 from .folder import open_folder, quantization_config, read_json
-from .layer import FLOATS
 from .naming import Names
 from .routing import Routes
 from .stored import gathered

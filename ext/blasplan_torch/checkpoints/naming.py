@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .models import is_pretrained
+from ..nn.models import is_pretrained
 
 
 class Place(NamedTuple):

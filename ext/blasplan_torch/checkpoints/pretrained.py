@@ -14,11 +14,11 @@ import torch
 import blasplan as bp
 
 from ..accelerate import accelerate
-from . import native
+from ..formats import native
+from ..formats.layer import Config
+from ..formats.methods import check_known, method_of
+from ..nn.models import check_version
 from .folder import Entry, entries_of, only_file, open_file, quantization_config, read_json
-from .layer import Config
-from .methods import check_known, method_of
-from .models import check_version
 from .naming import Names
 from .stored import Stored, gathered
 

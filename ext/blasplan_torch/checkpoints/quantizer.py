@@ -17,10 +17,10 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 import blasplan as bp
 
+from ..nn.models import holds_quantized, renamings
+from ..nn.offloading import home_of
 from ..tensors.quantized import QuantizedTensor
 from .converting import Converter, Request
-from .models import holds_quantized, renamings
-from .offloading import home_of
 
 METHOD = "blasplan"
 

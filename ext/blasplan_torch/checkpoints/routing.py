@@ -16,11 +16,11 @@ from torch import Tensor
 
 import blasplan as bp
 
+from ..formats.layer import refuse_unread
+from ..formats.methods import check_known
+from ..nn.models import is_transposed
 from ..tensors.quantized import Repacked, as_tensor
 from .joining import joined, matrices_of, transposed
-from .layer import refuse_unread
-from .methods import check_known
-from .models import is_transposed
 from .naming import Names
 from .stored import Stored
 

@@ -10,12 +10,12 @@ from torch import Tensor
 
 import blasplan as bp
 
+from ..formats import native
+from ..formats.layer import Config, Layer, refuse
+from ..formats.methods import Method, method_of, read_layer
 from ..tensors.quantized import Repacked
-from . import native
 from .folder import Entry
 from .joining import joined
-from .layer import Config, Layer, refuse
-from .methods import Method, method_of, read_layer
 
 
 class Stored(NamedTuple):

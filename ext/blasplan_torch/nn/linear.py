@@ -12,8 +12,8 @@ from blasplan.frontend.arguments import activation_name
 
 from .. import formulas
 from .._private import weight_and_bias
-from ..checkpoints.layer import Layer
-from ..checkpoints.methods import read_layer
+from ..formats.layer import Layer
+from ..formats.methods import read_layer
 from ..tensors.dtypes import compute_for
 from ..tensors.quantized import QuantizedTensor, as_tensor
 from ..weights import products

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from transformers.integrations.ggml import GGUF_CONFIG_DEFAULTS_MAPPING, GGUF_CONFIG_MAPPING
 
-from ..layer import one_of, refuse
+from ...formats.layer import one_of, refuse
 from . import rope
 from .file import File
 from .settings import Options, Settings

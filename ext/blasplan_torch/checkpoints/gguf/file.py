@@ -15,7 +15,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from ..layer import positive, refuse
+from ...formats.layer import positive, refuse
 
 Array = np.ndarray[Any, Any]
 

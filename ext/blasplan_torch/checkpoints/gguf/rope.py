@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..layer import one_of
+from ...formats.layer import one_of
 from .settings import Options, Settings
 
 TENSORS = "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"

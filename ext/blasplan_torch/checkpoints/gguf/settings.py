@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..layer import one_of, positive
+from ...formats.layer import one_of, positive
 from .file import File
 
 Options = dict[str, Any]  # for a configuration of transformers

@@ -16,8 +16,8 @@ from torch import Tensor
 import blasplan as bp
 import blasplan_gguf
 
-from ..layer import Repacked, refuse_unread
-from ..models import is_transposed
+from ...formats.layer import Repacked, refuse_unread
+from ...nn.models import is_transposed
 from . import rope
 from .file import FLOATS, Array, File, TensorInfo
 

@@ -14,9 +14,9 @@ from transformers.core_model_loading import revert_weight_conversion
 
 import blasplan as bp
 
+from ...formats.layer import FLOATS, Config
+from ...formats.packing import BITS, bytes_of, codes_of
 from ...tensors.quantized import QuantizedTensor, is_rearranged, repacked_of
-from ..layer import FLOATS, Config
-from ..packing import BITS, bytes_of, codes_of
 
 State = dict[str, Tensor]
 Layers = dict[str, str | None]  # the model's name for each of the checkpoint's; None for an expert

@@ -12,7 +12,7 @@ import blasplan as bp
 from blasplan.frontend import when_imported
 
 from ..._private import local_tensor
-from ..models import holds_quantized
+from ...nn.models import holds_quantized
 
 
 def _given_quantized(state: Any) -> list[str]:

@@ -15,11 +15,11 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 import blasplan as bp
 
 from ..._private import local_tensor
+from ...formats import native
+from ...formats.layer import Config
+from ...nn.models import is_transposed
 from ...tensors.quantized import QuantizedTensor, assemble, repacked_of
 from ...weights.views import extents, stored_axis
-from .. import native
-from ..layer import Config
-from ..models import is_transposed
 from . import compressed
 from .compressed import State
 from .staging import staged

@@ -1,4 +1,4 @@
-"""What loading must know about a model, most of it about those of transformers.
+"""What blasplan must know about a model, most of it about those of transformers.
 
 That package is never imported for a model that does not come from it.
 """
@@ -53,7 +53,7 @@ def mark(model: nn.Module) -> None:
         for child in model.children():
             mark(child)
     elif holds_quantized(model) and getattr(model, "hf_quantizer", None) is None:
-        from .quantizer import METHOD, Quantizer
+        from ..checkpoints.quantizer import METHOD, Quantizer
 
         vars(model).update(is_quantized=True, quantization_method=METHOD, hf_quantizer=Quantizer())
 
