@@ -20,6 +20,7 @@ from ..formats.layer import refuse_unread
 from ..formats.methods import check_known
 from ..nn.models import is_transposed
 from ..tensors.quantized import Repacked, as_tensor
+from ..weights.encoding import is_by_rows
 from .joining import joined, matrices_of, transposed
 from .naming import Names
 from .stored import Stored
@@ -214,9 +215,8 @@ class Routes:
         """From plain tensors. Where rows share no scale, each expert is quantized as it is read."""
         dtype = self.names.dtype(route.names[0])
         tensors: Any = (self.stored[key].read(device).to(dtype) for key in route.sources)  # type: ignore[union-attr]
-        by_rows = scheme.block and scheme.block[0] == 1 and not scheme.global_scale
         is_upright = all(chosen.get(name) is False for name in route.names)
-        if by_rows and is_upright and all("*" in x for x in route.sources.values()):
+        if is_by_rows(scheme) and is_upright and all("*" in x for x in route.sources.values()):
             weights = [Repacked(bp.quantize(x, scheme), x.shape[-1]) for x in tensors]
             return self._checked(route, self._from_quantized(route, weights))
         made = self._checked(route, self._plain(route, list(tensors)))
