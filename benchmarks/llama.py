@@ -44,8 +44,7 @@ def _measure(model: Any) -> tuple[float, ...]:
         raise AssertionError("the logits are not finite")
     eager = wall_clock(lambda: [step() for _ in range(_STEPS)], _STEPS)
     times = medians({"eager": eager, "graph": graph_clock([step])}, 3)
-    weights = sum(x.nbytes for x in model.state_dict().values())
-    peak = torch.cuda.max_memory_allocated()
+    weights, peak = model.get_memory_footprint(), torch.cuda.max_memory_allocated()
     return 1e6 / times["eager"], 1e6 / times["graph"], weights / 2**30, peak / 2**30
 
 
