@@ -190,7 +190,13 @@ def compare_experts(stock, inputs):
 
 
 def compare_quantized(stock, inputs):
-    model = accelerate(copy.deepcopy(stock), weights=bp.schemes.Q8_0)
+    """It leaves `stock` with the dequantized weights."""
+    try:
+        model = accelerate(copy.deepcopy(stock), weights=bp.schemes.Q8_0)
+    except ValueError as error:
+        if "would quantize nothing" in str(error):
+            return
+        raise
     for name, weight in model.named_parameters():
         if isinstance(weight, bp.Quantized):
             stock.get_parameter(name).requires_grad_(False).data = weight.dequantize()
@@ -210,7 +216,7 @@ def verdict(compare, stock, inputs):
     """It is "right", "unused" if blasplan had no part, or an error."""
     try:
         with products() as calls:
-            compare(copy.deepcopy(stock), inputs)
+            compare(stock, inputs)
     except Exception as error:
         return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
     return "right" if calls else "unused"
@@ -239,9 +245,10 @@ def examine(kind):
     signal.alarm(0)
     results = {}
     for compare in (compare_plain, compare_experts, compare_quantized) if built else ():
-        result = verdict(compare, *built)
+        own = copy.deepcopy(built[0]), built[1]
+        result = verdict(compare, *own)
         is_whole_model = compare is not compare_experts
-        if is_whole_model and "AssertionError" in result and ":" in verdict(compare_nudged, *built):
+        if is_whole_model and "AssertionError" in result and ":" in verdict(compare_nudged, *own):
             result = "ill-conditioned"
         results[compare.__name__.removeprefix("compare_")] = result
     return results
