@@ -196,7 +196,8 @@ def decompose_in_inductor(overload: Any, function: Callable[..., Any]) -> None:
 
 
 # Modules. Their public accessors take a microsecond each.
-parameters_of, buffers_of = operator.attrgetter("_parameters"), operator.attrgetter("_buffers")
+PARAMETERS = "_parameters"  # in a module's `__dict__`
+parameters_of, buffers_of = operator.attrgetter(PARAMETERS), operator.attrgetter("_buffers")
 _CALL = nn.Module._wrapped_call_impl
 _BEFORE, _AFTER = _modules._global_forward_pre_hooks, _modules._global_forward_hooks
 _BEFORE_BACKWARD, _BACKWARD = _modules._global_backward_pre_hooks, _modules._global_backward_hooks

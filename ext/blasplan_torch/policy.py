@@ -35,7 +35,7 @@ _OPERATOR = 20.0  # what our operator takes in a compiled graph, beyond a call o
 # A 16-bit product with fewer multiply-adds is over before the host has checked a layer, on an H100.
 _LEAST_WORK = 1 << 34
 _WIDE_COST = 16  # of a multiply-add in a wider type, against that
-_ALIGNED = ALIGNMENT // 2  # elements of 16 bits
+ALIGNED = ALIGNMENT // 2  # elements of 16 bits
 WORTH_FUSING = "relu", "gelu", "gate"  # cuBLASLt has no epilogue for the other activations
 
 _is_traced = torch.compiler.is_dynamo_compiling
@@ -244,6 +244,16 @@ def _is_short_when_compiled(x: Tensor, work: Any) -> bool:
     return is_short and not _private.makes_cuda_graphs()
 
 
+def least_input(weight: Any) -> int:
+    """The elements under which `takes_layer` refuses this weight, whatever the epilogue."""
+    if type(weight) not in BARE or weight.ndim != 2 or not is_on_gpu(weight):
+        return 0
+    is_half, (rows, columns) = weight.dtype in HALVES, weight.shape
+    if is_half and (rows | columns) % ALIGNED:
+        return 0
+    return int(_least_work(weight.device)) // (max(rows, columns, 1) * _WIDE_COST ** (not is_half))
+
+
 def takes_layer(x: Any, weight: Any, bias: Any, is_transposed: bool, epilogue: str | None) -> bool:
     """A layer with a plain weight, and with an activation, "gate" or None as its epilogue.
 
@@ -254,7 +264,7 @@ def takes_layer(x: Any, weight: Any, bias: Any, is_transposed: bool, epilogue: s
         return False
     # torch has the best kernel for aligned rows of 16 bits, at any length.
     is_half = weight.dtype in HALVES
-    is_aligned = not (shape[0] % _ALIGNED or shape[1] % _ALIGNED)
+    is_aligned = not (shape[0] % ALIGNED or shape[1] % ALIGNED)
     is_tuned = is_aligned and (is_half or is_any_autocast_enabled())
     if is_tuned and epilogue not in WORTH_FUSING:
         return False

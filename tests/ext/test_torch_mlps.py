@@ -11,6 +11,7 @@ import pytest
 import blasplan as bp
 
 from ..torch_helpers import compiled, torch
+from .conftest import model_gpu, speed_for
 from .small_models import assert_close, blasplan_torch, products
 
 ACT2FN = pytest.importorskip("transformers.activations").ACT2FN
@@ -280,6 +281,19 @@ def test_a_change_takes_effect_whenever_it_comes(forward, change, is_early):
         assert not torch.equal(run(stock, False)["y"], before)
         fused(stock, model)
         fused(stock, accelerate(model))
+
+
+def test_a_short_input_leaves_longer_ones_and_quantized_weights_their_fusion(patch_gpu):
+    model_gpu(patch_gpu, speed_for(2 * 3 * 8 * 8 * 16 + 200))  # just over the work of `run`
+    stock, model = both(module_with(gate))
+    assert fused(stock, model) == ""
+    x = torch.randn(7, 8, dtype=torch.float64)
+    with torch.no_grad(), products() as calls:
+        torch.testing.assert_close(model(x), stock(x))
+    assert "gated" in calls[0]
+    with torch.no_grad(), products() as calls:
+        accelerate(model.float(), weights=Q8)(x[:1].float())
+    assert "gated" in calls[0]
 
 
 def test_a_patch_that_is_undone_gives_the_fusions_back():

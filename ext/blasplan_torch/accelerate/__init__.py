@@ -50,5 +50,6 @@ def accelerate(model: M, *, weights: bp.QuantScheme | None = None, skip: Iterabl
     finally:
         for module in modules:
             watch_loading(module, weights if layers.is_taken(module) else None)
+        mlp.forget_sizes(model)
         mark(model)
     return model

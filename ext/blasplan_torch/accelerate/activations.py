@@ -54,6 +54,11 @@ def name_of(activation: Any) -> str | None:
     return _of_function(activation.act) if entry == "by act" else entry or None
 
 
+def takes_several_kernels(module: Any) -> bool:
+    """Whether it is worth replacing even where torch runs its layer."""
+    return _entry(getattr(type(module), "forward", None)) == "gelu"
+
+
 def is_known(module: Any) -> bool:
     """Whether its class is one of those above."""
     return bool(_entry(forward_of(type(module)))) if isinstance(module, nn.Module) else False

@@ -10,12 +10,11 @@ from blasplan import frontend
 from blasplan.frontend import Oriented
 
 from .. import policy
-from .._private import is_any_autocast_enabled, is_bare, weight_and_bias
+from .._private import PARAMETERS, is_any_autocast_enabled, is_bare, weight_and_bias
 from ..formulas import FUNCTIONS
 from ..nn.linear import Linear
 from ..nn.subclassing import (
     Kind,
-    Run,
     forward_of,
     has_plain_attributes,
     may_change,
@@ -23,7 +22,8 @@ from ..nn.subclassing import (
     original_class,
     recipe_of,
 )
-from ..tensors.dtypes import compute_for
+from ..policy import ALIGNED
+from ..tensors.dtypes import HALVES, compute_for
 from ..tensors.quantized import QuantizedTensor, is_rearranged
 from ..tensors.subclasses import BARE
 from ..weights import products
@@ -33,12 +33,28 @@ _OF_CONV1D = "transformers.pytorch_utils", "Conv1D.forward"
 _OUR_FORWARD = Linear.forward
 
 
-def _runner(original: Any) -> Run | None:
+def _forward_for(base: Any, original: Any) -> Any:
     if origin(original) not in (_OF_LINEAR, _OF_CONV1D):
         return None
     is_transposed = origin(original) == _OF_LINEAR
+    inputs, outputs = ("in_features", "out_features") if is_transposed else ("nx", "nf")
 
-    def run(layer: nn.Module, x: Any) -> Any:
+    def forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if base.forward is not original or len(args) != 1 or kwargs:
+            return base.forward(layer, *args, **kwargs)
+        x, state = args[0], layer.__dict__
+        own = state[PARAMETERS]
+        # The policy's commonest answer. Even to ask would slow a model that waits for the host.
+        if (
+            type(weight := own.get("weight")) is nn.Parameter
+            and weight.dtype in HALVES
+            and not (state.get(inputs, 1) | state.get(outputs, 1)) % ALIGNED
+            and "bias" in own
+            and not ("weight" in state or "bias" in state)
+        ):
+            if is_transposed or not torch.is_grad_enabled():  # autograd would record the transpose
+                return functional.linear(x, weight if is_transposed else weight.T, own["bias"])
+            return original(layer, x)
         weight, bias = weight_and_bias(layer)
         if type(weight) is QuantizedTensor and weight.form.is_transposed != is_transposed:
             return products.linear(x, weight, bias)
@@ -52,10 +68,10 @@ def _runner(original: Any) -> Run | None:
             return functional.linear(x, weight, bias)
         return original(layer, x)
 
-    return run
+    return forward
 
 
-LINEAR, CONV1D = Kind("linear", _runner), Kind("conv1d", _runner)
+LINEAR, CONV1D = Kind("linear", _forward_for), Kind("conv1d", _forward_for)
 _KINDS = LINEAR, CONV1D
 
 

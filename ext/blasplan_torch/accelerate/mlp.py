@@ -12,12 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._private import children_of, is_any_autocast_enabled
-from ..nn.subclassing import Kind, Run, forward_of, has_plain_attributes, origin, original_class
+from .. import policy
+from .._private import children_of, is_any_autocast_enabled, weight_and_bias
+from ..nn.subclassing import Kind, forward_of, has_plain_attributes, origin, original_class
 from . import activations, layers
 from .parsing import Gate, flattened, steps_of
 
 _OF_SEQUENTIAL = "torch.nn.modules.container", "Sequential.forward"
+# On an MLP: the type of its last input on a GPU, and `_least_input`. To find that out at every call
+# would slow a model that waits for the host. If it is out of date, only a fusion is missed.
+_LEAST = "_blasplan_least_input"
 _is_traced = torch.compiler.is_dynamo_compiling
 
 
@@ -40,23 +44,54 @@ def _in_turn(members: Any, x: Any) -> Any:
     return x
 
 
-def _runner(original: Any) -> Run | None:
+def _least_input(members: Any) -> int:
+    """The elements under which it does not pay to fuse the first of these with the second."""
+    layer, activation, *_ = members
+    if not layers.is_taken(layer) or activations.takes_several_kernels(activation):
+        return 0
+    return policy.least_input(weight_and_bias(layer)[0])
+
+
+def forget_sizes(model: nn.Module) -> None:
+    """For when its weights have been replaced."""
+    for module in model.modules():
+        vars(module).pop(_LEAST, None)
+
+
+def _for_sequential(base: Any, original: Any) -> Any:
+    def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_usual = base.forward is original and len(args) == 1 and not kwargs
+        if not is_usual or _is_traced() or type(args[0]) is not Tensor:
+            return base.forward(module, *args, **kwargs)
+        return _in_turn([*module], args[0])
+
+    return forward
+
+
+def _forward_for(base: Any, original: Any) -> Any:
     if origin(original) == _OF_SEQUENTIAL:
-        return lambda module, x: (
-            original(module, x) if _is_traced() or type(x) is not Tensor else _in_turn([*module], x)
-        )
+        return _for_sequential(base, original)
     if len(names := flattened(steps := steps_of(original))) < 2:
         return None
     code, pick, used = original.__code__, operator.itemgetter(*names), frozenset(names)
     at = next((i for i, step in enumerate(steps) if type(step) is Gate), None)
+    has_one_site = not at and len(steps) <= 4  # the rest is at most a layer and a dropout
 
-    def run(module: nn.Module, x: Any) -> Any:
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if base.forward is not original or len(args) != 1 or kwargs:
+            return base.forward(module, *args, **kwargs)
+        if _is_traced() or type(x := args[0]) is not Tensor:
+            return original(module, *args)
+        dtype, least = module.__dict__.get(_LEAST, (None, 0))
+        is_known = x.dtype is dtype
         # A tool that reloads source files gives the same function new code.
-        if _is_traced() or type(x) is not Tensor or original.__code__ is not code:
+        if (is_known and x.numel() < least) or original.__code__ is not code:
             return original(module, x)
         if not used <= (children := children_of(module, used)).keys():
             return original(module, x)
         members = pick(children)
+        if not is_known and policy.is_on_gpu(x):
+            module.__dict__[_LEAST] = x.dtype, _least_input(members) if has_one_site else 0
         if at is None:
             return _in_turn(members, x)
         gate, activation, up = members[at : at + 3]
@@ -66,10 +101,10 @@ def _runner(original: Any) -> Run | None:
         x = layers.gated(gate, up, kinds, activation, name, _in_turn(members[:at], x) if at else x)
         return _in_turn(members[at + 3 :], x)
 
-    return run
+    return forward
 
 
-MLP = Kind("mlp", _runner)
+MLP = Kind("mlp", _forward_for)
 
 
 def sites(module: Any) -> list[tuple[tuple[Any, ...], Any]]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..accelerate import accelerate
+from ..accelerate.mlp import forget_sizes
 from ..formats import native
 from ..formats.layer import FLOATS
 from ..nn import models
@@ -77,6 +78,7 @@ def _take_over(model: nn.Module, before: dict[str, Tensor]) -> None:
             made[old] = made.get(old) or _running(old)
             if made[old] is not old:
                 model.set_submodule(path, made[old])
+    forget_sizes(model)
     models.mark(model)
 
 

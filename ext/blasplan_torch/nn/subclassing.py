@@ -13,14 +13,16 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-Run = Callable[[Any, Any], Any]  # given the module, and its one argument
-
 
 class Kind(NamedTuple):
-    """A way to run modules."""
+    """A way to run modules.
+
+    `forward_for` is given a class and its `forward`. It gives ours, or None if that must stay. Ours
+    calls the class's if that is another by then, or has not just one argument.
+    """
 
     name: str  # as pickles have it
-    runner: Callable[[Any], Run | None]  # given a class's `forward`; None if it must stay
+    forward_for: Callable[[Any, Any], Callable[..., Any] | None]
 
 
 class Recipe(NamedTuple):
@@ -60,16 +62,9 @@ def forward_of(cls: type) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _subclass(kind: Kind, base: Any, original: Any) -> Any:
-    run: Any = kind.runner(original)
-    if run is None:
+    if (forward := kind.forward_for(base, original)) is None:
         return base
-
-    @functools.wraps(original)
-    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if base.forward is original and len(args) == 1 and not kwargs:
-            return run(self, args[0])
-        return base.forward(self, *args, **kwargs)
-
+    functools.update_wrapper(forward, original)
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {"forward": forward, "_blasplan_recipe": Recipe(kind, base, original, forward)}
     return type(base.__name__, (base, Subclass), members)
