@@ -251,7 +251,8 @@ def least_input(weight: Any) -> int:
     is_half, (rows, columns) = weight.dtype in HALVES, weight.shape
     if is_half and (rows | columns) % ALIGNED:
         return 0
-    return int(_least_work(weight.device)) // (max(rows, columns, 1) * _WIDE_COST ** (not is_half))
+    work = max(rows, columns, 1) * (1 if is_half else _WIDE_COST)  # for each element, at most
+    return int(_least_work(weight.device) // work)
 
 
 def takes_layer(x: Any, weight: Any, bias: Any, is_transposed: bool, epilogue: str | None) -> bool:
