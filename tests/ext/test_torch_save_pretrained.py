@@ -205,6 +205,21 @@ def test_a_dequantized_mixture_is_saved_as_a_plain_one(tmp_path):
     assert_same_bits(type(model).from_pretrained(tmp_path / "saved"), model)
 
 
+def adapted(model):
+    peft = pytest.importorskip("peft", reason="peft is not installed")
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
+    return peft.get_peft_model(model, config)
+
+
+def test_a_model_that_still_has_an_adapters_layers_is_refused(tmp_path):
+    model, before = rounded(tmp_path), files_in(tmp_path / "plain")
+    wrapped = adapted(model)
+    with pytest.raises(ValueError, match=r"q_proj\.base_layer.*merge_and_unload"):
+        model.save_pretrained(tmp_path / "plain")
+    assert files_in(tmp_path / "plain") == before
+    assert_comes_back(wrapped.merge_and_unload(), tmp_path / "plain")
+
+
 def failing(function, call, error):
     calls = iter(range(1000))
 

@@ -24,6 +24,8 @@ from . import compressed
 from .compressed import State
 from .staging import staged
 
+_WRAPPED = re.compile(r"\.(base_layer|original_module)\.")
+
 
 def _gathered(x: DTensor) -> Tensor:
     """Array by array, since `full_tensor` would dequantize a weight."""
@@ -96,6 +98,11 @@ def save(model: Any, stock: Callable[..., None], options: dict[str, Any]) -> Non
     if options.get("distributed_checkpoint"):
         raise ValueError("distributed_checkpoint cannot hold quantized weights; leave it out")
     state = model.state_dict() if state is None else state
+    if key := next((key for key in state if _WRAPPED.search(key)), None):
+        raise ValueError(
+            f"the model still has PEFT's layers, as in {key}, so it could not be loaded again. "
+            "Save the PeftModel for the adapter, or what its merge_and_unload() returns"
+        )
     is_sharded = any(isinstance(x, DTensor) for x in state.values())
     state, settings = _saved(model, state), None
     is_first = not (distributed.is_initialized() and distributed.get_rank())
