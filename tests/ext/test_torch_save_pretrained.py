@@ -220,6 +220,13 @@ def test_a_model_that_still_has_an_adapters_layers_is_refused(tmp_path):
     assert_comes_back(wrapped.merge_and_unload(), tmp_path / "plain")
 
 
+def test_saving_beside_an_adapter_gives_a_warning(tmp_path):
+    model = adapted(rounded(tmp_path))
+    model.save_pretrained(tmp_path / "saved")
+    with pytest.warns(UserWarning, match="also holds an adapter"):
+        model.merge_and_unload().save_pretrained(tmp_path / "saved")
+
+
 def failing(function, call, error):
     calls = iter(range(1000))
 

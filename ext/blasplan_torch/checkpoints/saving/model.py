@@ -2,6 +2,7 @@
 
 import copy
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -108,6 +109,12 @@ def save(model: Any, stock: Callable[..., None], options: dict[str, Any]) -> Non
     is_first = not (distributed.is_initialized() and distributed.get_rank())
     try:
         if is_first and options.get("is_main_process", True):
+            if (folder / "adapter_config.json").exists():
+                warnings.warn(
+                    f"{folder} also holds an adapter, which loading will add to this model even "
+                    "if it is merged already; remove adapter_config.json, or use another folder",
+                    stacklevel=4,
+                )
             if any(isinstance(x, QuantizedTensor) for x in state.values()):
                 state, settings = compressed.written(model, state) or _native(model, state)
                 options["save_original_format"] = False  # the keys are final
