@@ -227,6 +227,17 @@ def test_saving_beside_an_adapter_gives_a_warning(tmp_path):
         model.merge_and_unload().save_pretrained(tmp_path / "saved")
 
 
+def test_old_shards_of_any_name_go_with_their_index(tmp_path):
+    model, folder = rounded(tmp_path), tmp_path / "saved"
+    model.save_pretrained(folder, max_shard_size="20KB")
+    index = folder / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace("model-", "model.safetensors-"))
+    for path in [*folder.glob("model-*")]:
+        path.rename(folder / path.name.replace("model-", "model.safetensors-"))
+    assert_comes_back(bt.from_pretrained(folder, device="cpu"), folder)
+    assert [x.name for x in folder.glob("model*")] == ["model.safetensors"]
+
+
 def failing(function, call, error):
     calls = iter(range(1000))
 

@@ -96,6 +96,14 @@ def _shards(index: Path, files: ExitStack) -> dict[str, Entry]:
     return {key: held[name][key] for key, name in names.items()}
 
 
+def indexed_files(index: Path) -> set[str]:
+    """Those that an index names, or none if it is missing or damaged."""
+    try:
+        return {*map(str, mapping(read_json(index).get("weight_map"), "weight_map").values())}
+    except (OSError, ValueError):
+        return set()
+
+
 def only_file(folder: Path) -> Path | None:
     """Of a checkpoint that has no shards. Quantizers often give it a name of their own."""
     paths: Iterable[Path] = folder.glob("*.safetensors")

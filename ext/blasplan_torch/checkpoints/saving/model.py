@@ -21,6 +21,7 @@ from ...formats.layer import Config
 from ...nn.models import is_transposed
 from ...tensors.quantized import QuantizedTensor, assemble, repacked_of
 from ...weights.views import extents, stored_axis
+from ..folder import indexed_files
 from . import compressed
 from .compressed import State
 from .staging import staged
@@ -92,6 +93,15 @@ def _stand_in(model: Any, settings: Config | None) -> Any:
     return twin
 
 
+def _old_weights(folder: Path, variant: str | None) -> re.Pattern[str]:
+    """Files with transformers' names, and shards of any name that the old index has."""
+    end = f".{variant}" if variant else ""
+    index = f"model.safetensors.index{end}.json"
+    shards = [x for x in indexed_files(folder / index) if x.endswith(".safetensors")]
+    usual = rf"model{re.escape(end)}(-\d+-of-\d+)?\.safetensors"
+    return re.compile("|".join([usual, *map(re.escape, [index, *shards])]))
+
+
 @torch.no_grad()
 def save(model: Any, stock: Callable[..., None], options: dict[str, Any]) -> None:
     """`options` are the arguments of `stock`, which is transformers' `save_pretrained`."""
@@ -118,10 +128,7 @@ def save(model: Any, stock: Callable[..., None], options: dict[str, Any]) -> Non
             if any(isinstance(x, QuantizedTensor) for x in state.values()):
                 state, settings = compressed.written(model, state) or _native(model, state)
                 options["save_original_format"] = False  # the keys are final
-            variant = re.escape(f".{options['variant']}") if options.get("variant") else ""
-            shards = rf"model{variant}(-\d+-of-\d+)?\.safetensors"
-            weights = re.compile(rf"{shards}|model\.safetensors\.index{variant}\.json")
-            with staged(folder, weights.fullmatch) as scratch:
+            with staged(folder, _old_weights(folder, options.get("variant")).fullmatch) as scratch:
                 stock(_stand_in(model, settings), scratch, state_dict=state, **options)
     finally:
         if is_sharded:  # so every rank has called, and may read the folder next
