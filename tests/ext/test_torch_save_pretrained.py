@@ -238,6 +238,13 @@ def test_old_shards_of_any_name_go_with_their_index(tmp_path):
     assert [x.name for x in folder.glob("model*")] == ["model.safetensors"]
 
 
+def test_a_dequantized_model_replaces_its_packed_checkpoint(tmp_path):
+    rounded(tmp_path).save_pretrained(folder := tmp_path / "saved")
+    model = bt.from_pretrained(folder, device="cpu").dequantize()
+    assert_comes_back(model, folder, max_shard_size="100KB")
+    assert method_in(folder) is None and not (folder / "model.safetensors").exists()
+
+
 def failing(function, call, error):
     calls = iter(range(1000))
 

@@ -45,6 +45,15 @@ def quantization_config(config: Config, find: Callable[[str], Any]) -> Config | 
     return None
 
 
+def settings_in(folder: Path) -> Config | None:
+    """Those of the checkpoint that is about to be replaced, if they can be read."""
+    try:
+        config = read_json(folder / "config.json")
+        return quantization_config(config, lambda x: (folder / x).is_file() and folder / x)
+    except (OSError, ValueError):
+        return None
+
+
 def _flat(config: Config) -> Config:
     """ModelOpt may put its settings one level down."""
     inner = mapping(config.get("quantization") or {}, "quantization")

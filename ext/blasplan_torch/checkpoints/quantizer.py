@@ -17,7 +17,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 import blasplan as bp
 
-from ..nn.models import holds_quantized, renamings
+from ..nn.models import WAS_QUANTIZED, holds_quantized, renamings
 from ..nn.offloading import home_of
 from ..tensors.quantized import QuantizedTensor
 from .converting import Converter, Request
@@ -108,6 +108,7 @@ class Quantizer(HfQuantizer):
         for module in model.modules():
             if getattr(module, "quantization_method", None) == METHOD:
                 self.remove_quantization_config(module)  # type: ignore[no-untyped-call]
+                vars(module)[WAS_QUANTIZED] = True
         return model
 
 

@@ -19,6 +19,7 @@ from .._private import local_tensor
 T = TypeVar("T")
 
 _LEAST_VERSION = 5, 7  # the first in which another package can implement the experts
+WAS_QUANTIZED = "_blasplan_was_quantized"  # on a model after `dequantize`
 _TRANSPOSED = "Llama4TextExperts", "AriaGroupedExpertsGemm"  # which have no `is_transposed`
 
 

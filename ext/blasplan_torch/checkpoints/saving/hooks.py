@@ -6,13 +6,15 @@ only after config.json has been replaced. So the method itself is wrapped.
 
 import functools
 import inspect
+from pathlib import Path
 from typing import Any
 
 import blasplan as bp
 from blasplan.frontend import when_imported
 
 from ..._private import local_tensor
-from ...nn.models import holds_quantized
+from ...nn.models import WAS_QUANTIZED, holds_quantized
+from ..folder import settings_in
 
 
 def _given_quantized(state: Any) -> list[str]:
@@ -26,6 +28,8 @@ def _serve_transformers(home: Any) -> None:
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         bound = inspect.signature(stock).bind(self, *args, **kwargs).arguments
         is_ours = getattr(self, "quantization_method", None) == "blasplan" or holds_quantized(self)
+        if not is_ours and WAS_QUANTIZED in vars(self):  # transformers would leave packed files
+            is_ours = settings_in(Path(bound["save_directory"])) is not None
         has_adapters = getattr(self, "_hf_peft_config_loaded", False)  # then only those are saved
         if has_adapters or not (is_ours or _given_quantized(bound.get("state_dict"))):
             return stock(self, *args, **kwargs)
