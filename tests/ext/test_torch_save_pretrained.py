@@ -245,6 +245,18 @@ def test_a_dequantized_model_replaces_its_packed_checkpoint(tmp_path):
     assert method_in(folder) is None and not (folder / "model.safetensors").exists()
 
 
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_saving_the_configuration_keeps_the_folders_settings(tmp_path, is_loaded):
+    model = rounded(tmp_path, scheme=bp.schemes.FP8_ROW)
+    if not is_loaded:
+        model = bt.accelerate(model.dequantize(), weights=bp.schemes.FP8_ROW)
+    model.save_pretrained(tmp_path / "saved")
+    for name in "saved", "plain":
+        model.config.save_pretrained(tmp_path / name)
+    assert method_in(tmp_path / "saved") == OPEN and method_in(tmp_path / "plain") is None
+    assert_same_bits(bt.from_pretrained(tmp_path / "saved", device="cpu"), model)
+
+
 def failing(function, call, error):
     calls = iter(range(1000))
 

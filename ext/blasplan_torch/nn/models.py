@@ -44,6 +44,11 @@ def check_transformers(model: nn.Module) -> None:
         check_version()
 
 
+def is_marked(config: Any) -> bool:
+    """Whether it is a quantized model's, which does not say how the weights are stored."""
+    return bool(getattr(config, "quantization_config", None) == {"quant_method": "blasplan"})
+
+
 def holds_quantized(model: nn.Module) -> bool:
     return any(isinstance(local_tensor(x), bp.Quantized) for x in model.parameters())
 
@@ -57,6 +62,7 @@ def mark(model: nn.Module) -> None:
         from ..checkpoints.quantizer import METHOD, Quantizer
 
         vars(model).update(is_quantized=True, quantization_method=METHOD, hf_quantizer=Quantizer())
+        vars(model.config).setdefault("quantization_config", {"quant_method": METHOD})
 
 
 def is_conv1d(module: nn.Module) -> bool:

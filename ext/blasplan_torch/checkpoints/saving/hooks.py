@@ -4,6 +4,7 @@ Neither library asks a layer for anything before it writes, and a quantizer of t
 only after config.json has been replaced. So the method itself is wrapped.
 """
 
+import copy
 import functools
 import inspect
 from pathlib import Path
@@ -13,7 +14,7 @@ import blasplan as bp
 from blasplan.frontend import when_imported
 
 from ..._private import local_tensor
-from ...nn.models import WAS_QUANTIZED, holds_quantized
+from ...nn.models import WAS_QUANTIZED, holds_quantized, is_marked
 from ..folder import settings_in
 
 
@@ -41,6 +42,22 @@ def _serve_transformers(home: Any) -> None:
     home.PreTrainedModel.save_pretrained = save_pretrained
 
 
+def _keep_settings(home: Any) -> None:
+    """A configuration that is saved alone must still describe the weights that lie beside it."""
+    stock = home.PreTrainedConfig.save_pretrained
+
+    @functools.wraps(stock)
+    def save_pretrained(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_marked(self):
+            self = copy.deepcopy(self)
+            del self.quantization_config
+            if settings := settings_in(Path(save_directory)):
+                self.quantization_config = dict(settings)
+        return stock(self, save_directory, *args, **kwargs)
+
+    home.PreTrainedConfig.save_pretrained = save_pretrained
+
+
 def _refuse_diffusers(home: Any) -> None:
     stock = home.ModelMixin.save_pretrained
 
@@ -59,4 +76,5 @@ def _refuse_diffusers(home: Any) -> None:
 
 def serve_save_pretrained() -> None:
     when_imported("transformers.modeling_utils", _serve_transformers)
+    when_imported("transformers.configuration_utils", _keep_settings)
     when_imported("diffusers.models.modeling_utils", _refuse_diffusers)
