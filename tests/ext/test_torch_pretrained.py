@@ -113,6 +113,13 @@ def test_a_class_and_a_configuration(awq):
     assert_same(model, awq.reference().model)
 
 
+def test_a_configuration_that_does_not_describe_the_files(awq):
+    config = bt.from_pretrained(path := awq.write()).config
+    assert_same(bt.from_pretrained(path, config=config), awq.reference())
+    del config.quantization_config
+    assert_same(bt.from_pretrained(path, config=config), awq.reference())
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

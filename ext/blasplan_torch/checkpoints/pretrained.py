@@ -17,7 +17,7 @@ from ..accelerate import accelerate
 from ..formats import native
 from ..formats.layer import Config
 from ..formats.methods import check_known, method_of
-from ..nn.models import check_version
+from ..nn.models import check_version, is_marked
 from .folder import Entry, entries_of, only_file, open_file, quantization_config, read_json
 from .naming import Names
 from .stored import Stored, gathered
@@ -55,7 +55,9 @@ def _configs(name: str, auto_class: Any, more: dict[str, Any]) -> tuple[Any, Con
         config, unused = reader.from_pretrained(config, return_unused_kwargs=True, **more)
         for key in more.keys() - {*unused, *hub, "trust_remote_code", "code_revision"}:
             del more[key]
-    settings = quantization_config(config.to_dict(), find)
+    settings = None if is_marked(config) else quantization_config(config.to_dict(), find)
+    if settings is None and (own := find("config.json")):  # a given one need not know the files
+        settings = quantization_config(read_json(Path(own)), find)
     for part in config, config.get_text_config(decoder=True):
         vars(part).pop("quantization_config", None)
     folder = Path(name, hub.get("subfolder", ""))
