@@ -148,6 +148,14 @@ def test_a_truncated_file(tmp_path, pattern):
         bt.from_pretrained(path.parent)
 
 
+def test_a_truncated_index(awq, tmp_path):
+    bt.from_pretrained(awq.write()).save_pretrained(tmp_path / "shards", max_shard_size="20KB")
+    index = tmp_path / "shards/model.safetensors.index.json"
+    index.write_text(index.read_text()[:-9])
+    with pytest.raises(ValueError, match=index.name):
+        bt.from_pretrained(index.parent)
+
+
 def test_a_head_of_another_size(tmp_path):
     folder = Folder(tmp_path, auto="AutoModelForSequenceClassification").quantize(formats.awq)
     options = {"auto_class": folder.auto, "num_labels": 7}

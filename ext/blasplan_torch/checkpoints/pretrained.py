@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
@@ -110,6 +111,10 @@ def _load(
             for path in Path(name, more.get("subfolder", "")).glob("*.safetensors"):
                 open_file(path, files, "mmap")
             raise ValueError(f"a file of {name} is damaged: {error}") from None
+        except json.JSONDecodeError:  # nor does this
+            for path in Path(name, more.get("subfolder", "")).glob("*.index*.json"):
+                read_json(path)
+            raise
     if "quantization_config" not in more:
         check_known(info["unexpected_keys"])
         Names(model).check_missing(info["missing_keys"], is_plain=True)
