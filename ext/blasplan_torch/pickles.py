@@ -20,7 +20,8 @@ from ._private import buffers_of
 from .accelerate import layers, mlp
 from .nn.linear import Linear, watch_loading
 from .nn.subclassing import Subclass, recipe_of, subclass
-from .tensors.quantized import QuantizedTensor, as_tensor, repacked_of
+from .tensors.operands import scheme_of
+from .tensors.quantized import QuantizedTensor, as_tensor, bits, repacked_of
 from .weights.writing import check_source
 
 _KINDS = {kind.name: kind for kind in (layers.LINEAR, layers.CONV1D, mlp.MLP)}
@@ -48,12 +49,23 @@ def load_tensor_1(
     return nn.Parameter(x, requires_grad=False) if is_parameter else x
 
 
+def load_bytes_1(arrays: dict[str, Any], scheme: str, dtype: torch.dtype, *rest: Any) -> Any:
+    """As `load_tensor_1`, where each array is its bits and its type."""
+    typed = {name: x.view(own) for name, (x, own) in arrays.items()}
+    return load_tensor_1(bp.Quantized(scheme=scheme_of(scheme), dtype=dtype, **typed), *rest)
+
+
 def _reduce_tensor(x: QuantizedTensor, protocol: Any) -> Any:
-    return load_tensor_1, (*repacked_of(x), x.is_transposed, isinstance(x, nn.Parameter))
+    weight, *rest = *repacked_of(x), x.is_transposed, isinstance(x, nn.Parameter)
+    if not any(y.is_floating_point() and y.itemsize == 1 for y in x.arrays.values()):
+        return load_tensor_1, (weight, *rest)
+    # `pickle` writes torch's 8-bit floats, but cannot read them.
+    arrays = {name: (bits(y), y.dtype) for name, y in x.arrays.items() if name != "columns"}
+    return load_bytes_1, (arrays, x.form.scheme, x.dtype, *rest)
 
 
 QuantizedTensor.__reduce_ex__ = _reduce_tensor  # type: ignore[assignment]
-torch.serialization.add_safe_globals([load_tensor_1])
+torch.serialization.add_safe_globals([load_tensor_1, load_bytes_1])
 
 
 def load_quantizer_1() -> Any:

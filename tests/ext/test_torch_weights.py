@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import warnings
 
 import pytest
@@ -316,6 +317,15 @@ def test_a_module_moves_copies_and_stores_it(torch_lib, kind):
         assert_holds(other.weight, numbers)
         assert other.get_parameter("weight") is other.weight and not other.weight.requires_grad
         assert_near(other(x), expected)
+
+
+@pytest.mark.parametrize("scheme", s.__all__)
+def test_every_scheme_is_pickled(torch_lib, scheme):
+    w = nn.Parameter(as_tensor(bp.quantize(randn(torch_lib, 128, 128), getattr(s, scheme))), False)
+    torch.save(w, file := io.BytesIO())
+    for other in pickle.loads(pickle.dumps(w)), torch.load(io.BytesIO(file.getvalue())):
+        assert_holds(other, w.dequantize())
+        assert isinstance(other, nn.Parameter) and other.scheme == w.scheme
 
 
 def test_safetensors_is_told_what_to_do_instead():
