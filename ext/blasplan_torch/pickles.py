@@ -42,30 +42,30 @@ Subclass.__reduce_ex__ = _reduce  # type: ignore[method-assign]
 
 
 def load_tensor_1(
-    weight: bp.Quantized, in_features: int, columns: Any, is_transposed: bool, is_parameter: bool
+    arrays: dict[str, Any],
+    scheme: str,
+    dtype: torch.dtype,
+    in_features: int,
+    is_transposed: bool,
+    is_parameter: bool,
 ) -> Any:
+    """Each array is its bits and its type, as `pickle` cannot read torch's 8-bit floats."""
+    typed = {name: x.view(own) for name, (x, own) in arrays.items()}
+    columns = typed.pop("columns", None)
+    weight = bp.Quantized(scheme=scheme_of(scheme), dtype=dtype, **typed)
     x: Any = as_tensor(weight, in_features, columns)
     x = x.mT.detach() if is_transposed else x
     return nn.Parameter(x, requires_grad=False) if is_parameter else x
 
 
-def load_bytes_1(arrays: dict[str, Any], scheme: str, dtype: torch.dtype, *rest: Any) -> Any:
-    """As `load_tensor_1`, where each array is its bits and its type."""
-    typed = {name: x.view(own) for name, (x, own) in arrays.items()}
-    return load_tensor_1(bp.Quantized(scheme=scheme_of(scheme), dtype=dtype, **typed), *rest)
-
-
 def _reduce_tensor(x: QuantizedTensor, protocol: Any) -> Any:
-    weight, *rest = *repacked_of(x), x.is_transposed, isinstance(x, nn.Parameter)
-    if not any(y.is_floating_point() and y.itemsize == 1 for y in x.arrays.values()):
-        return load_tensor_1, (weight, *rest)
-    # `pickle` writes torch's 8-bit floats, but cannot read them.
-    arrays = {name: (bits(y), y.dtype) for name, y in x.arrays.items() if name != "columns"}
-    return load_bytes_1, (arrays, x.form.scheme, x.dtype, *rest)
+    arrays = {name: (bits(y), y.dtype) for name, y in x.arrays.items()}
+    form = x.form.scheme, x.dtype, repacked_of(x).in_features, x.is_transposed
+    return load_tensor_1, (arrays, *form, isinstance(x, nn.Parameter))
 
 
 QuantizedTensor.__reduce_ex__ = _reduce_tensor  # type: ignore[assignment]
-torch.serialization.add_safe_globals([load_tensor_1, load_bytes_1])
+torch.serialization.add_safe_globals([load_tensor_1])
 
 
 def load_quantizer_1() -> Any:
