@@ -220,11 +220,13 @@ def test_a_model_that_still_has_an_adapters_layers_is_refused(tmp_path):
     assert_comes_back(wrapped.merge_and_unload(), tmp_path / "plain")
 
 
-def test_saving_beside_an_adapter_gives_a_warning(tmp_path):
+def test_saving_beside_an_adapter_is_refused(tmp_path):
     model = adapted(rounded(tmp_path))
     model.save_pretrained(tmp_path / "saved")
-    with pytest.warns(UserWarning, match="also holds an adapter"):
+    before = files_in(tmp_path / "saved")
+    with pytest.raises(ValueError, match="holds an adapter"):
         model.merge_and_unload().save_pretrained(tmp_path / "saved")
+    assert files_in(tmp_path / "saved") == before
 
 
 def test_old_shards_of_any_name_go_with_their_index(tmp_path):

@@ -2,7 +2,6 @@
 
 import copy
 import re
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -114,17 +113,16 @@ def save(model: Any, stock: Callable[..., None], options: dict[str, Any]) -> Non
             f"the model still has PEFT's layers, as in {key}, so it could not be loaded again. "
             "Save the PeftModel for the adapter, or what its merge_and_unload() returns"
         )
+    if (folder / "adapter_config.json").exists():
+        raise ValueError(
+            f"{folder} holds an adapter, which loading would add to this model even if it is "
+            "merged already; remove adapter_config.json, or use another folder"
+        )
     is_sharded = any(isinstance(x, DTensor) for x in state.values())
     state, settings = _saved(model, state), None
     is_first = not (distributed.is_initialized() and distributed.get_rank())
     try:
         if is_first and options.get("is_main_process", True):
-            if (folder / "adapter_config.json").exists():
-                warnings.warn(
-                    f"{folder} also holds an adapter, which loading will add to this model even "
-                    "if it is merged already; remove adapter_config.json, or use another folder",
-                    stacklevel=4,
-                )
             if any(isinstance(x, QuantizedTensor) for x in state.values()):
                 state, settings = compressed.written(model, state) or _native(model, state)
                 options["save_original_format"] = False  # the keys are final
