@@ -3,6 +3,7 @@
 A handler returns None to leave a call to torch, as it does any that torch would refuse.
 """
 
+import string
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +15,12 @@ from torch.overrides import TorchFunctionMode
 import blasplan as bp
 
 from . import policy
+from ._private import is_any_autocast_enabled
 from .tensors.dtypes import compute_for
+from .tensors.subclasses import BARE
 
 _MAX_OPERANDS = 32  # of an einsum that is considered
+_LABELS = string.ascii_letters
 
 
 def _product(a: Any, b: Any, **kwargs: Any) -> Tensor | None:
@@ -65,6 +69,30 @@ def _einsum(subscripts: Any, *operands: Any) -> Any:
         return None
 
 
+def _tensordot(a: Any, b: Any, dims: Any = 2, out: Any = None) -> Any:
+    """Autocast gives it the wider of its operands' types, and not the type that an einsum gets."""
+    if out is not None or is_any_autocast_enabled() or type(a) not in BARE or type(b) not in BARE:
+        return None
+    if type(dims) is int and 0 <= dims <= min(a.ndim, b.ndim):
+        dims = [*range(a.ndim - dims, a.ndim)], [*range(dims)]
+    if not (isinstance(dims, list | tuple) and len(dims) == 2) or a.ndim + b.ndim > len(_LABELS):
+        return None
+    left, right = _summed(dims[0], a.ndim), _summed(dims[1], b.ndim)
+    if left is None or right is None or len(left) != len(right):
+        return None
+    first = _LABELS[: a.ndim]
+    second = [first[left[right.index(i)]] if i in right else _LABELS[~i] for i in range(b.ndim)]
+    kept = [x for x in first if x not in second] + [x for x in second if x not in first]
+    return _einsum(f"{first},{''.join(second)}->{''.join(kept)}", a, b)
+
+
+def _summed(axes: Any, rank: int) -> list[int] | None:
+    if not isinstance(axes, list | tuple) or any(type(i) is not int for i in axes):
+        return None
+    found = [i % rank for i in axes if -rank <= i < rank]
+    return found if len({*found}) == len(axes) else None
+
+
 # Each function's handler, how many positional arguments it takes, and which keywords.
 _HANDLERS: dict[Any, tuple[Callable[..., Tensor | None], tuple[int, ...], tuple[str, ...]]] = {
     function: (handler, counts, keywords)
@@ -74,6 +102,7 @@ _HANDLERS: dict[Any, tuple[Callable[..., Tensor | None], tuple[int, ...], tuple[
         ((torch.bmm, Tensor.bmm), _bmm, (2,), ()),
         ((torch.baddbmm, Tensor.baddbmm), _baddbmm, (3,), ("alpha", "beta")),
         ((functional.linear,), _linear, (2, 3), ("bias",)),
+        ((torch.tensordot,), _tensordot, (2, 3), ("dims", "out")),
         ((torch.einsum,), _einsum, tuple(range(2, _MAX_OPERANDS + 2)), ()),
     )
     for function in functions
@@ -100,7 +129,7 @@ policy.HARMLESS_MODES.add(_Enabled)
 def enabled() -> TorchFunctionMode:
     """A context in which this thread's products go through blasplan where it expects a gain.
 
-    They are `matmul`, `@`, `mm`, `bmm`, `baddbmm`, `linear` and `einsum`. Types, errors and
-    gradients stay torch's, and so does its TF32 setting.
+    They are `matmul`, `@`, `mm`, `bmm`, `baddbmm`, `linear`, `tensordot` and `einsum`. Types,
+    errors and gradients stay torch's, and so does its TF32 setting.
     """
     return _Enabled()

@@ -20,6 +20,14 @@ CALLS = {
     "linear": (F.linear, (2, 3, 5), (4, 5), (4,)),
     "linear by keyword": (lambda x, w, b: F.linear(x, w, bias=b), (3, 5), (4, 5), (4,)),
     "einsum": (lambda *x: torch.einsum("fij,fj,fkj->fik", *x), (3, 4, 5), (3, 5), (3, 2, 5)),
+    "tensordot": (torch.tensordot, (3, 4, 5), (4, 5, 2)),
+    "tensordot of no axis": (lambda a, b: torch.tensordot(a, b, 0), (3, 4), (5,)),
+    "tensordot of axes": (
+        lambda a, b: torch.tensordot(a, b, ([-1, 0], [1, 2])),
+        (3, 4, 5),
+        (2, 5, 3),
+    ),
+    "tensordot that broadcasts": (lambda a, b: torch.tensordot(a, b, 1), (3, 1), (4, 2)),
     "einsum of a list": (lambda *x: torch.einsum("...ij,...jk", x), *BATCH),
 }
 
@@ -72,12 +80,18 @@ ones = torch.ones
         lambda: torch.baddbmm(ones(5).double(), ones(1, 2, 3), ones(1, 3, 5)),
         lambda: F.linear(ones(2, 3), ones(5, 3), ones(4)),
         lambda: F.linear(ones(2, 3), ones(2, 5, 3)),
+        lambda: torch.tensordot(ones(2, 3), ones(4, 5), 1),
+        lambda: torch.tensordot(ones(2, 3), ones(3, 5), 3),
+        lambda: torch.tensordot(ones(3, 3), ones(3, 3), ([0, -2], [0, 1])),
+        lambda: torch.tensordot(ones(3, 3), ones(3, 3), ([2], [0])),
+        lambda: torch.tensordot(ones(3, 3), ones(3, 3), ([0, 1], [0])),
+        lambda: torch.tensordot(ones(2, 3), ones(3, 5).double(), 1),
         lambda: torch.einsum("ij,jk->iz", ones(2, 3), ones(3, 5)),
         lambda: torch.einsum("ij,jk->ik", ones(2, 3), ones(4, 5)),
     ],
 )
 def test_errors_are_torchs(taking, mistake):
-    with pytest.raises((RuntimeError, TypeError)) as expected:
+    with pytest.raises((IndexError, RuntimeError, TypeError)) as expected:
         mistake()
     with enabled(), pytest.raises(expected.type) as found:
         mistake()
