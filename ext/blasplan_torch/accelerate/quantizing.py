@@ -6,16 +6,12 @@ from torch import Tensor, nn
 
 import blasplan as bp
 
+from ..nn.models import owner_of
 from ..nn.offloading import Home, home_of
 from ..tensors.quantized import as_tensor
 from .choosing import Verdict, verdicts
 
 WHY_PLAIN = "_blasplan_why_plain"  # on a module with a weight that was left unquantized
-
-
-def _place(model: nn.Module, key: str) -> tuple[nn.Module, str]:
-    path, _, name = key.rpartition(".")
-    return model.get_submodule(path), name
 
 
 def _offloaded(module: nn.Module, name: str) -> Home | None:
@@ -29,7 +25,7 @@ def planned(model: nn.Module, scheme: bp.QuantScheme, skip: Iterable[str]) -> di
     found = verdicts(model, scheme, skip)
     for name, verdict in found.items():
         is_meta = not verdict.why_plain and model.get_parameter(name).is_meta
-        if is_meta and not _offloaded(*_place(model, name)):
+        if is_meta and not _offloaded(*owner_of(model, name)):
             raise ValueError(
                 f"{name} is on the meta device; quantize a model once it is loaded and before it "
                 "is offloaded to disk, or give weights to blasplan_torch.from_pretrained"
@@ -45,10 +41,10 @@ def _quantized(x: Tensor, scheme: bp.QuantScheme, is_transposed: bool) -> Tensor
 def note_reasons(model: nn.Module, plan: dict[str, Verdict]) -> None:
     """Why each weight that the plan leaves plain is so, for `report`."""
     for key in plan:
-        vars(_place(model, key)[0]).pop(WHY_PLAIN, None)
+        vars(owner_of(model, key)[0]).pop(WHY_PLAIN, None)
     for key, verdict in plan.items():
         if verdict.why_plain:
-            vars(_place(model, key)[0])[WHY_PLAIN] = verdict.why_plain
+            vars(owner_of(model, key)[0])[WHY_PLAIN] = verdict.why_plain
 
 
 def quantize(model: nn.Module, scheme: bp.QuantScheme, plan: dict[str, Verdict]) -> None:
@@ -57,7 +53,7 @@ def quantize(model: nn.Module, scheme: bp.QuantScheme, plan: dict[str, Verdict])
     for key, verdict in plan.items():
         if verdict.why_plain:
             continue
-        module, name = _place(model, key)
+        module, name = owner_of(model, key)
         old = module.get_parameter(name)
         if old.is_meta and (home := _offloaded(module, name)):
             state, own, device = home

@@ -18,6 +18,7 @@ import blasplan as bp
 
 from ..accelerate.choosing import verdicts
 from ..accelerate.quantizing import note_reasons
+from ..nn.models import owner_of
 from ..nn.offloading import home_of, on_disk
 from .naming import Names
 from .routing import Route, Routes
@@ -156,8 +157,7 @@ class Converter(WeightConverter):
             read = self._routes.read(route, device)
         made = {}
         for name, x in read.items():
-            path, _, attribute = name.rpartition(".")
-            module = self._names.model.get_submodule(path)
+            module, attribute = owner_of(self._names.model, name)
             blank, is_packed = getattr(module, attribute), isinstance(x, bp.Quantized)
             x = x.to(get_device(places, name, valid_torch_device=True), self._names.dtype(name))
             if isinstance(blank, DTensor):
@@ -178,6 +178,5 @@ class Converter(WeightConverter):
     def finish(self) -> None:
         """Once the model has been dispatched."""
         for name, x in self._offloaded.items():
-            path, _, attribute = name.rpartition(".")
-            home: Any = home_of(self._names.model.get_submodule(path), attribute)
+            home: Any = home_of(*owner_of(self._names.model, name))
             home.state[home.key] = x

@@ -45,11 +45,15 @@ def quantization_config(config: Config, find: Callable[[str], Any]) -> Config | 
     return None
 
 
+def read_settings(folder: Path) -> Config | None:
+    config = read_json(folder / "config.json")
+    return quantization_config(config, lambda x: (folder / x).is_file() and folder / x)
+
+
 def settings_in(folder: Path) -> Config | None:
     """Those of the checkpoint that is about to be replaced, if they can be read."""
     try:
-        config = read_json(folder / "config.json")
-        return quantization_config(config, lambda x: (folder / x).is_file() and folder / x)
+        return read_settings(folder)
     except (OSError, ValueError):
         return None
 

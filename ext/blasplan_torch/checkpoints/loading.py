@@ -20,7 +20,7 @@ from ..nn import models
 from ..nn.linear import Linear
 from ..nn.subclassing import original_class
 from ..tensors.quantized import QuantizedTensor
-from .folder import open_folder, quantization_config, read_json
+from .folder import open_folder, read_json, read_settings
 from .naming import Names
 from .routing import Routes
 from .stored import gathered
@@ -40,8 +40,7 @@ def load_checkpoint(model: Model, folder: str | os.PathLike[str], *, device: Any
     models.check_transformers(model)
     path, conversions = Path(folder), models.conversions(model)
     with ExitStack() as files, torch.no_grad(), torch.device("cpu"):
-        config = read_json(path / "config.json")
-        settings = quantization_config(config, lambda x: (path / x).is_file() and path / x)
+        settings = read_settings(path)
         if native.is_native(settings):
             conversions = models.renamings(conversions)
         names = Names(model, conversions)
@@ -110,8 +109,7 @@ class _Loader:
         return self.device if self.state[name].is_meta else self.state[name].device
 
     def _setter(self, name: str, value: Tensor) -> Change:
-        path, _, attribute = name.rpartition(".")
-        return functools.partial(setattr, self.model.get_submodule(path), attribute, value)
+        return functools.partial(setattr, *models.owner_of(self.model, name), value)
 
     def changes(self) -> Iterator[Change]:
         """Tied tensors stay tied."""

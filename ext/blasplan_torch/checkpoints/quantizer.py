@@ -17,12 +17,10 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 import blasplan as bp
 
-from ..nn.models import WAS_QUANTIZED, holds_quantized, renamings
+from ..nn.models import METHOD, WAS_QUANTIZED, holds_quantized, owner_of, renamings
 from ..nn.offloading import home_of
 from ..tensors.quantized import QuantizedTensor
 from .converting import Converter, Request
-
-METHOD = "blasplan"
 
 
 class Config(QuantizationConfigMixin):
@@ -97,8 +95,7 @@ class Quantizer(HfQuantizer):
         places = defaultdict(list)  # of each weight, so that tied ones stay tied
         for key, x in model.named_parameters(remove_duplicate=False):
             if isinstance(x, bp.Quantized):
-                path, _, name = key.rpartition(".")
-                places[id(x)].append((model.get_submodule(path), name))
+                places[id(x)].append(owner_of(model, key))
         for owners in places.values():
             made = nn.Parameter(getattr(*owners[0]).to(dtype).dequantize(), trains)
             for module, name in owners:

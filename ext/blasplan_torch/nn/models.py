@@ -19,8 +19,15 @@ from .._private import local_tensor
 T = TypeVar("T")
 
 _LEAST_VERSION = 5, 7  # the first in which another package can implement the experts
+METHOD = "blasplan"  # transformers' name for our quantizer
 WAS_QUANTIZED = "_blasplan_was_quantized"  # on a model after `dequantize`
 _TRANSPOSED = "Llama4TextExperts", "AriaGroupedExpertsGemm"  # which have no `is_transposed`
+
+
+def owner_of(model: nn.Module, key: str) -> tuple[Any, str]:
+    """The module that has the tensor with this full name, and its own name for it."""
+    path, _, name = key.rpartition(".")
+    return model.get_submodule(path) if path else model, name  # a scripted one has no such method
 
 
 def _is_a(module: nn.Module, home: str, name: str) -> bool:
@@ -46,7 +53,7 @@ def check_transformers(model: nn.Module) -> None:
 
 def is_marked(config: Any) -> bool:
     """Whether it is a quantized model's, which does not say how the weights are stored."""
-    return bool(getattr(config, "quantization_config", None) == {"quant_method": "blasplan"})
+    return bool(getattr(config, "quantization_config", None) == {"quant_method": METHOD})
 
 
 def holds_quantized(model: nn.Module) -> bool:
@@ -59,7 +66,7 @@ def mark(model: nn.Module) -> None:
         for child in model.children():
             mark(child)
     elif holds_quantized(model) and getattr(model, "hf_quantizer", None) is None:
-        from ..checkpoints.quantizer import METHOD, Quantizer
+        from ..checkpoints.quantizer import Quantizer
 
         vars(model).update(is_quantized=True, quantization_method=METHOD, hf_quantizer=Quantizer())
         vars(model.config).setdefault("quantization_config", {"quant_method": METHOD})
@@ -72,8 +79,7 @@ def is_conv1d(module: nn.Module) -> bool:
 
 def is_transposed(model: nn.Module, name: str) -> bool:
     """Whether a weight of the model's is `(..., in_features, out_features)`."""
-    path = name.rpartition(".")[0]
-    module = model.get_submodule(path) if path else model  # a scripted module has no such method
+    module, _ = owner_of(model, name)
     is_known = type(module).__name__ in _TRANSPOSED or is_conv1d(module)
     return bool(getattr(module, "is_transposed", is_known))
 

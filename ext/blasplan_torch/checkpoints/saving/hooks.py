@@ -14,7 +14,7 @@ import blasplan as bp
 from blasplan.frontend import when_imported
 
 from ..._private import local_tensor
-from ...nn.models import WAS_QUANTIZED, holds_quantized, is_marked
+from ...nn.models import METHOD, WAS_QUANTIZED, holds_quantized, is_marked
 from ..folder import settings_in
 
 
@@ -28,7 +28,7 @@ def _serve_transformers(home: Any) -> None:
     @functools.wraps(stock)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         bound = inspect.signature(stock).bind(self, *args, **kwargs).arguments
-        is_ours = getattr(self, "quantization_method", None) == "blasplan" or holds_quantized(self)
+        is_ours = getattr(self, "quantization_method", None) == METHOD or holds_quantized(self)
         if not is_ours and WAS_QUANTIZED in vars(self):  # transformers would leave packed files
             is_ours = settings_in(Path(bound["save_directory"])) is not None
         has_adapters = getattr(self, "_hf_peft_config_loaded", False)  # then only those are saved
