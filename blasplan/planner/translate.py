@@ -253,7 +253,7 @@ def _translate(p: Product, tabled: bool) -> list[Step]:
         trans_a=trans_a,
         trans_b=trans_b,
         matrices=matrices,
-        compute=p.compute,
+        compute="f32" if p.compute == "f16x3" else p.compute,  # which only a kernel of ours has
         scale_type=p.accumulator,
         host_alpha="alpha" in fused.numbers,
         epilogue=epilogue,

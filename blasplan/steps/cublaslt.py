@@ -169,7 +169,7 @@ def _family(dtype: DType, compute: str) -> str:
         return "float64"
     if dtype.bits <= 16:
         return "16bit" if dtype.bits == 16 else "8bit"
-    return "float32" if compute in ("f32", "bf16x9") else "tf32"
+    return "float32" if compute in ("f32", "f16x3", "bf16x9") else "tf32"
 
 
 def uses_tensor_cores(dtype: DType, compute: str) -> bool:

@@ -9,10 +9,10 @@ namespace blasplan {
 
 enum Instruction { WGMMA, MMA, FMA }; // the last is plain float32, without tensor cores
 
-// How wgmma is told of rows of 128 swizzled bytes. In an MN-major operand, the next 64 of M or N
-// lie 64 such rows further. Adding 1 moves on by 16 bytes.
-inline uint64 wgmma_descriptor(uint32 address) {
-    constexpr uint64 swizzle = 1, row = 128 / 16;
+// How wgmma is told of rows of 128 or 64 swizzled bytes. In an MN-major operand, the next 64 of M
+// or N lie 64 such rows further. Adding 1 moves on by 16 bytes.
+template <int BYTES = 128> uint64 wgmma_descriptor(uint32 address) {
+    constexpr uint64 swizzle = 128 / BYTES, row = BYTES / 16;
     return swizzle << 62 | 8 * row << 32 | (address & 0x3ffff) / 16 + (64 * row << 16);
 }
 
@@ -44,6 +44,39 @@ template <bool TRANSPOSES> void ldmatrix(uint32 (&x)[4], uint32 address) {
     else LDMATRIX("");
 }
 
+// A warp adds 16 rows of 4 of K, times 8 columns, in float64.
+inline void mma(double *d, double upper, double lower, double b) {
+#if __CUDA_ARCH__ >= 900
+    asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6},"
+        "{%0, %1, %2, %3};"
+        : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+        : "d"(upper), "d"(lower), "d"(b));
+#else
+    for (int half = 0; half < 2; ++half)
+        asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+            : "+d"(d[2 * half]), "+d"(d[2 * half + 1])
+            : "d"(half ? lower : upper), "d"(b));
+#endif
+}
+
+// The same for 8 of K, of which each lane has two.
+inline void mma(double *d, double2 upper, double2 lower, double2 b) {
+#if __CUDA_ARCH__ >= 900 && !defined(K4)
+    asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
+        "{%8, %9}, {%0, %1, %2, %3};"
+        : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+        : "d"(upper.x), "d"(lower.x), "d"(upper.y), "d"(lower.y), "d"(b.x), "d"(b.y));
+#else
+    mma(d, upper.x, lower.x, b.x), mma(d, upper.y, lower.y, b.y);
+#endif
+}
+
+// The same for 4 of K, of which each lane has the parts of one complex number.
+inline void mma(double *re, double *im, double2 upper, double2 lower, double2 b) {
+    mma(re, double2{upper.x, -upper.y}, double2{lower.x, -lower.y}, b);
+    mma(im, double2{upper.y, upper.x}, double2{lower.y, lower.x}, b);
+}
+
 // wgmma has to name each register of its accumulator.
 #define D8(i)                                                                                      \
     "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]),    \
@@ -68,10 +101,12 @@ template <bool TRANSPOSES> void ldmatrix(uint32 (&x)[4], uint32 address) {
                  : D##count(0)                                                                     \
                  : __VA_ARGS__)
 #define IN_REGISTERS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+#define A_IN_REGISTERS IN_REGISTERS, "l"(b), "n"(int(ADDS))
 #define IN_SHARED "l"(a), "l"(b), "n"(int(A_MN_MAJOR)), "n"(int(B_MN_MAJOR))
 
 // Each instruction takes 32 bytes of K. `mma` adds a warp's 16 rows times 8 columns. `wgmma` adds a
-// warpgroup's 64 rows times N columns, with `a` in registers or in shared memory.
+// warpgroup's 64 rows times N columns, with `a` in registers or in shared memory. Unless it ADDS,
+// it overwrites the accumulator.
 template <class Input> struct TensorCore;
 
 #define TENSOR_CORE(Input, k, types)                                                               \
@@ -82,15 +117,16 @@ template <class Input> struct TensorCore;
                 : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                   \
                 : IN_REGISTERS, "r"(b0), "r"(b1));                                                 \
         }                                                                                          \
-        template <int N> static void wgmma(float (&d)[N / 2], const uint32 (&a)[4], uint64 b) {    \
-            WGMMA_FOR(32, 16, k ".f32" types, "{%16,%17,%18,%19}, %20, 1, 1, 1, 0",                \
-                      IN_REGISTERS, "l"(b));                                                       \
-            WGMMA_FOR(64, 32, k ".f32" types, "{%32,%33,%34,%35}, %36, 1, 1, 1, 0",                \
-                      IN_REGISTERS, "l"(b));                                                       \
-            WGMMA_FOR(128, 64, k ".f32" types, "{%64,%65,%66,%67}, %68, 1, 1, 1, 0",               \
-                      IN_REGISTERS, "l"(b));                                                       \
-            WGMMA_FOR(256, 128, k ".f32" types, "{%128,%129,%130,%131}, %132, 1, 1, 1, 0",         \
-                      IN_REGISTERS, "l"(b));                                                       \
+        template <int N, bool ADDS = true>                                                         \
+        static void wgmma(float (&d)[N / 2], const uint32 (&a)[4], uint64 b) {                     \
+            WGMMA_FOR(32, 16, k ".f32" types, "{%16,%17,%18,%19}, %20, %21, 1, 1, 0",              \
+                      A_IN_REGISTERS);                                                             \
+            WGMMA_FOR(64, 32, k ".f32" types, "{%32,%33,%34,%35}, %36, %37, 1, 1, 0",              \
+                      A_IN_REGISTERS);                                                             \
+            WGMMA_FOR(128, 64, k ".f32" types, "{%64,%65,%66,%67}, %68, %69, 1, 1, 0",             \
+                      A_IN_REGISTERS);                                                             \
+            WGMMA_FOR(256, 128, k ".f32" types, "{%128,%129,%130,%131}, %132, %133, 1, 1, 0",      \
+                      A_IN_REGISTERS);                                                             \
         }                                                                                          \
         template <int N, bool A_MN_MAJOR, bool B_MN_MAJOR>                                         \
         static void wgmma(float (&d)[N / 2], uint64 a, uint64 b) {                                 \

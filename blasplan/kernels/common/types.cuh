@@ -57,6 +57,10 @@ template <class T, class U> struct Choice<false, T, U> {
 };
 template <bool FIRST, class T, class U> using Either = typename Choice<FIRST, T, U>::Type;
 
+// The type of a number's real part.
+template <class T>
+using PartOf = Either<same<T, complex64>, float, Either<same<T, complex128>, double, T>>;
+
 template <int SIZE>
 using Unsigned =
     Either<SIZE == 1, uint8, Either<SIZE == 2, uint16, Either<SIZE == 4, uint32, uint64>>>;

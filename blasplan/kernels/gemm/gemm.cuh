@@ -2,7 +2,9 @@
 // memory, and consumer warps multiply and store. Extents are arguments. A mainloop has:
 //
 //   Scheduler, Storage     its scheduler, and its part of shared memory, which comes first
-//   WARPS, ACCUMULATORS    the consumer warps that cover a tile, and the floats of each lane
+//   Sum                    the type of its sums
+//   WARPS, ACCUMULATORS    the consumer warps that cover a tile, and the real numbers of each lane;
+//                          of complex sums, the imaginary parts come after all the real ones
 //   K_GROUPS               how many such sets of warps there are, each with some of the k-tiles
 //   IS_TRANSPOSED          whether it accumulates the transpose of a tile
 //   PRODUCER_REGISTERS, CONSUMER_REGISTERS    after register reallocation, or 0 for none
@@ -17,24 +19,25 @@
 #include "gemm/split_k.cuh"
 #include "gemm/store.cuh"
 #include "gemm/tma.cuh"
+#include "gemm/triangular.cuh"
 
 namespace blasplan {
 
 struct GemmConfig {
-    bool has_long_epilogue;
+    StoreConfig store;
     int long_k;       // past which a sum is promoted, or 0 if none can be that long
     int shared_bytes; // that the launch asks for
 };
 
-template <int LONG_K, class Mainloop, int COUNT>
-void accumulate(float (&accumulator)[COUNT], Mainloop &mainloop, const auto &args,
+template <int LONG_K, class Mainloop, class Real, int COUNT>
+void accumulate(Real (&accumulator)[COUNT], Mainloop &mainloop, const auto &args,
                 const auto &work) {
     if constexpr (LONG_K == 0) {
         mainloop.multiply(accumulator, args, work, work.first, work.last);
     } else {
         constexpr int TILE_K = Mainloop::Scheduler::TILE.k, LONG = LONG_K / TILE_K;
-        const uint32 span = work.last - work.first > LONG ? PROMOTED_K / TILE_K : LONG;
-        volatile float total[COUNT]; // in local memory: it is seldom used, and no register is free
+        const uint32 span = work.last - work.first > LONG ? min(PROMOTED_K / TILE_K, LONG) : LONG;
+        volatile Real total[COUNT]; // in local memory: it is seldom used, and no register is free
 #pragma unroll 1
         for (uint32 first = work.first;; first += span) {
             mainloop.multiply(accumulator, args, work, first, min(first + span, work.last));
@@ -52,7 +55,7 @@ void accumulate(float (&accumulator)[COUNT], Mainloop &mainloop, const auto &arg
 template <GemmConfig C, class Mainloop, class Epilogue>
 void gemm(const auto &args, const TensorMap &a, const TensorMap &b, const TensorMap &b_up) {
     using Reduction = SplitK<Mainloop>;
-    using Output = Store<Mainloop, Epilogue, C.has_long_epilogue>;
+    using Output = Store<Mainloop, Epilogue, C.store>;
     constexpr int WARPS = Mainloop::WARPS, CONSUMERS = Mainloop::K_GROUPS * WARPS;
     constexpr int WARP_BYTES =
         Reduction::WARP_BYTES > Output::WARP_BYTES ? Reduction::WARP_BYTES : Output::WARP_BYTES;
@@ -75,12 +78,14 @@ void gemm(const auto &args, const TensorMap &a, const TensorMap &b, const Tensor
         Mainloop mainloop(own);
         typename Epilogue::Amax amax;
         pdl_wait();
-        Mainloop::Scheduler::each_tile(args, [&](const auto &work) {
-            float accumulator[Mainloop::ACCUMULATORS];
+        Mainloop::Scheduler::each_tile(args, [&](const auto &args, const auto &work) {
+            typename Output::Accumulator accumulator;
             char *buffer = shared<Shared>().buffers[number];
             accumulate<C.long_k>(accumulator, mainloop, args, work);
-            if (Reduction::reduce(accumulator, group, number, buffer))
+            if (!Reduction::reduce(accumulator, group, number, buffer)) return;
+            if constexpr (Mainloop::Scheduler::CONFIG.symmetry == ASYMMETRIC)
                 Output::run(accumulator, args, work, number, buffer, amax);
+            else store_both_triangles<Output>(accumulator, args, work, number, buffer, amax);
         });
         Reduction::close();
         amax.close();

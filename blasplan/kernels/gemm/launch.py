@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ...core.limits import ALIGNMENT
-from ...core.views import K, M, N, Shape, View, ceil_div
+from ...core.views import K, M, N, Shape, View, Views, ceil_div
 from ...steps.epilogue import UP
 from ..common.kernel import LONG_K, Fused
 from ..common.launch import (
@@ -37,6 +37,7 @@ class Scheduler(NamedTuple):
     gathered: int | None = None  # the rows of an operand that has indices
     raster_m: int = 0
     is_stacked: bool = False
+    is_triangular: bool = False
 
 
 def suits_tma(view: View) -> bool:
@@ -52,11 +53,12 @@ def suits_tma(view: View) -> bool:
 def tensor_map(view: View, shape: Shape, axis: int, length: int, box: Shape) -> Mapped:
     """Over rows of `length` elements, then `axis`, then the batch."""
     size, axes = view.dtype.nbytes(1), [axis, *reversed(range(len(shape) - 3))]
+    words = ceil_div(size, 8)  # TMA has no wider elements
     spare = 1 + _TMA_BATCH_AXES - len(axes)
-    extents = length, *[shape[a] if view.strides[a] else 1 for a in axes], *[1] * spare
+    extents = words * length, *[shape[a] if view.strides[a] else 1 for a in axes], *[1] * spare
     strides = *[size * view.strides[a] or ALIGNMENT for a in axes], *[ALIGNMENT] * spare
-    box = *box, *[1] * _TMA_BATCH_AXES
-    found = TensorMap(size, extents, strides, box, size * box[0] == SWIZZLED)
+    whole = words * box[0], box[1], *[1] * _TMA_BATCH_AXES
+    found = TensorMap(size // words, extents, strides, whole, size * box[0] == SWIZZLED)
     return found, (view.slot, size * view.offset)
 
 
@@ -68,6 +70,11 @@ def has_long_epilogue(step: Fused) -> bool:
     )
 
 
+def _symmetry(views: Views) -> str:
+    a, b = views["a"], views["b"]
+    return "HERMITIAN" if a.dtype.kind == "complex" and a.conj != b.conj else "SYMMETRIC"
+
+
 def launch_gemm(
     step: Fused,
     name: str,
@@ -77,16 +84,18 @@ def launch_gemm(
     maps: Sequence[Mapped | None],
     shared_bytes: int,
     lane: int = N,
+    may_stage: bool = True,
+    long_k: int = LONG_K,
     **source: Any,
 ) -> Launch:
     """`name` is the mainloop's folder, and `operands` say how it reads its own views. A thread's
-    results lie along the axis `lane`.
+    results lie along the axis `lane`. A sum past `long_k` is promoted, unless that is 0.
 
     The kernel's axes count tiles, and their valid extents elements. A gathered operand adds a last
     axis, whose valid extent is its number of rows.
     """
     (*outer, m, n, k), views, epilogue = step.shape, step.views, step.epilogue
-    (tile_m, tile_n, tile_k), split_k, blocks, ragged, gathered, raster_m, is_stacked = scheduler
+    (tile_m, tile_n, tile_k), split_k, blocks, ragged, gathered, raster_m, is_stacked, _ = scheduler
     spare = max(0, _TMA_BATCH_AXES - len(outer))  # one kernel serves the usual ranks
     rest = [*[1] * spare, *[gathered or 0] * (gathered is not None)]
     extents = [ceil_div(m, tile_m), ceil_div(n, tile_n), *reversed(outer), *[1] * len(rest)]
@@ -106,20 +115,25 @@ def launch_gemm(
         split_k=split_k,
         raster_m=raster_m,
         is_stacked=is_stacked,
+        symmetry=_symmetry(views) if scheduler.is_triangular else "ASYMMETRIC",
     )
     tile = struct("TileShape", m=tile_m, n=tile_n, k=tile_k, is_gated=epilogue.is_gated)
     config = struct(
         "GemmConfig",
-        has_long_epilogue=has_long_epilogue(step),
-        long_k=LONG_K * (k > LONG_K * split_k),
+        store=struct("StoreConfig", is_long=has_long_epilogue(step), may_stage=may_stage),
+        long_k=long_k * (k > long_k * split_k),
         shared_bytes=shared_bytes,
     )
     tiles = template("Scheduler", tile, order, *arrays(views, "offsets"), "Args")
+    if scheduler.is_triangular:
+        tiles = template("TriangularScheduler", tiles, "A", "B")
     call = template("gemm", config, mainloop(tiles), "Epilogue")
     accesses = striped_accesses(views, lane, 8)
     for role, view in views.items():
         if role.removesuffix(UP) in epilogue.stores:
             accesses[role] = access(view, N, 8, coarse=True)
+        elif scheduler.is_triangular:  # a mirror's results lie along the other axis
+            accesses[role] = access(view)
         elif role in epilogue.loads and view.strides[lane] == 1:  # its offsets take no registers
             accesses[role] = accesses[role]._replace(mode="STRIPED")
     source |= {"name": name, "epilogue": epilogue, "tensor_maps": len(maps)}

@@ -21,6 +21,8 @@ struct Barrier {
             "r"(uint32(does))
             : "memory");
     }
+    // Once for the whole warp.
+    void arrive_as_warp() { __syncwarp(), arrive(lane() == 0); }
     // Each of these holds the phase open: for so many bytes from TMA, or for all of this thread's
     // cp.async so far.
     void expect(int bytes) {
@@ -56,10 +58,10 @@ template <int STAGES> struct PipelineState {
 template <int STAGES> struct Pipeline {
     Barrier full[STAGES], empty[STAGES];
 
-    // With the numbers of warps that fill a stage, and that read it.
-    void init(int producers, int consumers) {
+    // With the numbers of warps that fill a stage and that read it, and the arrivals of each.
+    void init(int producers, int consumers, int each = 32) {
         for (int i = 0; i < STAGES; ++i)
-            full[i].init(32 * producers), empty[i].init(32 * consumers);
+            full[i].init(each * producers), empty[i].init(each * consumers);
     }
     Barrier &wait_empty(PipelineState<STAGES> at) {
         return empty[at.stage].wait(at.phase ^ 1), full[at.stage];
@@ -76,11 +78,11 @@ template <int WARPS> void sync_consumers() {
     asm volatile("bar.sync 1, %0;" ::"n"(32 * WARPS) : "memory");
 }
 
-// 128 bytes of each of some rows. Each row permutes its 16-byte pieces, as TMA and wgmma do, so
+// Some bytes of each of some rows. Each row permutes its 16-byte pieces, as TMA and wgmma do, so
 // that a column of them lies in different banks.
-template <int ROWS> struct Swizzled {
-    char rows[ROWS][128];
-    char *piece(int row, int number) { return &rows[row][16 * (number ^ row % 8)]; }
+template <int ROWS, int BYTES = 128> struct Swizzled {
+    char rows[ROWS][BYTES];
+    char *piece(int row, int number) { return &rows[row][16 * (number ^ row % 8 * BYTES / 128)]; }
 };
 
 } // namespace blasplan

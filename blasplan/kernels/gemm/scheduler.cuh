@@ -14,12 +14,15 @@ struct TileShape {
 
 enum Ragged { NO_GROUPS, GROUPS_ALONG_M, GROUPS_ALONG_K };
 
+enum Symmetry { ASYMMETRIC, SYMMETRIC, HERMITIAN }; // see triangular.cuh
+
 struct SchedulerConfig {
     Ragged ragged;
     int split_k;     // the blocks of a cluster, which share one tile
     int raster_m;    // tiles go so far down before they go across, so that those which run together
                      // share what they load; with 0, all the way down
     bool is_stacked; // a tile has half of its rows from each of two neighbours along axis 2
+    Symmetry symmetry;
 };
 
 template <TileShape T, SchedulerConfig C, class Offsets, class A> struct Scheduler {
@@ -35,6 +38,7 @@ template <TileShape T, SchedulerConfig C, class Offsets, class A> struct Schedul
         uint32 start, end;       // along K
         uint32 first, last;      // this block's k-tiles, counted from `start`
         bool is_unowned = false; // by any group
+        bool is_mirrored = false; // its transpose is part of the result too
 
         Work of_matrix(uint32 number, const Args &args) const {
             Work part = *this;
@@ -62,7 +66,7 @@ template <TileShape T, SchedulerConfig C, class Offsets, class A> struct Schedul
     }
 
     // Past the last group's last tile, it has no rows.
-    Work work_at(Index tile) {
+    Work work_at(Index tile, bool is_rasterized = true) {
         Work work;
         auto &corner = work.corner;
         Span rows{0, 0, int(args.axes[0].valid)}, k{0, 0, int(args.k)};
@@ -78,7 +82,7 @@ template <TileShape T, SchedulerConfig C, class Offsets, class A> struct Schedul
         } else {
             corner.unravel(args, tile);
             const uint32 down = args.axes[0].extent;
-            if (C.raster_m && down > C.raster_m)
+            if (C.raster_m && is_rasterized && down > C.raster_m)
                 rasterize(corner.index[0] + corner.index[1] * down, down, corner);
             if constexpr (C.ragged == GROUPS_ALONG_K) k = groups.group(corner.index[2]);
         }
@@ -93,16 +97,16 @@ template <TileShape T, SchedulerConfig C, class Offsets, class A> struct Schedul
     }
 
     // A block stays for many tiles, so that it loads the next while it stores the last. One in a
-    // cluster has only one tile.
+    // cluster has only one tile. Each is visited with the arguments of its product.
     static void each_tile(const Args &args, auto visit) {
         Scheduler scheduler(args);
         if constexpr (C.split_k > 1) {
-            visit(scheduler.work_at(first_tile()));
+            visit(args, scheduler.work_at(first_tile()));
         } else {
             for (Index tile = first_tile(); tile < Index(args.count); tile += gridDim.x) {
                 const Work work = scheduler.work_at(tile);
                 if (C.ragged == GROUPS_ALONG_M && !work.rows) break;
-                visit(work);
+                visit(args, work);
             }
         }
     }

@@ -40,8 +40,9 @@ template <class Mainloop> struct SplitK {
     }
 
     // Gives whether this warp now has the total. The blocks of a cluster share the warps out.
-    static bool reduce(float (&accumulator)[COUNT], uint32 group, uint32 warp, char *buffer) {
+    static bool reduce(auto (&accumulator)[COUNT], uint32 group, uint32 warp, char *buffer) {
         if constexpr (BLOCKS * GROUPS > 1) {
+            static_assert(sizeof(accumulator) == sizeof(float[COUNT]));
             const auto partial = [&](uint32 group) -> Partial & {
                 if constexpr (IS_CLUSTER) return shared<Partial[GROUPS][WARPS]>()[group][warp];
                 else return reinterpret_cast<Partial *>(buffer)[group - 1];

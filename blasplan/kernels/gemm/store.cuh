@@ -37,61 +37,87 @@ template <int COUNT, bool IS_UNROLLED> void repeat(auto body) {
     }
 }
 
-// A long epilogue is in the code only once, which keeps it in registers and quick to compile.
-template <class Mainloop, class Epilogue, bool IS_LONG> struct Store {
+struct StoreConfig {
+    bool is_long;   // then its epilogue is in the code only once, which keeps that in registers
+    bool may_stage; // 16-bit rows in shared memory
+};
+
+// A MIRROR stores the transpose of the tile, below the diagonal.
+template <class Mainloop, class Epilogue, StoreConfig C, bool IS_MIRROR = false> struct Store {
     using Scheduler = Mainloop::Scheduler;
     using Args = Scheduler::Args;
-    using Accumulator = float[Mainloop::ACCUMULATORS];
-    static constexpr bool IS_TRANSPOSED = Mainloop::IS_TRANSPOSED;
-    static constexpr bool IS_GATED = Scheduler::TILE.is_gated;
-    static constexpr int TILE_M = Scheduler::TILE.m;
+    using Sum = Mainloop::Sum;
+    using Math = Epilogue::Math;
+    using Accumulator = PartOf<Sum>[Mainloop::ACCUMULATORS];
+    using Mirror = Store<Mainloop, Epilogue, C, true>;
+    static constexpr bool IS_TRANSPOSED = Mainloop::IS_TRANSPOSED != IS_MIRROR;
+    static constexpr bool IS_GATED = Scheduler::TILE.is_gated, IS_LONG = C.is_long;
+    static constexpr bool IS_TRIANGULAR = Scheduler::CONFIG.symmetry != ASYMMETRIC;
+    static constexpr int TILE_M = IS_MIRROR ? Scheduler::TILE.n : Scheduler::TILE.m;
 
     // A slice of the result. A lane has CHUNKS of it, each of V even and V odd elements 8 apart.
-    static constexpr int ROWS = !IS_TRANSPOSED ? 8 : TILE_M < 32 ? TILE_M : 32;
+    static constexpr int MOST = 32 / sizeof(Math); // values at a time
+    static constexpr int V = !IS_TRANSPOSED ? MOST : TILE_M < 32 ? TILE_M / 8 : MOST / 2;
+    static constexpr int ROWS = IS_TRANSPOSED ? 8 * V : 8;
     static constexpr int COLUMNS = IS_TRANSPOSED ? 16 >> IS_GATED : Scheduler::COLUMNS;
     static constexpr int SLICES = (IS_TRANSPOSED ? TILE_M : 16) / ROWS;
-    static constexpr int V = IS_TRANSPOSED ? ROWS / 8 : 8;
-    static constexpr int CHUNKS = COLUMNS / (IS_TRANSPOSED ? 8 : 64);
+    static constexpr int CHUNKS = COLUMNS / (IS_TRANSPOSED ? 8 : 8 * V);
 
     static int row_of(int j, int odd) {
         return IS_TRANSPOSED ? 8 * j + lane() % 4 * 2 + odd : lane() / 4;
     }
     static int column_of(int chunk, int j, int odd) {
-        return IS_TRANSPOSED ? 8 * chunk + lane() / 4 : 64 * chunk + 8 * j + lane() % 4 * 2 + odd;
+        return IS_TRANSPOSED ? 8 * chunk + lane() / 4 : 8 * (V * chunk + j) + lane() % 4 * 2 + odd;
     }
     static constexpr int register_of(int slice, int chunk, int j, int odd, int half) {
         if (IS_TRANSPOSED) return slice * ROWS / 2 + 4 * j + 2 * (chunk + half) + odd;
-        return 32 * chunk + 4 * j + 2 * slice + odd + half * COLUMNS / 2;
+        return 4 * (V * chunk + j) + 2 * slice + odd + half * COLUMNS / 2;
+    }
+    static Sum sum_at(const Accumulator &accumulator, int i) {
+        if constexpr (is_complex<Sum>) return {accumulator[i], accumulator[i + Mainloop::ACCUMULATORS / 2]};
+        else return accumulator[i];
     }
 
     // 16-bit rows go through shared memory, to leave in aligned pieces of 16 bytes. Each lies there
     // as far past a boundary as it will in the result. Staged rows are odd multiples of 16 bytes
     // long, so eight of them lie in different banks.
     template <class A>
-    static constexpr bool IS_STAGED =
-        A::bits == 16 && A::mode == VECTOR && (!IS_TRANSPOSED || (A::align == 16 && ROWS == 32));
+    static constexpr bool IS_STAGED = C.may_stage && A::bits == 16 && A::mode == VECTOR &&
+                                      (!IS_TRANSPOSED || (A::align == 16 && ROWS == 32));
     using Staging = uint16[ROWS][COLUMNS + 8 | 8];
-    static constexpr int WARP_BYTES = IS_TRANSPOSED && ROWS < 32 ? 0 : sizeof(Staging);
+    static constexpr int WARP_BYTES =
+        !C.may_stage || (IS_TRANSPOSED && ROWS < 32) ? 0 : sizeof(Staging);
 
     struct Slice {
         Place<Args, !IS_TRANSPOSED> corner;
         int rows, columns; // from there to the end of the tile
-        bool is_unowned;
+        bool is_unowned, is_mirrored;
+
+        // The columns that a row has. Of a mirrored result, each store has its side of the diagonal.
+        int diagonal(int row) const {
+            return min(max(int(corner.index[0] - corner.index[1]) + row, 0), columns);
+        }
+        int left(int row) const { return is_mirrored && !IS_MIRROR ? diagonal(row) : 0; }
+        int right(int row) const { return IS_MIRROR ? diagonal(row) : columns; }
+        bool has(int row, int column) const {
+            return row < rows && column < right(row) && (!IS_TRIANGULAR || column >= left(row));
+        }
     };
 
     // One row of a slice, counted from the boundary before it.
     template <class A> struct Row {
         uint16 *origin;
-        uint32 start, end;
+        uint32 skew, start, end;
 
         Row(const Args &args, const Slice &slice, int row) {
             uint16 *first = reinterpret_cast<uint16 *>(first_of<A>(args, slice)) +
                             row * A::stride(args, 0);
-            start = A::align == 16 ? 0 : uint64(first) / 2 % 8;
-            origin = first - start, end = start + (row < slice.rows ? slice.columns : 0);
+            skew = A::align == 16 ? 0 : uint64(first) / 2 % 8;
+            origin = first - skew, start = skew + slice.left(row);
+            end = skew + (row < slice.rows ? slice.right(row) : 0);
         }
         // The elements that make whole pieces.
-        uint32 first() const { return start ? 8 : 0; }
+        uint32 first() const { return IS_TRIANGULAR ? (start + 7) / 8 * 8 : start ? 8 : 0; }
         uint32 last() const { return max(end / 8 * 8, first()); }
     };
 
@@ -106,15 +132,16 @@ template <class Mainloop, class Epilogue, bool IS_LONG> struct Store {
 
     // The values of one output for a chunk: the even elements, and the odd ones.
     template <class A>
-    static void evaluate(float (&y)[2][V], const Accumulator &accumulator, int number, int chunk,
+    static void evaluate(Math (&y)[2][V], const Accumulator &accumulator, int number, int chunk,
                          const Args &args, const Slice &slice, auto &amax) {
-        float x[2][1 + IS_GATED][V];
+        Math x[2][1 + IS_GATED][V];
         unrolled<SLICES * CHUNKS>([&](auto n) { // registers have no run-time index
             if (number != n / CHUNKS || chunk != n % CHUNKS) return;
 #pragma unroll
             for (int i = 0; i < 2 * V << IS_GATED; ++i) {
                 const int odd = i % 2, j = i / 2 % V, half = i / 2 / V;
-                x[odd][half][j] = accumulator[register_of(n / CHUNKS, n % CHUNKS, j, odd, half)];
+                const int own = register_of(n / CHUNKS, n % CHUNKS, j, odd, half);
+                x[odd][half][j] = convert<Math>(sum_at(accumulator, own));
             }
         });
 #pragma unroll
@@ -127,17 +154,17 @@ template <class Mainloop, class Epilogue, bool IS_LONG> struct Store {
             at.index[0] += row, at.index[1] += column, at.gap = 8;
             compute<Epilogue, A>(y[odd], x[odd][0], x[odd][IS_GATED], args, at, amax);
 #pragma unroll
-            for (int j = 0; j < V; ++j) y[odd][j] = slice.is_unowned ? 0 : y[odd][j];
+            for (int j = 0; j < V; ++j) y[odd][j] = slice.is_unowned ? Math(0) : y[odd][j];
         }
     }
 
     template <class A>
-    static void stage(Staging &staging, const float (&y)[2][V], int chunk, uint32 start) {
+    static void stage(Staging &staging, const float (&y)[2][V], int chunk, uint32 skew) {
 #pragma unroll
         for (int j = 0; j < V; ++j) {
             const uint32 two = Pair<typename A::Type>::of(flip<A>(y[0][j]), flip<A>(y[1][j]));
-            uint16 *even = &staging[row_of(j, 0)][start + column_of(chunk, j, 0)];
-            uint16 *odd = &staging[row_of(j, 1)][start + column_of(chunk, j, 1)];
+            uint16 *even = &staging[row_of(j, 0)][skew + column_of(chunk, j, 0)];
+            uint16 *odd = &staging[row_of(j, 1)][skew + column_of(chunk, j, 1)];
             if constexpr (!IS_TRANSPOSED && A::align == 16) *reinterpret_cast<uint32 *>(even) = two;
             else *even = two, *odd = two >> 16;
         }
@@ -151,40 +178,43 @@ template <class Mainloop, class Epilogue, bool IS_LONG> struct Store {
         for (int round = 0; round < ROWS * pieces / 32; ++round) {
             const uint32 number = round * 32 / pieces + lane() / pieces;
             const Row<A> row(args, slice, number);
-            const uint32 at = row.first() + lane() % pieces * 8;
+            const uint32 at = (row.skew ? 8 : 0) + lane() % pieces * 8;
             const uint4 piece = *reinterpret_cast<const uint4 *>(&staging[number][at]);
-            store_if<streams>(at < row.last(), row.origin + at, piece);
+            store_if<streams>(at >= row.first() && at < row.last(), row.origin + at, piece);
         }
-        if (A::align == 16 && slice.columns % 8 == 0) return;
+        const bool is_cut = slice.left(ROWS - 1) || slice.right(0) < slice.columns;
+        if (A::align == 16 && slice.columns % 8 == 0 && !is_cut) return;
         repeat<ROWS / 2, !IS_TRANSPOSED>([&](int round) { // eight lanes for each end of a row
             const uint32 number = 2 * round + lane() / 16;
             const Row<A> row(args, slice, number);
-            const uint32 at = lane() % 8 + (lane() & 8 ? row.last() : 0);
+            const uint32 at = lane() % 8 + (lane() & 8 ? row.last() : row.start / 8 * 8);
             const bool is_loose = lane() & 8 || at < row.first();
             store_if(is_loose && at >= row.start && at < row.end, row.origin + at,
-                     staging[number][at]);
+                     staging[number][IS_TRIANGULAR ? min(at, COLUMNS + 7) : at]);
         });
     }
 
     // Any other output goes straight from the registers, two neighbours at a time if it can.
     template <class A>
-    static void scatter(const float (&y)[2][V], int chunk, const Args &args, const Slice &slice) {
+    static void scatter(const Math (&y)[2][V], int chunk, const Args &args, const Slice &slice) {
         using Two = Vector<typename A::Type, 2, 2 * sizeof(typename A::Type)>;
+        using One = Vector<typename A::Type, 1, A::mode == VECTOR && A::bits == 8 * A::align ? A::align : 1>;
         constexpr bool in_pairs = !IS_TRANSPOSED && A::mode == VECTOR && A::align >= sizeof(Two);
         const auto first = first_of<A>(args, slice);
 #pragma unroll
         for (int j = 0; j < V; ++j) {
             const Two two{element_of<A>(y[0][j]), element_of<A>(y[1][j])};
             const auto has = [&](int odd) {
-                return row_of(j, odd) < slice.rows && column_of(chunk, j, odd) < slice.columns;
+                return slice.has(row_of(j, odd), column_of(chunk, j, odd));
             };
             const auto place = [&](int odd) {
                 return first + row_of(j, odd) * A::stride(args, 0) +
                        column_of(chunk, j, odd) * column_stride<A>(args);
             };
-            if (in_pairs && has(1)) *reinterpret_cast<Two *>(place(0)) = two;
-            else if (has(0)) *place(0) = two.elements[0];
-            if (!in_pairs && has(1)) *place(1) = two.elements[1];
+            const bool are_both = in_pairs && has(1) && (!IS_TRIANGULAR || has(0));
+            if (are_both) *reinterpret_cast<Two *>(place(0)) = two;
+            else if (has(0)) *reinterpret_cast<One *>(place(0)) = {two.elements[0]};
+            if (!are_both && has(1)) *reinterpret_cast<One *>(place(1)) = {two.elements[1]};
         }
     }
 
@@ -198,17 +228,18 @@ template <class Mainloop, class Epilogue, bool IS_LONG> struct Store {
             const int top = (IS_TRANSPOSED ? 0 : 16 * warp % Scheduler::ROWS) + number * ROWS;
             if (top >= work.rows) return;
             Slice slice{{}, int(work.rows) - top, min(int(work.columns) - left, COLUMNS),
-                        Scheduler::CONFIG.ragged == GROUPS_ALONG_M && work.is_unowned};
+                        Scheduler::CONFIG.ragged == GROUPS_ALONG_M && work.is_unowned,
+                        IS_TRIANGULAR && work.is_mirrored};
             memcpy(slice.corner.index, work.corner.index, sizeof(work.corner.index));
             slice.corner.index[0] += top, slice.corner.index[1] += left;
 
             // The result comes last, as it may overwrite `c`.
             Epilogue::Outputs::each([&]<class A>(A) {
-                const uint32 start = IS_STAGED<A> ? Row<A>(args, slice, row_of(0, 0)).start : 0;
+                const uint32 skew = IS_STAGED<A> ? Row<A>(args, slice, row_of(0, 0)).skew : 0;
                 repeat<CHUNKS, IS_TRANSPOSED || !IS_LONG>([&](int chunk) {
-                    float y[2][V];
+                    Math y[2][V];
                     evaluate<A>(y, accumulator, number, chunk, args, slice, amax);
-                    if constexpr (IS_STAGED<A>) stage<A>(staging, y, chunk, start);
+                    if constexpr (IS_STAGED<A>) stage<A>(staging, y, chunk, skew);
                     else scatter<A>(y, chunk, args, slice);
                 });
                 if constexpr (IS_STAGED<A>) {

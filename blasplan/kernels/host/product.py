@@ -1,7 +1,7 @@
 """A product of plain operands with its epilogue, in NumPy."""
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from .memory import Array, Memory
 from .pieces import PIECE, PROMOTED_K, pieces
 
 
-class HostProduct(NamedTuple):
+@dataclass
+class HostProduct:
     """`gathered` and the views that go with it are as in a `Product`. Under a gate it has twins."""
 
     views: Views

@@ -11,22 +11,7 @@
 
 namespace blasplan {
 
-// A warp adds 16 rows of 4 of K, times 8 columns.
-inline void mma(double *d, double upper, double lower, double b) {
-#if __CUDA_ARCH__ >= 900
-    asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6},"
-        "{%0, %1, %2, %3};"
-        : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
-        : "d"(upper), "d"(lower), "d"(b));
-#else
-    for (int half = 0; half < 2; ++half)
-        asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-            : "+d"(d[2 * half]), "+d"(d[2 * half + 1])
-            : "d"(half ? lower : upper), "d"(b));
-#endif
-}
-
-// The same for one of K, and the lane's own two columns.
+// What mma does, without tensor cores: for one of K, and the lane's own two columns.
 inline void mma(float *d, float upper, float lower, float even, float odd) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) d[i] = fma(i < 2 ? upper : lower, i % 2 ? odd : even, d[i]);

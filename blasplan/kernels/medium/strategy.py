@@ -56,7 +56,7 @@ def _is_middling(p: Product, machine: Machine) -> bool:
 
 def _gains_by_doubles(p: Product, machine: Machine) -> bool:
     """cuBLASLt multiplies float32 without tensor cores, however large the matrices are."""
-    is_exact = p.inputs == (F32, F32) and p.compute == "f32"
+    is_exact = p.inputs == (F32, F32) and p.compute in ("f32", "f16x3")
     is_faster = machine.has("fp64_mma") and machine.has_fast_doubles
     return is_exact and is_faster and min(p.shape[M:]) >= MAX_SIDE < max(p.shape[M:K])
 

@@ -4,7 +4,9 @@ A strategy may rewrite a product and hand it on to those that follow it.
 """
 
 from ...kernels.gemm.dense import strategy as dense
+from ...kernels.gemm.double import strategy as double
 from ...kernels.gemm.mixed_input import strategy as tiled
+from ...kernels.gemm.split import strategy as split
 from ...kernels.medium import strategy as medium
 from ...kernels.simt import strategy as ordered
 from ...kernels.small import strategy as small
@@ -26,7 +28,8 @@ from . import (
 
 _QUANTIZED = scaled, blockwise, quantize, tiled, dequantize
 _IRREGULAR = dense, gate, gather
-_PLAIN = fold, small, split_k, medium, pad, direct, pointer_array, general, ordered
+_OURS = fold, small, split_k, medium, split, double
+_PLAIN = *_OURS, pad, direct, pointer_array, general, ordered
 STRATEGIES: dict[str, Strategy] = {
     m.STRATEGY.name: m.STRATEGY for m in (*_QUANTIZED, *_IRREGULAR, *_PLAIN)
 }

@@ -5,8 +5,9 @@
 #pragma once
 
 #include "common/mma.cuh"
-#include "gemm/dense/loaders.cuh"
+#include "gemm/dense/realigner.cuh"
 #include "gemm/gemm.cuh"
+#include "gemm/panel_loader.cuh"
 
 namespace blasplan {
 
@@ -32,17 +33,18 @@ struct DenseMainloop {
     using Core = TensorCore<typename A::Type>;
     using PanelsOfA = Panels<S, 0, A, AIndex, C.a>;
     using PanelsOfB = Panels<S, 1, B, BIndex, C.b>;
+    using LoaderOfA = Loader<PanelsOfA, C.producer_warps>;
+    using LoaderOfB = Loader<PanelsOfB, C.producer_warps>;
     static constexpr int TILE_N = S::TILE.n, TILE_K = S::TILE.k;
-    static_assert(same<typename A::Type, typename B::Type> && TILE_K * A::bits == 8 * 128);
+    static_assert(same<typename A::Type, typename B::Type>);
 
+    using Sum = float;
     static constexpr int WARPS = S::TILE.m / 16, ACCUMULATORS = TILE_N / 2, K_GROUPS = 1;
     static constexpr bool IS_TRANSPOSED = false, IS_LARGE = S::TILE.m * TILE_N > 128 * 128;
     static constexpr int PRODUCER_REGISTERS = 104 * IS_LARGE, CONSUMER_REGISTERS = 200 * IS_LARGE;
 
-    static constexpr bool HAS_GROUPS_ALONG_K = S::CONFIG.ragged == GROUPS_ALONG_K;
     template <Method M> static constexpr bool USES = C.a.method == M || C.b.method == M;
-    static constexpr bool ALWAYS_COPIES = USES<CP_ASYNC> || USES<REALIGNED>;
-    static constexpr bool COPIES = ALWAYS_COPIES || (USES<TMA> && HAS_GROUPS_ALONG_K);
+    static constexpr bool COPIES = LoaderOfA::COPIES || LoaderOfB::COPIES;
 
     struct Stage : Overhangs<PanelsOfA::OVERHANGS + PanelsOfB::OVERHANGS> {
         Panel a[PanelsOfA::COUNT], b[PanelsOfB::COUNT];
@@ -61,28 +63,26 @@ struct DenseMainloop {
 
     static void produce(const Args &args, const TensorMaps &maps, uint32 producer) {
         if (producer >= C.producer_warps) return;
-        if constexpr (C.a.method == TMA) maps.a.prefetch();
-        if constexpr (C.b.method == TMA) maps.b.prefetch();
-        if constexpr (C.b.method == TMA && S::TILE.is_gated) maps.b_up.prefetch();
+        LoaderOfA::prefetch(maps), LoaderOfB::prefetch(maps);
         pdl_wait();
         PipelineState<C.stages> state;
-        S::each_tile(args, [&](const Work &work) {
-            const Loader<PanelsOfA, C.producer_warps, HAS_GROUPS_ALONG_K> a({args, work});
-            const Loader<PanelsOfB, C.producer_warps, HAS_GROUPS_ALONG_K> b({args, work});
+        S::each_tile(args, [&](const Args &args, const Work &work) {
+            const LoaderOfA a({args, work});
+            const LoaderOfB b({args, work});
 #pragma unroll 1
             for (uint32 k_tile = work.first; k_tile < work.last; ++k_tile, state.advance()) {
                 const uint32 k = work.start + k_tile * TILE_K;
                 Barrier &full = storage().pipeline.wait_empty(state);
                 Stage &stage = storage().stages[state.stage];
-                b.start(stage.b, stage.overhangs(1), maps, k, full);
-                a.start(stage.a, stage.overhangs(0), maps, k, full);
-                if (ALWAYS_COPIES || (COPIES && work.end - k < TILE_K)) full.expect_cp_async();
+                b.start(stage.b, maps, k, full, stage.overhangs(1));
+                a.start(stage.a, maps, k, full, stage.overhangs(0));
+                if (a.copies(k) || b.copies(k)) full.expect_cp_async();
                 a.complete(stage.a, k), b.complete(stage.b, k);
                 if constexpr (USES<SCALAR> && C.instruction == WGMMA) fence_async_proxy();
                 full.arrive();
             }
         });
-        if constexpr (COPIES) asm volatile("cp.async.wait_all;" ::: "memory");
+        LoaderOfA::close(), LoaderOfB::close();
     }
 
     const uint32 warp;

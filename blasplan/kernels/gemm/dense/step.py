@@ -4,48 +4,27 @@ import math
 from dataclasses import dataclass
 
 from ....core.dtypes import F32
-from ....core.views import K, M, N, Shape, ceil_div, with_entry
-from ....steps.epilogue import UP
+from ....core.views import K, M, ceil_div
 from ....steps.machine import Machine, bound
-from ...common.kernel import Fused, as_batch
-from ...common.launch import Launch, access, arrays
-from ...common.source import struct, template
+from ...common.kernel import as_batch
+from ...common.launch import Launch
 from ...host.memory import Memory
 from ...host.product import HostProduct
-from ..launch import Mapped, Scheduler, has_long_epilogue, launch_gemm, tensor_map
-from .tiles import PANEL, DenseTile, Loadings
-
-_RASTER_ROWS = 2048  # whose tiles run together
-_LONGEST = 3  # a group, against the mean
+from ..launch import has_long_epilogue
+from ..panels import LONGEST_GROUP, PANEL, Panelled
+from .tiles import DenseTile
 
 
 @dataclass
-class Dense(Fused):
-    """A product over `(*batch, m, n, k)` with its epilogue. Under a gate it has twins.
-
-    It takes K in order, whatever the tile and the loadings, unless K is split. `ragged`, `gathered`
-    and their views are as in a `Product`, but no groups lie along N.
-    """
+class Dense(Panelled):
+    """It takes K in order, whatever the tile and the loadings, unless K is split."""
 
     kind = "dense"
-    ragged: int | None
-    gathered: int | None
     batch_invariant: bool
-    loadings: Loadings
     tile: DenseTile
     parts: int  # of split-K, whose sums are added in order
     is_stacked: bool  # a tile has 64 rows of two neighbours in the batch, which share `b`
     stages: int
-    blocks: int  # the most that the GPU runs at once
-
-    def _traffic(self, shape: Shape) -> int:
-        """Over an even batch, along which the views of a ragged axis vary as well."""
-        total = 0
-        for view in [x for role, x in self.views.items() if not role.endswith(UP)]:
-            extents = view.extents(shape)
-            is_cut = self.ragged and view.strides[self.ragged]
-            total += view.dtype.nbytes(math.prod((shape[0], *extents[1:]) if is_cut else extents))
-        return total
 
     def _fetched(self, role: str, extent: float) -> float:
         """The bytes for one index of K. A row across two cache lines costs more."""
@@ -59,6 +38,7 @@ class Dense(Fused):
             stores = rates["long_epilogue"] + rates["reading_epilogue"] * reads
         stores += rates["unaligned_store"] * bool(self.views["out"].strides[M] % 8)
         stores += rates["activation"] * bool("bias" in epilogue.loads or epilogue.activation)
+        stores += rates["mirror"] * stores * self.is_triangular
         return rates["store_start"] + rates["store"] * self.tile.n / 256 * stores
 
     def _tile_times(
@@ -89,28 +69,26 @@ class Dense(Fused):
         *batch, m, n, k = shape = as_batch(self.shape, self.ragged)
         tile, count, rates = self.tile, machine.multiprocessors, machine.rates["dense"]
         count -= count // 11 * (self.parts > 2)  # large clusters leave some without a block
-        # Groups are uneven, so the last tile of each is half full.
-        down = max(1, m / tile.m + 0.5) if self.ragged == M else ceil_div(m, tile.m)
         if self.is_stacked:
-            batch[-1], down, m = ceil_div(batch[-1], 2), ceil_div(m, PANEL), 2 * m
-        across = ceil_div(n, tile.n)
-        tiles = self.parts * max(1, math.ceil(math.prod(batch) * down * across))
-        sides, used = (m / down, n / across), min(tiles, count)
+            batch[-1], m = ceil_div(batch[-1], 2), 2 * m
+        tiles = self.parts * max(1, math.ceil(math.prod(batch) * self.tiles(m, n, tile.m, tile.n)))
+        sides = m / self.tiles_down(m, tile.m), n / ceil_div(n, tile.n)
+        used = min(tiles, count)
         cost, span = self._tile_times(sides, k, used, machine)
         is_uneven = self.ragged == K and batch[0] > 1
-        longest = self._tile_times(sides, _LONGEST * k, used, machine)[1] if is_uneven else span
+        longest = self._tile_times(sides, LONGEST_GROUP * k, used, machine)[1] if is_uneven else span
         rounds = ceil_div(tiles, count * tile.blocks_per_sm)
         busy = max(ceil_div(tiles, count) * cost, rounds * span, longest)
         factor = rates["traffic"] + rates["narrow_traffic"] * (tile.n != 2 * PANEL)
         idle = rates["tail"] * span + rates["uneven_tail"] * (longest - span)
-        memory = factor * self._traffic(shape) / machine.bandwidth + idle
+        memory = factor * self.traffic(shape) / machine.bandwidth + idle
         return machine.launch + bound(4, memory, busy)
 
     def text(self) -> str:
         tile, parts = self.tile, f", K in {self.parts} parts" * (self.parts > 1)
         parts += ", from two matrices each" * self.is_stacked
         return (
-            f"dense GEMM, {tile.instruction} on tiles of {tile.m} x {tile.n}{parts}: "
+            f"dense GEMM, {tile.instruction} on {self.tiles_text(tile.m, tile.n)}{parts}: "
             f"{self.product_text(self.ragged)}"
         )
 
@@ -120,41 +98,14 @@ class Dense(Fused):
         )
         product.run(self.shape, self.ragged)
 
-    def _tensor_map(self, role: str) -> Mapped | None:
-        loading, free = (self.loadings[0], M) if role == "a" else (self.loadings[1], N)
-        if loading.method != "TMA":
-            return None
-        shape = with_entry(self.shape, N, self.shape[N] >> self.epilogue.is_gated)
-        inner, outer = (free, K) if loading.is_mn_major else (K, free)
-        return tensor_map(self.views[role], shape, outer, shape[inner], (PANEL, PANEL))
-
     def launch(self) -> Launch:
-        views, tile, (a, b) = self.views, self.tile, self.loadings
-        producers = 1 if a.method == b.method == "TMA" and self.ragged != K else 4
-        config = struct(
-            "DenseConfig",
-            instruction=tile.instruction.upper(),
-            stages=self.stages,
-            producer_warps=producers,
-            a=struct("Loading", **a._asdict()),
-            b=struct("Loading", **b._asdict()),
-        )
-        names = arrays(views, "a", "b", "a_index", "b_index")
-        sides, raster = (tile.m, tile.n, PANEL), _RASTER_ROWS // tile.m
-        return launch_gemm(
-            self,
-            "dense",
-            Scheduler(
-                sides, self.parts, self.blocks, self.ragged, self.gathered, raster, self.is_stacked
-            ),
-            lambda scheduler: template("DenseMainloop", scheduler, config, *names),
-            {
-                r: access(x)
-                for r, x in views.items()
-                if r.removesuffix(UP) not in self.epilogue.roles
-            },
-            [self._tensor_map(role) for role in ("a", "b", "b" + UP) if role in views],
-            tile.shared_bytes(self.stages, self.loadings),
+        tile, producers = self.tile, self.loader_warps
+        fields = {"instruction": tile.instruction.upper(), "stages": self.stages}
+        return self.launch_with(
+            self.scheduler(tile.m, tile.n, self.parts, self.is_stacked),
+            "DenseMainloop",
+            self.config("DenseConfig", **fields, producer_warps=producers),
+            shared_bytes=tile.shared_bytes(self.stages, self.loadings),
             # Registers are reallocated between whole warpgroups.
             threads=2 * tile.m + 32 * max(producers, 4 * (tile.m * tile.n > 128 * 128)),
             blocks_per_sm=tile.blocks_per_sm,

@@ -20,8 +20,9 @@ from ....products.rewriting import Rewrite, for_speed
 from ....steps.machine import Machine
 from ....steps.step import Step
 from ... import passes
+from ..panels import PANEL, loadings_of, may_mirror
 from .step import Dense
-from .tiles import DENSE_TILES, PANEL, DenseTile, Loadings, loading_of
+from .tiles import DENSE_TILES, DenseTile
 
 _OFFERS = 4  # for tuning
 # Where cuBLASLt can serve too, the kernel has to win clearly, as it must first be compiled.
@@ -35,11 +36,13 @@ class Variant(NamedTuple):
     parts: int = 1
     is_stacked: bool = False
     copies: bool = False  # unaligned operands, which each tile would otherwise realign
+    is_triangular: bool = False
 
     @property
     def name(self) -> str:
         parts = f" in {self.parts} parts" * (self.parts > 1)
-        return f"{self.tile.name}{parts}{' stacked' * self.is_stacked}{' copied' * self.copies}"
+        traits = " stacked" * self.is_stacked, " copied" * self.copies, " triangular" * self.is_triangular
+        return f"{self.tile.name}{parts}{''.join(traits)}"
 
 
 VARIANTS = {
@@ -48,7 +51,8 @@ VARIANTS = {
     for parts, is_stacked in ((1, False), (2, False), (4, False), (8, False), (1, True))
     for copies in (False, True)
     if (parts == 1 or tile.may_split) and (not is_stacked or tile.m == 2 * PANEL)
-    for variant in [Variant(tile, parts, is_stacked, copies)]
+    for is_triangular in (False, True)[: 1 + (parts == 1 and not (is_stacked or copies) and tile.n > PANEL)]
+    for variant in [Variant(tile, parts, is_stacked, copies, is_triangular)]
 }
 
 
@@ -60,11 +64,6 @@ def _check(p: Product, machine: Machine) -> None:
         raise UnsupportedError(Refusal.DEVICE, "it needs compute capability 8.0")
     if p.ragged == N and p.epilogue.is_gated:
         raise UnsupportedError(Refusal.EPILOGUE, "it needs the gate taken off groups of columns")
-
-
-def _loadings(p: Product, machine: Machine) -> Loadings:
-    a, b = (loading_of(x, p.shape, p.twinned, p.ragged, machine) for x in "ab")
-    return a, b
 
 
 def _stacking_axis(p: Product) -> int | None:
@@ -82,7 +81,7 @@ def _copied(p: Product, machine: Machine) -> Rewrite:
     """The copies' rows are longer than they need be, and the product keeps its extents."""
     steps: list[Step] = []
     views = dict(p.views)
-    for role, loading in zip(FREE_AXIS, _loadings(p, machine), strict=True):
+    for role, loading in zip(FREE_AXIS, loadings_of(p, machine), strict=True):
         if loading.is_slow:
             axis = closest_axis(p, role)
             shape = with_entry(p.shape, axis, round_up(p.shape[axis], PANEL))
@@ -94,15 +93,16 @@ def _copied(p: Product, machine: Machine) -> Rewrite:
 def _in_one_launch(p: Product, variant: Variant, machine: Machine) -> Proposal:
     axis = _stacking_axis(p) if variant.is_stacked else None
     p = p if axis is None else _with_last(p, axis)
-    tile, loadings = variant.tile, _loadings(p, machine)
+    tile, loadings = variant.tile, loadings_of(p, machine)
     step = Dense(
-        *(p.shape, p.twinned, p.epilogue, p.ragged, p.gathered, p.batch_invariant),
-        loadings,
+        *(p.shape, p.twinned, p.epilogue, p.ragged, p.gathered, loadings),
+        variant.is_triangular and may_mirror(p),
+        tile.blocks_per_sm * machine.multiprocessors,
+        p.batch_invariant,
         tile,
         variant.parts,
         axis is not None,
         tile.stages(loadings, machine),
-        tile.blocks_per_sm * machine.multiprocessors,
     )
     return one_step(step, machine)
 
@@ -112,15 +112,17 @@ def _possible(p: Product, context: Context) -> Iterator[Variant]:
     machine, name = context.machine, context.variant
     instructions = ["wgmma" if machine.has("wgmma") else "mma"]
     instructions += ["mma"] * (name is not None and not p.batch_invariant)
-    loadings, (*_, m, n, k) = _loadings(p, machine), p.shape
+    loadings, (*_, m, n, k) = loadings_of(p, machine), p.shape
     may_split = machine.has("clusters") and p.ragged != M and not p.batch_invariant
     may_copy = not (p.ragged or p.gathered or p.has_halves_apart) and any(
         x.is_slow for x in loadings
     )
     may_stack = _stacking_axis(p) is not None and (name or 0 < m % (2 * PANEL) <= PANEL)
     for variant in [VARIANTS[name]] if name in VARIANTS else VARIANTS.values():
-        tile, parts, is_stacked, copies = variant
+        tile, parts, is_stacked, copies, is_triangular = variant
         if (parts > 1 and not may_split) or (is_stacked and not may_stack) or copies > may_copy:
+            continue
+        if is_triangular and not may_mirror(p):
             continue
         if tile.instruction not in instructions or tile.n < PANEL << p.epilogue.is_gated:
             continue
@@ -144,10 +146,11 @@ def _proposal(p: Product, variant: Variant, machine: Machine) -> Proposal:
 
 
 def _may_gain(p: Product) -> bool:
-    """Over cuBLASLt: where that is slowed, or where a batch of thin results waits for memory."""
+    """Over cuBLASLt: where that is slowed, computes the same numbers twice, or waits for memory in
+    a batch of thin results."""
     if p.inputs[0].bits != 16 or max(p.shape[M:K]) <= MAX_SIDE:  # which would fill no panel
         return False
-    return is_slowed(p) or (p.batch > 1 and 1 < min(p.shape[M:K]) <= PANEL)
+    return is_slowed(p) or may_mirror(p) or (p.batch > 1 and 1 < min(p.shape[M:K]) <= PANEL)
 
 
 def propose(p: Product, context: Context) -> Iterator[Proposal]:

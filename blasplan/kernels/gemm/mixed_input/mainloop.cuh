@@ -17,6 +17,7 @@ template <class S, MixedInputConfig C, class A, class W> struct MixedInputMainlo
     using Work = S::Work;
     using Storage = L::Storage;
     static constexpr int WARPS = L::WARPS, ACCUMULATORS = L::TILE_M / 2, K_GROUPS = C.k_groups;
+    using Sum = float;
     static constexpr bool IS_TRANSPOSED = true, IS_TALL = L::TILE_M >= 256;
     static constexpr int PRODUCER_REGISTERS = 88 * IS_TALL, CONSUMER_REGISTERS = 208 * IS_TALL;
     static constexpr bool USES_TMA = C.a_by_tma || C.codes_by_tma;
@@ -52,7 +53,7 @@ template <class S, MixedInputConfig C, class A, class W> struct MixedInputMainlo
         };
         const float2 globals{global(0), global(L::HALVES - 1)};
         PipelineState<C.stages> state;
-        S::each_tile(args, [&](const Work &work) {
+        S::each_tile(args, [&](const Args &args, const Work &work) {
 #pragma unroll 1
             for (uint32 k_tile = work.first; k_tile < work.last; ++k_tile, state.advance()) {
                 if (state.stage % C.loaders != loader) continue;
@@ -70,7 +71,7 @@ template <class S, MixedInputConfig C, class A, class W> struct MixedInputMainlo
         if constexpr (C.a_by_tma) map.prefetch();
         pdl_wait();
         PipelineState<C.a_stages> state;
-        S::each_tile(args, [&](const Work &work) {
+        S::each_tile(args, [&](const Args &args, const Work &work) {
 #pragma unroll 1
             for (uint32 k = work.first * L::TILE_K; k < work.last * L::TILE_K; k += C.a_k) {
                 Barrier &full = pipeline_of_a().wait_empty(state);

@@ -1,0 +1,1 @@
+"""The mainloop on the tensor cores for float64."""

@@ -1,0 +1,120 @@
+// The mainloop on the tensor cores for float64. It serves float64 and complex128, and their 32-bit
+// kin too, which it widens. A warp takes each 16 rows, and loads its fragments itself.
+
+#pragma once
+
+#include "common/mma.cuh"
+#include "gemm/gemm.cuh"
+#include "gemm/panel_loader.cuh"
+
+namespace blasplan {
+
+struct DoubleConfig {
+    int stages, producer_warps;
+    Loading a, b;
+};
+
+template <class S, DoubleConfig C, class A, class B, class AIndex, class BIndex>
+struct DoubleMainloop {
+    using Scheduler = S;
+    using Args = S::Args;
+    using Work = S::Work;
+    using PanelsOfA = Panels<S, 0, A, AIndex, C.a>;
+    using PanelsOfB = Panels<S, 1, B, BIndex, C.b>;
+    using LoaderOfA = Loader<PanelsOfA, C.producer_warps>;
+    using LoaderOfB = Loader<PanelsOfB, C.producer_warps>;
+    using Piece = PanelsOfA::Part[16 / sizeof(typename PanelsOfA::Part)];
+    static constexpr bool IS_COMPLEX = is_complex<typename A::Type>;
+    static constexpr bool USES_TMA = C.a.method == TMA || C.b.method == TMA;
+    static constexpr int TILE_N = S::TILE.n;
+    static_assert(same<typename A::Type, typename B::Type>);
+
+    using Sum = Either<IS_COMPLEX, complex128, double>;
+    static constexpr int WARPS = S::TILE.m / 16, ACCUMULATORS = TILE_N / 2 << IS_COMPLEX, K_GROUPS = 1;
+    static constexpr bool IS_TRANSPOSED = false, IS_LARGE = WARPS * ACCUMULATORS > 256;
+    static constexpr int PRODUCER_REGISTERS = 88 * IS_LARGE, CONSUMER_REGISTERS = 208 * IS_LARGE;
+
+    struct Stage {
+        Panel a[PanelsOfA::COUNT], b[PanelsOfB::COUNT];
+    };
+    struct Storage {
+        Stage stages[C.stages];
+        Pipeline<C.stages> pipeline;
+    };
+    static Storage &storage() { return shared<Storage>(); }
+
+    static void init() {
+        if (threadIdx.x == 0) storage().pipeline.init(C.producer_warps, WARPS, 1);
+        if constexpr (USES_TMA) fence_async_proxy();
+    }
+
+    static void produce(const Args &args, const TensorMaps &maps, uint32 producer) {
+        if (producer >= C.producer_warps) return;
+        LoaderOfA::prefetch(maps), LoaderOfB::prefetch(maps);
+        pdl_wait();
+        PipelineState<C.stages> state;
+        S::each_tile(args, [&](const Args &args, const Work &work) {
+            const LoaderOfA a({args, work});
+            const LoaderOfB b({args, work});
+#pragma unroll 1
+            for (uint32 k_tile = work.first; k_tile < work.last; ++k_tile, state.advance()) {
+                const uint32 k = work.start + k_tile * S::TILE.k;
+                Barrier &full = storage().pipeline.wait_empty(state);
+                Stage &stage = storage().stages[state.stage];
+                b.start(stage.b, maps, k, full), a.start(stage.a, maps, k, full);
+                if (a.copies(k) || b.copies(k)) full.expect_cp_async();
+                full.arrive_as_warp();
+            }
+        });
+        LoaderOfA::close(), LoaderOfB::close();
+    }
+
+    const uint32 warp;
+    PipelineState<C.stages> state;
+
+    DoubleMainloop(uint32 warp) : warp(warp) {}
+
+    static void add(double *sums, const Piece &upper, const Piece &lower, const Piece &b) {
+#pragma unroll
+        for (int i = 0; i < sizeof(Piece) / sizeof(*b); i += 2) {
+            const auto two = [&](const Piece &x) { return double2{x[i], x[i + 1]}; };
+            if constexpr (IS_COMPLEX) mma(sums, sums + TILE_N / 2, two(upper), two(lower), two(b));
+            else mma(sums, two(upper), two(lower), two(b));
+        }
+    }
+
+    // The smallest tile is for small matrices, so it skips the columns that are not there.
+    void add(double (&accumulator)[ACCUMULATORS], Stage &stage, uint32 columns) const {
+        constexpr bool skips = S::TILE.m * TILE_N == 64 * 64;
+        const uint32 g = lane() / 4, t = lane() % 4;
+#pragma unroll
+        for (int step = 0; step < 2; ++step) {
+            Piece upper, lower, b[2];
+            PanelsOfA::load(upper, stage.a, 16 * warp + g, piece_of_k(t, step));
+            PanelsOfA::load(lower, stage.a, 16 * warp + 8 + g, piece_of_k(t, step));
+#pragma unroll
+            for (int j = 0; j < TILE_N / 8; j += 2) {
+                if (skips && j && 8 * j >= columns) break;
+                for (int i = 0; i < 2; ++i)
+                    PanelsOfB::load(b[i], stage.b, 8 * (j + i) + g, piece_of_k(t, step));
+                for (int i = 0; i < 2; ++i) add(&accumulator[4 * (j + i)], upper, lower, b[i]);
+            }
+        }
+    }
+
+    void multiply(double (&accumulator)[ACCUMULATORS], const Args &, const Work &work, uint32 first,
+                  uint32 last) {
+#pragma unroll
+        for (double &x : accumulator) x = 0;
+#pragma unroll 1
+        for (; first < last; ++first, state.advance()) {
+            Barrier &empty = storage().pipeline.wait_full(state);
+            if (16 * warp < work.rows) add(accumulator, storage().stages[state.stage], work.columns);
+            // A barrier does not order these loads before TMA's next stores.
+            if constexpr (USES_TMA) fence_async_proxy();
+            empty.arrive_as_warp();
+        }
+    }
+};
+
+} // namespace blasplan

@@ -1,0 +1,185 @@
+// Loading an operand's panels. Past the end of K they hold zeros. Past the end of M or N they may
+// hold anything, which meets only accumulators that are never stored.
+
+#pragma once
+
+#include "gemm/panels.cuh"
+#include "gemm/tma.cuh"
+
+namespace blasplan {
+
+inline uint16 load_if(bool exists, const uint16 *source) {
+    uint16 x = 0;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.L2::256B.u16 %0, [%1]; }"
+                 : "+h"(x)
+                 : "l"(source), "r"(uint32(exists)));
+    return x;
+}
+
+// With TMA alone there is one producer warp, and else a warpgroup.
+template <class Operand, int PRODUCER_WARPS> struct Loader {
+    using A = Operand::A;
+    using Element = Operand::Element;
+    using Indices = Operand::Indices;
+    static constexpr int PANELS = Operand::COUNT, AXIS = Operand::AXIS, PIECE = Operand::PIECE;
+    static constexpr int TILE_K = Operand::TILE_K;
+    static constexpr Method METHOD = Operand::METHOD;
+    static constexpr bool KEEPS_ROWS = Indices::present && METHOD == CP_ASYNC;
+    static constexpr bool IN_REGISTERS = METHOD == SCALAR && A::bits < 32; // too small for cp.async
+    // TMA stops only at the end of an array, so the end of a group is left to cp.async.
+    static constexpr bool HAS_GROUPS_ALONG_K = Operand::Scheduler::CONFIG.ragged == GROUPS_ALONG_K;
+    static constexpr bool ALWAYS_COPIES = METHOD != TMA && !IN_REGISTERS;
+    static constexpr bool COPIES = ALWAYS_COPIES || (METHOD == TMA && HAS_GROUPS_ALONG_K);
+
+    const Operand operand;
+    int64 kept[KEEPS_ROWS ? 4 * PANELS : 1]; // the offsets of the gathered rows that it copies
+    static constexpr int64 NOWHERE = 1;      // in bytes, and those are aligned
+
+    static uint32 thread() { return threadIdx.x % (32 * PRODUCER_WARPS); }
+
+    Loader(const Operand &operand) : operand(operand) {
+        if constexpr (KEEPS_ROWS) {
+#pragma unroll
+            for (int i = 0; i < 4 * PANELS; ++i) {
+                const int row = i % 4 * 16 + top_row(), found = operand.gathered(i / 4, row);
+                const bool exists = found >= 0 && row < operand.extent(i / 4);
+                kept[i] = exists ? found * operand.stride(AXIS) * sizeof(Element) : NOWHERE;
+            }
+        }
+    }
+
+    void by_tma(Panel *panels, const TensorMaps &maps, uint32 k, Barrier &full) const {
+        if (thread() >= 32 || !is_elected()) return;
+        TmaMatrix<A> matrix(operand.args, operand.work.corner);
+        int count = 0;
+#pragma unroll
+        for (int i = 0; i < PANELS; ++i) count += operand.extent(i) > 0;
+        full.expect(count * sizeof(Panel));
+#pragma unroll
+        for (int i = 0; i < PANELS; ++i, matrix.batch[0] += Operand::IS_STACKED) {
+            const TensorMap &map = !AXIS ? maps.a : Operand::is_up(i) ? maps.b_up : maps.b;
+            constexpr int words = sizeof(Element) > 8 ? 2 : 1; // TMA has no wider elements
+#pragma unroll
+            for (int box = 0; box < Operand::BOXES; ++box) {
+                const uint32 mn = operand.origin(i) + box * TILE_K;
+                const uint32 inner = Operand::IS_MN_MAJOR ? mn : k;
+                if (operand.extent(i) > 0)
+                    matrix.load(map, panels[i].rows[box * TILE_K], words * inner,
+                                Operand::IS_MN_MAJOR ? k : mn, full);
+            }
+        }
+    }
+
+    // What lies before a row in its first piece is never used, and never in another allocation.
+    void by_cp_async(Panel *panels, Overhang *overhangs, uint32 k) const {
+        const int top = top_row(), piece = own_piece();
+        char *target = panels->piece(top, piece);
+#pragma unroll
+        for (int panel = 0; panel < PANELS; ++panel) {
+            if (operand.extent(panel) <= 0) continue;
+            const Source<Element> from = operand.source(panel, k);
+            const int skew = METHOD == REALIGNED ? from.skew() : 0;
+            const auto [line, start] = Operand::template in_source<16>(top, 0);
+            const Element *row = from.first - skew + (KEEPS_ROWS ? 0 : line * from.pitch) + start,
+                          *first = row + PIECE * piece;
+            if (METHOD == REALIGNED && piece < 4) {
+                const int rest = 2 * max(min(from.length, 64) + skew - 64, 0);
+                cp_async<16>(reinterpret_cast<char *>(&overhangs[panel][top + 16 * piece]),
+                             reinterpret_cast<const char *>(row + 16 * piece * from.pitch + 64),
+                             top + 16 * piece < from.rows ? rest : 0);
+            }
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                const auto [below, after] = Operand::template in_source<16>(0, 16 * i);
+                const int64 offset = KEEPS_ROWS ? kept[KEEPS_ROWS * (4 * panel + i)]
+                                                : (below * from.pitch + after) * sizeof(Element);
+                const bool exists = KEEPS_ROWS ? !(offset & NOWHERE) : line + below < from.rows;
+                const int rest = from.length + skew - start - after - PIECE * piece;
+                cp_async<16>(target + (4 * panel + i) * sizeof(Panel) / 4,
+                             reinterpret_cast<const char *>(first) + (offset & ~NOWHERE),
+                             exists ? sizeof(Element) * min(max(rest, 0), PIECE) : 0);
+            }
+        }
+    }
+
+    // Neighbouring threads take neighbours in a row, so they coalesce whatever their alignment.
+    void by_elements(Panel *panels, uint32 k) const {
+        constexpr int STEP = 128 / TILE_K;
+        const uint32 top = thread() / TILE_K, column = thread() % TILE_K;
+#pragma unroll 1
+        for (int panel = 0; panel < PANELS; ++panel) {
+            if (operand.extent(panel) <= 0) continue;
+            const Source<Element> from = operand.source(panel, k);
+            const auto [line, start] = Operand::template in_source<STEP>(top, 0);
+            const Element *first = from.first + (Indices::present ? 0 : line * from.pitch) +
+                                   (start + column) * from.step;
+#pragma unroll
+            for (int more = 0; more < 64; more += STEP) {
+                const auto [below, after] = Operand::template in_source<STEP>(0, more);
+                const int row = Indices::present ? operand.gathered(panel, top + more) : below;
+                const bool exists = row >= 0 && line + below < from.rows &&
+                                    int(start + column + after) < from.length;
+                char *target = panels[panel].piece(top + more % 8, column / PIECE) +
+                               more / 8 * 8 * 128 + column % PIECE * sizeof(Element);
+                const Element *source = first + row * from.pitch + after * from.step;
+                cp_async<sizeof(Element)>(target, reinterpret_cast<const char *>(source),
+                                          exists * sizeof(Element));
+            }
+        }
+    }
+
+    // The same for 16-bit elements, two to a thread.
+    void by_registers(Panel *panels, uint32 k) const {
+#pragma unroll 1
+        for (int panel = 0; panel < PANELS; ++panel) {
+            if (operand.extent(panel) <= 0) continue;
+            const Source<Element> from = operand.source(panel, k);
+            const int top = thread() / 32, column = 2 * lane();
+            uint16 found[16][2];
+#pragma unroll
+            for (int i = 0; i < 16; ++i) {
+                const int place = 4 * i + top;
+                const int row = Indices::present ? operand.gathered(panel, place) : place;
+                const bool exists = row >= 0 && place < from.rows;
+                const uint16 *first = from.first + row * from.pitch + column * from.step;
+                found[i][0] = load_if(exists && column < from.length, first);
+                found[i][1] = load_if(exists && column + 1 < from.length, first + from.step);
+            }
+#pragma unroll
+            for (int i = 0; i < 16; ++i) {
+                auto piece =
+                    reinterpret_cast<uint32 *>(panels[panel].piece(4 * i + top, lane() / 4));
+                piece[lane() % 4] =
+                    (found[i][0] | uint32(found[i][1]) << 16) ^ A::neg * 0x80008000u;
+            }
+        }
+    }
+
+    // Whether this k-tile takes cp.async, for which its barrier must wait.
+    bool copies(uint32 k) const {
+        return ALWAYS_COPIES || (COPIES && operand.work.end - k < TILE_K);
+    }
+
+    // Whatever needs no registers is started first.
+    void start(Panel *panels, const TensorMaps &maps, uint32 k, Barrier &full,
+               Overhang *overhangs = nullptr) const {
+        if constexpr (METHOD == TMA)
+            if (!copies(k)) return by_tma(panels, maps, k, full);
+        if constexpr (COPIES && METHOD == SCALAR) by_elements(panels, k);
+        else if constexpr (COPIES) by_cp_async(panels, overhangs, k);
+    }
+    void complete(Panel *panels, uint32 k) const {
+        if constexpr (IN_REGISTERS) by_registers(panels, k);
+    }
+
+    static void prefetch(const TensorMaps &maps) {
+        if constexpr (METHOD == TMA) (AXIS ? maps.b : maps.a).prefetch();
+        if constexpr (METHOD == TMA && Operand::is_up(PANELS - 1)) maps.b_up.prefetch();
+    }
+    // A thread must outlast its copies.
+    static void close() {
+        if constexpr (COPIES) asm volatile("cp.async.wait_all;" ::: "memory");
+    }
+};
+
+} // namespace blasplan
