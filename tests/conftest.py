@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import blasplan as bp
 from blasplan.plan.tuning import store
+from blasplan.planner.search import Search
 
 from .backends import BACKENDS, OTHERS, MissingBackendError, backend
 
@@ -110,3 +111,16 @@ def tuning_folder(tmp_path, monkeypatch, fresh_cache):
     monkeypatch.setattr(store, "_winners", {})
     yield tmp_path / "tuning"
     bp.cache_clear()
+
+
+@pytest.fixture
+def gram_products(monkeypatch, fresh_cache):
+    """A list that receives each Gram product for which a route is searched."""
+    found, solve = [], Search.solve
+
+    def noting(search, p):
+        found.extend([p] * p.is_gram)
+        return solve(search, p)
+
+    monkeypatch.setattr(Search, "solve", noting)
+    return found

@@ -17,8 +17,8 @@ from ..problem.overlap import overlapped_inputs
 from ..problem.problem import Reading
 from ..runtime import _call
 from ..runtime._call import Call
-from .compiled import OPERAND_SLOTS, Contracted, Task
-from .stages import Operands, Request, Stage, stages_of, through
+from .compiled import OPERAND_SLOTS, Contracted, Task, grams_among
+from .stages import Operands, Pairs, Request, Stage, stages_of, through
 
 Arguments = dict[str, Any]  # `out` and `stream`, if they are given
 
@@ -128,6 +128,12 @@ def stages_for(request: Request, arrays: Sequence[Any], out: Any = None) -> tupl
     return stages
 
 
+def repeats_in(call: Call) -> Pairs:
+    """The positions of the operands that begin at one address."""
+    positions = [sorted(map(OPERAND_SLOTS.index, slots)) for slots in call.repeats()]
+    return tuple([(i, j) for i, j in positions])
+
+
 def _task(request: Request, call: Call, operands: Sequence[Any]) -> Task:
     reading = call.reading()
     layouts, out = _layouts(reading), reading.arrays.get("out")
@@ -136,11 +142,13 @@ def _task(request: Request, call: Call, operands: Sequence[Any]) -> Task:
     # Of a product's arrays, `c` alone may be `out` itself.
     is_overlapped = bool(overlapped_inputs(reading)) or ("out", "c", 0) in reading.neighbours
     device = default_device() if reading.device == ANY_DEVICE else reading.device
-    return Task(device, stages_for(request, layouts, out), layouts, out, is_overlapped)
+    stages = stages_for(request, layouts, out)
+    grams = grams_among(request.repeats if request.planned else repeats_in(call), stages, layouts)
+    return Task(device, stages, layouts, out, is_overlapped, grams)
 
 
 def _routine(request: Request, call: Call, operands: Sequence[Any], cache: PlanCache) -> Contracted:
-    key = request, len(operands), call.key()
+    key = request, len(operands), call.key(), call.repeats()
     found: Contracted | None = cache.find(key)
     return found or cache.made(_task(request, call, operands), Contracted, key)
 

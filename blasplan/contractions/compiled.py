@@ -18,7 +18,7 @@ from ..runtime._call import Routine
 from ..steps.machine import Machine
 from ..steps.schedule import Builder, Schedule
 from .lowering import Way, proposals, ways
-from .stages import Stage, through
+from .stages import Pairs, Stage, through
 
 # The hot path reads arrays by a product's names for them. These are the ones that it never writes.
 OPERAND_SLOTS = "a", "b", "c", "bias", "offsets", "a_index", "alpha", "beta", "out_scale"
@@ -39,6 +39,7 @@ class Task(NamedTuple):
     operands: tuple[Layout, ...]
     out: Layout | None = None  # if it is the caller's
     is_overlapped: bool = False  # an operand shares memory with it
+    grams: Pairs = ()  # the inputs of each stage that is a Gram product
 
 
 class Array(NamedTuple):
@@ -48,6 +49,36 @@ class Array(NamedTuple):
 
 def dense_layout(shape: Sequence[int], dtype: str) -> Layout:
     return Layout(BY_NAME[dtype], tuple(shape), contiguous_strides(tuple(shape)))
+
+
+def grams_among(repeats: Pairs, stages: Sequence[Stage], operands: Sequence[Layout]) -> Pairs:
+    """Those pairs of operands at one address that a stage multiplies as mirror images."""
+
+    def axes(position: int, term: str, other: str) -> object:
+        x = operands[position]
+        moving = [axis for axis in zip(term, x.shape, x.strides, strict=True) if axis[2]]
+        free = sorted([axis[1:] for axis in moving if axis[0] not in other])
+        return free and (x.dtype, free, sorted([axis for axis in moving if axis[0] in other]))
+
+    grams = []
+    for stage in stages:
+        if len(stage.inputs) > 1 and tuple(sorted(stage.inputs[:2])) in repeats:
+            (i, j, *_), (first, second, *_) = stage.inputs, stage.contraction.terms
+            if (mine := axes(i, first, second)) and mine == axes(j, second, first):
+                grams.append((i, j))
+    return tuple(grams)
+
+
+def _sharing(found: list[Way], machine: Machine) -> list[Way]:
+    """The ways of a stage that is a Gram product. The host takes one that is exactly symmetric."""
+    found = [
+        way._replace(product=p._replace(shares_operands=True))
+        if (p := way.product) and "weight" not in p.views
+        else way
+        for way in found
+    ]
+    exact = [way for way in found if way.product and way.product.is_gram]
+    return found if machine.is_gpu else exact or found
 
 
 def ways_of(stage: Stage, inputs: Sequence[Array], out: Array, machine: Machine) -> list[Way]:
@@ -88,6 +119,8 @@ def _add_stages(task: Task, builder: Builder, machine: Machine) -> Layout:
             assert isinstance(view.slot, Scratch)
             builder.reserve([view.slot])
         found = ways_of(stage, inputs, Array(shape, view), machine)
+        if stage.inputs[:2] in task.grams:
+            found = _sharing(found, machine)
         builder.attempt(first_of(iter(proposals(found, machine))).build)
         return Array(shape, view)
 

@@ -12,7 +12,7 @@ from ..operands.tracing import tracer
 from ..plan.cache import CACHE, PlanCache
 from ..plan.explain import schedule_facts, schedule_lines
 from . import calls
-from .compiled import OPERAND_SLOTS, Contracted, Task, dense_layout
+from .compiled import OPERAND_SLOTS, Contracted, Task, dense_layout, grams_among
 from .stages import Request, Stage, through
 
 _MAX_VARIANTS = 32
@@ -49,7 +49,8 @@ class EinsumPlan:
 
     def _tasks(self, stages: tuple[Stage, ...]) -> list[Task]:
         if len(self._layouts) <= len(OPERAND_SLOTS):
-            return [Task(self._device, stages, self._layouts, self._out)]
+            grams = grams_among(self._request.repeats, stages, self._layouts)
+            return [Task(self._device, stages, self._layouts, self._out, grams=grams)]
         tasks = []
 
         def add(stage: Stage, inputs: list[Layout]) -> Layout:
@@ -108,4 +109,6 @@ def plan_for(request: Request, operands: Sequence[Any], out: Any) -> EinsumPlan:
     devices = {with_out.device, *[call.device for call, _ in each]} - {ANY_DEVICE}
     device = devices.pop() if devices else default_device()
     layouts = tuple([layout for _, layout in each])
+    if 1 < len(operands) <= len(OPERAND_SLOTS):
+        request = request._replace(repeats=calls.repeats_in(calls.read(operands, {})))
     return EinsumPlan(request, device, layouts, with_out.reading().arrays.get("out"))

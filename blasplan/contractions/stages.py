@@ -24,6 +24,7 @@ T = TypeVar("T")
 Path = tuple[tuple[int, ...], ...]
 Optimizer = str | bool | Path | tuple[str, int]  # the last limits an intermediate's elements
 Operands = tuple[tuple[Shape, str], ...]  # the shape and the dtype's name of each
+Pairs = tuple[tuple[int, int], ...]
 
 OPTIMIZERS = ("auto", "auto-hq", "greedy", "optimal", "dp", "branch-all", "branch-2", "branch-1")
 # For so few operands "auto" tries every order, and counts an intermediate's trip through memory
@@ -40,6 +41,7 @@ class Request(NamedTuple):
     out_dtype: Any = None
     compute: str | None = None
     planned: Operands = ()  # which a plan's call must have
+    repeats: Pairs = ()  # of a plan, or of stand-ins: the operands that begin at one address
 
 
 class Stage(NamedTuple):

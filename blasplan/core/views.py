@@ -154,6 +154,13 @@ def memory_order(view: View) -> list[int]:
     return sorted([i for i, s in enumerate(strides) if s], key=lambda axis: -abs(strides[axis]))
 
 
+def are_mirrored(shape: Shape, a: View, b: View) -> bool:
+    """Whether `b` is laid out as the transpose of `a`, from its own slot. Signs do not count."""
+    *batch, m, n, k = a.strides
+    is_square = shape[M] == shape[N] and shape[M] > 1
+    return is_square and (b.dtype, b.offset, b.strides) == (a.dtype, a.offset, (*batch, n, m, k))
+
+
 def span(layout: Layout) -> tuple[int, int]:
     """The offsets, in elements, of the lowest element and of one past the highest."""
     if 0 in layout.shape:

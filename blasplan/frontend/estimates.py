@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..contractions.calls import stages_for
-from ..contractions.compiled import OPERAND_SLOTS, Task, dense_layout, schedule_of
-from ..contractions.stages import Request, Stage, through
+from ..contractions.compiled import OPERAND_SLOTS, Task, dense_layout, grams_among, schedule_of
+from ..contractions.stages import Pairs, Request, Stage, through
 from ..contractions.subscripts import parse
 from ..core.dtypes import BY_NAME, DType
 from ..core.errors import UnsupportedError
@@ -71,9 +71,11 @@ def of_product(
     activation: str | None,
     gated: bool,
     compute: str | None,
+    repeats: Pairs = (),
 ) -> Times | None:
     """`arrays` are a, b or its transpose, c and bias: each a shape and its strides, or None.
 
+    `repeats` has the positions of each pair of them that begin at one address.
     The answer is None on the host, and for a product that is empty or malformed.
     """
     machine, (a, b, *terms) = machine_of(device), arrays
@@ -84,14 +86,19 @@ def of_product(
     try:
         c, bias = (None if x is None else Spec(tuple(x[0]), dtype) for x in terms)
         options = {"activation": activation, "gated": gated, "compute": compute}
-        problem = _problem(a, b, dtype, c=c, bias=bias, **options)
+        problem = _problem(a, b, dtype, (0, 1) in repeats, c=c, bias=bias, **options)
         return _product_times(next(fixed_members(problem)), machine)
     except _MISTAKES:
         return None
 
 
 def of_contraction(
-    device: int, dtype: str, operands: Sequence[Strided], subscripts: str, compute: str | None
+    device: int,
+    dtype: str,
+    operands: Sequence[Strided],
+    subscripts: str,
+    compute: str | None,
+    repeats: Pairs = (),
 ) -> Times | None:
     machine, shapes = machine_of(device), [tuple(shape) for shape, _ in operands]
     if not machine.is_gpu or dtype not in _TYPES or len(operands) > len(OPERAND_SLOTS):
@@ -105,7 +112,8 @@ def of_contraction(
         alike.append(lengthened(layout, lambda n: n if n <= MAX_SIDE else longest_like(n)))
     try:
         parse(subscripts, shapes)
-        return _contraction_times(machine, Request(subscripts, compute=compute), tuple(alike))
+        request = Request(subscripts, compute=compute, repeats=repeats)
+        return _contraction_times(machine, request, tuple(alike))
     except _MISTAKES:
         return None
 
@@ -115,9 +123,11 @@ def _pass_time(elements: int, dtype: DType, machine: Machine) -> float:
     return memory_time(dtype.nbytes(elements), machine)
 
 
-def _problem(a: Strided, b: Strided, dtype: str, **arguments: Any) -> Problem:
+def _problem(
+    a: Strided, b: Strided, dtype: str, is_repeated: bool = False, **arguments: Any
+) -> Problem:
     left, right = (Spec(x, dtype, strides=strides, device="cpu") for x, strides in (a, b))
-    return problem_of(_call.read(left, right, arguments))
+    return problem_of(_call.read(left, right, arguments, is_repeated))
 
 
 def _as_batch(x: Layout, batch: Shape) -> tuple[Strided, int]:
@@ -238,5 +248,6 @@ def _contraction_times(machine: Machine, request: Request, layouts: tuple[Layout
 
     stages = stages_for(request, layouts)
     through(stages, layouts, add)
-    steps = schedule_of(Task(0, stages, layouts), ModelEngine(machine))[0].steps
+    task = Task(0, stages, layouts, grams=grams_among(request.repeats, stages, layouts))
+    steps = schedule_of(task, ModelEngine(machine))[0].steps
     return Times(time_of(steps, machine), sum(kernels), sum(kernels), 0, len(steps), len(kernels))

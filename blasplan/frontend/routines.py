@@ -13,7 +13,7 @@ from ..arrays.making import arrays_for, conversion
 from ..arrays.quantized import Quantized, unchecked
 from ..arrays.reading import read_one
 from ..contractions import calls
-from ..contractions.compiled import OPERAND_SLOTS, Contracted, Task
+from ..contractions.compiled import OPERAND_SLOTS, Contracted, Task, grams_among
 from ..contractions.stages import Request
 from ..contractions.subscripts import written
 from ..core.dtypes import BY_NAME
@@ -60,18 +60,21 @@ def plain_options(**kwargs: Any) -> tuple[tuple[str, Any], ...]:
     return tuple((k, getattr(x, "name", x)) for k, x in options if x != Options._field_defaults[k])
 
 
-def problem_of(a: Oriented, b: Oriented, arguments: dict[str, Any], scalars: Any) -> Problem:
-    """It checks the call. `scalars` has the `scalar_kind` of each number, by name."""
-    reading = _call.read(Applied(a.flag, a.parent), Applied(b.flag, b.parent), arguments).reading()
-    return describe(reading._replace(scalars=dict(scalars)))
+def problem_of(
+    a: Oriented, b: Oriented, arguments: dict[str, Any], scalars: Any, is_repeated: bool = False
+) -> Problem:
+    """It checks the call. `scalars` has the `scalar_kind` of each number, by name, and
+    `is_repeated` says that a and b will be one buffer."""
+    call = _call.read(Applied(a.flag, a.parent), Applied(b.flag, b.parent), arguments, is_repeated)
+    return describe(call.reading()._replace(scalars=dict(scalars)))
 
 
-def choice_in(plan: Plan, problem: Problem) -> tuple[bool, Choice] | None:
-    """Whether a plan was made for the host, and what it chose, if that serves this problem."""
+def choice_in(plan: Plan, problem: Problem) -> tuple[bool, Choice, bool] | None:
+    """If a plan serves this problem: whether it was made for the host, what it chose, and whether
+    its a and b were one array."""
     planned = plan._compiled.problem
-    return (
-        (planned.device == HOST, plan._compiled.choice) if is_served_by(problem, planned) else None
-    )
+    found = planned.device == HOST, plan._compiled.choice, planned.shares_operands
+    return found if is_served_by(problem, planned) else None
 
 
 def for_product(problem: Problem, choice: Any = None) -> Compiled:
@@ -84,11 +87,14 @@ def for_product(problem: Problem, choice: Any = None) -> Compiled:
     return compile_again(problem, Choice(strategy, variant, algorithms, route, workspaces))
 
 
-def for_contraction(subscripts: str, compute: str, operands: Sequence[Spec], out: Spec) -> Routine:
-    """One stage, which finds its operands under `OPERAND_SLOTS`."""
+def for_contraction(
+    subscripts: str, compute: str, operands: Sequence[Spec], out: Spec, is_repeated: bool = False
+) -> Routine:
+    """One stage, with its operands under `OPERAND_SLOTS`. The first two may be one buffer."""
     layouts = tuple([layout for _, layout in calls.read_each(operands)])
     stages = calls.stages_for(Request(written(subscripts), "auto", out.dtype, compute), layouts)
-    return Contracted(Task(device_index(out.device), stages, layouts))
+    grams = grams_among(((0, 1),) * is_repeated, stages, layouts)
+    return Contracted(Task(device_index(out.device), stages, layouts, grams=grams))
 
 
 def for_conversion(packed: Quantized, source: Spec | None = None) -> Routine:

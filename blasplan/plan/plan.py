@@ -98,6 +98,7 @@ class Plan:
         problem = describe(
             reading._replace(device=planned.device, options=options, scalars=scalars)
         )
+        problem = problem._replace(shares_operands=planned.shares_operands)
         if (problem.a, problem.b, problem.out) != (planned.a, planned.b, planned.out):
             raise PlanMismatchError(
                 f"the call is {summary(problem)}, but the plan was made for {summary(planned)}"

@@ -10,7 +10,7 @@ from ..products.product import Product
 from ..products.proposal import Context, Proposal, Strategy
 from ..steps.machine import Machine
 from ..steps.schedule import Builder, Leg, Route
-from .strategies import STRATEGIES
+from .strategies import ORDERED, STRATEGIES
 
 
 def _takes_plain(strategy: Strategy) -> bool:
@@ -102,6 +102,8 @@ class Search:
             asked = _PLAIN
         elif pin and not _takes_plain(pin):
             raise UnsupportedError(Refusal.QUANTIZED, "it needs a quantized operand")
+        elif not (pin or self.machine.is_gpu) and p.is_gram and p.compute != "i32":
+            asked = [ORDERED]  # which mirrors, where BLAS might round the two triangles apart
         else:
             asked = [pin] if pin else list(plain)
         on_gpu = self.machine.is_gpu

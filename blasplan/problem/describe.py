@@ -49,6 +49,7 @@ def describe(reading: Reading) -> Problem:
         _host_scalars(reading, compute),
         overlapped_inputs(reading),
         options._replace(out_dtype=out.dtype, compute=compute),
+        reading.shares_operands and not (options.gated or options.batch_invariant or rows),
     )
 
 

@@ -21,6 +21,7 @@ class Reading(NamedTuple):
     scalars: dict[str, str]  # each Python number: zero, one, integer, faint, real or complex
     neighbours: tuple[tuple[str, str, int], ...]  # (output, other, bytes apart) where spans meet
     options: Options
+    shares_operands: bool = False  # b is the transpose of a in the same memory, but for signs
 
 
 class Operand(NamedTuple):
@@ -52,3 +53,4 @@ class Problem(NamedTuple):
     host_scalars: tuple[str, ...]  # the Python numbers that matter: alpha or ZERO_ALPHA, out_scale
     overlapped: tuple[str, ...]  # the inputs that share memory with an output
     options: Options  # with out_dtype and compute filled in
+    shares_operands: bool = False  # a hint: the steps must be right for two arrays as well

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..core.dtypes import BF16, BIT, C64, C128, E5M2, F32, F64, DType, promote
-from ..core.views import K, M, N, Shape, View, Views, coalesce, with_entry
+from ..core.views import K, M, N, Scratch, Shape, View, Views, are_mirrored, coalesce, with_entry
 from ..operands.schemes import QuantScheme
 from ..problem.arguments import COMPUTE_MODES
 from ..problem.roles import SUMS
@@ -48,6 +48,7 @@ class Product(NamedTuple):
     gathered: int | None = None
     batch_invariant: bool = False
     may_unfuse: bool = False  # where cuBLASLt's own epilogue is less exact than a pass
+    shares_operands: bool = False  # the slots of a and b are expected to have one address
 
     @property
     def is_plain(self) -> bool:
@@ -58,6 +59,18 @@ class Product(NamedTuple):
     def is_irregular(self) -> bool:
         """Whether it is ragged, gathered, gated or batch-invariant. Ask this first too."""
         return bool(self.ragged or self.gathered or self.epilogue.is_gated or self.batch_invariant)
+
+    @property
+    def is_gram(self) -> bool:
+        """Whether `b` is expected to be the transpose of `a`; its adjoint if their `conj` differ.
+
+        A call may still bring two arrays, so a step must compare the addresses before it mirrors.
+        """
+        if not (self.shares_operands and self.is_plain) or self.gathered or self.epilogue.is_gated:
+            return False
+        a, b = self.views["a"], self.views["b"]
+        is_copied = isinstance(a.slot, Scratch) or isinstance(b.slot, Scratch)
+        return not is_copied and self.ragged in (None, K) and are_mirrored(self.shape, a, b)
 
     @property
     def gathered_role(self) -> str | None:

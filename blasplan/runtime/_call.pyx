@@ -257,7 +257,11 @@ cdef class Call(Signature):
             self.device, self.device_slot = array.device, slot
         if slot != WORKSPACE:
             self.frame.slots[slot] = array.pointer
-        return self.add_array(slot, &array, not (reader.is_spec or reader.is_deferred))
+        cdef bint is_real = not (reader.is_spec or reader.is_deferred)
+        if slot == 1 and (array.pointer == self.first[0] if is_real else
+                          reader.is_deferred and x is self.like):
+            self.is_repeated = True
+        return self.add_array(slot, &array, is_real)
 
     @property
     def has_out(self):
@@ -378,10 +382,10 @@ cdef object parse_options(dict given):
     return options_of(**given)
 
 
-def read(a, b, dict arguments):
-    """Read a call in order to plan it."""
+def read(a, b, dict arguments, bint is_repeated=False):
+    """Read a call in order to plan it. `is_repeated` says that two Specs stand for one address."""
     cdef Call call = Call.__new__(Call)
-    call.is_for_planning = True
+    call.is_for_planning, call.is_repeated = True, is_repeated
     call.read(a, b, arguments, None)
     return call
 

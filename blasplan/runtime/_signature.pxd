@@ -20,10 +20,12 @@ cdef class Signature:
     cdef readonly int device
     cdef int trans[4]  # by slot
     cdef int scalar_kinds[3]
+    cdef bint is_repeated  # a and b begin at one address, or will once they have memory
     cdef object options, storage
 
     cdef int add_array(self, int slot, Array *array, bint is_real) except -1
     cdef void add_number(self, int which, double real, double imaginary) noexcept
+    cdef bint _shares_operands(self) noexcept
     cdef int finish(self) except -1
     cdef object _with_options(self, bytes words)
     cpdef object key(self)

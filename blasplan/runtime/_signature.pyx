@@ -2,7 +2,8 @@
 """Everything about a call that its plan depends on, as words that are quick to make and compare.
 
 Each array has a header, its shape and its strides. Then come pairs of words for arrays whose
-spans meet, and one last word for the device, the wrappers and the kinds of the Python numbers.
+spans meet, and one last word for the device, the wrappers, the kinds of the Python numbers, and
+whether `b` is the transpose of `a`.
 """
 
 from cpython.bytes cimport PyBytes_FromStringAndSize
@@ -24,6 +25,7 @@ from ..problem.roles import SCALARS, SLOTS, written_slots
 
 cdef enum:
     MAX_WORDS = NAMED * (2 * RANK + 1) + 3 * NAMED * NAMED
+    SHARED = 1 << 21  # in the last word
 
 assert len(SLOTS) < NAMED
 NAMES, WORKSPACE = (*SLOTS, "workspace"), len(SLOTS)
@@ -66,6 +68,14 @@ cdef int kind_of_number(double real, double imaginary) noexcept:
 
 def scalar_kind(value):
     return SCALAR_KINDS[kind_of_number(value.real, value.imag)]
+
+
+cdef inline (int64_t, int64_t) axis_of(int64_t *header, int back) noexcept:
+    """The extent and the stride of an array's axis, counted from its last, which is 0."""
+    cdef int rank = header[0] >> 16 & 255
+    if back >= rank:
+        return 1, 0
+    return header[rank - back], header[2 * rank - back]
 
 
 cdef class Signature:
@@ -120,6 +130,21 @@ cdef class Signature:
     cdef void add_number(self, int which, double real, double imaginary) noexcept:
         self.scalar_kinds[which] = kind_of_number(real, imaginary)
 
+    cdef bint _shares_operands(self) noexcept:
+        """Whether each matrix of b is the transpose of that of a, given that they begin alike."""
+        cdef int64_t *a = self.words
+        cdef int64_t *b = a + 1 + 2 * (a[0] >> 16 & 255)
+        cdef int ranks[2]
+        cdef int back, flip = (self.trans[0] ^ self.trans[1] ^ 1) & 1  # "T" and "C" are odd
+        ranks[0], ranks[1] = a[0] >> 16 & 255, b[0] >> 16 & 255
+        if self.storage is not None or (a[0] ^ b[0]) >> 8 & 255 or min(ranks[0], ranks[1]) < 2:
+            return False
+        for back in range(max(ranks[0], ranks[1])):
+            mine, theirs = axis_of(a, back), axis_of(b, back ^ flip if back < 2 else back)
+            if mine[1] != theirs[1] or (back < 2 and mine[0] != theirs[0]):
+                return False
+        return axis_of(a, 1 - (self.trans[0] & 1))[1] != 0
+
     cdef int finish(self) except -1:
         """Add each output and other array whose spans meet; planning decides if they overlap."""
         cdef uint32_t written = self.present & (WRITTEN_SLOTS | 1 << WORKSPACE)
@@ -141,6 +166,8 @@ cdef class Signature:
             <int64_t>(self.device - ANY_DEVICE) << 32 | self.present >> WORKSPACE << 20
             | self.trans[0] << 16 | self.trans[1] << 12
             | self.scalar_kinds[0] << 8 | self.scalar_kinds[1] << 4 | self.scalar_kinds[2])
+        if self.is_repeated and self._shares_operands():
+            self.words[self.length] |= SHARED
         self.length += 1
         return 0
 
@@ -163,6 +190,19 @@ cdef class Signature:
                 words[i], words[i + rank] = longest[int64_t](words[i]), 0
             at += 1 + 2 * rank
         return self._with_options(blurred)
+
+    def repeats(self):
+        """The pairs of inputs, by their slots, that begin at one address."""
+        cdef uint32_t inputs = self.present & ~(WRITTEN_SLOTS | 1 << WORKSPACE)
+        cdef int slot, other
+        cdef tuple pairs = ()
+        for slot in range(1, WORKSPACE):
+            if not inputs >> slot & 1 or self.low[slot] == NULL:
+                continue
+            for other in range(slot):
+                if inputs >> other & 1 and self.first[other] == self.first[slot]:
+                    pairs += ((NAMES[other], NAMES[slot]),)
+        return pairs
 
     def reading(self, Tape tape=None):
         """The signature as Python objects. With a tape, extents and strides are its symbols."""
@@ -188,4 +228,5 @@ cdef class Signature:
             dict(self.storage or ()),
             {SCALARS[i]: SCALAR_KINDS[self.scalar_kinds[i]]
              for i in range(3) if self.scalar_kinds[i]},
-            tuple(neighbours), self.options or Options())
+            tuple(neighbours), self.options or Options(),
+            self.words[self.length - 1] & SHARED != 0)

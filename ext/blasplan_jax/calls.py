@@ -27,7 +27,7 @@ class Form(NamedTuple):
     scalars: Pairs
     options: Pairs
     keeps_aux: bool = False  # then the pre-activation is a second result
-    plan: tuple[bool, Any] | None = None  # whether that was made for the host, and its choice
+    plan: tuple[bool, Any, bool] | None = None  # as `routines.choice_in` gives it
 
     def __str__(self) -> str:
         """As a jaxpr shows it."""
@@ -85,12 +85,12 @@ def split(a: Any, b: Any, arguments: Mapping[str, Any]) -> tuple[Form, list[Any]
     return form, list(arrays.values())
 
 
-def problem_from(data: Any, specs: Specs) -> Problem:
+def problem_from(data: Any, specs: Specs, is_repeated: bool = False) -> Problem:
     """From `Form.plain_data`. `specs` has an `aux` beyond the form's slots if that is kept."""
     slots, flags, storage, kinds, options = data
     storage = tuple((name, (bp.QuantScheme(*scheme), dtype)) for name, scheme, dtype in storage)
     a, b, arguments = Form(slots, flags, storage, (), options).join([specs[x] for x in slots])
-    return routines.problem_of(a, b, arguments | {"aux": specs.get("aux")}, kinds)
+    return routines.problem_of(a, b, arguments | {"aux": specs.get("aux")}, kinds, is_repeated)
 
 
 def problem_of(form: Form, arrays: Sequence[Any]) -> Problem:

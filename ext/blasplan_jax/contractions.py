@@ -14,7 +14,7 @@ from blasplan.frontend.routines import OPERAND_SLOTS
 
 from . import custom_calls
 from .arrays import as_jax, new_type
-from .custom_calls import Job, Specs, bind, buffer_of
+from .custom_calls import Job, Specs, bind, buffer_of, run
 
 
 def _result_types(*inputs: Any, contraction: Contraction, dtype: str, compute: str) -> list[Any]:
@@ -22,8 +22,8 @@ def _result_types(*inputs: Any, contraction: Contraction, dtype: str, compute: s
 
 
 def _make(details: Any, specs: Specs) -> routines.Routine:
-    (subscripts, compute), (*operands, out) = details, specs.values()
-    return routines.for_contraction(subscripts, compute, operands, out)
+    (subscripts, compute, *is_repeated), (*operands, out) = details, specs.values()
+    return routines.for_contraction(subscripts, compute, operands, out, *is_repeated)
 
 
 def _lower(
@@ -31,7 +31,8 @@ def _lower(
 ) -> Any:
     given = map(buffer_of, OPERAND_SLOTS, ctx.avals_in)
     sources, buffers = zip(*map(custom_calls.untransposed, operands, given), strict=True)
-    job = Job("contraction", (str(contraction), compute))
+    is_repeated = len(sources) > 1 and sources[0] == sources[1]
+    job = Job("contraction", (str(contraction), compute, is_repeated))
     return custom_calls.emit(
         ctx, sources, job, [*buffers, buffer_of("out", *ctx.avals_out)], device
     )
@@ -39,7 +40,7 @@ def _lower(
 
 def _stage(stage: Stage, inputs: list[Any]) -> Any:
     params = {"contraction": stage.contraction, "dtype": stage.dtype, "compute": stage.compute}
-    return bind(primitive, *inputs, **params)[0]
+    return run(primitive, inputs, **params)[0]
 
 
 def intercept(request: Request, operands: Sequence[Any], arguments: dict[str, Any]) -> Any:

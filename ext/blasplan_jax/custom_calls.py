@@ -143,6 +143,22 @@ def bind(primitive: Primitive, *arrays: Any, **params: Any) -> Any:
     return primitive.bind(*alike, **params)
 
 
+def run(primitive: Primitive, arrays: Sequence[Any], **params: Any) -> Any:
+    """`bind` under `jit`, which checks a call before any rule sees it, and is the quickest way to a
+    known program. If the first array comes twice it goes in once, so that lowering can tell."""
+    is_repeated = len(arrays) > 1 and arrays[0] is arrays[1]
+    return _jitted(primitive, is_repeated, **params)(*arrays[is_repeated:])
+
+
+@functools.lru_cache(maxsize=1024)
+def _jitted(primitive: Primitive, is_repeated: bool, **params: Any) -> Any:
+    def product(*arrays: Any) -> Any:
+        return bind(primitive, *arrays[:is_repeated], *arrays, **params)
+
+    # Inlined any later, it would hide the transposes before it. In JAX 0.10, True means early.
+    return jax.jit(product, inline=jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True)
+
+
 def untransposed(operand: Any, buffer: Buffer) -> tuple[Any, Buffer]:
     """In place of a transpose, which XLA would copy, its source and the strides that undo it."""
     made_by = getattr(operand.owner, "operation", None)  # an argument's owner is a block

@@ -1,6 +1,5 @@
 """The primitive `blasplan_matmul`. It is planned when XLA's program is built for a platform."""
 
-import functools
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ from blasplan.frontend.arguments import INDICES, NUMBERS, completed
 from . import custom_calls
 from .arrays import as_jax, new_type
 from .calls import Form, aux_type, problem_from, problem_of, split
-from .custom_calls import Job, Specs, bind, buffer_of
+from .custom_calls import Job, Specs, bind, buffer_of, run
 
 _BAD_VALUE = "blasplan: ValueError: "
 
@@ -24,23 +23,25 @@ def _result_types(*inputs: Any, form: Form) -> list[Any]:
 
 
 def _make(details: Any, specs: Specs) -> routines.Routine:
-    data, choice = details
-    return routines.for_product(problem_from(data, specs), choice)
+    data, choice, *is_repeated = details  # which older executables lack
+    return routines.for_product(problem_from(data, specs, *is_repeated), choice)
 
 
 def _lower(ctx: Any, *operands: Any, device: int, form: Form) -> Any:
     slots = (*form.slots, "out", *["aux"] * form.keeps_aux)
     buffers = list(map(buffer_of, slots, (*ctx.avals_in, *ctx.avals_out)))
-    sources, (is_for_host, choice) = list(operands), form.plan or (None, None)
+    sources, (is_for_host, choice, is_repeated) = list(operands), form.plan or (None, None, False)
     choice = choice if is_for_host == (device == HOST) else None
     for i, slot in enumerate(form.slots):
         # A plan was made for C order, and packed values must stay in it.
         if slot in ("a", "b") and choice is None and slot not in dict(form.storage):
             sources[i], buffers[i] = custom_calls.untransposed(operands[i], buffers[i])
+    if choice is None:
+        is_repeated = sources[0] == sources[1]
     data = form.plain_data()
-    problem = problem_from(data, custom_calls.specs_of(buffers, device))
+    problem = problem_from(data, custom_calls.specs_of(buffers, device), is_repeated)
     scalars = [dict(form.scalars).get(name, 1) for name in NUMBERS]
-    job = Job("matmul", (data, routines.for_product(problem, choice).choice), scalars)
+    job = Job("matmul", (data, routines.for_product(problem, choice).choice, is_repeated), scalars)
     return custom_calls.emit(ctx, sources, job, buffers, device)
 
 
@@ -62,25 +63,14 @@ def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -
     if plan is not None:
         form = form._replace(plan=routines.choice_in(plan, problem_of(form, arrays)))
     if set(INDICES).isdisjoint(form.slots):
-        return _function(form)(*arrays)
+        return run(primitive, arrays, form=form)[0]
     return _with_indices(form, arrays)
-
-
-@functools.lru_cache(maxsize=1024)
-def _function(form: Form) -> Any:
-    """`jit` checks a call before any rule sees it, and is the quickest way to a known program."""
-
-    def matmul(*arrays: Any) -> Any:
-        return bind(primitive, *arrays, form=form)[0]
-
-    # Inlined any later, it would hide the transposes before it. In JAX 0.10, True means early.
-    return jax.jit(matmul, inline=jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True)
 
 
 def _with_indices(form: Form, arrays: list[Any]) -> Any:
     """The host checks them as it runs. An eager call waits for that, to raise as NumPy's does."""
     try:
-        result = _function(form)(*arrays)
+        result = run(primitive, arrays, form=form)[0]
         if (
             not isinstance(result, jax.core.Tracer)
             and next(iter(result.devices())).platform == "cpu"

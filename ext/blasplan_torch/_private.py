@@ -66,6 +66,7 @@ def overrides_in_force() -> tuple[bool, bool]:
 
 # Tensors.
 is_zero_tensor = operator.methodcaller("_is_zerotensor")
+is_alias = _C._is_alias_of
 is_transform_wrapper = _C._functorch.is_functorch_wrapped_tensor
 is_batched_gradient = _C._functorch.is_legacy_batchedtensor  # as by `is_grads_batched`
 unwrap_if_dead = _C._functorch.unwrap_if_dead

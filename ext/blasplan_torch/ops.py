@@ -180,3 +180,21 @@ def _layout(x: Tensor) -> Tensor:
 
 layout = torch.library.custom_op("blasplan::layout", _layout, mutates_args=())
 layout.register_fake(_layout)
+
+
+def begin_alike(x: Tensor, y: Tensor) -> bool:
+    """Whether two tensors begin at one address. They need not have memory."""
+    try:
+        is_alias = _private.is_alias(x, y)
+    except RuntimeError:  # a transform's tensor has no storage
+        return False
+    return bool(is_alias and len({*_private.hints([x.storage_offset(), y.storage_offset()])}) == 1)
+
+
+def _repeat(x: Tensor, y: Tensor) -> Tensor:
+    """Likewise a meta tensor for the compiler. Its length is 1 if they `begin_alike`, or else 0."""
+    return torch.empty(int(begin_alike(x, y)), device="meta")
+
+
+repeat = torch.library.custom_op("blasplan::repeat", _repeat, mutates_args=())
+repeat.register_fake(_repeat)

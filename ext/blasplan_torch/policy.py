@@ -105,6 +105,20 @@ def _constant_verdict(*question: Any) -> bool | None:
     return _verdict(*question)
 
 
+def _repeats(operands: Any, dtype: torch.dtype) -> tuple[tuple[int, int], ...]:
+    """The positions of those that begin at one address, and that autocast will not copy."""
+    is_compiled, pairs = torch.compiler.is_compiling(), []
+    if is_compiled and _is_exporting():  # the program would keep the operator
+        return ()
+    for j, y in enumerate(operands):
+        for i, x in enumerate(operands[:j]):
+            if x.dtype is not dtype or y.dtype is not dtype:
+                continue
+            if len(ops.repeat(x.detach(), y.detach())) if is_compiled else ops.begin_alike(x, y):
+                pairs.append((i, j))
+    return tuple(pairs)
+
+
 def _ask(is_einsum: bool, is_training: bool, dtype: Any, arrays: Any, *options: Any) -> bool | None:
     """Whether blasplan would be faster. None on the host, and for a mistake."""
     is_compiled, layouts = torch.compiler.is_compiling(), []
@@ -115,7 +129,8 @@ def _ask(is_einsum: bool, is_training: bool, dtype: Any, arrays: Any, *options: 
             x = ops.layout(x.detach())
         layouts.append(None if x is None else (x.shape, x.stride()))
     question = is_einsum, is_compiled, is_training, arrays[0].device, dtype, tuple(layouts)
-    return _constant_verdict(*question, *options)
+    repeats = _repeats(arrays if is_einsum else arrays[:2], dtype)
+    return _constant_verdict(*question, *options, repeats)
 
 
 def expects_gain(

@@ -63,3 +63,32 @@ def test_out_is_refused(jax_lib):
     for count in 1, 10:
         with pytest.raises(bp.UnsupportedError, match="immutable"):
             bp.einsum(",".join(["ij"] * count) + "->ij", *[x] * count, out=x)
+
+
+@pytest.mark.parametrize(
+    "rows, product, is_eager",
+    [
+        (41, lambda x, y: bp.matmul(x, bp.transpose(y)), True),
+        (51, lambda x, y: bp.matmul(x, bp.transpose(y)), False),
+        (61, lambda x, y: bp.matmul(x, y.T), False),
+        (71, partial(bp.einsum, "ik,jk->ij"), True),
+        (81, partial(bp.einsum, "ik,jk->ij"), False),
+    ],
+)
+def test_one_array_twice_is_a_gram_product(jax_lib, gram_products, rows, product, is_eager):
+    given = values([(rows, 90)] * 2, ["float32"] * 2)
+    (x, y), wrap = map(jax_lib.array, given), (lambda f: f) if is_eager else jax.jit
+    ref.assert_product(np.asarray(wrap(product)(x, y)), given[0], given[1].T)
+    assert not gram_products
+    ref.assert_product(np.asarray(wrap(lambda x: product(x, x))(x)), given[0], given[0].T)
+    assert gram_products
+    slope = jax.grad(lambda x: product(x, x).sum())(x)
+    ref.assert_product(np.asarray(slope), np.full((rows, rows), 2, "float32"), given[0])
+
+
+def test_a_plan_for_one_array_takes_two(jax_lib):
+    given = values([(41, 90)] * 2, ["float32"] * 2)
+    x, y = map(jax_lib.array, given)
+    plan = bp.plan_matmul(x, bp.transpose(x))
+    assert plan._compiled.problem.shares_operands
+    ref.assert_product(np.asarray(plan(x, bp.transpose(y))), given[0], given[1].T)

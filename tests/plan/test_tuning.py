@@ -113,8 +113,8 @@ def test_the_record(engine, tuned, record):
     found = json.loads(record.read_text())
     key = found.pop("key")
     assert list(found) == [
-        *("format", "blasplan", "strategy", "variant", "route", "algorithms", "workspaces"),
-        *("microseconds", "default_microseconds"),
+        *("format", "blasplan", "shares_operands", "strategy", "variant", "route", "algorithms"),
+        *("workspaces", "microseconds", "default_microseconds"),
     ]
     assert found["format"] == 1
     plan = tuned[0](bp.plan_matmul)

@@ -1,17 +1,18 @@
 """A product of plain operands with its epilogue, in NumPy."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from ...core.dtypes import F64, DType, promote
-from ...core.views import K, M, N, Shape, Views, with_entry
+from ...core.views import K, M, N, Shape, Views, are_mirrored, with_entry
 from ...steps.epilogue import UP, Epilogue
 from .epilogue import finish
 from .indices import by_groups, gathered_rows, integers
 from .memory import Array, Memory
-from .pieces import PIECE, PROMOTED_K, pieces
+from .pieces import PIECE, PROMOTED_K, Piece, cut, pieces
 
 
 @dataclass
@@ -55,7 +56,39 @@ class HostProduct:
                 total += a @ b.swapaxes(-1, -2)
         return total[..., None].astype(self.epilogue.math.numpy, copy=False)
 
+    def _multiply_gram(self, shape: Shape, views: Views) -> None:
+        """In square pieces. If a and b are one array, those below the diagonal are mirrored."""
+        a, b, side = views["a"], views["b"], min(shape[M], math.isqrt(PIECE))
+        is_shared = self.memory.address(a) == self.memory.address(b)
+        is_hermitian = a.conj != b.conj
+
+        def sums(piece: Piece) -> Array:
+            return self._sums("b", with_entry(piece.shape, K, shape[K]), piece.views(views))
+
+        def mirrored(x: Array) -> Array:
+            return (x.conj() if is_hermitian else x).swapaxes(M, N)
+
+        for batch in cut(shape[:M], range(len(shape) - 3), PIECE // side**2):
+            for i, j in itertools.combinations_with_replacement(range(0, shape[M], side), 2):
+                m, n = (min(side, shape[M] - start) for start in (i, j))
+                above = Piece((*batch.start, i, j, 0), (*batch.shape, m, n, 1))
+                found = {above: (x := sums(above))}
+                if i != j:
+                    below = Piece((*batch.start, j, i, 0), (*batch.shape, n, m, 1))
+                    found[below] = mirrored(x) if is_shared else sums(below)
+                elif is_shared:
+                    np.copyto(x, mirrored(x), where=np.tri(m, k=-1, dtype=bool)[..., None])
+                    if is_hermitian and np.iscomplexobj(x):
+                        x.imag[..., range(m), range(m), :] = 0
+                for piece, x in found.items():
+                    finish(self.epilogue, piece.shape, piece.views(views), self.memory, x)
+
     def _multiply(self, shape: Shape, views: Views) -> None:
+        is_special = self.gathered or self.batch_invariant or self.epilogue.is_gated
+        is_regular = shape[K] and not is_special and "weight" not in views
+        if is_regular and are_mirrored(shape, views["a"], views["b"]):
+            self._multiply_gram(shape, views)
+            return
         halves = ["b", "b" + UP][: 1 + self.epilogue.is_gated]
         for piece in pieces(with_entry(shape, K, 1), views["out"], 1):
             own, whole = piece.views(views), with_entry(piece.shape, K, shape[K])

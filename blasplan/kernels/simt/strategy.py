@@ -21,6 +21,8 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     if p.ragged or p.batch_invariant or context.pinned:
         why = "it finds its groups on the device" if p.ragged else "each sum has one fixed order"
         yield one_step(step, context.machine)._replace(why=why)
+    elif p.is_gram and not context.machine.is_gpu:
+        yield one_step(step, context.machine)._replace(why="it mirrors one triangle of the result")
     elif p.shape[K] > MAX_UNSPLIT_K and context.machine.is_gpu:
         yield one_step(step, context.machine)._replace(why="it keeps the digits of a long sum")
 

@@ -84,6 +84,7 @@ def _key(problem: Problem) -> dict[str, Any]:
         "max_workspace": options.max_workspace,
         # An option that came later is left out at its default, so that earlier keys still hold.
         **{name: True for name in ("gated", "batch_invariant") if getattr(options, name)},
+        **({"shares_operands": True} if problem.shares_operands else {}),
     }
 
 
@@ -100,6 +101,7 @@ def save(result: Result) -> None:
         "format": FORMAT,
         "blasplan": VERSION,
         "key": key,
+        "shares_operands": problem.shares_operands,
         "strategy": choice.strategy,
         "variant": choice.variant,
         "route": result.winner.schedule.route,
@@ -220,12 +222,30 @@ def _stored_winner(problem: Problem, record: Any, key: dict[str, Any]) -> Compil
     return None
 
 
+def _find(problem: Problem, folder: Path) -> tuple[Path, dict[str, Any]] | None:
+    """The file that has a problem's result, and its key.
+
+    A record without "shares_operands" was tuned for one array or for two, and serves both.
+    """
+    if not os.access(folder, os.F_OK):
+        return None
+    if os.path.exists(path := _path(folder, key := _key(problem))):
+        return path, key
+    if problem.shares_operands and (
+        found := _find(problem._replace(shares_operands=False), folder)
+    ):
+        with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
+            return None if "shares_operands" in _read(found[0]) else found
+    return None
+
+
 def compile_best(problem: Problem) -> Compiled:
     """The tuned plan for a problem if there is a sound one, and else the default."""
     choice, folder = _winners.get(problem), cache_folder("tuning")
     if choice is not None:
         return compile_problem(problem, choice)
-    if os.access(folder, os.F_OK) and os.path.exists(path := _path(folder, key := _key(problem))):
+    if found := _find(problem, folder):
+        path, key = found
         try:
             winner = _stored_winner(problem, _read(path), key)
         except (json.JSONDecodeError, UnicodeError, RecursionError) as error:

@@ -61,6 +61,9 @@ class Workload:
         written = written_slots(problem.options)
         rng = np.random.default_rng(0)
         for name, layout in problem.arrays:
+            if name == "b" and problem.shares_operands:
+                self._pointers["b"] = self._pointers["a"]
+                continue
             owner, _, part = name.partition("_")
             scheme = getattr(problem, owner).scheme if part == "scales" else None
             dtype = BY_NAME[scheme.scales_dtype] if scheme else layout.dtype

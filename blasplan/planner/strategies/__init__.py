@@ -33,4 +33,4 @@ _PLAIN = *_OURS, pad, direct, pointer_array, general, ordered
 STRATEGIES: dict[str, Strategy] = {
     m.STRATEGY.name: m.STRATEGY for m in (*_QUANTIZED, *_IRREGULAR, *_PLAIN)
 }
-GENERAL = general.STRATEGY
+GENERAL, ORDERED = general.STRATEGY, ordered.STRATEGY
