@@ -22,11 +22,15 @@ template <int COUNT> void pin(float (&accumulator)[COUNT]) {
     for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(accumulator[i]));
 }
 
-// Issue some wgmma as one group. On return, only the group before it is sure to be done.
-void wgmma_group(auto issue) {
+// Issue some wgmma as one group.
+void wgmma_commit(auto issue) {
     asm volatile("wgmma.fence.sync.aligned;");
     issue();
     asm volatile("wgmma.commit_group.sync.aligned;");
+}
+// The same, and wait for the group before it.
+void wgmma_group(auto issue) {
+    wgmma_commit(issue);
     asm volatile("wgmma.wait_group.sync.aligned 1;");
 }
 void wgmma_wait(auto &accumulator) {

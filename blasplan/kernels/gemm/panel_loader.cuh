@@ -25,10 +25,10 @@ template <class Operand, int PRODUCER_WARPS> struct Loader {
     static constexpr int TILE_K = Operand::TILE_K;
     static constexpr Method METHOD = Operand::METHOD;
     static constexpr bool KEEPS_ROWS = Indices::present && METHOD == CP_ASYNC;
-    static constexpr bool IN_REGISTERS = METHOD == SCALAR && A::bits < 32; // too small for cp.async
+    static constexpr bool BY_REGISTERS = METHOD == SCALAR && A::bits < 32; // too small for cp.async
     // TMA stops only at the end of an array, so the end of a group is left to cp.async.
     static constexpr bool HAS_GROUPS_ALONG_K = Operand::Scheduler::CONFIG.ragged == GROUPS_ALONG_K;
-    static constexpr bool ALWAYS_COPIES = METHOD != TMA && !IN_REGISTERS;
+    static constexpr bool ALWAYS_COPIES = METHOD != TMA && !BY_REGISTERS;
     static constexpr bool COPIES = ALWAYS_COPIES || (METHOD == TMA && HAS_GROUPS_ALONG_K);
 
     const Operand operand;
@@ -169,7 +169,7 @@ template <class Operand, int PRODUCER_WARPS> struct Loader {
         else if constexpr (COPIES) by_cp_async(panels, overhangs, k);
     }
     void complete(Panel *panels, uint32 k) const {
-        if constexpr (IN_REGISTERS) by_registers(panels, k);
+        if constexpr (BY_REGISTERS) by_registers(panels, k);
     }
 
     static void prefetch(const TensorMaps &maps) {

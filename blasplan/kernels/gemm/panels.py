@@ -51,6 +51,7 @@ def _loading(role: str, p: Product, machine: Machine) -> Loading:
     by_tma = (
         machine.has("tma")
         and not is_gathered
+        and (p.ragged != K or view.dtype.bits == 16)  # wider loaders lack registers for both ways
         and (strides[other] != 0 or shape[other] == 1)
         and suits_tma(view.restride((*strides[:M], strides[other], 0, 1)))
     )

@@ -82,7 +82,9 @@ template <int WARPS> void sync_consumers() {
 // that a column of them lies in different banks.
 template <int ROWS, int BYTES = 128> struct Swizzled {
     char rows[ROWS][BYTES];
-    char *piece(int row, int number) { return &rows[row][16 * (number ^ row % 8 * BYTES / 128)]; }
+    char *piece(uint32 row, uint32 number) {
+        return &rows[row][16 * (number ^ row % 8 * BYTES / 128)];
+    }
 };
 
 } // namespace blasplan

@@ -41,7 +41,8 @@ struct SplitMainloop {
     using Sum = A::Type;
     static constexpr int WARPS = S::TILE.m / 16, ACCUMULATORS = COLUMNS / 2, K_GROUPS = 1;
     static constexpr bool IS_TRANSPOSED = false;
-    static constexpr int PRODUCER_REGISTERS = 72 * IS_ASYNC, CONSUMER_REGISTERS = 184 * IS_ASYNC;
+    static constexpr bool PREFETCHES = IS_ASYNC && C.trial & 4;
+    static constexpr int PRODUCER_REGISTERS = (PREFETCHES ? 64 : 72) * IS_ASYNC, CONSUMER_REGISTERS = (PREFETCHES ? 192 : 184) * IS_ASYNC;
 
     // Of a k-tile. Its 32 numbers of K are two steps of the tensor cores, each of two halves.
     using PiecesOfB = Swizzled<COLUMNS, 64>[PIECES];
@@ -163,17 +164,24 @@ struct SplitMainloop {
         if (warp >= 4) end_turn();
     }
 
-    void split_a(PiecesOfA &pieces, Panel *panels, const int (&exponents)[2]) const {
-        const uint32 t = lane() % 4;
+    // Gives the barrier at which to arrive once the values have been used.
+    Barrier &load_a(float (&x)[4][4]) {
+        Barrier &empty = storage().of_a.wait_full(a_state);
+        const uint32 t = lane() % 4, top = 16 * warp + lane() / 4;
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+            PanelsOfA::load(x[i], storage().a[a_state.stage], top + i % 2 * 8, piece_of_k(t, i / 2), swap(t));
+        return a_state.advance(), empty;
+    }
+
+    static void split_a(PiecesOfA &pieces, const float (&x)[4][4], const int (&exponents)[2]) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             const int step = i / 2, row = i % 2;
-            float x[4];
-            PanelsOfA::load(x, panels, 16 * warp + 8 * row + lane() / 4, piece_of_k(t, step), swap(t));
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
                 uint32 pairs[PIECES];
-                split<Piece>(pairs, x[2 * half], x[2 * half + 1], exp2_of(exponents[row]));
+                split<Piece>(pairs, x[i][2 * half], x[i][2 * half + 1], exp2_of(exponents[row]));
 #pragma unroll
                 for (int j = 0; j < PIECES; ++j) pieces[j][step][2 * half + row] = pairs[j];
             }
@@ -194,11 +202,11 @@ struct SplitMainloop {
     }
 
     void by_wgmma(float (&accumulator)[ACCUMULATORS], const PiecesOfA &a, PiecesOfB &b,
-                  Barrier &empty_a, Barrier &empty_b) const {
+                  Barrier &empty_a, Barrier &empty_b, auto meanwhile) const {
         const uint64 descriptor = wgmma_descriptor<64>(in_shared(b));
         float partial[ACCUMULATORS];
         wait_turn();
-        wgmma_group([&] {
+        wgmma_commit([&] {
             each_product([&](auto n, int of_a, int of_b, int step) {
                 Core::template wgmma<COLUMNS, n != 0>(partial, a[of_a][step],
                                                       descriptor + of_b * sizeof(*b) / 16 + 2 * step);
@@ -206,6 +214,7 @@ struct SplitMainloop {
         });
         end_turn();
         empty_a.arrive_as_warp();
+        meanwhile();
         wgmma_wait(partial);
         empty_b.arrive_as_warp();
 #pragma unroll
@@ -214,7 +223,7 @@ struct SplitMainloop {
 
     void by_mma(float (&accumulator)[ACCUMULATORS], const PiecesOfA &a, PiecesOfB &b,
                 Barrier &empty_a, Barrier &empty_b) const {
-        constexpr int BLOCKS = 4; // of 8 columns, whose instructions do not wait for each other
+        constexpr int BLOCKS = 2; // of 8 columns, whose instructions do not wait for each other
 #pragma unroll
         for (int left = 0; left < COLUMNS; left += 8 * BLOCKS) {
             uint32 found[PIECES][BLOCKS][4];
@@ -255,15 +264,20 @@ struct SplitMainloop {
                                  exponent_at<AExponents, 0>(args, work, top + 8)};
 #pragma unroll
         for (float &x : accumulator) x = 0;
+        float x[4][4];
+        Barrier *empty_a = PREFETCHES && first < last ? &load_a(x) : nullptr;
 #pragma unroll 1
-        for (uint32 n = first; n < last; ++n, a_state.advance(), state.advance()) {
-            Barrier &empty_a = storage().of_a.wait_full(a_state);
+        for (uint32 n = first; n < last; ++n, state.advance()) {
+            if constexpr (!PREFETCHES) empty_a = &load_a(x);
             PiecesOfA a;
-            split_a(a, storage().a[a_state.stage], exponents);
+            split_a(a, x, exponents);
             Barrier &empty_b = storage().of_pieces.wait_full(state);
             PiecesOfB &b = storage().pieces[state.stage];
-            if constexpr (IS_ASYNC) by_wgmma(accumulator, a, b, empty_a, empty_b);
-            else by_mma(accumulator, a, b, empty_a, empty_b);
+            if constexpr (IS_ASYNC)
+                by_wgmma(accumulator, a, b, *empty_a, empty_b, [&] {
+                    if (PREFETCHES && n + 1 < last) empty_a = &load_a(x);
+                });
+            else by_mma(accumulator, a, b, *empty_a, empty_b);
         }
         if constexpr (BExponents::present) unscale(accumulator, exponents, args, work);
         const uint32 start = work.start + first * S::TILE.k;

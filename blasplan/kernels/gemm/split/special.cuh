@@ -41,7 +41,9 @@ void mend(float (&accumulator)[COUNT], const PanelsOfA &a, const PanelsOfB &b, u
     for (float x : accumulator) zero = fmaf(x, 0, zero);
     if (__all_sync(~0u, zero == 0)) return;
 
-    volatile float sums[COUNT]; // in local memory, so that the loop need not be unrolled
+    // In local memory, so that the loop need not be unrolled. An array of the accumulators' own
+    // size would take one of them there with it.
+    volatile float sums[COUNT + 1];
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) sums[i] = accumulator[i];
     const int g = lane() / 4, t = lane() % 4, top = 16 * warp + g;
