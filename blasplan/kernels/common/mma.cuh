@@ -65,7 +65,7 @@ inline void mma(double *d, double upper, double lower, double b) {
 
 // The same for 8 of K, of which each lane has two.
 inline void mma(double *d, double2 upper, double2 lower, double2 b) {
-#if __CUDA_ARCH__ >= 900 && !defined(K4)
+#if __CUDA_ARCH__ >= 900
     asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
         "{%8, %9}, {%0, %1, %2, %3};"
         : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
@@ -77,7 +77,7 @@ inline void mma(double *d, double2 upper, double2 lower, double2 b) {
 
 // The same for 4 of K, of which each lane has the parts of one complex number.
 inline void mma(double *re, double *im, double2 upper, double2 lower, double2 b) {
-    mma(re, double2{upper.x, -upper.y}, double2{lower.x, -lower.y}, b);
+    mma(re, double2{upper.x, negated(upper.y)}, double2{lower.x, negated(lower.y)}, b);
     mma(im, double2{upper.y, upper.x}, double2{lower.y, lower.x}, b);
 }
 

@@ -74,6 +74,13 @@ inline double from_word(uint64 word) { return __longlong_as_double(word); }
 template <class R> constexpr Word<R> INFINITE = same<R, double> ? 0x7ffull << 52 : 0xffu << 23;
 constexpr float LEAST_NORMAL = 0x1p-126f, MOST_FINITE = 0x1.fffffep127f;
 
+// A minus sign on a float64 would take a turn of the unit that its tensor cores share.
+inline float negated(float x) { return -x; }
+inline double negated(double x) {
+    asm("xor.b64 %0, %0, 0x8000000000000000;" : "+d"(x));
+    return x;
+}
+
 inline float not_a_number() { return __uint_as_float(0x7fc00000); }
 constexpr float power_of_two(int n) { return n == 0 ? 1.f : 2 * power_of_two(n - 1); }
 

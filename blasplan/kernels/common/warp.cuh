@@ -19,6 +19,9 @@ inline uint32 warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
 inline uint32 lane() { return threadIdx.x % 32; }
 
+// A value that stays in its register, where the compiler would work it out again in each turn.
+inline uint32 kept(uint32 x) { return __shfl_sync(~0u, x, lane()); }
+
 // Copy SIZE bytes, of which only the first `inside` exist. Under 4 bytes the copy is synchronous.
 template <int SIZE> void cp_async(char *target, const char *source, uint32 inside) {
     if constexpr (SIZE == 16) {

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ...core.dtypes import F64
 from ...core.limits import ALIGNMENT
 from ...core.views import K, M, N, Shape, View, Views, ceil_div
 from ...steps.epilogue import UP
@@ -63,10 +64,14 @@ def tensor_map(view: View, shape: Shape, axis: int, length: int, box: Shape) -> 
 
 
 def has_long_epilogue(step: Fused) -> bool:
-    """Whether it reads more than a factor and a bias, or stores anything but 16-bit rows."""
-    stored = [step.views[role] for role in step.epilogue.stores]
-    return not {*step.epilogue.loads} <= {"alpha", "bias"} or not all(
-        x.dtype.bits == 16 and x.strides[N] == 1 and not x.neg for x in stored
+    """Whether it reads more than a factor and a bias, or stores anything but rows that are as wide
+    as the operands, or has an activation in float64."""
+    epilogue, bits = step.epilogue, step.views["a"].dtype.bits if step.kind != "tiled" else 16
+    stored = [step.views[role] for role in epilogue.stores]
+    return (
+        not {*epilogue.loads} <= {"alpha", "bias"}
+        or not all(x.dtype.bits == bits and x.strides[N] == 1 and not x.neg for x in stored)
+        or (epilogue.math is F64 and bool(epilogue.activation))
     )
 
 

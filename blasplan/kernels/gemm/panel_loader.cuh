@@ -32,7 +32,7 @@ template <class Operand, int PRODUCER_WARPS> struct Loader {
     static constexpr bool COPIES = ALWAYS_COPIES || (METHOD == TMA && HAS_GROUPS_ALONG_K);
 
     const Operand operand;
-    int64 kept[KEEPS_ROWS ? 4 * PANELS : 1]; // the offsets of the gathered rows that it copies
+    int64 offsets[KEEPS_ROWS ? 4 * PANELS : 1]; // the offsets of the gathered rows that it copies
     static constexpr int64 NOWHERE = 1;      // in bytes, and those are aligned
 
     static uint32 thread() { return threadIdx.x % (32 * PRODUCER_WARPS); }
@@ -43,7 +43,7 @@ template <class Operand, int PRODUCER_WARPS> struct Loader {
             for (int i = 0; i < 4 * PANELS; ++i) {
                 const int row = i % 4 * 16 + top_row(), found = operand.gathered(i / 4, row);
                 const bool exists = found >= 0 && row < operand.extent(i / 4);
-                kept[i] = exists ? found * operand.stride(AXIS) * sizeof(Element) : NOWHERE;
+                offsets[i] = exists ? found * operand.stride(AXIS) * sizeof(Element) : NOWHERE;
             }
         }
     }
@@ -91,7 +91,7 @@ template <class Operand, int PRODUCER_WARPS> struct Loader {
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 const auto [below, after] = Operand::template in_source<16>(0, 16 * i);
-                const int64 offset = KEEPS_ROWS ? kept[KEEPS_ROWS * (4 * panel + i)]
+                const int64 offset = KEEPS_ROWS ? offsets[KEEPS_ROWS * (4 * panel + i)]
                                                 : (below * from.pitch + after) * sizeof(Element);
                 const bool exists = KEEPS_ROWS ? !(offset & NOWHERE) : line + below < from.rows;
                 const int rest = from.length + skew - start - after - PIECE * piece;

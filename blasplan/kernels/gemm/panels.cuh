@@ -30,7 +30,7 @@ inline uint32 own_piece() { return threadIdx.x % 8; }
 
 // K may be taken in any order that both operands share. If lane 4g + t of a warp reads these 16
 // bytes of it, in two steps, then the lanes find them in different banks in either kind of panel.
-inline uint32 piece_of_k(uint32 t, uint32 step) { return t + (t + step) % 2 * 4; }
+constexpr uint32 piece_of_k(uint32 t, uint32 step) { return t + t % 2 * 4 ^ step * 4; }
 
 // What a panel holds of the array: from where, and how many rows of how many elements.
 template <class T> struct Source {
@@ -107,24 +107,27 @@ template <class S, int AXIS_, class A_, class Indices_, Loading L> struct Panels
         else return {int(top % TILE_K), int(top / TILE_K * TILE_K + more)};
     }
 
-    // The values of one piece of K, at a place along M or N. From an MN-major panel it takes
-    // element `i ^ swap` in place of element `i`.
-    static void load(Part (&x)[16 / sizeof(Part)], Panel *panels, uint32 mn, uint32 piece,
-                     uint32 swap = 0) {
-        using Aligned = Vector<Element, IS_MN_MAJOR ? 1 : PIECE, IS_MN_MAJOR ? sizeof(Element) : 16>;
-        Aligned found[IS_MN_MAJOR ? PIECE : 1];
-        Swizzled<64 * COUNT> &all = *reinterpret_cast<Swizzled<64 * COUNT> *>(panels);
+    // In bytes, from the first panel. Each bit of `mn` and of `k` flips its own bits of this.
+    static constexpr uint32 offset(uint32 mn, uint32 k) {
+        const uint32 row = IS_MN_MAJOR ? mn / TILE_K * TILE_K + k : mn;
+        return 128 * row + ((IS_MN_MAJOR ? mn % TILE_K : k) * sizeof(Element) ^ row % 8 * 16);
+    }
+
+    // One piece of K. It is at the offset `own`, with these bits of `mn` and `k` flipped; where
+    // `own` has none of the former. Unless it IS_WHOLE, each element takes a load.
+    template <bool IS_WHOLE = !IS_MN_MAJOR>
+    static void load(Part (&x)[16 / sizeof(Part)], Panel *panels, uint32 own, uint32 mn, uint32 k) {
+        constexpr int LOADS = IS_WHOLE ? 1 : PIECE, MIXED = IS_MN_MAJOR ? 128 * TILE_K - 1 : 127;
 #pragma unroll
-        for (uint32 i = 0; i < sizeof(found) / sizeof(Aligned); ++i) {
-            const uint32 k = PIECE * piece + (i ^ swap), column = mn % TILE_K;
-            char *at = IS_MN_MAJOR ? all.piece(k, column / PIECE) + 128 * (mn - column) +
-                                         column % PIECE * sizeof(Element)
-                                   : all.piece(mn, piece);
-            found[i] = *reinterpret_cast<Aligned *>(at);
-#pragma unroll
-            for (Element &element : found[i].elements) element = flip<A>(element);
+        for (int i = 0; i < LOADS; ++i) {
+            const uint32 more = offset(mn, k + i);
+            const char *at = panels->rows[0] + (own ^ more & MIXED) + (more & ~MIXED);
+            const auto found = *reinterpret_cast<const Vector<Part, 16 / sizeof(Part) / LOADS, 16 / LOADS> *>(at);
+            memcpy(x + i * sizeof(found) / sizeof(Part), &found, sizeof(found));
         }
-        memcpy(x, found, 16);
+#pragma unroll
+        for (int i = 0; i < 16 / sizeof(Part); ++i)
+            if (A::neg != (A::conj && is_complex<Element> && i % 2)) x[i] = negated(x[i]);
     }
 };
 

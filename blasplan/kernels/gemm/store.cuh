@@ -27,6 +27,14 @@ inline void store_if(bool does, uint16 *target, uint16 x) {
         "l"(target), "h"(x));
 }
 
+// Neighbours, with one instruction.
+template <class T> void store_whole(T *target, auto... values) {
+    const T all[] = {values...};
+    Either<sizeof(all) == 16, uint4, Unsigned<sizeof(all)>> word;
+    memcpy(&word, all, sizeof(all));
+    *reinterpret_cast<decltype(word) *>(target) = word;
+}
+
 // A loop that is in the code either once, or once for each turn.
 template <int COUNT, bool IS_UNROLLED> void repeat(auto body) {
     if constexpr (IS_UNROLLED || COUNT == 1) {
@@ -100,7 +108,7 @@ template <class Mainloop, class Epilogue, StoreConfig C, bool IS_MIRROR = false>
         int left(int row) const { return is_mirrored && !IS_MIRROR ? diagonal(row) : 0; }
         int right(int row) const { return IS_MIRROR ? diagonal(row) : columns; }
         bool has(int row, int column) const {
-            return row < rows && column < right(row) && (!IS_TRIANGULAR || column >= left(row));
+            return row < rows & column < right(row) & (!IS_TRIANGULAR || column >= left(row));
         }
     };
 
@@ -197,24 +205,25 @@ template <class Mainloop, class Epilogue, StoreConfig C, bool IS_MIRROR = false>
     // Any other output goes straight from the registers, two neighbours at a time if it can.
     template <class A>
     static void scatter(const Math (&y)[2][V], int chunk, const Args &args, const Slice &slice) {
-        using Two = Vector<typename A::Type, 2, 2 * sizeof(typename A::Type)>;
-        using One = Vector<typename A::Type, 1, A::mode == VECTOR && A::bits == 8 * A::align ? A::align : 1>;
-        constexpr bool in_pairs = !IS_TRANSPOSED && A::mode == VECTOR && A::align >= sizeof(Two);
-        const auto first = first_of<A>(args, slice);
+        constexpr int size = A::bits / 8, align = A::mode == VECTOR ? A::align : 1;
+        const auto first = first_of<A>(args, slice) + row_of(0, 0) * A::stride(args, 0) +
+                           column_of(chunk, 0, 0) * column_stride<A>(args);
+        const int64 stride = IS_TRANSPOSED ? A::stride(args, 0) : column_stride<A>(args);
+        if constexpr (!IS_TRANSPOSED && align >= 2 * size) {
+            if (slice.columns >= 8 * V * (chunk + 1) && !slice.left(ROWS - 1)) {
+                if (row_of(0, 0) >= slice.rows) return;
 #pragma unroll
-        for (int j = 0; j < V; ++j) {
-            const Two two{element_of<A>(y[0][j]), element_of<A>(y[1][j])};
-            const auto has = [&](int odd) {
-                return slice.has(row_of(j, odd), column_of(chunk, j, odd));
-            };
-            const auto place = [&](int odd) {
-                return first + row_of(j, odd) * A::stride(args, 0) +
-                       column_of(chunk, j, odd) * column_stride<A>(args);
-            };
-            const bool are_both = in_pairs && has(1) && (!IS_TRIANGULAR || has(0));
-            if (are_both) *reinterpret_cast<Two *>(place(0)) = two;
-            else if (has(0)) *reinterpret_cast<One *>(place(0)) = {two.elements[0]};
-            if (!are_both && has(1)) *reinterpret_cast<One *>(place(1)) = {two.elements[1]};
+                for (int j = 0; j < V; ++j)
+                    store_whole(first + 8 * j, element_of<A>(y[0][j]), element_of<A>(y[1][j]));
+                return;
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < 2 * V; ++i) {
+            const int j = i / 2, odd = i % 2;
+            if (!slice.has(row_of(j, odd), column_of(chunk, j, odd))) continue;
+            if constexpr (align >= size) store_whole(first + (8 * j + odd) * stride, element_of<A>(y[odd][j]));
+            else first[(8 * j + odd) * stride] = element_of<A>(y[odd][j]);
         }
     }
 

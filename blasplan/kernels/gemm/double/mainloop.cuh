@@ -69,7 +69,10 @@ struct DoubleMainloop {
         LoaderOfA::close(), LoaderOfB::close();
     }
 
-    const uint32 warp;
+    static constexpr int PIECE = PanelsOfA::PIECE;
+    const uint32 warp, k = PIECE * piece_of_k(lane() % 4, 0);
+    const uint32 in_a = kept(PanelsOfA::offset(16 * warp + lane() / 4, k));
+    const uint32 in_b = kept(PanelsOfB::offset(lane() / 4, k));
     PipelineState<C.stages> state;
 
     DoubleMainloop(uint32 warp) : warp(warp) {}
@@ -83,37 +86,42 @@ struct DoubleMainloop {
         }
     }
 
-    // The smallest tile is for small matrices, so it skips the columns that are not there.
-    void add(double (&accumulator)[ACCUMULATORS], Stage &stage, uint32 columns) const {
-        constexpr bool skips = S::TILE.m * TILE_N == 64 * 64;
-        const uint32 g = lane() / 4, t = lane() % 4;
+    // The instruction wants the two rows' elements side by side, so they are loaded one by one.
+    template <int COLUMNS> void add(double (&accumulator)[ACCUMULATORS], Stage &stage) const {
 #pragma unroll
-        for (int step = 0; step < 2; ++step) {
-            Piece upper, lower, b[2];
-            PanelsOfA::load(upper, stage.a, 16 * warp + g, piece_of_k(t, step));
-            PanelsOfA::load(lower, stage.a, 16 * warp + 8 + g, piece_of_k(t, step));
+        for (int k = 0; k < S::TILE.k; k += 4 * PIECE) {
+            Piece upper, lower, b;
+            PanelsOfA::template load<PIECE != 2 && !C.a.is_mn_major>(upper, stage.a, in_a, 0, k);
+            PanelsOfA::template load<PIECE != 2 && !C.a.is_mn_major>(lower, stage.a, in_a, 8, k);
 #pragma unroll
-            for (int j = 0; j < TILE_N / 8; j += 2) {
-                if (skips && j && 8 * j >= columns) break;
-                for (int i = 0; i < 2; ++i)
-                    PanelsOfB::load(b[i], stage.b, 8 * (j + i) + g, piece_of_k(t, step));
-                for (int i = 0; i < 2; ++i) add(&accumulator[4 * (j + i)], upper, lower, b[i]);
+            for (int j = 0; j < COLUMNS / 8; ++j) {
+                PanelsOfB::load(b, stage.b, in_b, 8 * j, k);
+                add(&accumulator[4 * j], upper, lower, b);
             }
         }
     }
 
-    void multiply(double (&accumulator)[ACCUMULATORS], const Args &, const Work &work, uint32 first,
-                  uint32 last) {
-#pragma unroll
-        for (double &x : accumulator) x = 0;
+    template <int COLUMNS> void add(double (&accumulator)[ACCUMULATORS], uint32 k_tiles) {
 #pragma unroll 1
-        for (; first < last; ++first, state.advance()) {
+        for (; k_tiles; --k_tiles, state.advance()) {
             Barrier &empty = storage().pipeline.wait_full(state);
-            if (16 * warp < work.rows) add(accumulator, storage().stages[state.stage], work.columns);
+            if constexpr (COLUMNS) add<COLUMNS>(accumulator, storage().stages[state.stage]);
             // A barrier does not order these loads before TMA's next stores.
             if constexpr (USES_TMA) fence_async_proxy();
             empty.arrive_as_warp();
         }
+    }
+
+    // The smallest tile is for small matrices, so it skips the columns that are not there.
+    void multiply(double (&accumulator)[ACCUMULATORS], const Args &, const Work &work, uint32 first,
+                  uint32 last) {
+#pragma unroll
+        for (double &x : accumulator) x = 0;
+        constexpr int UNIT = S::TILE.m * TILE_N == 64 * 64 ? 16 : TILE_N;
+        const uint32 units = 16 * warp < work.rows ? (work.columns + UNIT - 1) / UNIT : 0;
+        unrolled<TILE_N / UNIT + 1>([&](auto n) {
+            if (units == n) add<n * UNIT>(accumulator, last - first);
+        });
     }
 };
 

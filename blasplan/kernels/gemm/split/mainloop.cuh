@@ -36,13 +36,14 @@ struct SplitMainloop {
     using LoaderOfB = Loader<PanelsOfB, C.loader_warps>;
     static constexpr bool IS_COMPLEX = is_complex<typename A::Type>, IS_ASYNC = C.instruction == WGMMA;
     static constexpr int TILE_N = S::TILE.n, COLUMNS = TILE_N << IS_COMPLEX, PIECES = C.pieces;
+    static constexpr int PIECE = PanelsOfA::PIECE;
     static_assert(same<typename A::Type, typename B::Type>);
 
     using Sum = A::Type;
     static constexpr int WARPS = S::TILE.m / 16, ACCUMULATORS = COLUMNS / 2, K_GROUPS = 1;
     static constexpr bool IS_TRANSPOSED = false;
-    static constexpr bool PREFETCHES = IS_ASYNC && C.trial & 4;
-    static constexpr int PRODUCER_REGISTERS = (PREFETCHES ? 64 : 72) * IS_ASYNC, CONSUMER_REGISTERS = (PREFETCHES ? 192 : 184) * IS_ASYNC;
+    static constexpr bool THREE = C.trial & 8, LONG = C.trial & 16, STAGGERS = C.trial & 4;
+    static constexpr int PRODUCER_REGISTERS = (THREE || LONG ? 56 : 64) * IS_ASYNC, CONSUMER_REGISTERS = (256 - PRODUCER_REGISTERS) * IS_ASYNC;
 
     // Of a k-tile. Its 32 numbers of K are two steps of the tensor cores, each of two halves.
     using PiecesOfB = Swizzled<COLUMNS, 64>[PIECES];
@@ -77,14 +78,12 @@ struct SplitMainloop {
 #pragma unroll 1
             for (uint32 k_tile = work.first; k_tile < work.last; ++k_tile) {
                 const uint32 k = work.start + k_tile * S::TILE.k;
-                const auto fill = [&](auto &loader, auto &stages, auto &pipeline, auto &state) {
-                    Barrier &full = pipeline.wait_empty(state);
-                    loader.start(stages[state.stage], maps, k, full);
-                    if (loader.copies(k)) full.expect_cp_async();
-                    full.arrive_as_warp(), state.advance();
-                };
-                fill(b, storage().b, storage().of_b, b_state);
-                fill(a, storage().a, storage().of_a, a_state);
+                storage().of_b.wait_empty(b_state);
+                Barrier &full = storage().of_a.wait_empty(a_state);
+                b.start(storage().b[b_state.stage], maps, k, full);
+                a.start(storage().a[a_state.stage], maps, k, full);
+                if (a.copies(k) || b.copies(k)) full.expect_cp_async();
+                full.arrive_as_warp(), a_state.advance(), b_state.advance();
             }
         });
         LoaderOfA::close(), LoaderOfB::close();
@@ -115,27 +114,26 @@ struct SplitMainloop {
     static void split_b(const Args &args) {
         constexpr int STEPS = TILE_N / 64; // that each thread takes
         const uint32 column = threadIdx.x % TILE_N, first = threadIdx.x % 128 / TILE_N;
+        const uint32 own = PanelsOfB::offset(column, first * 4 * PIECE);
         pdl_wait();
+        PipelineState<C.a_stages> loaded;
         PipelineState<C.b_stages> from;
         PipelineState<C.piece_stages> to;
         S::each_tile(args, [&](const Args &args, const Work &work) {
             const float scale = exp2_of(exponent_at<BExponents, 1>(args, work, column));
 #pragma unroll 1
-            for (uint32 n = work.first; n < work.last; ++n, from.advance(), to.advance()) {
-                Barrier &empty = storage().of_b.wait_full(from);
-                if (C.trial & 2 && n > 4) {
-                    storage().of_pieces.wait_empty(to).arrive_as_warp(), empty.arrive_as_warp();
-                    continue;
+            for (uint32 n = work.first; n < work.last; ++n, loaded.advance(), from.advance(), to.advance()) {
+                storage().of_a.wait_full(loaded);
+                Barrier &full = storage().of_pieces.wait_empty(to), &empty = storage().of_b.empty[from.stage];
+#pragma unroll
+                for (int i = 0; i < STEPS; ++i) {
+                    if (C.trial & 2 && n > 4) break;
+                    float x[4][4];
+#pragma unroll
+                    for (int t = 0; t < 4; ++t)
+                        PanelsOfB::load(x[t], storage().b[from.stage], own, 0, PIECE * piece_of_k(t, i));
+                    split_b(storage().pieces[to.stage], x, column, first + i, scale);
                 }
-                float x[STEPS][4][4];
-#pragma unroll
-                for (int i = 0; i < 4 * STEPS; ++i)
-                    PanelsOfB::load(x[i / 4][i % 4], storage().b[from.stage], column,
-                                    piece_of_k(i % 4, first + i / 4));
-                Barrier &full = storage().of_pieces.wait_empty(to);
-#pragma unroll
-                for (int i = 0; i < STEPS; ++i)
-                    split_b(storage().pieces[to.stage], x[i], column, first + i, scale);
                 if constexpr (IS_ASYNC || C.b.method == TMA) fence_async_proxy();
                 full.arrive_as_warp(), empty.arrive_as_warp();
             }
@@ -147,7 +145,8 @@ struct SplitMainloop {
         else if (producer < 4 + C.loader_warps) load(args, maps);
     }
 
-    const uint32 warp;
+    const uint32 warp, t = lane() % 4;
+    const uint32 own = kept(PanelsOfA::offset(16 * warp + lane() / 4, PIECE * piece_of_k(t, 0) + swap(t)));
     PipelineState<C.a_stages> a_state;
     PipelineState<C.piece_stages> state;
 
@@ -164,35 +163,40 @@ struct SplitMainloop {
         if (warp >= 4) end_turn();
     }
 
-    // Gives the barrier at which to arrive once the values have been used.
-    Barrier &load_a(float (&x)[4][4]) {
-        Barrier &empty = storage().of_a.wait_full(a_state);
-        const uint32 t = lane() % 4, top = 16 * warp + lane() / 4;
+    // A lane's part of a k-tile: for each step, a piece of its upper row and one of its lower.
+    struct KTile {
+        float x[2][2][4];
+        PiecesOfB *b;
+        Barrier *empty_a, *empty_b;
+    };
+
+    void load(KTile &tile) {
+        tile.empty_b = &storage().of_pieces.wait_full(state), tile.b = &storage().pieces[state.stage];
+        tile.empty_a = &storage().of_a.empty[a_state.stage];
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-            PanelsOfA::load(x[i], storage().a[a_state.stage], top + i % 2 * 8, piece_of_k(t, i / 2), swap(t));
-        return a_state.advance(), empty;
+            PanelsOfA::load(tile.x[i / 2][i % 2], storage().a[a_state.stage], own, i % 2 * 8, i / 2 * 4 * PIECE);
+        a_state.advance(), state.advance();
     }
 
-    static void split_a(PiecesOfA &pieces, const float (&x)[4][4], const int (&exponents)[2]) {
+    static void split_a(PiecesOfA &pieces, const KTile &tile, int step, const int (&exponents)[2]) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            const int step = i / 2, row = i % 2;
+            const float *x = tile.x[step][i % 2] + i / 2 * 2;
+            uint32 pairs[PIECES];
+            split<Piece>(pairs, x[0], x[1], exp2_of(exponents[i % 2]));
 #pragma unroll
-            for (int half = 0; half < 2; ++half) {
-                uint32 pairs[PIECES];
-                split<Piece>(pairs, x[i][2 * half], x[i][2 * half + 1], exp2_of(exponents[row]));
-#pragma unroll
-                for (int j = 0; j < PIECES; ++j) pieces[j][step][2 * half + row] = pairs[j];
-            }
+            for (int j = 0; j < PIECES; ++j) pieces[j][step][i] = pairs[j];
         }
+#pragma unroll
+        for (int i = 0; i < 4 * PIECES; ++i) asm volatile("" : "+r"(pieces[i / 4][step][i % 4]));
     }
 
-    // Those that are not below the last digit of the largest, in rising order.
-    static void each_product(auto multiply) {
-        unrolled<2 * PIECES * PIECES>([&](auto n) {
-            constexpr int sum = PIECES - 1 - n / 2 / PIECES, of_a = n / 2 % PIECES;
-            if constexpr (of_a <= sum) multiply(n, of_a, sum - of_a, n % 2);
+    // The products that are not below the last digit of the largest, but for that one, rising.
+    static void each_correction(auto multiply) {
+        unrolled<PIECES *(PIECES - 1)>([&](auto n) {
+            constexpr int sum = PIECES - 1 - n / PIECES, of_a = n % PIECES;
+            if constexpr (of_a <= sum) multiply(n, of_a, sum - of_a);
         });
     }
 
@@ -201,49 +205,98 @@ struct SplitMainloop {
         total = fmaf(partial, scale, total);
     }
 
-    void by_wgmma(float (&accumulator)[ACCUMULATORS], const PiecesOfA &a, PiecesOfB &b,
-                  Barrier &empty_a, Barrier &empty_b, auto meanwhile) const {
-        const uint64 descriptor = wgmma_descriptor<64>(in_shared(b));
-        float partial[ACCUMULATORS];
-        wait_turn();
-        wgmma_commit([&] {
-            each_product([&](auto n, int of_a, int of_b, int step) {
-                Core::template wgmma<COLUMNS, n != 0>(partial, a[of_a][step],
-                                                      descriptor + of_b * sizeof(*b) / 16 + 2 * step);
-            });
+    template <bool ADDS>
+    static void correct(float (&sums)[ACCUMULATORS], const PiecesOfA &a, uint64 b, int step) {
+        each_correction([&](auto n, int of_a, int of_b) {
+            Core::template wgmma<COLUMNS, ADDS || n != 0>(sums, a[of_a][step], b + of_b * COLUMNS * 4 + 2 * step);
         });
+    }
+
+    template <int COUNT>
+    void by_wgmma(float (&accumulator)[ACCUMULATORS], KTile &tile, const int (&exponents)[2], bool has_next) {
+        PiecesOfA a[COUNT];
+        uint64 b[COUNT];
+        Barrier *empty[COUNT];
+        float partial[ACCUMULATORS];
+        unrolled<COUNT>([&](auto i) {
+            b[i] = wgmma_descriptor<64>(in_shared(tile.b)), empty[i] = tile.empty_b;
+            split_a(a[i], tile, 0, exponents);
+            if (!STAGGERS) split_a(a[i], tile, 1, exponents);
+            if (i == 0) wait_turn();
+            asm volatile("wgmma.fence.sync.aligned;");
+            correct<i != 0>(partial, a[i], b[i], 0);
+            if (STAGGERS) {
+                split_a(a[i], tile, 1, exponents);
+                asm volatile("wgmma.fence.sync.aligned;");
+            }
+            correct<true>(partial, a[i], b[i], 1);
+            tile.empty_a->arrive_as_warp();
+            if (i + 1 < COUNT) load(tile);
+        });
+        unrolled<2 * COUNT>([&](auto i) { Core::template wgmma<COLUMNS>(partial, a[i / 2][0][i % 2], b[i / 2] + i % 2 * 2); });
+        asm volatile("wgmma.commit_group.sync.aligned;");
         end_turn();
-        empty_a.arrive_as_warp();
-        meanwhile();
+        if (has_next) load(tile);
+        else tile = {};
         wgmma_wait(partial);
-        empty_b.arrive_as_warp();
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) empty[i]->arrive_as_warp();
 #pragma unroll
         for (int i = 0; i < ACCUMULATORS; ++i) promote(accumulator[i], partial[i]);
     }
 
-    void by_mma(float (&accumulator)[ACCUMULATORS], const PiecesOfA &a, PiecesOfB &b,
-                Barrier &empty_a, Barrier &empty_b) const {
-        constexpr int BLOCKS = 2; // of 8 columns, whose instructions do not wait for each other
-#pragma unroll
-        for (int left = 0; left < COLUMNS; left += 8 * BLOCKS) {
-            uint32 found[PIECES][BLOCKS][4];
-#pragma unroll
-            for (int i = 0; i < PIECES * BLOCKS; ++i) {
-                const char *row = b[i / BLOCKS].piece(left + i % BLOCKS * 8 + lane() % 8, lane() / 8);
-                ldmatrix<false>(found[i / BLOCKS][i % BLOCKS], in_shared(row));
-            }
-            float partial[4 * BLOCKS] = {};
-            each_product([&](auto, int of_a, int of_b, int step) {
-#pragma unroll
-                for (int j = 0; j < BLOCKS; ++j)
-                    Core::mma(&partial[4 * j], a[of_a][step], found[of_b][j][2 * step],
-                              found[of_b][j][2 * step + 1]);
+    void by_three(float (&accumulator)[ACCUMULATORS], float (&corrections)[ACCUMULATORS], KTile &tile,
+                  const int (&exponents)[2], bool has_next) {
+        const uint64 b = wgmma_descriptor<64>(in_shared(tile.b));
+        Barrier &empty = *tile.empty_b;
+        PiecesOfA a;
+        split_a(a, tile, 0, exponents), split_a(a, tile, 1, exponents);
+        wait_turn();
+        unrolled<2>([&](auto half) {
+            float partial[ACCUMULATORS / 2];
+            wgmma_commit([&] {
+                Core::template wgmma<COLUMNS / 2, false>(partial, a[0][0], b + half * COLUMNS * 2);
+                Core::template wgmma<COLUMNS / 2>(partial, a[0][1], b + half * COLUMNS * 2 + 2);
             });
+            correct<true>(corrections, a, b, half);
+            asm volatile("wgmma.commit_group.sync.aligned;");
+            if (half) end_turn();
+            else tile.empty_a->arrive_as_warp();
+            asm volatile("wgmma.wait_group.sync.aligned 1;");
+            pin(partial);
 #pragma unroll
-            for (int i = 0; i < 4 * BLOCKS; ++i) promote(accumulator[left / 2 + i], partial[i]);
+            for (int i = 0; i < ACCUMULATORS / 2; ++i) promote(accumulator[half * ACCUMULATORS / 2 + i], partial[i]);
+            pin(accumulator);
+        });
+        if (has_next) load(tile);
+        else tile = {};
+        wgmma_wait(corrections);
+        empty.arrive_as_warp();
+    }
+
+    void by_mma(float (&accumulator)[ACCUMULATORS], KTile &tile, const int (&exponents)[2]) {
+        PiecesOfA a;
+        load(tile), split_a(a, tile, 0, exponents), split_a(a, tile, 1, exponents);
+#pragma unroll
+        for (int left = 0; left < COLUMNS; left += 8) {
+            uint32 b[PIECES][4];
+#pragma unroll
+            for (int i = 0; i < PIECES; ++i)
+                ldmatrix<false>(b[i], in_shared((*tile.b)[i].piece(lane() % 8, lane() / 8)) + 64 * left);
+            float partial[4] = {}, corrections[2][4] = {};
+#pragma unroll
+            for (int step = 0; step < 2; ++step) {
+                Core::mma(partial, a[0][step], b[0][2 * step], b[0][2 * step + 1]);
+                each_correction([&](auto, int of_a, int of_b) {
+                    Core::mma(corrections[step], a[of_a][step], b[of_b][2 * step], b[of_b][2 * step + 1]);
+                });
+            }
+#pragma unroll
+            for (int i = 0; i < 4; ++i)
+                promote(accumulator[left / 2 + i], partial[i] + (corrections[0][i] + corrections[1][i]));
         }
         if constexpr (C.a.method == TMA) fence_async_proxy();
-        empty_a.arrive_as_warp(), empty_b.arrive_as_warp();
+        tile.empty_a->arrive_as_warp(), tile.empty_b->arrive_as_warp();
     }
 
     // In two factors, as one might be out of range where the result is not.
@@ -264,20 +317,26 @@ struct SplitMainloop {
                                  exponent_at<AExponents, 0>(args, work, top + 8)};
 #pragma unroll
         for (float &x : accumulator) x = 0;
-        float x[4][4];
-        Barrier *empty_a = PREFETCHES && first < last ? &load_a(x) : nullptr;
+        KTile tile;
+        if (IS_ASYNC && first < last) load(tile);
+        if constexpr (!IS_ASYNC) {
 #pragma unroll 1
-        for (uint32 n = first; n < last; ++n, state.advance()) {
-            if constexpr (!PREFETCHES) empty_a = &load_a(x);
-            PiecesOfA a;
-            split_a(a, x, exponents);
-            Barrier &empty_b = storage().of_pieces.wait_full(state);
-            PiecesOfB &b = storage().pieces[state.stage];
-            if constexpr (IS_ASYNC)
-                by_wgmma(accumulator, a, b, *empty_a, empty_b, [&] {
-                    if (PREFETCHES && n + 1 < last) empty_a = &load_a(x);
-                });
-            else by_mma(accumulator, a, b, *empty_a, empty_b);
+            for (uint32 n = first; n < last; ++n) by_mma(accumulator, tile, exponents);
+        } else if constexpr (THREE) {
+            float corrections[ACCUMULATORS] = {};
+            pin(corrections);
+#pragma unroll 1
+            for (uint32 n = last - first; n; --n) by_three(accumulator, corrections, tile, exponents, n > 1);
+#pragma unroll
+            for (int i = 0; i < ACCUMULATORS; ++i) promote(accumulator[i], corrections[i]);
+        } else {
+            uint32 n = last - first;
+            if constexpr (LONG) {
+#pragma unroll 1
+                for (; n > 1; n -= 2) by_wgmma<2>(accumulator, tile, exponents, n > 2);
+            }
+#pragma unroll 1
+            for (; n; --n) by_wgmma<1>(accumulator, tile, exponents, n > 1);
         }
         if constexpr (BExponents::present) unscale(accumulator, exponents, args, work);
         const uint32 start = work.start + first * S::TILE.k;
