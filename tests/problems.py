@@ -33,6 +33,16 @@ TYPES = [
     (E4M3, E4M3, E4M3, None),
 ]
 
+REAL_BY_COMPLEX = [
+    ("float32", "complex64", "complex64", None),
+    ("complex64", "float32", "complex64", None),
+    ("float64", "complex128", "complex128", None),
+    ("complex128", "float64", "complex128", None),
+    ("complex64", "float64", "complex128", None),
+    ("float16", "complex64", "complex64", None),
+    ("float32", "complex64", "complex128", "tf32"),
+]
+
 WRAPPERS = {
     "N": lambda x: x,
     "T": bp.batched_transpose,
@@ -72,7 +82,9 @@ class RandomProblem:
         self.rng = np.random.default_rng(draw.randrange(2**32))
         self.arguments, self.inputs, self.outputs = {"strategy": strategy}, {}, {}
         self.tidy = draw.choice([0.2, 0.7, 1.0] if strategy != "direct" else [0.8, 1.0])
-        *self.types, self.arguments["compute"] = draw.choice(TYPES)
+        *self.types, self.arguments["compute"] = draw.choice(
+            REAL_BY_COMPLEX if strategy == "real_by_complex" else TYPES
+        )
         self._operands(strategy)
         self._epilogue()
         if draw.random() < 0.15:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..core.dtypes import F16, DType, promote
+from ..core.dtypes import F16, REAL, DType, promote
 from ..core.errors import UnsupportedError
 from ..core.limits import MAX_EXTENT
 from ..core.views import M, Shape, View, Views, memory_order, scratch_view
@@ -94,6 +94,7 @@ class _Pair:
         source, free = self.operands[role], _ordered(self.free[role], rows)
         sources = [source, factor] if factor else [source]
         dtype = self._inputs(*[x.dtype for x in self.operands.values()])[role == "b"]
+        dtype = dtype if source.dtype in REAL else REAL.get(dtype, dtype)
         if factor:
             dtype = intermediate_type(promote(dtype, factor.dtype), self.out.dtype, self.compute)
         batch = [axis for axis in self.batch if any(x.strides[axis] for x in sources)]

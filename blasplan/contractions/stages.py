@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from ..core.dtypes import BF16, C64, C128, F16, F32, F64, DType, promote
+from ..core.dtypes import BF16, C64, F16, F32, F64, REAL, DType, promote
 from ..core.errors import Refusal, UnsupportedError
 from ..core.limits import MAX_BYTES, MAX_RANK
 from ..core.views import Shape
@@ -30,7 +30,6 @@ OPTIMIZERS = ("auto", "auto-hq", "greedy", "optimal", "dp", "branch-all", "branc
 # For so few operands "auto" tries every order, and counts an intermediate's trip through memory
 # as this many multiply-adds an element.
 _FEW, _ELEMENT_COST = 6, 32
-_REAL = {C64: F32, C128: F64}
 
 
 class Request(NamedTuple):
@@ -226,7 +225,7 @@ def intermediate_type(operand: DType, result: DType, compute: str) -> DType:
     """
     wide = BF16 if operand.bits == 8 else operand
     if result.bits >= 32 and result.kind != "int":
-        wide = promote(wide, _REAL.get(result, result))
+        wide = promote(wide, REAL.get(result, result))
     if compute == "f64":
         return promote(wide, F64)
     return F32 if wide is F16 and compute != "f16" else wide
@@ -250,7 +249,7 @@ def _typed(stages: list[Stage], dtypes: Sequence[DType], options: Options) -> li
         compute = "tf32"  # float16's digits in float32's range, for products of intermediates
     elif options.compute == "f32":
         common = promote(common, F32)
-    real = intermediate_type(_REAL.get(common, common), result, compute)
+    real = intermediate_type(REAL.get(common, common), result, compute)
     types, typed = list(dtypes), []
     for stage in stages:
         is_complex = any(types[i].kind == "complex" for i in stage.inputs)

@@ -68,6 +68,7 @@ ALL = (
     I3, I5, I6, U2, U4, U5, NF4, IQ4, I64,
 )  # fmt: skip
 BY_NAME = {dtype.name: dtype for dtype in ALL}
+REAL = {C64: F32, C128: F64}  # the type of each complex type's parts
 
 _OF_ARRAYS: dict[object, DType] = {
     key: dtype for dtype in ALL if dtype.dlpack is not None for key in (dtype.name, dtype.numpy)

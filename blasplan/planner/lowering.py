@@ -202,6 +202,7 @@ def lower(problem: Problem, machine: Machine, one_call: bool) -> Lowered:
         batch_invariant=options.batch_invariant,
         may_unfuse=machine.is_gpu and not one_call,
         shares_operands=problem.shares_operands and shape[K] > 0,
+        has_real_scalars=problem.has_real_scalars,
     )
     return Lowered(before, (p if "out" in schemes else p.coalesced()).row_major(), sums, after)
 

@@ -2,7 +2,7 @@
 
 import math
 
-from ..core.dtypes import I32, promote
+from ..core.dtypes import I32, REAL, promote
 from ..core.errors import Refusal, UnsupportedError
 from ..core.limits import MAX_BATCH, MAX_BYTES
 from ..core.views import Layout, Shape, contiguous_strides
@@ -50,6 +50,7 @@ def describe(reading: Reading) -> Problem:
         overlapped_inputs(reading),
         options._replace(out_dtype=out.dtype, compute=compute),
         reading.shares_operands and not (options.gated or options.batch_invariant or rows),
+        (a.dtype in REAL) != (b.dtype in REAL) and "complex" not in reading.scalars.values(),
     )
 
 

@@ -61,6 +61,7 @@ def is_served_by(problem: Problem, planned: Problem) -> bool:
         problem.options.compute == planned.options.compute
         and set(problem.overlapped) <= set(planned.overlapped)
         and set(problem.host_scalars) <= set(planned.host_scalars)
+        and problem.has_real_scalars >= planned.has_real_scalars
         and all(
             found.align >= expected.align
             for (_, found), (_, expected) in zip(problem.arrays, planned.arrays, strict=True)

@@ -54,3 +54,4 @@ class Problem(NamedTuple):
     overlapped: tuple[str, ...]  # the inputs that share memory with an output
     options: Options  # with out_dtype and compute filled in
     shares_operands: bool = False  # a hint: the steps must be right for two arrays as well
+    has_real_scalars: bool = False  # no Python number is complex; set only for real by complex

@@ -49,6 +49,7 @@ class Product(NamedTuple):
     batch_invariant: bool = False
     may_unfuse: bool = False  # where cuBLASLt's own epilogue is less exact than a pass
     shares_operands: bool = False  # the slots of a and b are expected to have one address
+    has_real_scalars: bool = False  # the Python numbers in its epilogue are known to be real
 
     @property
     def is_plain(self) -> bool:
@@ -202,7 +203,7 @@ class Product(NamedTuple):
         return self.transposed() if flip else self
 
 
-_TERMS = ("a", "b", "a_blocks", "b_blocks")
+_TERMS = ("a", "b", "a_blocks", "b_blocks", "a_index", "b_index", "offsets")
 
 
 def accumulator(compute: str, inputs: DType) -> DType:

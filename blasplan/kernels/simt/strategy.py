@@ -1,9 +1,10 @@
 """`ordered`: our SIMT GEMM, for what cuBLASLt cannot be told: groups that only the device knows,
 and sums in one fixed order. It takes every type and every layout, and needs no workspace."""
 
+import math
 from collections.abc import Iterator
 
-from ...core.dtypes import I32
+from ...core.dtypes import I32, REAL
 from ...core.errors import Refusal, UnsupportedError
 from ...core.limits import MAX_UNSPLIT_K
 from ...core.views import K
@@ -25,6 +26,9 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
         yield one_step(step, context.machine)._replace(why="it mirrors one triangle of the result")
     elif p.shape[K] > MAX_UNSPLIT_K and context.machine.is_gpu:
         yield one_step(step, context.machine)._replace(why="it keeps the digits of a long sum")
+    elif (p.views["a"].dtype in REAL) != (p.views["b"].dtype in REAL):
+        # So a plan that needed no scratch for real scalars takes complex ones in its workspace.
+        yield one_step(step, context.machine)._replace(cost=math.inf, why="it needs no scratch")
 
 
 STRATEGY = Strategy("ordered", propose, irregular="also", is_general=True)

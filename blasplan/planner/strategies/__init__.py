@@ -22,12 +22,13 @@ from . import (
     pad,
     pointer_array,
     quantize,
+    real_by_complex,
     scaled,
     split_k,
 )
 
 _QUANTIZED = scaled, blockwise, quantize, tiled, dequantize
-_IRREGULAR = dense, gate, gather
+_IRREGULAR = real_by_complex, dense, gate, gather
 _OURS = fold, small, split_k, medium, split, double
 _PLAIN = *_OURS, pad, direct, pointer_array, general, ordered
 STRATEGIES: dict[str, Strategy] = {
