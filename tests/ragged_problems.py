@@ -13,13 +13,14 @@ from .layouts import Placed, dense_strides, place
 from .problems import E4M3, TYPES, WRAPPERS, RandomProblem, _extent, _some_ones, oriented
 from .quantized_problems import SCHEMES, RandomQuantized, term_error, whole
 
-STRATEGIES = ["ordered", "dense", "gate", "gather", "dequantize", "quantize"]
+STRATEGIES = ["ordered", "dense", "gate", "gather", "dequantize", "quantize", "grouped_split_k"]
 FORMS = "M", "N", "K"  # the axis along which the groups lie
 FEATURES = "gathered", "gated", "invariant", "packed", "packed_out"
 
 # What a pinned strategy has to be given.
 _NEEDS = {
     "dense": {"types": ("bfloat16",) * 3 + (None,), "packed": False, "packed_out": False},
+    "grouped_split_k": {"form": "K", "invariant": False},
     "gate": {"gated": True},
     "gather": {"gathered": True, "form": None, "invariant": False, "packed": False},
     "dequantize": {"packed": True},

@@ -161,6 +161,17 @@ def groups_under_sanitizer(start, count):
         ragged_problems.run(ragged_problems.RandomRaggedProblem(draw, lib, strategy, **fixed))
 
 
+def spans_under_sanitizer(start, count):
+    """Groups along the sum that are cut into few spans or many, with offsets that need clamping."""
+    lib = _unguarded()
+    for seed in range(start, start + count):
+        draw = random.Random(seed)
+        sizes = [[2500, 0, 9000], [70, 1] * 20, [1], [64, 0, 128, 65]][seed % 4]
+        fixed = {"corrupt": seed % 3 > 0, "sizes": sizes, "packed": False, "packed_out": False}
+        problem = ragged_problems.RandomRaggedProblem(draw, lib, "grouped_split_k", **fixed)
+        ragged_problems.run(problem)
+
+
 def tests_under_sanitizer(words):
     """Some kernels' own tests, which pin variants that chance seldom does."""
     _unguarded()
@@ -186,6 +197,7 @@ def sanitizer(options):
             f"tiles_under_sanitizer({i}, 4)",
             f"tests_under_sanitizer({_PINNING_TESTS[i]!r})",
             f"groups_under_sanitizer({options.seed + 200 * i}, {count // 2})",
+            f"spans_under_sanitizer({options.seed + 200 * i}, {count // 5})",
             f"under_sanitizer({options.seed + 200 * i}, {count})",
         )
     ]

@@ -13,6 +13,7 @@ from .launch import Launch
 
 # The K past which a float32 sum is promoted: in a tile's accumulator, and where that costs less.
 LONG_K, LONG_SUM = 1 << 14, 1 << 10
+LONGEST_GROUP = 3  # against the mean
 
 
 @dataclass

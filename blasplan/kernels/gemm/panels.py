@@ -9,14 +9,13 @@ from ...core.views import K, M, N, Shape, ceil_div, with_entry
 from ...products.product import FREE_AXIS, Product
 from ...steps.epilogue import UP
 from ...steps.machine import Machine, bound
-from ..common.kernel import Fused, as_batch
+from ..common.kernel import LONGEST_GROUP, Fused, as_batch
 from ..common.launch import Launch, access, arrays
 from ..common.source import Struct, Value, struct, template
 from .launch import SWIZZLED, Mapped, Scheduler, launch_gemm, suits_tma, tensor_map
 
 PANEL = 64  # of M or N, that are loaded together
 BARRIERS = 256  # bytes of shared memory
-LONGEST_GROUP = 3  # against the mean
 _RASTER_ROWS = 2048  # whose tiles run together
 
 

@@ -16,7 +16,7 @@ def integers(view: View, axis: int, count: int, memory: Memory) -> Array:
     return np.broadcast_to(memory.load(view.pick([axis]), (count,), I64), count)
 
 
-def _group_bounds(offsets: View, groups: int, total: int, memory: Memory) -> list[int]:
+def group_bounds(offsets: View, groups: int, total: int, memory: Memory) -> list[int]:
     """0, and each group's end: the running maximum of `offsets`, kept within 0 to `total`."""
     ends = np.clip(integers(offsets, 0, groups, memory), 0, total)
     return [0, *np.maximum.accumulate(ends).tolist()]
@@ -43,7 +43,7 @@ def by_groups(
     if axis is None:
         multiply(shape, views)
         return
-    bounds = _group_bounds(views["offsets"], shape[0], shape[axis], memory)
+    bounds = group_bounds(views["offsets"], shape[0], shape[axis], memory)
     for group, (start, end) in enumerate(itertools.pairwise(bounds)):
         if end > start or axis == K:
             own = {role: view.skip(0, group).skip(axis, start) for role, view in views.items()}

@@ -7,7 +7,7 @@ from ...core.dtypes import C64, F32, DType
 from ...core.limits import MAX_EXTENT
 from ...core.views import K, M, N, ceil_div, round_up, with_entry
 from ...steps.machine import Machine
-from ..common.kernel import LONG_SUM, Fused
+from ..common.kernel import LONG_SUM, LONGEST_GROUP, Fused
 from ..common.launch import Grid, Launch, arrays, launch, striped_accesses
 from ..common.source import template
 from ..host.memory import Memory
@@ -38,7 +38,8 @@ class Simt(Fused):
             shape = with_entry(shape, self.ragged, padded)[1:]
         *batch, m, n, k = shape
         work = math.prod(batch) * round_up(m, _TILE) * round_up(n, _TILE)
-        work = max(work, machine.multiprocessors * _TILE * _TILE) * k
+        longest = min(k, LONGEST_GROUP * k // self.shape[0]) if self.ragged == K else k
+        work = max(work * k, machine.multiprocessors * _TILE * _TILE * longest)
         is_complex = self.sums.kind == "complex"
         speed = machine.double_speed / 2 if self.sums.bits >= 64 << is_complex else machine.speed
         rate = machine.rates["simt"]["rate"] * speed

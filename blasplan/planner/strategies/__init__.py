@@ -10,6 +10,7 @@ from ...kernels.gemm.split import strategy as split
 from ...kernels.medium import strategy as medium
 from ...kernels.simt import strategy as ordered
 from ...kernels.small import strategy as small
+from ...kernels.spans import strategy as grouped_split_k
 from ...products.proposal import Strategy
 from . import (
     blockwise,
@@ -28,7 +29,7 @@ from . import (
 )
 
 _QUANTIZED = scaled, blockwise, quantize, tiled, dequantize
-_IRREGULAR = real_by_complex, dense, gate, gather
+_IRREGULAR = real_by_complex, grouped_split_k, dense, gate, gather
 _OURS = fold, small, split_k, medium, split, double
 _PLAIN = *_OURS, pad, direct, pointer_array, general, ordered
 STRATEGIES: dict[str, Strategy] = {

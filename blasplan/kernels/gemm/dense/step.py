@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from ....core.dtypes import F32
 from ....core.views import K, M, ceil_div
 from ....steps.machine import Machine, bound
-from ...common.kernel import as_batch
+from ...common.kernel import LONGEST_GROUP, as_batch
 from ...common.launch import Launch
 from ...host.memory import Memory
 from ...host.product import HostProduct
 from ..launch import has_long_epilogue
-from ..panels import LONGEST_GROUP, PANEL, Panelled
+from ..panels import PANEL, Panelled
 from .tiles import DenseTile
 
 

@@ -1,0 +1,1 @@
+"""Split-K for groups along the sum, whose lengths only the device knows."""
