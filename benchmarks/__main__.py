@@ -13,7 +13,7 @@ from .sections import SECTIONS, run
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    usual = [name for name in SECTIONS if name not in ("quality", "fit")]
+    usual = [name for name in SECTIONS if name not in ("float32-models", "quality", "fit")]
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=usual)
     parser.add_argument("--without", nargs="+", choices=list(PEERS)[1:], default=[], help="peers")
     parser.add_argument("--output", type=Path, default=Path("build"), help="for the chart and data")

@@ -9,7 +9,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 _TICKS = (0.5, 1, 2, 4, 8, 16, 32)
-_COLOURS = "#2a6f97", "#e9a03b", "#5b9a58"
+_COLOURS = "#2a6f97", "#e9a03b", "#5b9a58", "#8e5ea2", "#c8553d"
 
 
 def _save(figure: Figure, path: Path) -> None:

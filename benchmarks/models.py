@@ -28,6 +28,7 @@ class Model(NamedTuple):
     architecture: str
     sizes: dict[str, int]
     layers: int
+    dtype: torch.dtype = torch.bfloat16
 
 
 class Phase(NamedTuple):
@@ -49,6 +50,8 @@ class Row(NamedTuple):
         return self.stock / self.accelerated
 
 
+Job = tuple[str, tuple[Phase, ...], bool]  # for one process: a model, and whether it is compiled
+
 _HEADS = {"vocab_size": 32000, "hidden_size": 2048, "num_attention_heads": 32}
 MODELS = {
     "Llama": Model(
@@ -63,6 +66,10 @@ MODELS = {
     ),
     "ViT-B": Model("ViTForImageClassification", {"num_labels": 1000}, 12),
 }
+FLOAT32 = {
+    "BERT, float32": Model("BertForMaskedLM", {}, 12, torch.float32),
+    "GPT-2, float32": Model("GPT2LMHeadModel", {}, 12, torch.float32),
+}
 TEXT = (
     Phase("forward", 8, 1),
     Phase("forward", 8, 512),
@@ -70,6 +77,7 @@ TEXT = (
     Phase("training", 8, 512, True),
 )
 IMAGES = Phase("forward", 1, 197), Phase("forward", 32, 197), Phase("training", 32, 197, True)
+BATCHES = Phase("forward", 8, 512), Phase("training", 8, 512, True)
 _COMPILED_LAYERS = 2
 _SECONDS = 1.6  # for the timings of one row
 _WARM_UP = 20  # calls, after which those that recur are replayed
@@ -78,12 +86,12 @@ _WARM_UP = 20  # calls, after which those that recur are replayed
 def build(name: str, layers: int | None = None) -> Any:
     import transformers
 
-    model = MODELS[name]
+    model = (MODELS | FLOAT32)[name]
     cls = getattr(transformers, model.architecture)
     config = cls.config_class(**model.sizes, num_hidden_layers=layers or model.layers)
     torch.manual_seed(0)
     with torch.device("cuda"):
-        return cls._from_config(config, dtype=torch.bfloat16).eval()
+        return cls._from_config(config, dtype=model.dtype).eval()
 
 
 def phases(name: str) -> tuple[Phase, ...]:
@@ -128,7 +136,7 @@ def prepare(models: dict[str, Any], phase: Phase) -> dict[str, Step]:
         steps[way] = step(model.train(phase.is_training), phase)
         logits.append(steps[way]())  # from the same seed, for dropout
     for found in logits[1:]:
-        _check(found, logits[0], 0.05)
+        _check(found, logits[0], 1e-3 if found.dtype == torch.float32 else 0.05)
     return steps
 
 
@@ -167,12 +175,13 @@ def _measure(name: str, chosen: tuple[Phase, ...], is_compiled: bool, gate: Any)
     finally:
         ready.wait()
     rows = []
+    mode = ("compiled" if is_compiled else "eager") + ", float32" * (name in FLOAT32)
     with turn:
         for phase, each in zip(chosen, steps, strict=True):
             for model in models.values():
                 model.train(phase.is_training)
             label = f"{phase.name}, {phase.sequences} x {phase.tokens}"
-            rows.append(Row(name, label, "compiled" if is_compiled else "eager", **race(each)))
+            rows.append(Row(name, label, mode, **race(each)))
         torch.cuda.empty_cache()
     return rows
 
@@ -188,9 +197,10 @@ def decode_in_a_graph(sequences: int, layers: int = 16) -> Row:
 
 
 def _summary(rows: list[Row]) -> str:
+    groups = {mode: [x for x in rows if x.mode == mode] for _, _, mode, *_ in rows}
+    groups["all float32"] = [row for row in rows if row.model in FLOAT32]
     lines = []
-    for mode in dict.fromkeys(row.mode for row in rows):
-        group = [row for row in rows if row.mode == mode]
+    for mode, group in groups.items():
         speedups, worst = [row.speedup for row in group], min(group, key=lambda x: x.speedup)
         figures = geometric_mean(speedups), median(speedups), worst.speedup
         lines.append((mode, len(group), *figures, f"{worst.model}, {worst.phase}"))
@@ -199,17 +209,34 @@ def _summary(rows: list[Row]) -> str:
     )
 
 
-def run(options: Namespace) -> str:
-    jobs = [(name, phases(name), False) for name in MODELS]
-    if "compile" in options.peers:
-        jobs += [(name, (phase,), True) for name in MODELS for phase in phases(name)]
+def _report(rows: list[Row]) -> str:
+    header = "Model", "Phase", "Mode", "Stock", "Accelerated", "Speed-up"
+    return f"{_summary(rows)}\n\n{table(header, [(*row, row.speedup) for row in rows])}"
+
+
+def _in_processes(jobs: list[Job], options: Namespace) -> list[Row]:
+    jobs = [job for job in jobs if "compile" in options.peers or not job[2]]
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
         gate = manager.Barrier(len(jobs)), manager.Lock()
         futures = [pool.submit(_measure, *job, gate) for job in jobs]
-        rows = [row for future in futures for row in future.result()]
+        return [row for future in futures for row in future.result()]
+
+
+def _float32_jobs() -> list[Job]:
+    return [(name, BATCHES, is_compiled) for is_compiled in (False, True) for name in FLOAT32]
+
+
+def float32(options: Namespace) -> str:
+    """Those rows of `run` alone."""
+    return _report(_in_processes(_float32_jobs(), options))
+
+
+def run(options: Namespace) -> str:
+    jobs: list[Job] = [(name, phases(name), False) for name in MODELS]
+    jobs += [(name, (phase,), True) for name in MODELS for phase in phases(name)]
+    rows = _in_processes(jobs + _float32_jobs(), options)
     rows += [decode_in_a_graph(sequences) for sequences in (1, 8)]
     (options.output / "models.json").write_text(json.dumps([row._asdict() for row in rows]))
     draw_models(options.output / "models.json", options.output / "models.svg")
-    header = "Model", "Phase", "Mode", "Stock", "Accelerated", "Speed-up"
-    return f"{_summary(rows)}\n\n{table(header, [(*row, row.speedup) for row in rows])}"
+    return _report(rows)

@@ -17,6 +17,7 @@ from nvmath.bindings import cublasLt
 import blasplan as bp
 
 from . import (
+    accuracy,
     calls,
     device,
     einsum,
@@ -28,8 +29,11 @@ from . import (
     models,
     packed,
     perplexity,
+    precision,
     programs,
     ragged,
+    segments,
+    structure,
     sweep,
 )
 
@@ -49,13 +53,18 @@ SECTIONS: dict[str, list[Part]] = {
     "fp8": [fp8.products, fp8.conversions],
     "packed": [packed.run, llama.run],
     "ragged": [ragged.products, ragged.gates, ragged.layers],
+    "segments": [segments.run],
+    "structure": [structure.run],
     "middling": [middling.beside_peers, middling.every_side],
     "einsum": [einsum.named, einsum.drawn, einsum.per_call],
     "programs": [programs.run],
     "models": [models.run],
+    "float32-models": [models.float32],  # only if it is asked for, as "models" has its rows
     "quality": [perplexity.run],  # only if it is asked for, as it downloads a model
     "fit": [fit.run],  # only if it is asked for
-    "jax": [under_jit],  # last, as JAX keeps the memory that it has had
+    # These two are last, as JAX keeps the memory that it has had.
+    "precision": [precision.products, accuracy.errors, precision.beside_jax],
+    "jax": [under_jit],
 }
 
 

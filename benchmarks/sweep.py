@@ -11,7 +11,7 @@ import blasplan as bp
 from .peers import peer_clock
 from .report import Outcome, summary
 from .timing import graph_clock, medians, progress, side_stream
-from .workloads import TYPES, Workload, arguments, checked_plan
+from .workloads import Workload, arguments, checked_plan
 
 _FAMILIES = ("dense", "broadcast", "tiny", "long k", "odd", "epilogue")
 _FLOOR = 10  # microseconds; under this a launch is all there is to measure
@@ -33,7 +33,7 @@ def _draw(draw: random.Random, family: str) -> Workload:
         )
         m, n = draw.choice([(1, n), (m, 1), (size(2, 64), n), (size(16, 512, 8), size(32, 512, 8))])
     elif family == "tiny":
-        dtype = draw.choice(list(TYPES))
+        dtype = draw.choice(["bf16", "f16", "f32", "f64", "c64"])
         left = right = (size(1 << 11, 1 << 20),)
         m, n, k = size(2, 32), draw.choice([1, size(2, 32), size(2, 32)]), size(2, 32)
     elif family == "long k":

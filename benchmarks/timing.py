@@ -5,7 +5,8 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
@@ -29,6 +30,13 @@ def progress(title: str, items: Collection[T]) -> Iterator[T]:
 def _each(calls: Sequence[Work]) -> None:
     for call in calls:
         call()
+
+
+def compile_ahead(calls: Iterable[Work]) -> None:
+    """Make each call once, from many threads, so that their kernels are compiled side by side."""
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(_each, [[call] for call in calls]))
+    torch.cuda.synchronize()
 
 
 def _between_events(work: Work) -> float:

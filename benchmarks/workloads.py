@@ -21,6 +21,7 @@ TYPES = {
     "f32": (torch.float32, 52e6),
     "f64": (torch.float64, 60e6),
     "c64": (torch.complex64, 52e6 / 4),
+    "c128": (torch.complex128, 60e6 / 4),
 }
 
 
