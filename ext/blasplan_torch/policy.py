@@ -93,10 +93,14 @@ def _favours_us(times: estimates.Times, is_compiled: bool, is_training: bool) ->
 
 @functools.lru_cache(maxsize=4096)
 def _verdict(
-    is_einsum: bool, is_compiled: bool, is_training: bool, device: Any, dtype: Any, *rest: Any
+    is_einsum: bool, is_compiled: bool, is_training: bool, mode: Any, device: Any, *rest: Any
 ) -> bool | None:
     estimate: Any = estimates.of_contraction if is_einsum else estimates.of_product
-    times = estimate(_ordinal(device), NAMES[dtype], *rest)
+    dtype, *product, compute, repeats = rest
+    times_in = functools.partial(estimate, _ordinal(device), NAMES[dtype], *product)
+    times = times_in(compute, repeats)
+    if times and mode not in (None, compute) and (own := times_in(mode, repeats)):
+        times = times._replace(ours=own.ours, steps=own.steps)
     return None if times is None else _favours_us(times, is_compiled, is_training)
 
 
@@ -119,7 +123,9 @@ def _repeats(operands: Any, dtype: torch.dtype) -> tuple[tuple[int, int], ...]:
     return tuple(pairs)
 
 
-def _ask(is_einsum: bool, is_training: bool, dtype: Any, arrays: Any, *options: Any) -> bool | None:
+def _ask(
+    is_einsum: bool, is_training: bool, mode: str | None, dtype: Any, arrays: Any, *options: Any
+) -> bool | None:
     """Whether blasplan would be faster. None on the host, and for a mistake."""
     is_compiled, layouts = torch.compiler.is_compiling(), []
     if is_compiled and _private.are_transforms_active():  # which hide axes
@@ -128,20 +134,23 @@ def _ask(is_einsum: bool, is_training: bool, dtype: Any, arrays: Any, *options: 
         if is_compiled and x is not None:  # where lengths are dynamic, the first ones decide
             x = ops.layout(x.detach())
         layouts.append(None if x is None else (x.shape, x.stride()))
-    question = is_einsum, is_compiled, is_training, arrays[0].device, dtype, tuple(layouts)
+    question = is_einsum, is_compiled, is_training, mode, arrays[0].device, dtype, tuple(layouts)
     repeats = _repeats(arrays if is_einsum else arrays[:2], dtype)
     return _constant_verdict(*question, *options, repeats)
 
 
 def expects_gain(
-    a: Any, b: Any, kwargs: dict[str, Any], is_transposed: bool = False
+    a: Any, b: Any, kwargs: dict[str, Any], is_transposed: bool = False, mode: str | None = None
 ) -> bool | None:
-    """For `a @ b`, or `a @ b.mT`, in the type of `a`. torch is given the same `compute`."""
+    """For `a @ b`, or `a @ b.mT`, in the type of `a`.
+
+    Both are given the same `compute`, unless blasplan has a `mode` of its own.
+    """
     get = kwargs.get
     arrays = a, b, get("c"), get("bias")
     options = is_transposed, name_of(get("activation")), bool(get("gated")), get("compute")
     is_training = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
-    return _ask(False, is_training, autocast_dtype(a), arrays, *options)
+    return _ask(False, is_training, mode, autocast_dtype(a), arrays, *options)
 
 
 # Calls of `bp.matmul`. In torch's operations they cost an autograd node that is not Python, and
@@ -203,49 +212,52 @@ def leaves_to_autograd(a: Tensor, b: Tensor, kwargs: dict[str, Any]) -> bool:
 # Products that were written for torch.
 
 
-def attempt(a: Tensor, b: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """The product, as precise as torch's, or None if blasplan refuses it."""
-    if a.itemsize > 2:
-        kwargs["compute"] = compute_for(a)
-    try:
-        result: Tensor = bp.matmul(a, b, **kwargs)
-    except REFUSALS:
-        return None
-    return result
-
-
-def _are_plain(tensors: Any) -> bool:
-    """Whether these are dense tensors that torch would multiply in one floating type."""
+def _why_not_plain(tensors: Any) -> str | None:
+    """None for dense tensors that torch would multiply in one floating type."""
     for x in tensors:
-        if type(x) not in BARE or x.layout is not torch.strided or x.is_nested:
-            return False
+        if type(x) not in BARE:
+            return "an operand is a tensor subclass, or no tensor"
+        if x.layout is not torch.strided or x.is_nested:
+            return "an operand is sparse or nested"
         if x.dtype is not tensors[0].dtype and autocast_dtype(x) is not autocast_dtype(tensors[0]):
-            return False
-    return bool(tensors[0].dtype in FLOATS or tensors[0].is_complex())
+            return "its operands differ in type"
+    is_floating = tensors[0].dtype in FLOATS or tensors[0].is_complex()
+    return None if is_floating else "its type is not a floating one of 16 bits or more"
 
 
-def _is_recomputed_outside(tensors: Any) -> bool:
-    """A checkpoint runs its code again outside `enabled()`, and must then save the same tensors."""
-    is_eager = not torch.compiler.is_compiling()
-    return is_eager and needs_gradient(*tensors) and _private.has_saved_tensor_hooks()
+def _why_left(tensors: Any, is_gain: bool | None) -> str | None:
+    if is_gain is None:
+        return "it is empty or malformed" if is_on_gpu(tensors[0]) else "it is not on a GPU"
+    if not is_gain:
+        return "the cost model expects no gain"
+    if not is_unobserved():
+        return "a mode, a transform or a tracer must see torch's own operation"
+    # A checkpoint runs its code again outside `enabled()`, and must then save the same tensors.
+    is_recorded = not torch.compiler.is_compiling() and needs_gradient(*tensors)
+    if is_recorded and _private.has_saved_tensor_hooks():
+        return "it is in a gradient checkpoint, or under other hooks for saved tensors"
+    return None
 
 
-def takes_product(a: Any, b: Any, kwargs: dict[str, Any], is_transposed: bool = False) -> bool:
-    """One of torch's, inside `enabled()`."""
+def why_product_is_left(
+    a: Any, b: Any, kwargs: dict[str, Any], is_transposed: bool = False
+) -> str | None:
+    """Of one of torch's, inside `enabled()`. None if blasplan takes it."""
     tensors = a, b, *[kwargs[name] for name in TERMS if name in kwargs]
-    if not _are_plain(tensors):
-        return False
+    if why := _why_not_plain(tensors):
+        return why
     is_gain = expects_gain(a, b, {**kwargs, "compute": compute_for(a)}, is_transposed)
-    return bool(is_gain) and is_unobserved() and not _is_recomputed_outside(tensors)
+    return _why_left(tensors, is_gain)
 
 
-def takes_einsum(subscripts: str, operands: Any) -> bool:
-    """Not of one operand, of which torch may give a view."""
-    if len(operands) < 2 or not _are_plain(operands):
-        return False
+def why_einsum_is_left(subscripts: str, operands: Any) -> str | None:
+    if len(operands) < 2:
+        return "it has one operand, of which torch may give a view"
+    if why := _why_not_plain(operands):
+        return why
     dtype, compute = autocast_dtype(operands[0]), compute_for(operands[0])
-    is_gain = _ask(True, needs_gradient(*operands), dtype, operands, subscripts, compute)
-    return bool(is_gain) and is_unobserved() and not _is_recomputed_outside(operands)
+    is_gain = _ask(True, needs_gradient(*operands), None, dtype, operands, subscripts, compute)
+    return _why_left(operands, is_gain)
 
 
 def _is_short_when_compiled(x: Tensor, work: Any) -> bool:
@@ -270,7 +282,9 @@ def least_input(weight: Any) -> int:
     return int(_least_work(weight.device) // work)
 
 
-def takes_layer(x: Any, weight: Any, bias: Any, is_transposed: bool, epilogue: str | None) -> bool:
+def takes_layer(
+    x: Any, weight: Any, bias: Any, is_transposed: bool, epilogue: str | None, layer: Any = None
+) -> bool:
     """A layer with a plain weight, and with an activation, "gate" or None as its epilogue.
 
     Most go back to torch. To ask the cost model about each would slow a model that waits for the
@@ -300,9 +314,9 @@ def takes_layer(x: Any, weight: Any, bias: Any, is_transposed: bool, epilogue: s
     # fused epilogue saves no more than our autograd node costs, so it does not count.
     if is_training or _is_traced() or is_any_autocast_enabled():
         kwargs = {"compute": compute_for(x), "bias": bias if _is_traced() else None}
-        if not expects_gain(x, weight, kwargs, is_transposed):
+        if not expects_gain(x, weight, kwargs, is_transposed, compute_for(x, layer)):
             return False
-    is_plain = _are_plain((x, weight) if bias is None else (x, weight, bias))
+    is_plain = not _why_not_plain((x, weight) if bias is None else (x, weight, bias))
     return is_plain and functional.linear is _private.linear and is_unobserved()
 
 

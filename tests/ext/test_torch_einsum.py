@@ -133,7 +133,9 @@ def test_flops_are_counted_as_torchs():
     ],
 )
 def test_a_gain_is_expected_where_torch_does_more(subscripts, shapes, is_gain, patch_gpu):
-    takes = blasplan_torch.policy.takes_einsum
+    def takes(subscripts, operands):
+        return blasplan_torch.policy.why_einsum_is_left(subscripts, operands) is None
+
     operands = [torch.empty(shape, dtype=torch.float64) for shape in shapes]
     assert not takes(subscripts, operands)
     model_gpu(patch_gpu)

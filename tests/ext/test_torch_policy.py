@@ -143,7 +143,8 @@ def test_a_parametrization_runs_once_a_call(modelled, dtype, needs_grad):
 
 def test_the_host_gains_nothing():
     x = torch.ones(90000, 4, 32)
-    assert policy.expects_gain(x, x, {}, True) is None and not policy.takes_product(x, x, {}, True)
+    assert policy.expects_gain(x, x, {}, True) is None
+    assert policy.why_product_is_left(x, x, {}, True) == "it is not on a GPU"
 
 
 @pytest.mark.parametrize("activation, dynamic", [("gelu", False), ("silu", True)])

@@ -92,6 +92,11 @@ def test_shards_pickles_and_other_names(tmp_path):
     assert_same(bt.from_pretrained(path), folder.reference())
 
 
+def test_compute_goes_to_the_layers(awq):
+    model = bt.from_pretrained(awq.write(), dtype=torch.float32, compute="tf32")
+    assert "may use tf32" in bt.report(model)
+
+
 def test_options_go_to_transformers(awq):
     model, info = bt.from_pretrained(
         awq.quantize(formats.awq, r"lm_head\.weight").write(),
@@ -126,6 +131,7 @@ def test_a_configuration_that_does_not_describe_the_files(awq):
         ({"device": "cpu", "device_map": "auto"}, "device and device_map"),
         ({"quantization_config": {"quant_method": "hqq"}}, "give weights"),
         ({"skip": ["lm_head"]}, "skip"),
+        ({"compute": "half"}, "compute is 'half'"),
     ],
 )
 def test_options_that_conflict(awq, options, words):

@@ -7,9 +7,10 @@ from torch import nn
 
 import blasplan as bp
 
-from ..nn.linear import watch_loading
+from ..nn.linear import Linear, watch_loading
 from ..nn.models import check_transformers, mark
 from ..nn.subclassing import may_change, original_class, subclass
+from ..tensors.dtypes import COMPUTE, check_compute
 from . import experts, layers, mlp, quantizing
 from .reporting import report
 
@@ -18,7 +19,13 @@ __all__ = ["accelerate", "report"]
 M = TypeVar("M", bound=nn.Module)
 
 
-def accelerate(model: M, *, weights: bp.QuantScheme | None = None, skip: Iterable[str] = ()) -> M:
+def accelerate(
+    model: M,
+    *,
+    weights: bp.QuantScheme | None = None,
+    skip: Iterable[str] = (),
+    compute: str | None = None,
+) -> M:
     """Make a model faster in place, and return it. `report` says what was done.
 
     Its linear layers and experts go through blasplan where that gains, and so do the activations
@@ -27,11 +34,14 @@ def accelerate(model: M, *, weights: bp.QuantScheme | None = None, skip: Iterabl
     Args:
         weights: A scheme in which to quantize and freeze the weights of those layers and experts.
         skip: `fnmatch` patterns of the names of modules whose weights stay plain.
+        compute: A mode, such as "f16x3", that layers of 32-bit numbers may use where it gains, in
+            the backward pass too. "f32" takes back an earlier one.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
     if skip and weights is None:
         raise ValueError("skip was given, but it needs weights")
+    check_compute(compute)
     modules: list[Any] = list(model.modules())
     mixtures = [module for module in modules if experts.may_take(module)]
     if mixtures:
@@ -44,6 +54,12 @@ def accelerate(model: M, *, weights: bp.QuantScheme | None = None, skip: Iterabl
     for module in modules:
         if may_change(module) and mlp.sites(module):
             module.__class__ = subclass(mlp.MLP, original_class(module))
+    if compute is not None:
+        for module in (
+            *mixtures,
+            *[x for x in modules if layers.is_taken(x) or isinstance(x, Linear)],
+        ):
+            vars(module)[COMPUTE] = compute
     try:
         if weights is not None:
             quantizing.quantize(model, weights, plan)

@@ -161,7 +161,7 @@ def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     chosen, order = unsigned.reshape(-1).sort(stable=True)
     numbers = torch.arange(count + order.shape[0], device=order.device)
     ends = torch.searchsorted(chosen, numbers[:count], right=True)
-    ragged: dict[str, Any] = {"offsets": ends, "compute": compute_for(x)}
+    ragged: dict[str, Any] = {"offsets": ends, "compute": compute_for(x, experts)}
     tokens = order // top_k_index.shape[-1]
     routing = top_k_weights.reshape(-1, 1).index_select(0, order)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+import blasplan as bp
 from blasplan import frontend
 from blasplan.frontend import Oriented
 
@@ -33,6 +34,17 @@ _OF_CONV1D = "transformers.pytorch_utils", "Conv1D.forward"
 _OUR_FORWARD = Linear.forward
 
 
+def _attempt(layer: Any, x: Tensor, b: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The product, or None if blasplan refuses it."""
+    if x.itemsize > 2:
+        kwargs["compute"] = compute_for(x, layer)
+    try:
+        result: Tensor = bp.matmul(x, b, **kwargs)
+    except policy.REFUSALS:
+        return None
+    return result
+
+
 def _forward_for(base: Any, original: Any) -> Any:
     if origin(original) not in (_OF_LINEAR, _OF_CONV1D):
         return None
@@ -57,12 +69,10 @@ def _forward_for(base: Any, original: Any) -> Any:
             return original(layer, x)
         weight, bias = weight_and_bias(layer)
         if type(weight) is QuantizedTensor and weight.form.is_transposed != is_transposed:
-            return products.linear(x, weight, bias)
-        if policy.takes_layer(x, weight, bias, is_transposed, None):
-            y = policy.attempt(
-                x, Oriented("T", weight) if is_transposed else weight, {"bias": bias}
-            )
-            if y is not None:
+            return products.linear(x, weight, bias, layer)
+        if policy.takes_layer(x, weight, bias, is_transposed, None, layer):
+            b = Oriented("T", weight) if is_transposed else weight
+            if (y := _attempt(layer, x, b, {"bias": bias})) is not None:
                 return y
         if is_transposed and weight is not None:  # torch's own way to the parameters is slower
             return functional.linear(x, weight, bias)
@@ -114,7 +124,7 @@ def _taken(layer: Any, kind: Kind, x: Any, epilogue: str) -> tuple[Any, Any] | N
         return (
             (products.operand(weight, x.dtype), bias) if is_as_stored and type(x) in BARE else None
         )
-    if not policy.takes_layer(x, weight, bias, kind is LINEAR, epilogue):
+    if not policy.takes_layer(x, weight, bias, kind is LINEAR, epilogue, layer):
         return None
     return Oriented("T", weight) if kind is LINEAR else weight, bias
 
@@ -122,7 +132,7 @@ def _taken(layer: Any, kind: Kind, x: Any, epilogue: str) -> tuple[Any, Any] | N
 def activated(layer: Any, kind: Kind, activation: Any, name: str, x: Any) -> Any:
     """`activation(layer(x))`. Apart, the activation is still one kernel, however it is written."""
     if taken := _taken(layer, kind, x, name):
-        y = policy.attempt(x, taken[0], {"bias": taken[1], "activation": name})
+        y = _attempt(layer, x, taken[0], {"bias": taken[1], "activation": name})
         if y is not None:
             return y
     y = layer.forward(x)
@@ -134,8 +144,9 @@ def gated(gate: Any, up: Any, kinds: Any, activation: Any, name: str, x: Any) ->
     is_inference = type(x) is Tensor and not (x.requires_grad and torch.is_grad_enabled())
     if is_inference and not is_any_autocast_enabled():
         first = _taken(gate, kinds[0], x, "gate")
-        if first and (second := _taken(up, kinds[1], x, "gate")):
-            options: Any = {"biases": (first[1], second[1]), "compute": compute_for(x)}
+        second = first and _taken(up, kinds[1], x, "gate")
+        if first and second and (compute := compute_for(x, gate)) == compute_for(x, up):
+            options: Any = {"biases": (first[1], second[1]), "compute": compute}
             try:
                 return frontend.gated_matmul(x, first[0], second[0], activation=name, **options)
             except policy.REFUSALS:

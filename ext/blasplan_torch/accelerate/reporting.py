@@ -4,23 +4,27 @@ import re
 from collections import Counter
 from typing import Any
 
+import torch
 from torch import nn
 
 from blasplan.frontend import ALIGNMENT
 
 from .. import policy
 from .._private import weight_and_bias
+from ..enabling import Enabled
 from ..nn.adapters import base_and_factors
 from ..nn.linear import Linear
 from ..nn.models import is_conv1d
 from ..nn.subclassing import recipe_of
-from ..tensors.dtypes import HALVES
+from ..tensors.dtypes import COMPUTE, HALVES
 from ..tensors.quantized import QuantizedTensor
 from ..tensors.subclasses import BARE
 from . import activations, experts, layers, mlp
 from .quantizing import WHY_PLAIN
 
-_HEADER = "Module", "Count", "Shape", "Runs as", "Why"
+_OF_MODEL = "Module", "Count", "Shape", "Runs as", "Why"
+_OF_CONTEXT = "Function", "Count", "Operands", "Runs in", "Why"
+_UNSEEN = "No product was seen. Those in TorchScript, in C++ and on other threads never are."
 _LESS = "less memory to read"
 _WATCHED = "not fused, as a hook, an adapter or a patch needs the separate calls"
 
@@ -38,6 +42,10 @@ def _epilogues(model: nn.Module) -> dict[nn.Module, tuple[str, str]]:
 
 def _schemes(weights: Any) -> str:
     return " and ".join({str(x.scheme): None for x in weights if type(x) is QuantizedTensor})
+
+
+def _has_32_bits(module: nn.Module) -> bool:
+    return any(x.dtype in (torch.float32, torch.complex64) for x in module.parameters())
 
 
 def _of_experts(module: Any) -> tuple[str, str, str]:
@@ -80,10 +88,7 @@ def _of_layer(layer: Any, epilogue: str, words: str) -> tuple[str, str]:
     return f"blasplan{fused}", f"{gain}, for many rows"
 
 
-def report(model: nn.Module) -> str:
-    """A table of how each linear layer and each layer of experts runs now, and why."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+def _of_model(model: nn.Module) -> list[tuple[str, ...]]:
     epilogues = _epilogues(model)
     rows: Counter[tuple[str, ...]] = Counter()
     names: dict[tuple[str, ...], str] = {}
@@ -100,11 +105,30 @@ def report(model: nn.Module) -> str:
             shape, way, why = " x ".join(map(str, own[0].shape)), f"blasplan in {schemes}", _LESS
         else:
             continue
+        compute = vars(module).get(COMPUTE)
+        if compute and way != "torch" and _has_32_bits(module):
+            way += f", may use {compute}"
         if plain := vars(module).get(WHY_PLAIN):
             why += f"; not quantized, as {plain}"
         row = re.sub(r"(?<![^.])\d+(?![^.])", "*", name), shape, way, why
         rows[row] += 1
         names[row] = row[0] if row in names else name or "(the model)"
-    lines = [_HEADER, *[(names[row], str(count), *row[1:]) for row, count in rows.items()]]
+    return [(names[row], str(count), *row[1:]) for row, count in rows.items()]
+
+
+def report(model: nn.Module | Enabled) -> str:
+    """A table of how each linear layer and each layer of experts runs now, and why.
+
+    For the context that `enabled()` gives, the table is of the products that it has seen.
+    """
+    if isinstance(model, Enabled):
+        return _table(_OF_CONTEXT, *rows) if (rows := model.tally.rows()) else _UNSEEN
+    if not isinstance(model, nn.Module):
+        kind = type(model).__name__
+        raise TypeError(f"model is a {kind}, but must be a torch.nn.Module, or from enabled()")
+    return _table(_OF_MODEL, *_of_model(model))
+
+
+def _table(*lines: tuple[str, ...]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -19,6 +19,7 @@ from ..formats.layer import FLOATS
 from ..nn import models
 from ..nn.linear import Linear
 from ..nn.subclassing import original_class
+from ..tensors.dtypes import COMPUTE
 from ..tensors.quantized import QuantizedTensor
 from .folder import open_folder, read_json, read_settings
 from .naming import Names
@@ -90,7 +91,8 @@ def _running(old: Any) -> nn.Module:
     fusion: Any = (
         {"activation": old.activation, "gated": old.gated} if isinstance(old, Linear) else {}
     )
-    new = Linear.from_quantized(weight, bias, **fusion).train(old.training)
+    new = Linear.from_quantized(weight, bias, compute=vars(old).get(COMPUTE), **fusion)
+    new.train(old.training)
     if weight is old.weight:  # which may be tied
         new.weight = weight
     return new

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -19,6 +18,7 @@ from ..formats import native
 from ..formats.layer import Config
 from ..formats.methods import check_known, method_of
 from ..nn.models import check_version, is_marked
+from ..tensors.dtypes import check_compute
 from .folder import Entry, entries_of, only_file, open_file, quantization_config, read_json
 from .naming import Names
 from .stored import Stored, gathered
@@ -128,6 +128,7 @@ def from_pretrained(
     auto_class: Any = None,
     weights: bp.QuantScheme | None = None,
     skip: Iterable[str] = (),
+    compute: str | None = None,
     device: Any = None,
     dtype: Any = "auto",
     gguf_file: str | None = None,
@@ -140,10 +141,11 @@ def from_pretrained(
         auto_class: An auto class or a model's class. By default it is `AutoModelForCausalLM`.
         weights: A scheme in which to quantize plain weights as they are read.
         skip: Patterns for the names of modules that `weights` leaves plain.
+        compute: A mode that the layers may use, as for `accelerate`.
         device: By default the GPU, if there is one and no `device_map`.
         dtype: The type of the activations and of the plain weights.
         gguf_file: A GGUF file in the folder, to read in place of its other files.
-        more: Options of `accelerate`, and of transformers' `from_pretrained`.
+        more: Options of transformers' `from_pretrained`.
     """
     import transformers
 
@@ -152,9 +154,7 @@ def from_pretrained(
     from .quantizer import Config as QuantizerConfig
 
     name, auto_class = os.fspath(name), auto_class or transformers.AutoModelForCausalLM
-    options = {
-        key: more.pop(key) for key in inspect.signature(accelerate).parameters if key in more
-    }
+    check_compute(compute)
     if more.pop("quantization_config", None) is not None:
         raise ValueError("quantization_config would choose another quantizer; give weights instead")
     if not (placing := [key for key in _PLACING if more.get(key) is not None]):
@@ -176,7 +176,7 @@ def from_pretrained(
 
         hub = {key: more.pop(key) for key in _HUB if key in more}
         model, info = load(name, os.fspath(gguf_file), auto_class, dtype, quantizer, hub, more)
-    accelerate(model, **options)
+    accelerate(model, compute=compute)
     return (model, info) if wants_info else model
 
 

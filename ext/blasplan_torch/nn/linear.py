@@ -14,7 +14,7 @@ from .. import formulas
 from .._private import weight_and_bias
 from ..formats.layer import Layer
 from ..formats.methods import read_layer
-from ..tensors.dtypes import compute_for
+from ..tensors.dtypes import COMPUTE, check_compute, compute_for
 from ..tensors.quantized import QuantizedTensor, as_tensor
 from ..weights import products
 
@@ -36,7 +36,7 @@ class Linear(nn.Linear):
 
     The result has the type of the input. If it is `gated`, the first half of the `out_features`
     is activated and multiplies the second, so the result has half as many. It follows torch's
-    TF32 setting.
+    TF32 setting, and `compute` is as for `accelerate`.
     """
 
     __module__ = "blasplan_torch"  # as pickles name it
@@ -51,6 +51,7 @@ class Linear(nn.Linear):
         *,
         activation: Activation = None,
         gated: bool = False,
+        compute: str | None = None,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         if gated and activation is None:
@@ -58,6 +59,16 @@ class Linear(nn.Linear):
         if gated and self.out_features % 2:
             raise ValueError(f"gated needs an even out_features, not {self.out_features}")
         self.activation, self.gated = _name(activation), bool(gated)
+        self.compute = compute
+
+    @property
+    def compute(self) -> str | None:
+        return vars(self).get(COMPUTE)
+
+    @compute.setter
+    def compute(self, compute: str | None) -> None:
+        check_compute(compute)
+        vars(self)[COMPUTE] = compute
 
     @staticmethod
     def from_quantized(
@@ -66,13 +77,16 @@ class Linear(nn.Linear):
         *,
         activation: Activation = None,
         gated: bool = False,
+        compute: str | None = None,
     ) -> "Linear":
         """A layer with a frozen weight of `(out_features, in_features)`, whose memory it shares."""
         if not isinstance(weight, bp.Quantized) or not isinstance(weight.values, Tensor):
             raise TypeError("weight must be a blasplan.Quantized that holds torch tensors")
         if weight.ndim != 2:
             raise ValueError(f"weight has shape {weight.shape}, but must be a matrix")
-        return _holding(as_tensor(weight), bias, activation, gated)
+        return _holding(
+            as_tensor(weight), bias, activation=activation, gated=gated, compute=compute
+        )
 
     @staticmethod
     def from_checkpoint(
@@ -81,10 +95,12 @@ class Linear(nn.Linear):
         *,
         activation: Activation = None,
         gated: bool = False,
+        compute: str | None = None,
     ) -> "Linear":
         """A layer from its tensors in a checkpoint, and the model's `quantization_config`."""
         repacked, bias = read_layer(Layer(tensors), config)
-        return _holding(as_tensor(*repacked), bias, activation, gated)
+        weight = as_tensor(*repacked)
+        return _holding(weight, bias, activation=activation, gated=gated, compute=compute)
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = weight_and_bias(self)
@@ -95,14 +111,15 @@ class Linear(nn.Linear):
             kwargs["gated"] = True
         result: Tensor
         if type(weight) is QuantizedTensor and not weight.form.is_transposed:
-            result = products.linear(input, weight, bias, **kwargs)
+            result = products.linear(input, weight, bias, self, **kwargs)
         elif hasattr(type(weight), "__tensor_flatten__"):  # a wrapper, such as a DTensor
             result = formulas.product(input, weight.mT, kwargs | {"bias": bias})
         else:
+            compute = compute_for(input, self)
             if weight.dtype != input.dtype and not torch.is_autocast_enabled(input.device.type):
                 kwargs["out_dtype"] = input.dtype
-            b = bp.transpose(weight)
-            result = bp.matmul(input, b, bias=bias, compute=compute_for(input), **kwargs)
+                compute = None if weight.dtype.to_real() is torch.float64 else compute
+            result = bp.matmul(input, bp.transpose(weight), bias=bias, compute=compute, **kwargs)
         return result
 
     @property
@@ -118,16 +135,17 @@ class Linear(nn.Linear):
     def extra_repr(self) -> str:
         fused = f", activation={self.activation}" if self.activation else ""
         scheme = f", scheme={self.weight.scheme}" if isinstance(self.weight, bp.Quantized) else ""
-        return super().extra_repr() + fused + ", gated=True" * self.gated + scheme
+        compute = f", compute={self.compute}" if self.compute else ""
+        return super().extra_repr() + fused + ", gated=True" * self.gated + scheme + compute
 
 
-def _holding(weight: Tensor, bias: Tensor | None, activation: Activation, gated: bool) -> Linear:
+def _holding(weight: Tensor, bias: Tensor | None, **options: Any) -> Linear:
     rows, columns = weight.shape
     if bias is not None and bias.shape != (rows,):
         raise ValueError(f"bias has shape {tuple(bias.shape)}, but needs {(rows,)}")
     if bias is not None and not isinstance(bias, nn.Parameter):
         bias = nn.Parameter(bias.detach().contiguous(), requires_grad=False)
-    layer = Linear(columns, rows, False, "meta", activation=activation, gated=gated)
+    layer = Linear(columns, rows, False, "meta", **options)
     layer.weight = nn.Parameter(weight, requires_grad=False)
     layer.register_parameter("bias", bias)
     watch_loading(layer)

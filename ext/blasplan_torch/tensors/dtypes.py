@@ -17,6 +17,8 @@ NAMES = {
 BY_NAME = {name: dtype for dtype, name in NAMES.items()}
 HALVES = torch.bfloat16, torch.float16
 FLOATS = *HALVES, torch.float32, torch.float64
+COMPUTE = "_blasplan_compute"  # on a module: the mode that its products are permitted
+_PERMISSIONS = "f32", "bf16x9", "f16x3", "tf32", "fast_f16", "fast_bf16"  # the most exact first
 
 
 @functools.lru_cache(maxsize=256)
@@ -54,9 +56,18 @@ def allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
-def compute_for(x: Tensor) -> str | None:
-    """The mode in which torch would multiply `x` by another of its type, if not our default."""
+def check_compute(compute: object) -> None:
+    if compute is not None and not (isinstance(compute, str) and compute in _PERMISSIONS):
+        modes = ", ".join(map(repr, _PERMISSIONS))
+        raise ValueError(f"compute is {compute!r}, but a layer takes one of {modes}")
+
+
+def compute_for(x: Tensor, module: Any = None) -> str | None:
+    """The mode for `x` by another of its type: torch's, or the module's if that permits more."""
     dtype = x.dtype
-    if (dtype is not torch.float32 and dtype is not torch.complex64) or not x.is_cuda:
+    if dtype is not torch.float32 and dtype is not torch.complex64:
         return None
-    return "tf32" if allows_tf32() and autocast_dtype(x) is dtype else None
+    mode: str = (module is not None and module.__dict__.get(COMPUTE)) or "f32"
+    if x.is_cuda and allows_tf32() and _PERMISSIONS.index(mode) < _PERMISSIONS.index("tf32"):
+        mode = "tf32"
+    return mode if mode != "f32" and autocast_dtype(x) is dtype else None

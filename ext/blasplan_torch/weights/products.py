@@ -46,13 +46,14 @@ def _arranged(x: Tensor, weight: QuantizedTensor) -> Tensor:
     return to_stored_order(x, weight.form.padding, weight.columns)
 
 
-def linear(x: Tensor, weight: QuantizedTensor, bias: Any, **kwargs: Any) -> Any:
+def linear(x: Tensor, weight: QuantizedTensor, bias: Any, layer: Any = None, **kwargs: Any) -> Any:
     """`x` by the transpose of the upright weight, in the type of `x`."""
     if weight.columns is not None or weight.form.padding:
         x = _arranged(x, weight)
+    compute = compute_for(x, layer)
     if type(x) in BARE and not x.is_meta:
-        return bp.matmul(x, operand(weight, x.dtype), bias=bias, compute=compute_for(x), **kwargs)
-    return _by_operator(x, weight, True, {"bias": bias, "compute": compute_for(x), **kwargs})
+        return bp.matmul(x, operand(weight, x.dtype), bias=bias, compute=compute, **kwargs)
+    return _by_operator(x, weight, True, {"bias": bias, "compute": compute, **kwargs})
 
 
 def _product(a: Any, b: Any, bias: Any = None, is_flipped: bool = False) -> Any:
