@@ -282,10 +282,12 @@ def test_scales_of_activations_are_harmless(tmp_path, make):
 
 def test_a_gated_layer_stays_gated(tmp_path):
     reference, model = (
-        torch.nn.Sequential(Linear(128, 64, activation="silu", gated=True)) for _ in range(2)
+        torch.nn.Sequential(Linear(128, 64, activation="silu", gated=True, compute="bf16x9"))
+        for _ in range(2)
     )
     save(tmp_path, *quantized(reference, awq))
     assert_same_outputs(load_checkpoint(model, tmp_path), reference)
+    assert model[0].compute == "bf16x9"
 
 
 def test_the_least_version_of_transformers(tmp_path, monkeypatch):
