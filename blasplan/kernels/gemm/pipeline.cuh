@@ -6,6 +6,17 @@
 
 namespace blasplan {
 
+// Whether this is the one lane of its warp that acts for all.
+inline bool is_elected() {
+#if __CUDA_ARCH__ >= 900
+    uint32 is;
+    asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(is));
+    return is;
+#else
+    return lane() == 0;
+#endif
+}
+
 struct Barrier {
     uint64 state;
 
@@ -22,7 +33,7 @@ struct Barrier {
             : "memory");
     }
     // Once for the whole warp.
-    void arrive_as_warp() { __syncwarp(), arrive(lane() == 0); }
+    void arrive_as_warp() { __syncwarp(), arrive(is_elected()); }
     // Each of these holds the phase open: for so many bytes from TMA, or for all of this thread's
     // cp.async so far.
     void expect(int bytes) {

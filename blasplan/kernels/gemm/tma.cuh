@@ -17,15 +17,6 @@ struct TensorMaps {
     const TensorMap &a, &b, &b_up;
 };
 
-// Whether this is the one lane of its warp that is to issue the loads.
-inline bool is_elected() {
-    uint32 is = 0;
-#if __CUDA_ARCH__ >= 900
-    asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(is));
-#endif
-    return is;
-}
-
 // One matrix of the array A, whose tensor map has the two axes of a matrix and two of the batch.
 // The map has one entry along a broadcast axis.
 template <class A> struct TmaMatrix {

@@ -11,15 +11,14 @@ from typing import NamedTuple
 from ....core.dtypes import BF16, F16, F32
 from ....core.errors import Refusal, UnsupportedError
 from ....core.limits import MAX_SIDE
-from ....core.views import K, M, N, ceil_div, round_up, with_entry
-from ....products.copies import closest_axis, copy_of, is_slowed
+from ....core.views import K, M, N, ceil_div
+from ....products.copies import is_slowed
 from ....products.folding import folded, own_axes
-from ....products.product import FREE_AXIS, Product
+from ....products.product import Product
 from ....products.proposal import Context, Proposal, Strategy, one_step
-from ....products.rewriting import Rewrite, for_speed
+from ....products.rewriting import for_speed
 from ....steps.machine import Machine
-from ....steps.step import Step
-from ... import passes
+from ..copies import copied, may_copy
 from ..panels import PANEL, loadings_of, may_mirror
 from .step import Dense
 from .tiles import DENSE_TILES, DenseTile
@@ -77,19 +76,6 @@ def _with_last(p: Product, axis: int) -> Product:
     return p.over(tuple([p.shape[x] for x in axes]), {r: v.pick(axes) for r, v in p.views.items()})
 
 
-def _copied(p: Product, machine: Machine) -> Rewrite:
-    """The copies' rows are longer than they need be, and the product keeps its extents."""
-    steps: list[Step] = []
-    views = dict(p.views)
-    for role, loading in zip(FREE_AXIS, loadings_of(p, machine), strict=True):
-        if loading.is_slow:
-            axis = closest_axis(p, role)
-            shape = with_entry(p.shape, axis, round_up(p.shape[axis], PANEL))
-            views[role] = copy_of(p, role, shape, axis)
-            steps.append(passes.copy(shape, p.views[role], views[role], p.shape))
-    return Rewrite(steps, [p.over(p.shape, views)])
-
-
 def _in_one_launch(p: Product, variant: Variant, machine: Machine) -> Proposal:
     axis = _stacking_axis(p) if variant.is_stacked else None
     p = p if axis is None else _with_last(p, axis)
@@ -114,13 +100,11 @@ def _possible(p: Product, context: Context) -> Iterator[Variant]:
     instructions += ["mma"] * (name is not None and not p.batch_invariant)
     loadings, (*_, m, n, k) = loadings_of(p, machine), p.shape
     may_split = machine.has("clusters") and p.ragged != M and not p.batch_invariant
-    may_copy = not (p.ragged or p.gathered or p.has_halves_apart) and any(
-        x.is_slow for x in loadings
-    )
+    would_copy = may_copy(p) and any(x.is_slow for x in loadings)
     may_stack = _stacking_axis(p) is not None and (name or 0 < m % (2 * PANEL) <= PANEL)
     for variant in [VARIANTS[name]] if name in VARIANTS else VARIANTS.values():
         tile, parts, is_stacked, copies, is_triangular = variant
-        if (parts > 1 and not may_split) or (is_stacked and not may_stack) or copies > may_copy:
+        if (parts > 1 and not may_split) or (is_stacked and not may_stack) or copies > would_copy:
             continue
         if is_triangular and not may_mirror(p):
             continue
@@ -138,7 +122,7 @@ def _possible(p: Product, context: Context) -> Iterator[Variant]:
 def _proposal(p: Product, variant: Variant, machine: Machine) -> Proposal:
     solve = partial(_in_one_launch, variant=variant, machine=machine)
     if variant.copies:
-        found = for_speed(p, partial(_copied, machine=machine), Context(machine, solve, False))
+        found = for_speed(p, partial(copied, machine=machine), Context(machine, solve, False))
         why = "it reads aligned copies, and writes the result in place"
     else:
         found, why = solve(p), "one launch does all of it, in place"

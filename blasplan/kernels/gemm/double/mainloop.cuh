@@ -87,7 +87,9 @@ struct DoubleMainloop {
     }
 
     // The instruction wants the two rows' elements side by side, so they are loaded one by one.
-    template <int COLUMNS> void add(double (&accumulator)[ACCUMULATORS], Stage &stage) const {
+    template <int COLUMNS> void add(double (&accumulator)[ACCUMULATORS]) const {
+        Stage &stage = *storage().stages;
+        const uint32 in_a = this->in_a + state.stage * sizeof(Stage), in_b = this->in_b + state.stage * sizeof(Stage);
 #pragma unroll
         for (int k = 0; k < S::TILE.k; k += 4 * PIECE) {
             Piece upper, lower, b;
@@ -105,7 +107,7 @@ struct DoubleMainloop {
 #pragma unroll 1
         for (; k_tiles; --k_tiles, state.advance()) {
             Barrier &empty = storage().pipeline.wait_full(state);
-            if constexpr (COLUMNS) add<COLUMNS>(accumulator, storage().stages[state.stage]);
+            if constexpr (COLUMNS) add<COLUMNS>(accumulator);
             // A barrier does not order these loads before TMA's next stores.
             if constexpr (USES_TMA) fence_async_proxy();
             empty.arrive_as_warp();

@@ -7,9 +7,9 @@ from ...common.launch import Launch, arrays
 from ...host.memory import Memory
 from ..panels import Panelled
 from .host import PROMOTED_K, HostSplit
-from .tiles import K_TILE, Splitting, SplitTile, Stages
+from .tiles import K_TILE, SplitTile, Splitting, Stages
 
-TRIAL = [0]
+TRIAL = [8]
 
 
 @dataclass
@@ -49,10 +49,8 @@ class Split(Panelled):
             "SplitConfig",
             instruction=tile.instruction.upper(),
             pieces=self.splitting.pieces,
-            a_stages=stages.a,
-            b_stages=stages.b,
-            piece_stages=stages.pieces,
-            loader_warps=self.loader_warps,
+            loaded_stages=stages.loaded,
+            split_stages=stages.split,
             trial=TRIAL[0],
         )
         return self.launch_with(
@@ -61,8 +59,7 @@ class Split(Panelled):
             shared_bytes=tile.shared_bytes(stages, self.views["a"].dtype, self.splitting),
             may_stage=False,
             long_k=PROMOTED_K,
-            # Registers are reallocated between whole warpgroups.
-            threads=2 * tile.m + 128 + 32 * max(self.loader_warps, 4 * is_async),
+            threads=2 * tile.m + 128,
             blocks_per_sm=1,
             arch_specific=is_async,
         )

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
 from ....core.dtypes import C64, F32
@@ -12,11 +11,11 @@ from ....products.product import Product
 from ....products.proposal import Context, Proposal, Strategy
 from ....steps.machine import Machine
 from ....steps.step import time_of
-from ..panels import PANEL, loadings_of, may_mirror
-from ..wide import cheapest, prepared
+from ..panels import PANEL, loadings_of
+from ..wide import cheapest, mirrorings
 from .exponents import with_exponents
 from .step import Split
-from .tiles import ALLOWED, EXACT, SCALED, SPLIT_TILES, Splitting, SplitTile
+from .tiles import ALLOWED, EXACT, SCALED, SPLIT_TILES, SplitTile, Splitting
 
 
 class Variant(NamedTuple):
@@ -28,28 +27,34 @@ class Variant(NamedTuple):
     def name(self) -> str:
         return f"{self.tile.name} {self.splitting.name}{' triangular' * self.is_triangular}"
 
-
-def _proposal(p: Product, variant: Variant, machine: Machine) -> Proposal:
-    tile, splitting, is_triangular = variant
-    before, p = with_exponents(p) if splitting is SCALED else ([], p)
-    step = Split(
-        *(p.shape, p.twinned, p.epilogue, p.ragged, p.gathered, loadings_of(p, machine)),
-        *(is_triangular, machine.multiprocessors, tile, splitting),
-        tile.stages(p.inputs[0], splitting, machine),
-    )
-    return Proposal(time_of([*before, step], machine), lambda builder: builder.add(*before, step))
+    def proposal(self, p: Product, machine: Machine) -> Proposal:
+        tile, splitting, is_triangular = self
+        before, p = with_exponents(p) if splitting is SCALED else ([], p)
+        step = Split(
+            *(p.shape, p.twinned, p.epilogue, p.ragged, p.gathered, loadings_of(p, machine)),
+            *(is_triangular, machine.multiprocessors, tile, splitting),
+            tile.stages(p.inputs[0], splitting, machine),
+        )
+        steps = [*before, step]
+        return Proposal(time_of(steps, machine), lambda builder: builder.add(*steps))
 
 
 def _variants(p: Product, context: Context) -> Iterator[Variant]:
     """Unless one is named, they have the GPU's best instruction."""
-    instructions = ["wgmma" if context.machine.has("wgmma") else "mma"]
+    dtype, machine = p.inputs[0], context.machine
+    instructions = ["wgmma" if machine.has("wgmma") else "mma"]
     instructions += ["mma"] * (context.variant is not None)
-    splittings = dict.fromkeys([ALLOWED.get(p.compute, EXACT), EXACT])
-    for tile, splitting, mirrors in itertools.product(SPLIT_TILES, splittings, {may_mirror(p), False}):
-        is_wide = tile.n(p.inputs[0]) >= PANEL << p.epilogue.is_gated
-        # One group's numbers may be far smaller than another's, so no scale could serve both.
-        if tile.instruction in instructions and is_wide and not (splitting is SCALED and p.is_irregular):
-            yield Variant(tile, splitting, mirrors)
+    allowed = ALLOWED.get(p.compute, EXACT)
+    # One group's numbers may be far smaller than another's, so no scale could serve both.
+    splittings = [EXACT] if allowed is SCALED and p.is_irregular else dict.fromkeys([allowed, EXACT])
+    for tile, splitting in itertools.product(SPLIT_TILES, splittings):
+        stages = tile.stages(dtype, splitting, machine)
+        if (
+            tile.instruction in instructions
+            and tile.n(dtype) >= PANEL << p.epilogue.is_gated
+            and tile.shared_bytes(stages, dtype, splitting) <= machine.shared_memory - 1024
+        ):
+            yield from (Variant(tile, splitting, mirrors) for mirrors in mirrorings(p, context))
 
 
 def _may_gain(p: Product) -> bool:
@@ -58,10 +63,8 @@ def _may_gain(p: Product) -> bool:
 
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
     if context.pinned or _may_gain(p):
-        p = prepared(p, (F32, C64), context)
-        variants = {variant.name: variant for variant in _variants(p, context)}
         why = "the tensor cores multiply 16-bit pieces faster than float32 is multiplied whole"
-        yield from cheapest(p, variants, partial(_proposal, machine=context.machine), context, why)
+        yield from cheapest(p, (F32, C64), _variants, context, why)
 
 
 STRATEGY = Strategy("split", propose, irregular="also", is_for_gpus=True)

@@ -29,9 +29,8 @@ ALLOWED = {"f16x3": SCALED} | dict.fromkeys(("tf32", "fast_f16", "fast_bf16"), R
 
 
 class Stages(NamedTuple):
-    a: int
-    b: int
-    pieces: int
+    loaded: int
+    split: int
 
 
 class SplitTile(NamedTuple):
@@ -49,15 +48,16 @@ class SplitTile(NamedTuple):
         return self.columns >> (dtype.kind == "complex")
 
     def shared_bytes(self, stages: Stages, dtype: DType, splitting: Splitting) -> int:
-        loaded = (stages.a * self.m + stages.b * self.n(dtype)) * SWIZZLED
-        return loaded + stages.pieces * splitting.pieces * self.columns * 2 * K_TILE + 2 * BARRIERS
+        """`a` stays while the pieces of its `b` do."""
+        rows = sum(stages) * self.m + stages.loaded * self.n(dtype)
+        pieces = stages.split * splitting.pieces * self.columns
+        return rows * SWIZZLED + pieces * 2 * K_TILE + BARRIERS + 1024
 
     def stages(self, dtype: DType, splitting: Splitting, machine: Machine) -> Stages:
-        """`a` waits in shared memory for as long as `b` does and its pieces do."""
-        deepest = [Stages(b + min(pieces, 2), b, pieces) for b, pieces in ((5, 4), (4, 3), (3, 3), (3, 2), (2, 2))]
+        deepest = Stages(4, 4), Stages(3, 4), Stages(4, 3), Stages(3, 3), Stages(2, 2)
         room = machine.shared_memory - 1024
         fitting = (x for x in deepest if self.shared_bytes(x, dtype, splitting) <= room)
-        return next(fitting, Stages(2, 2, 2))
+        return next(fitting, Stages(1, 2))
 
 
-SPLIT_TILES = SplitTile("wgmma", 128, 128), SplitTile("wgmma", 128, 64), SplitTile("mma", 64, 128)
+SPLIT_TILES = SplitTile("wgmma", 128, 128), SplitTile("wgmma", 128, 64), SplitTile("mma", 128, 128), SplitTile("mma", 64, 128)
