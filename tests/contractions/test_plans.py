@@ -158,3 +158,12 @@ X = np.ones((32, 32), np.float32)
 def test_refusals_name_their_cause(operands, arguments, error, words):
     with pytest.raises(error, match=words):
         bp.einsum("ab,bc,cd,de", *operands, **arguments)
+
+
+@pytest.mark.parametrize("parts", [3, 5, 9])
+def test_large_matrices_that_are_interleaved_are_not_multiplied_one_by_one(parts):
+    """Each would move the memory of them all."""
+    plan = gpu_plan("zui,uw->zwi", (20_000, 96, parts), (96, 160))
+    for step in plan.steps:
+        if step.kind != "contraction":
+            assert {"input 0", "out"}.isdisjoint(slot for slot, _ in step.arrays.values())

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ...core.views import K, Shape, View, Views, ceil_div, with_entry
+from ...core.views import K, M, Shape, View, Views, ceil_div, with_entry
 from ...steps.epilogue import UP, Epilogue
 from ...steps.machine import Machine
 from ..host.memory import Memory
@@ -14,6 +14,7 @@ from .launch import Launch
 # The K past which a float32 sum is promoted: in a tile's accumulator, and where that costs less.
 LONG_K, LONG_SUM = 1 << 14, 1 << 10
 LONGEST_GROUP = 3  # against the mean
+_SECTOR = 32  # bytes; memory moves no less at a time
 
 
 @dataclass
@@ -80,6 +81,18 @@ def traffic(shape: Shape, views: Views) -> int:
     """In bytes. Under a gate `shape` has both halves, so the twins do not count."""
     own = [view for role, view in views.items() if not role.endswith(UP)]
     return sum([math.prod(view.extents(shape)) * view.dtype.bits // 8 for view in own])
+
+
+def matrix_traffic(shape: Shape, views: Views) -> int:
+    """Of a kernel that takes one matrix at a time. Where matrices are interleaved, each one that
+    has an element in a sector moves all of it, and a sector that is partly written is read too."""
+    total = 0
+    for role, view in views.items():
+        nearest = min([abs(s) for s in view.strides[M:] if s], default=0)
+        between = [n for n, s in zip(shape, view.strides[:M], strict=False) if 0 < abs(s) < nearest]
+        times = min(math.prod(between), 8 * _SECTOR // view.dtype.bits)
+        total += traffic(shape, {role: view}) * (2 * times if role == "out" and between else times)
+    return total
 
 
 def memory_time(size: float, machine: Machine, factor: str = "traffic") -> float:
