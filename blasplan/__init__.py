@@ -25,6 +25,7 @@ from .api import (
     set_cache_size,
     set_replay,
     supported,
+    tensordot,
     tune,
 )
 from .arrays import Quantized, dequantize, empty_aux, quantize
@@ -60,5 +61,5 @@ __all__ = [
     "checked_unwrap", "dequantize", "einsum", "empty_aux", "is_exotic", "is_plain", "matmul",
     "plan_candidates", "plan_einsum", "plan_matmul", "quantize", "register_activation",
     "register_array_library", "schemes", "set_cache_size", "set_replay", "stored", "supported",
-    "transpose", "tune", "unwrap_op",
+    "tensordot", "transpose", "tune", "unwrap_op",
 ]  # fmt: skip

@@ -8,14 +8,15 @@ from . import engines
 from .contractions import calls as contractions
 from .contractions.plan import EinsumPlan, plan_for
 from .contractions.stages import Request, optimizer_of
-from .contractions.subscripts import from_sublists
+from .contractions.subscripts import from_sublists, of_tensordot
 from .core.errors import UnsupportedError
 from .operands.tracing import tracer, untraced
+from .operands.wrappers import shape_of
 from .plan.cache import CACHE, CacheInfo, problem_of
 from .plan.candidates import candidates
 from .plan.plan import Plan
 from .plan.tuning import store, trial
-from .problem.arguments import Arguments
+from .problem.arguments import Arguments, byte_count
 from .runtime import _call
 from .runtime._replay import enable_replay
 
@@ -108,26 +109,35 @@ def einsum(
     /,
     *operands: Any,
     out: Any = None,
+    c: Any = None,
+    alpha: Any = None,
+    beta: Any = None,
     optimize: Any = "auto",
     out_dtype: Any = None,
     compute: str | None = None,
+    max_workspace: int | None = None,
     stream: Any = None,
 ) -> Any:
-    """Sum the products of the operands' elements, by NumPy's rules for `einsum`.
+    """Compute `out = alpha * contraction + beta * c`, by NumPy's rules for `einsum`.
 
-    The contraction is planned on first sight, and the plan is cached. A new result is C-contiguous.
+    The operands may be in wrappers such as `batched_adjoint`. The contraction is planned on first
+    sight, and the plan is cached. A new result is C-contiguous.
 
     Args:
         optimize: How the order is found: an optimizer of opt_einsum by name, False for left to
             right, or a path such as `numpy.einsum_path` gives.
-        out, out_dtype, compute, stream: As for `matmul`.
+        max_workspace: A bound on the scratch in bytes, in place of the default. Intermediates that
+            do not fit are computed a slice at a time.
+        out, c, alpha, beta, out_dtype, compute, stream: As for `matmul`.
     """
     if not isinstance(subscripts, str):
         subscripts, operands = from_sublists((subscripts, *operands))
-    request = Request(subscripts, optimizer_of(optimize), out_dtype, compute)
+    limit = None if max_workspace is None else byte_count(max_workspace)
+    request = Request(subscripts, optimizer_of(optimize), out_dtype, compute, (), (), limit)
+    arguments = contractions.given(out, alpha, beta, c, stream)
     if traced := tracer():
-        return traced.contraction(request, operands, contractions.given(out, stream))
-    return contractions.contract(request, operands, contractions.given(out, stream))
+        return traced.contraction(request, operands, arguments)
+    return contractions.contract(request, operands, arguments)
 
 
 @untraced
@@ -136,14 +146,25 @@ def plan_einsum(
     /,
     *operands: Any,
     out: Any = None,
+    c: Any = None,
+    alpha: Any = None,
+    beta: Any = None,
     optimize: Any = "auto",
     out_dtype: Any = None,
     compute: str | None = None,
+    max_workspace: int | None = None,
 ) -> EinsumPlan:
     """Plan what `einsum` would do with these arguments. A `Spec` may stand in for any array."""
     if not isinstance(subscripts, str):
         subscripts, operands = from_sublists((subscripts, *operands))
-    return plan_for(Request(subscripts, optimizer_of(optimize), out_dtype, compute), operands, out)
+    limit = None if max_workspace is None else byte_count(max_workspace)
+    request = Request(subscripts, optimizer_of(optimize), out_dtype, compute, (), (), limit)
+    return plan_for(request, operands, contractions.given(out, alpha, beta, c, None))
+
+
+def tensordot(a: Any, b: Any, axes: Any = 2, **arguments: Any) -> Any:
+    """Sum over pairs of axes, by NumPy's rules for `tensordot`. `arguments` are `einsum`'s."""
+    return einsum(of_tensordot(shape_of(a), shape_of(b), axes), a, b, **arguments)
 
 
 def cache_info() -> CacheInfo:

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .arrays.quantized import Quantized, arrays_of, require_scheme, unchecked
+from .contractions import plan as einsum_plans
 from .contractions.plan import EinsumPlan
 from .contractions.stages import Request
 from .core import errors
@@ -107,17 +108,24 @@ def _plan(
 
 
 def _einsum_fields(plan: EinsumPlan) -> Fields:
+    whole = plan._whole
     return {
         "request": plan._request._asdict(),
-        "device": plan._device,
-        "layouts": [_typed(layout) for layout in plan._layouts],
-        "out": plan._out and _typed(plan._out),
+        "device": whole.device,
+        "layouts": [_typed(layout) for layout in whole.operands],
+        "out": whole.out and _typed(whole.out),
+        **{name: _typed(layout) for name, layout in whole.update.arrays},
+        "scalars": [(name, x.real, x.imag) for name, x in plan._scalars.items()],
     }
 
 
-def _einsum(request: Fields, device: int, layouts: list[Fields], out: Fields | None) -> EinsumPlan:
+def _einsum(
+    request: Fields, device: int, layouts: list[Fields], scalars: Any = (), **others: Fields | None
+) -> EinsumPlan:
     operands = tuple([_untyped(Layout, layout) for layout in layouts])
-    return EinsumPlan(Request(**request), device, operands, _untyped(Layout, out) if out else None)
+    arrays = {name: _untyped(Layout, layout) for name, layout in others.items() if layout}
+    numbers = {name: complex(*parts) for name, *parts in scalars}
+    return einsum_plans.restored(Request(**request), device, operands, arrays, numbers)
 
 
 # Each kind's class, its fields, and what makes one of those again.

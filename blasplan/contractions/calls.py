@@ -1,173 +1,79 @@
-"""A call of `einsum`: reading its arrays, and finding and running its program."""
+"""A call of `einsum`: finding its program, and running that."""
 
-import re
+import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from ..core.errors import PlanMismatchError, Refusal, UnsupportedError
+from ..core.dtypes import BY_NAME
+from ..core.errors import Refusal, UnsupportedError
 from ..core.limits import RETAINED_BYTES, SCRATCH_ALIGNMENT
 from ..core.views import Layout, ceil_div
 from ..engines import default_device
-from ..operands.libraries import ANY_DEVICE, Interceptor, device_name, library_of
+from ..operands.hooks import Applied
+from ..operands.libraries import ANY_DEVICE, Interceptor, library_of
 from ..plan.cache import CACHE, PlanCache
-from ..problem.arguments import options_of
 from ..problem.overlap import overlapped_inputs
 from ..problem.problem import Reading
-from ..runtime import _call
+from ..problem.roles import EINSUM_SLOTS
 from ..runtime._call import Call
-from .compiled import OPERAND_SLOTS, Contracted, Task, grams_among
-from .stages import Operands, Pairs, Request, Stage, stages_of, through
-
-Arguments = dict[str, Any]  # `out` and `stream`, if they are given
-
-_NUMBERS = int, float, complex, np.generic
-
-
-def given(out: Any, stream: Any) -> Arguments:
-    arguments = {} if out is None else {"out": out}
-    return arguments if stream is None else {**arguments, "stream": stream}
-
-
-def as_arrays(operands: Sequence[Any]) -> Sequence[Any]:
-    """Numbers are NumPy's 0-d arrays. Python's take the type of the arrays beside them."""
-    if not operands:
-        raise ValueError("einsum needs subscripts and at least one operand")
-    for x in operands:
-        if isinstance(x, _NUMBERS):
-            break
-    else:
-        return operands
-    like = next((x for x in operands if isinstance(x, np.ndarray | np.generic)), 0.0)
-    if not all(isinstance(x, (*_NUMBERS, np.ndarray)) for x in operands):
-        raise TypeError("only NumPy arrays mix with numbers; make each number a 0-d array")
-    return [
-        x if isinstance(x, np.ndarray) else np.asarray(x, np.result_type(x, like)) for x in operands
-    ]
+from .compiled import Contracted, Task, grams_among, result_of
+from .reading import (
+    Arguments,
+    check_update,
+    oriented,
+    read,
+    read_each,
+    result_shape,
+    stages_for,
+    unwrapped,
+    update_of,
+)
+from .stages import Pairs, Request, Stage, through
 
 
-def _read_alone(x: Any, position: int) -> tuple[Call, Layout]:
-    """Any error names the operand by its position."""
-    try:
-        call = _call.read_one(x, {})
-    except (TypeError, ValueError, UnsupportedError) as error:
-        error.args = *error.args[:-1], re.sub("^a ", f"operand {position} ", str(error))
-        raise
-    return call, _layouts(call.reading(), position)[0]
-
-
-def _layouts(reading: Reading, first: int = 0) -> tuple[Layout, ...]:
-    for position, trans in enumerate(reading.trans, first):
-        if trans != "N":
-            raise TypeError(f"operand {position} is a wrapper; transpose it in the subscripts")
-    if reading.storage:
-        raise UnsupportedError(
-            Refusal.QUANTIZED, "einsum takes no quantized array; dequantize it, or use matmul"
-        )
-    return tuple([reading.arrays[slot] for slot in OPERAND_SLOTS if slot in reading.arrays])
-
-
-def read_each(operands: Sequence[Any]) -> list[tuple[Call, Layout]]:
-    """One at a time, which is slower, but serves any number of them."""
-    each = [_read_alone(x, position) for position, x in enumerate(operands)]
-    placed = [(i, call.device) for i, (call, _) in enumerate(each) if call.device != ANY_DEVICE]
-    if any(call.deferred for call, _ in each):  # a compiler takes NumPy's arrays as constants
-        placed = [(i, device) for i, device in placed if not isinstance(operands[i], np.ndarray)]
-    for position, device in placed:
-        if device != placed[0][1]:
-            raise ValueError(
-                f"operand {position} is on {device_name(device)}, but operand {placed[0][0]} is "
-                f"on {device_name(placed[0][1])}; move one of them, as blasplan never does"
-            )
-    return each
-
-
-def read(operands: Sequence[Any], arguments: Arguments) -> Call:
-    """At most as many operands as there are slots."""
-    try:
-        if len(operands) == 1:
-            return _call.read_one(operands[0], arguments)
-        if len(operands) > 2:
-            arguments = dict(zip(OPERAND_SLOTS[2:], operands[2:], strict=False), **arguments)
-        return _call.read(operands[0], operands[1], arguments)
-    except (TypeError, ValueError, UnsupportedError) as error:
-        found = error
-    read_each(operands)  # which says it better, if the fault is an operand's
-    raise found
-
-
-def _check_planned(planned: Operands, arrays: Sequence[Any]) -> None:
-    if len(arrays) != len(planned):
-        raise PlanMismatchError(f"the plan was made for {len(planned)} operands, not {len(arrays)}")
-    for position, (x, (shape, dtype)) in enumerate(zip(arrays, planned, strict=True)):
-        if (x.shape, x.dtype.name) != (shape, dtype):
-            raise PlanMismatchError(
-                f"operand {position} is {x.dtype} of shape {x.shape}, but the plan was made for "
-                f"{dtype} of shape {shape}"
-            )
-
-
-def stages_for(request: Request, arrays: Sequence[Any], out: Any = None) -> tuple[Stage, ...]:
-    """Of each array and of `out`, only the `shape` and the `dtype`, one of ours, are looked at."""
-    if request.planned:
-        _check_planned(request.planned, arrays)
-    named = {"out_dtype": request.out_dtype, "compute": request.compute}
-    options = options_of(**{name: value for name, value in named.items() if value is not None})
-    if out is not None:
-        if options.out_dtype not in (None, out.dtype):
-            raise TypeError(
-                f"out is {out.dtype}, but out_dtype is {options.out_dtype}; give one of them"
-            )
-        options = options._replace(out_dtype=out.dtype)
-    shapes, dtypes = tuple([x.shape for x in arrays]), tuple([x.dtype for x in arrays])
-    stages = stages_of(request.subscripts, request.optimize, shapes, dtypes, options)
-    shape = through(stages, shapes, lambda stage, xs: stage.contraction.result_shape(xs))
-    if out is not None and out.shape != shape:
-        raise ValueError(f"out has shape {out.shape}, but the result has shape {shape}")
-    return stages
+def given(out: Any, alpha: Any, beta: Any, c: Any, stream: Any) -> Arguments:
+    if out is None and alpha is None and beta is None and c is None and stream is None:
+        return {}
+    named = {"out": out, "alpha": alpha, "beta": beta, "c": c, "stream": stream}
+    return {name: value for name, value in named.items() if value is not None}
 
 
 def repeats_in(call: Call) -> Pairs:
     """The positions of the operands that begin at one address."""
-    positions = [sorted(map(OPERAND_SLOTS.index, slots)) for slots in call.repeats()]
-    return tuple([(i, j) for i, j in positions])
+    pairs = [slots for slots in call.repeats() if {*slots} <= {*EINSUM_SLOTS}]
+    return tuple([(EINSUM_SLOTS.index(x), EINSUM_SLOTS.index(y)) for x, y in pairs])
 
 
-def _task(request: Request, call: Call, operands: Sequence[Any]) -> Task:
-    reading = call.reading()
-    layouts, out = _layouts(reading), reading.arrays.get("out")
-    if len(layouts) < len(operands):  # the hot path takes None for an argument that is left out
-        read_each(operands)
-    # Of a product's arrays, `c` alone may be `out` itself.
-    is_overlapped = bool(overlapped_inputs(reading)) or ("out", "c", 0) in reading.neighbours
-    device = default_device() if reading.device == ANY_DEVICE else reading.device
+def task_of(request: Request, layouts: tuple[Layout, ...], reading: Reading) -> Task:
+    """The reading is for the device, and for the arguments other than the operands."""
+    out, update = reading.arrays.get("out"), update_of(reading.arrays, reading.scalars)
     stages = stages_for(request, layouts, out)
-    grams = grams_among(request.repeats if request.planned else repeats_in(call), stages, layouts)
-    return Task(device, stages, layouts, out, is_overlapped, grams)
+    if update.arrays or update.numbers:
+        shape, dtype = result_shape(stages, layouts), BY_NAME[stages[-1].dtype]
+        check_update(update, reading.scalars, shape, dtype)
+    device = default_device() if reading.device == ANY_DEVICE else reading.device
+    is_overlapped = bool(overlapped_inputs(reading))
+    grams = grams_among(request.repeats, stages, layouts)
+    return Task(device, stages, layouts, out, update, request.max_workspace, is_overlapped, grams)
 
 
-def _routine(request: Request, call: Call, operands: Sequence[Any], cache: PlanCache) -> Contracted:
-    key = request, len(operands), call.key(), call.repeats()
-    found: Contracted | None = cache.find(key)
-    return found or cache.made(_task(request, call, operands), Contracted, key)
+def _routine(request: Request, call: Call, flags: str, cache: PlanCache) -> Contracted:
+    key = request, flags, call.key(), call.repeats()
+    if found := cache.find(key):
+        return found  # type: ignore[no-any-return]
+    reading = call.reading()
+    request = request if request.planned else request._replace(repeats=repeats_in(call))
+    layouts = oriented([reading.arrays[x] for x in EINSUM_SLOTS if x in reading.arrays], flags)
+    return cache.made(task_of(request, layouts, reading), Contracted, key)
 
 
-def _run(routine: Contracted, call: Call, operands: Sequence[Any], arguments: Arguments) -> Any:
+def _run(routine: Contracted, call: Call, arrays: Sequence[Any], arguments: Arguments) -> Any:
     if routine.workspace_size > RETAINED_BYTES and not call.has_out:
         # Our own pool would map so much anew after each wait. The library's keeps it.
         rows = ceil_div(routine.workspace_size, SCRATCH_ALIGNMENT)
         workspace = call.allocate((rows, SCRATCH_ALIGNMENT), "uint8")
-        call = read(operands, {**arguments, "workspace": workspace})
+        call = read(arrays, {**arguments, "workspace": workspace})
     return call.run(routine)
-
-
-def _hand_over(
-    interceptor: Interceptor, request: Request, operands: Sequence[Any], arguments: Arguments
-) -> Any:
-    if interceptor.contract is None:
-        raise UnsupportedError(Refusal.GRADIENT, "these arrays' library cannot record an einsum")
-    return interceptor.contract(request, operands, arguments)
 
 
 def _for_stand_in(x: Any) -> Interceptor | None:
@@ -177,44 +83,62 @@ def _for_stand_in(x: Any) -> Interceptor | None:
     return interceptor if interceptor and interceptor.wants(True) else None
 
 
-def _by_stages(
-    request: Request,
-    operands: Sequence[Any],
-    layouts: list[Layout],
-    arguments: Arguments,
-    cache: PlanCache,
-) -> Any:
-    """For more operands than one program has slots."""
-    out = read(operands[:1], arguments).reading().arrays.get("out")
-    stages = stages_for(request, layouts, out)
-    earlier = {name: value for name, value in arguments.items() if name != "out"}
-    return through(
-        stages,
-        operands,
-        lambda stage, xs: contract(
-            stage.request, xs, arguments if stage is stages[-1] else earlier, cache
-        ),
-    )
+def requests_by_stage(task: Task) -> dict[Stage, Request]:
+    """For more operands than one program has slots. Intermediates count against `max_workspace`."""
+    requests, held = {}, 0
+
+    def add(stage: Stage, inputs: list[tuple[Layout, int]]) -> tuple[Layout, int]:
+        nonlocal held
+        result = result_of(stage, [layout for layout, _ in inputs])
+        size = result.dtype.nbytes(math.prod(result.shape)) * (stage is not task.stages[-1])
+        left = None if task.max_workspace is None else task.max_workspace - held - size
+        if left is not None and left < 0:
+            raise UnsupportedError(
+                Refusal.WORKSPACE,
+                f"the intermediates take {held + size} bytes, which is more than max_workspace; "
+                f"only those of up to {len(EINSUM_SLOTS)} operands are sliced, so raise that limit",
+            )
+        requests[stage] = stage.request._replace(max_workspace=left)
+        held += size - sum([own for _, own in inputs])
+        return result, size
+
+    through(task.stages, [(layout, 0) for layout in task.operands], add)
+    return requests
+
+
+def _by_stages(task: Task, operands: Sequence[Any], arguments: Arguments, cache: PlanCache) -> Any:
+    requests = requests_by_stage(task)
+    earlier = {name: value for name, value in arguments.items() if name == "stream"}
+
+    def run(stage: Stage, inputs: list[Any]) -> Any:
+        own = arguments if stage is task.stages[-1] else earlier
+        return contract(requests[stage], inputs, own, cache)
+
+    return through(task.stages, operands, run)
 
 
 def contract(
     request: Request, operands: Sequence[Any], arguments: Arguments, cache: PlanCache = CACHE
 ) -> Any:
-    operands = as_arrays(operands)
-    is_long = len(operands) > len(OPERAND_SLOTS)
+    arrays, flags = unwrapped(operands)
+    is_long = len(arrays) > len(EINSUM_SLOTS)
     try:
         if is_long:
-            each = read_each(operands)
-            interceptor = next(filter(None, [call.interceptor() for call, _ in each]), None)
+            each, call = read_each(arrays), read(arrays[:1], arguments)
+            found = [x.interceptor() for x in (call, *[own for own, _ in each])]
+            interceptor = next(filter(None, found), None)
         else:
-            interceptor = (call := read(operands, arguments)).interceptor()
+            interceptor = (call := read(arrays, arguments)).interceptor()
     except UnsupportedError as error:
-        if error.reason is not Refusal.NO_STORAGE or not (
-            interceptor := _for_stand_in(operands[0])
-        ):
+        if error.reason is not Refusal.NO_STORAGE or not (interceptor := _for_stand_in(arrays[0])):
             raise
-    if interceptor:
-        return _hand_over(interceptor, request, operands, arguments)
-    if is_long:
-        return _by_stages(request, operands, [layout for _, layout in each], arguments, cache)
-    return _run(_routine(request, call, operands, cache), call, operands, arguments)
+    if not (interceptor or is_long):
+        return _run(_routine(request, call, flags, cache), call, arrays, arguments)
+    pairs = zip(flags or "N" * len(arrays), arrays, strict=True)
+    operands = [x if flag == "N" else Applied(flag, x) for flag, x in pairs]
+    if not interceptor:
+        task = task_of(request, oriented([layout for _, layout in each], flags), call.reading())
+        return _by_stages(task, operands, arguments, cache)
+    if interceptor.contract is None:
+        raise UnsupportedError(Refusal.GRADIENT, "these arrays' library cannot record an einsum")
+    return interceptor.contract(request, operands, arguments)

@@ -1,6 +1,5 @@
 """All the stages of a contraction as one program, with its intermediates in scratch."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,27 +7,36 @@ from typing import NamedTuple
 from ..core.dtypes import BY_NAME
 from ..core.errors import Refusal, UnsupportedError
 from ..core.limits import MAX_BYTES
-from ..core.views import Layout, Scratch, Shape, View, contiguous_strides, scratch_view
+from ..core.views import Layout, View, contiguous_strides, scratch_view
 from ..engines import Engine, engine_for
 from ..kernels import passes
 from ..planner.lowering import view_of
 from ..planner.planning import Choice, picking
-from ..planner.search import first_of
+from ..problem.problem import ZERO_ALPHA
+from ..problem.roles import EINSUM_SLOTS
 from ..runtime._call import Routine
 from ..steps.machine import Machine
-from ..steps.schedule import Builder, Schedule
-from .lowering import Way, proposals, ways
-from .stages import Pairs, Stage, through
+from ..steps.schedule import Builder, Schedule, scratch_of
+from .scheduling import Slice, add_stages
+from .stages import Pairs, Stage, through, whole_of
+from .sweeps import cleared
+from .target import Target
 
-# The hot path reads arrays by a product's names for them. These are the ones that it never writes.
-OPERAND_SLOTS = "a", "b", "c", "bias", "offsets", "a_index", "alpha", "beta", "out_scale"
 
+class _Input(str):
+    """An operand's slot, which `explain` shows by the operand's position."""
 
-class _Slot(str):
-    """One of those, which `explain` shows under a fitting name."""
+    position: int
 
     def __str__(self) -> str:
-        return f"input {OPERAND_SLOTS.index(self)}"
+        return f"input {self.position}"
+
+
+class Update(NamedTuple):
+    """What a call has of alpha, beta and c."""
+
+    arrays: tuple[tuple[str, Layout], ...] = ()
+    numbers: frozenset[str] = frozenset()  # the names of the Python numbers, and perhaps ZERO_ALPHA
 
 
 class Task(NamedTuple):
@@ -36,19 +44,26 @@ class Task(NamedTuple):
 
     device: int
     stages: tuple[Stage, ...]
-    operands: tuple[Layout, ...]
+    operands: tuple[Layout, ...]  # with their wrappers applied
     out: Layout | None = None  # if it is the caller's
-    is_overlapped: bool = False  # an operand shares memory with it
+    update: Update = Update()
+    max_workspace: int | None = None
+    is_overlapped: bool = False  # `out` shares memory with an input, other than by being `c`
     grams: Pairs = ()  # the inputs of each stage that is a Gram product
-
-
-class Array(NamedTuple):
-    shape: Shape
-    view: View
+    slots: tuple[str, ...] = EINSUM_SLOTS  # in which the program finds the operands
 
 
 def dense_layout(shape: Sequence[int], dtype: str) -> Layout:
     return Layout(BY_NAME[dtype], tuple(shape), contiguous_strides(tuple(shape)))
+
+
+def result_of(stage: Stage, inputs: Sequence[Layout]) -> Layout:
+    layout = dense_layout(stage.contraction.result_shape([x.shape for x in inputs]), stage.dtype)
+    if (size := layout.dtype.nbytes(math.prod(layout.shape))) > MAX_BYTES:
+        raise UnsupportedError(
+            Refusal.LIMIT, f"{stage.contraction} gives {size:.3g} bytes; the limit is {MAX_BYTES}"
+        )
+    return layout
 
 
 def grams_among(repeats: Pairs, stages: Sequence[Stage], operands: Sequence[Layout]) -> Pairs:
@@ -69,79 +84,52 @@ def grams_among(repeats: Pairs, stages: Sequence[Stage], operands: Sequence[Layo
     return tuple(grams)
 
 
-def _sharing(found: list[Way], machine: Machine) -> list[Way]:
-    """The ways of a stage that is a Gram product. The host takes one that is exactly symmetric."""
-    found = [
-        way._replace(product=p._replace(shares_operands=True))
-        if (p := way.product) and "weight" not in p.views
-        else way
-        for way in found
-    ]
-    exact = [way for way in found if way.product and way.product.is_gram]
-    return found if machine.is_gpu else exact or found
+def _whole(task: Task, out: View) -> Slice:
+    terms, result = whole = whole_of(task.stages)
+    extents = whole.extents([x.shape for x in task.operands])
 
-
-def ways_of(stage: Stage, inputs: Sequence[Array], out: Array, machine: Machine) -> list[Way]:
-    extents = stage.contraction.extents([x.shape for x in inputs])
-    if 0 in extents.values():
-        return [Way([] if 0 in out.shape else [passes.clear(*out)], None, [])]
-    labels = [label for label, extent in extents.items() if extent > 1]
-
-    def spread(term: str, view: View) -> View:
+    def spread(view: View, term: str) -> View:
+        """The view's last axes have the last of these labels."""
         strides = dict.fromkeys(extents, 0)
-        for label, stride in zip(term, view.strides, strict=True):
+        for label, stride in zip(reversed(term), reversed(view.strides), strict=False):
             strides[label] += stride
-        return view.restride(tuple([strides[label] for label in labels]))
+        return view.restride(tuple(strides.values()))
 
-    terms, result = stage.contraction
-    views = [spread(term, x.view) for term, x in zip(terms, inputs, strict=True)]
-    shape = tuple([extents[label] for label in labels])
-    return list(ways(shape, views, spread(result, out.view), stage.compute, machine))
+    arrays = {}
+    for position, layout in enumerate(task.operands):
+        slot = _Input(task.slots[position])
+        slot.position = position
+        arrays[position] = spread(view_of(slot, layout), terms[position])
+    loads = {name: spread(view_of(name, layout), result) for name, layout in task.update.arrays}
+    target = Target(spread(out, result), loads, "alpha" in task.update.numbers)
+    return Slice(extents, arrays, target, task.grams, "beta" in task.update.numbers)
 
 
-def _add_stages(task: Task, builder: Builder, machine: Machine) -> Layout:
-    """And give the layout of the result."""
-    numbers = itertools.count(1)
-    layouts = []
-
-    def add(stage: Stage, inputs: list[Array]) -> Array:
-        shape, number = stage.contraction.result_shape([x.shape for x in inputs]), next(numbers)
-        layouts.append(layout := dense_layout(shape, stage.dtype))
-        if (size := layout.dtype.nbytes(math.prod(shape))) > MAX_BYTES:
-            raise UnsupportedError(
-                Refusal.LIMIT,
-                f"{stage.contraction} gives {size:.3g} bytes; the limit is {MAX_BYTES}",
-            )
-        if number == len(task.stages) and not task.is_overlapped:
-            view = view_of("out", task.out or layout)
-        else:
-            view = scratch_view(f"result {number}", layout.dtype, shape, range(len(shape)))
-            assert isinstance(view.slot, Scratch)
-            builder.reserve([view.slot])
-        found = ways_of(stage, inputs, Array(shape, view), machine)
-        if stage.inputs[:2] in task.grams:
-            found = _sharing(found, machine)
-        builder.attempt(first_of(iter(proposals(found, machine))).build)
-        return Array(shape, view)
-
-    slots = map(_Slot, OPERAND_SLOTS)
-    result = through(
-        task.stages, [Array(x.shape, view_of(next(slots), x)) for x in task.operands], add
-    )
-    if task.out and task.is_overlapped:
-        builder.add(passes.copy(*result, view_of("out", task.out)))
-    return layouts[-1]
+def _add(task: Task, out: Layout, machine: Machine, builder: Builder) -> None:
+    view, after = view_of("out", out), []
+    if task.is_overlapped:
+        staged = scratch_view("result", out.dtype, out.shape, range(len(out.shape)))
+        view, after = staged, [passes.copy(out.shape, staged, view)]
+    builder.reserve(scratch_of(after))
+    whole = _whole(task, view)
+    if 0 in whole.shape or ZERO_ALPHA in task.update.numbers:
+        builder.add(cleared(whole.shape, whole.target))
+    else:
+        add_stages(task.stages, whole, machine, builder)
+    builder.add(*after)
 
 
 def schedule_of(task: Task, engine: Engine) -> tuple[Schedule, Layout]:
     """The steps and the layout of a new result. Call this while the engine is planning."""
-    builder = Builder(picking(engine, Choice()), None)
-    out = _add_stages(task, builder, engine.machine)
-    return builder.finish(), out
+    builder = Builder(picking(engine, Choice()), task.max_workspace)
+    result = through(task.stages, task.operands, result_of)
+    if 0 not in result.shape:
+        _add(task, task.out or result, engine.machine, builder)
+    return builder.finish(), result
 
 
 class Contracted(Routine):
-    """A task, planned and loaded. Its program finds the operands under `OPERAND_SLOTS`."""
+    """A task, planned and loaded."""
 
     def __init__(self, task: Task) -> None:
         self.task, engine = task, engine_for(task.device)

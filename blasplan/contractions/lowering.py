@@ -24,7 +24,8 @@ from ..steps.machine import Machine
 from ..steps.schedule import Builder, scratch_of
 from ..steps.step import Step, time_of
 from .stages import intermediate_type
-from .sweeps import boxed, epilogue_for, multiplied, suits_boxes, summed
+from .sweeps import boxed, multiplied, suits_boxes, summed
+from .target import Target
 
 Run = list[int]  # axes, slowest first, that every view steps over as over one
 
@@ -33,6 +34,7 @@ class Way(NamedTuple):
     before: list[Step]
     product: Product | None
     after: list[Step]
+    staged: Sequence[View] = ()  # its copies of operands and of the result
 
 
 def _runs(shape: Shape, axes: Sequence[int], views: Sequence[View]) -> list[Run]:
@@ -72,11 +74,11 @@ class _Pair:
     """Two operands, and the parts that the axes play between them."""
 
     def __init__(
-        self, shape: Shape, a: View, b: View, out: View, compute: str, machine: Machine
+        self, shape: Shape, a: View, b: View, target: Target, compute: str, machine: Machine
     ) -> None:
-        self.shape, self.operands, self.out = shape, {"a": a, "b": b}, out
-        self.compute, self.machine = compute, machine
-        kept = memory_order(out)
+        self.shape, self.operands, self.out = shape, {"a": a, "b": b}, target.out
+        self.target, self.compute, self.machine = target, compute, machine
+        kept = memory_order(self.out)
         self.summed = [axis for axis in range(len(shape)) if axis not in kept]
         self.free = {
             role: [axis for axis in kept if x.strides[axis] and not y.strides[axis]]
@@ -100,7 +102,7 @@ class _Pair:
         batch = [axis for axis in self.batch if any(x.strides[axis] for x in sources)]
         sides = terms + free if _innermost(source) in free else free + terms
         copy = scratch_view(f"copy of {source.slot}", dtype, self.shape, batch + sides)
-        return copy, multiplied(self.shape, sources, copy, self.machine)
+        return copy, multiplied(self.shape, sources, Target(copy), self.machine)
 
     def _staged_result(self, views: Views, dtype: DType, terms: Sequence[int] = ()) -> View:
         rows, columns = (_ordered(self.free[role], views[role]) for role in "ab")
@@ -108,7 +110,13 @@ class _Pair:
         label = "partial products" if terms else "product"
         return scratch_view(label, dtype, self.shape, [*terms, *self.batch, *sides])
 
-    def _product(self, views: Views, rows: Run, columns: Run, terms: Run) -> Product:
+    def _product(
+        self, views: Views, target: Target, rows: Run, columns: Run, terms: Run
+    ) -> Product:
+        if "alpha" not in target.loads:  # in that role, cuBLASLt too takes a factor of one number
+            views = {"alpha" if role == "factor" else role: x for role, x in views.items()}
+        factors, views = views.keys() & {"alpha", "factor"}, views | {"out": target.out}
+        views |= target.loads
         sides = rows, columns, terms
         batch = [axis for axis in range(len(self.shape)) if axis not in rows + columns + terms]
         shape = (*[self.shape[axis] for axis in batch], *[_length(self.shape, x) for x in sides])
@@ -116,46 +124,51 @@ class _Pair:
         views = {role: x.restride((*x.strides, 0)).pick(axes) for role, x in views.items()}
         a, b, out = views["a"].dtype, views["b"].dtype, views["out"]
         sums = accumulator(self.compute, passes.math_type(a, b))
-        epilogue = epilogue_for(passes.math_type(sums, out.dtype), out, views.keys() & {"alpha"})
+        epilogue = target.epilogue(passes.math_type(sums, out.dtype), factors)
         inputs = self._inputs(a, b)
         compute = "f32" if self.compute == "tf32" and inputs[0].bits < 32 else self.compute
         return Product(shape, views, epilogue, compute, inputs, may_unfuse=self.machine.is_gpu)
 
-    def _over(self, before: list[Step], views: Views, is_staged: bool) -> Iterator[Way]:
+    def _over(
+        self, before: list[Step], copies: list[View], views: Views, is_staged: bool
+    ) -> Iterator[Way]:
         """With these operands. Terms that make no single run are multiplied as a batch."""
         shape, out = self.shape, self.out
-        read = [view for role, view in views.items() if role != "alpha"]
+        read = [view for role, view in views.items() if role != "factor"]
         for terms in _sides(shape, self.summed, read):
             rest = [axis for axis in self.summed if axis not in terms]
-            target, after, given = out, [], dict(views)
+            target, after, given = self.target, [], dict(views)
             wide = passes.math_type(out.dtype, *[view.dtype for view in views.values()])
             if rest:
                 if is_staged:
                     return
-                target = self._staged_result(views, wide, rest)
-                after = summed(shape, target, rest, out, self.machine)
+                target = Target(self._staged_result(views, wide, rest))
+                after = summed(shape, target.out, rest, self.target, self.machine)
             elif is_staged:
-                factors = [given.pop("alpha")] if "alpha" in views else []
-                is_narrow = out.dtype.is_fp8 or (factors and out.dtype is F16)
-                target = self._staged_result(views, wide if is_narrow else out.dtype)
-                after = multiplied(shape, [target, *factors], out, self.machine)
-            given["out"] = target
+                factors = [given.pop("factor")] if "factor" in views else []
+                is_scaled = bool(factors) or not target.is_plain
+                is_narrow = out.dtype.is_fp8 or (is_scaled and out.dtype is F16)
+                target = Target(self._staged_result(views, wide if is_narrow else out.dtype))
+                after = multiplied(shape, [target.out, *factors], self.target, self.machine)
+            staged = [*copies, target.out] if after else copies
+            results = [target.out, *target.loads.values()]
             weight = given.get("weight")
             for rows, columns in itertools.product(*[
                 _sides(
                     shape,
                     [axis for axis in self.free[role] if not (weight and weight.strides[axis])],
-                    [given[name] for name in ("out", role, "alpha") if name in given],
+                    results + [given[name] for name in (role, "factor") if name in given],
                 )
                 for role in "ab"
             ]):  # fmt: skip
-                product = self._product(given, rows, columns, terms)
-                yield Way(before, product.coalesced().row_major(), after)
+                product = self._product(given, target, rows, columns, terms)
+                yield Way(before, product.coalesced().row_major(), after, staged)
 
     def _is_tidy(self) -> bool:
         """Whether all three are batches of matrices already, so that no copy could help."""
         a, b, out = *self.operands.values(), self.out
-        sides = (self.free["a"], a, out), (self.free["b"], b, out), (self.summed, a, b)
+        results = out, *self.target.loads.values()
+        sides = (self.free["a"], a, *results), (self.free["b"], b, *results), (self.summed, a, b)
         return all(len(_runs(self.shape, axes, views)) <= 1 for axes, *views in sides) and all(
             _innermost(x) not in self.batch for x in (a, b, out)
         )
@@ -183,9 +196,8 @@ class _Pair:
             views = operands | {role: copy for role, (copy, _) in copies.items()}
             if factor and place not in operands:
                 views[place] = factor
-            yield from self._over(
-                [x for _, steps in copies.values() for x in steps], views, is_staged
-            )
+            before = [x for _, steps in copies.values() for x in steps]
+            yield from self._over(before, [views[role] for role in copied], views, is_staged)
 
 
 def _covers(view: View, factor: View) -> bool:
@@ -193,14 +205,15 @@ def _covers(view: View, factor: View) -> bool:
 
 
 def ways(
-    shape: Shape, inputs: Sequence[View], out: View, compute: str, machine: Machine
+    shape: Shape, inputs: Sequence[View], target: Target, compute: str, machine: Machine
 ) -> Iterator[Way]:
-    """No extent of `shape` is 0 or 1, and the axes that `out` lacks are summed."""
+    """No extent of `shape` is 0 or 1, and the axes that the target lacks are summed."""
+    out = target.out
     lost = [axis for axis in range(len(shape)) if not out.strides[axis]]
     if len(inputs) == 1:
-        yield Way(summed(shape, inputs[0], lost, out, machine), None, [])
+        yield Way(summed(shape, inputs[0], lost, target, machine), None, [])
         return
-    inputs, before = list(inputs), list[Step]()
+    inputs, before, staged = list(inputs), list[Step](), list[View]()
     for position, x in enumerate(inputs):  # what one operand alone has is summed ahead
         others = inputs[:position] + inputs[position + 1 :]
         own = [axis for axis in lost if not any(y.strides[axis] for y in others)]
@@ -208,33 +221,57 @@ def ways(
             order = [axis for axis in memory_order(x) if axis not in own]
             dtype = intermediate_type(x.dtype, out.dtype, compute)
             inputs[position] = scratch_view(f"sum of {x.slot}", dtype, shape, order)
-            before += summed(shape, x, own, inputs[position], machine)
+            before += summed(shape, x, own, Target(inputs[position]), machine)
+            staged.append(inputs[position])
             lost = [axis for axis in lost if axis not in own]
     if not lost:
-        yield Way(before + multiplied(shape, inputs, out, machine), None, [])
+        yield Way(before + multiplied(shape, inputs, target, machine), None, [], staged)
         return
     axes = sorted(lost + memory_order(out))
-    a, b, *factors, out = (x.pick(axes) for x in (*inputs, out))
-    shape = tuple([shape[axis] for axis in axes])
-    if suits_boxes(shape, [a, b, *factors], out, machine):
-        wide = passes.math_type(*[x.dtype for x in (a, b, *factors, out)])
+    places = [axes.index(axis) if axis in axes else -1 for axis in range(len(shape))]
+    shape, target = tuple([shape[axis] for axis in axes]), target.map(lambda x: x.pick(axes))
+    for way in _products(shape, [x.pick(axes) for x in inputs], target, compute, machine):
+        own_staged = [x.restride((*x.strides, 0)).pick(places) for x in way.staged]
+        yield way._replace(before=before + way.before, staged=staged + own_staged)
+
+
+def _products(
+    shape: Shape, inputs: Sequence[View], target: Target, compute: str, machine: Machine
+) -> Iterator[Way]:
+    """Of two operands and perhaps a factor, with a sum."""
+    (a, b, *factors), out = inputs, target.out
+    if suits_boxes(shape, inputs, out, machine):
+        wide = passes.math_type(*[x.dtype for x in (*inputs, out)])
         wide = promote(wide, accumulator(compute, wide))
-        yield Way(before + boxed(shape, [a, b, *factors], out, wide, machine), None, [])
-    pair = _Pair(shape, a, b, out, compute, machine)
-    found = [] if factors else [pair.ways()]
+        yield Way(boxed(shape, inputs, target, wide, machine), None, [])
+    pair = _Pair(shape, a, b, target, compute, machine)
+    if not factors:
+        yield from pair.ways()
     for factor in factors:
-        places = [role for role, x in (("alpha", out), ("a", a), ("b", b)) if _covers(x, factor)]
-        found += [pair.ways(factor, place) for place in places]
-        if "alpha" not in places and machine.is_gpu:
-            found.insert(0, pair.ways(factor, "weight"))
+        places = [role for role, x in (("factor", out), ("a", a), ("b", b)) if _covers(x, factor)]
+        if places and "factor" not in places and machine.is_gpu:
+            places.insert(0, "weight")
+        for place in places:
+            yield from pair.ways(factor, place)
         if not places:  # an operand has stride 0 along an axis of the factor
             order = [*dict.fromkeys(memory_order(a) + memory_order(factor))]
             dtype = intermediate_type(promote(a.dtype, factor.dtype), out.dtype, compute)
             both = scratch_view(f"scaled {a.slot}", dtype, shape, order)
-            before += multiplied(shape, [a, factor], both, machine)
-            found = [ways(shape, [both, b], out, compute, machine)]
-    for way in itertools.chain(*found):
-        yield way._replace(before=before + way.before)
+            before = multiplied(shape, [a, factor], Target(both), machine)
+            for way in ways(shape, [both, b], target, compute, machine):
+                yield way._replace(before=before + way.before, staged=[both, *way.staged])
+
+
+def sharing(found: list[Way], machine: Machine) -> list[Way]:
+    """The ways of a stage that is a Gram product. The host takes one that is exactly symmetric."""
+    found = [
+        way._replace(product=p._replace(shares_operands=True))
+        if (p := way.product) and "weight" not in p.views
+        else way
+        for way in found
+    ]
+    exact = [way for way in found if way.product and way.product.is_gram]
+    return found if machine.is_gpu else exact or found
 
 
 def _scattering(p: Product, machine: Machine) -> float:
@@ -243,7 +280,7 @@ def _scattering(p: Product, machine: Machine) -> float:
     return 2 * traffic(p.shape, apart) / machine.bandwidth
 
 
-def proposal_for(way: Way, machine: Machine) -> Proposal:
+def _proposal_for(way: Way, machine: Machine) -> Proposal:
     """Only the small kernel takes a weight."""
     p, cost = way.product, time_of(way.before + way.after, machine)
     pin = STRATEGIES["small"] if p and "weight" in p.views else None
@@ -259,16 +296,16 @@ def proposal_for(way: Way, machine: Machine) -> Proposal:
     return Proposal(cost + (core.cost + _scattering(p, machine) if p and core else 0), build)
 
 
-def proposals(found: Sequence[Way], machine: Machine) -> list[Proposal]:
+def proposals(found: Sequence[Way], machine: Machine) -> list[tuple[Proposal, Way]]:
     """Cheapest first. A way whose passes alone cost too much is not worth a search."""
     timed = [(time_of(way.before + way.after, machine), way) for way in found]
     ranked, best = [], math.inf
     for least, way in sorted(timed, key=lambda pair: pair[0]):
         if least + _least_time(way.product, machine) < best:
             with contextlib.suppress(UnsupportedError):
-                ranked.append(proposal_for(way, machine))
-                best = min(best, ranked[-1].cost)
-    return sorted(ranked, key=lambda proposal: proposal.cost)
+                ranked.append((proposal := _proposal_for(way, machine), way))
+                best = min(best, proposal.cost)
+    return sorted(ranked, key=lambda pair: pair[0].cost)
 
 
 def _least_time(p: Product | None, machine: Machine) -> float:

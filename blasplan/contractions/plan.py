@@ -5,14 +5,20 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from ..core.errors import PlanMismatchError
 from ..core.views import Layout, extents_text
-from ..engines import default_device, engine_for
+from ..engines import engine_for
 from ..operands.libraries import ANY_DEVICE, device_name
 from ..operands.tracing import tracer
 from ..plan.cache import CACHE, PlanCache
 from ..plan.explain import schedule_facts, schedule_lines
+from ..problem.arguments import Options, byte_count
+from ..problem.problem import Reading
+from ..problem.roles import EINSUM_SLOTS
+from ..runtime._signature import scalar_kind
 from . import calls
-from .compiled import OPERAND_SLOTS, Contracted, Task, dense_layout, grams_among
+from .compiled import Contracted, Task, Update, result_of
+from .reading import Arguments, oriented, read, read_each, stages_for, unwrapped
 from .stages import Request, Stage, through
 
 _MAX_VARIANTS = 32
@@ -33,42 +39,43 @@ class EinsumPlan:
         stages: The subscripts of each stage, in the order in which they run.
     """
 
-    def __init__(
-        self, request: Request, device: int, layouts: tuple[Layout, ...], out: Layout | None
-    ) -> None:
-        stages = calls.stages_for(request, layouts, out)
-        self.operands = tuple([(x.shape, x.dtype.name) for x in layouts])
-        self._request = request._replace(out_dtype=stages[-1].dtype, planned=self.operands)
-        self._device, self._layouts, self._out = device, layouts, out
+    def __init__(self, request: Request, whole: Task, scalars: dict[str, complex]) -> None:
+        self._whole, self._device, self._scalars = whole, whole.device, scalars
+        self.operands = tuple([(x.shape, x.dtype.name) for x in whole.operands])
+        self._request = request._replace(out_dtype=whole.stages[-1].dtype, planned=self.operands)
+        self._arrays = [name for name, _ in whole.update.arrays]
         self.subscripts = str(request.subscripts)
-        self.stages = [str(stage.contraction) for stage in stages]
+        self.stages = [str(stage.contraction) for stage in whole.stages]
         self._cache = PlanCache()  # so that no eviction touches it
-        self._cache.resize(_MAX_VARIANTS + len(stages))
+        self._cache.resize(_MAX_VARIANTS + len(whole.stages))
         shared = functools.partial(CACHE.made, make=Contracted)
-        self._routines = [self._cache.made(task, shared) for task in self._tasks(stages)]
+        self._routines = [self._cache.made(task, shared) for task in _tasks(whole)]
 
-    def _tasks(self, stages: tuple[Stage, ...]) -> list[Task]:
-        if len(self._layouts) <= len(OPERAND_SLOTS):
-            grams = grams_among(self._request.repeats, stages, self._layouts)
-            return [Task(self._device, stages, self._layouts, self._out, grams=grams)]
-        tasks = []
+    def __call__(
+        self,
+        *operands: Any,
+        out: Any = None,
+        c: Any = None,
+        alpha: Any = None,
+        beta: Any = None,
+        max_workspace: int | None = None,
+        stream: Any = None,
+    ) -> Any:
+        """Contract arrays of the planned shapes and types. Other strides are planned anew.
 
-        def add(stage: Stage, inputs: list[Layout]) -> Layout:
-            out = self._out if stage is stages[-1] else None
-            alone = calls.stages_for(stage.request, inputs, out)
-            tasks.append(Task(self._device, alone, tuple(inputs), out))
-            shape = stage.contraction.result_shape([x.shape for x in inputs])
-            return dense_layout(shape, stage.dtype)
-
-        through(stages, self._layouts, add)
-        return tasks
-
-    def __call__(self, *operands: Any, out: Any = None, stream: Any = None) -> Any:
-        """Contract arrays of the planned shapes and types. Other strides are planned anew."""
-        arguments = calls.given(out, stream)
+        Python numbers and `max_workspace` default to the planned ones.
+        """
+        request, arguments = self._request, calls.given(out, alpha, beta, c, stream)
+        for name in self._arrays:
+            if name not in arguments:
+                raise PlanMismatchError(f"the plan was made with an array as {name}; pass one")
+        if self._scalars:
+            arguments = {**self._scalars, **arguments}
+        if max_workspace is not None:
+            request = Request(*request[:-1], byte_count(max_workspace))
         if traced := tracer():
-            return traced.contraction(self._request, operands, arguments)
-        return calls.contract(self._request, operands, arguments, self._cache)
+            return traced.contraction(request, operands, arguments)
+        return calls.contract(request, operands, arguments, self._cache)
 
     @property
     def steps(self) -> list[SimpleNamespace]:
@@ -95,20 +102,49 @@ class EinsumPlan:
 
     def _summary(self) -> str:
         result = _array_text(self._routines[-1].result)
-        operands = ", ".join(map(_array_text, self._layouts))
+        operands = ", ".join(map(_array_text, self._whole.operands))
         return f"{self.subscripts}: {operands} -> {result} on {device_name(self._device)}"
 
     def __repr__(self) -> str:
         return f"<EinsumPlan {self._summary()}>"
 
 
-def plan_for(request: Request, operands: Sequence[Any], out: Any) -> EinsumPlan:
-    operands = calls.as_arrays(operands)
-    each = calls.read_each(operands)
-    with_out = calls.read(operands[:1], calls.given(out, None))
-    devices = {with_out.device, *[call.device for call, _ in each]} - {ANY_DEVICE}
-    device = devices.pop() if devices else default_device()
-    layouts = tuple([layout for _, layout in each])
-    if 1 < len(operands) <= len(OPERAND_SLOTS):
-        request = request._replace(repeats=calls.repeats_in(calls.read(operands, {})))
-    return EinsumPlan(request, device, layouts, with_out.reading().arrays.get("out"))
+def _tasks(whole: Task) -> list[Task]:
+    if len(whole.operands) <= len(EINSUM_SLOTS):
+        return [whole]
+    requests, tasks = calls.requests_by_stage(whole), []
+
+    def add(stage: Stage, inputs: list[Layout]) -> Layout:
+        request, is_last = requests[stage], stage is whole.stages[-1]
+        out, update = (whole.out, whole.update) if is_last else (None, Update())
+        alone = stages_for(request, inputs, out)
+        tasks.append(Task(whole.device, alone, tuple(inputs), out, update, request.max_workspace))
+        return result_of(stage, inputs)
+
+    through(whole.stages, whole.operands, add)
+    return tasks
+
+
+def restored(
+    request: Request,
+    device: int,
+    operands: tuple[Layout, ...],
+    arrays: dict[str, Layout],
+    scalars: dict[str, complex],
+) -> EinsumPlan:
+    """`arrays` are the other arguments. A plan is not made for the shortcut that a zero allows."""
+    kinds = {name: scalar_kind(value or 1) for name, value in scalars.items()}
+    reading = Reading(device, arrays, (), ("N", "N"), {}, kinds, (), Options())
+    numbers = {name: value if value.imag else value.real for name, value in scalars.items()}
+    return EinsumPlan(request, calls.task_of(request, operands, reading), numbers)
+
+
+def plan_for(request: Request, operands: Sequence[Any], arguments: Arguments) -> EinsumPlan:
+    arrays, flags = unwrapped(operands)
+    each, call = read_each(arrays), read(arrays[:1], arguments)
+    devices = {call.device, *[own.device for own, _ in each]} - {ANY_DEVICE}
+    others = {name: x for name, x in call.reading().arrays.items() if name in arguments}
+    layouts = oriented([layout for _, layout in each], flags)
+    if len(arrays) <= len(EINSUM_SLOTS):
+        request = request._replace(repeats=calls.repeats_in(read(arrays, {})))
+    return restored(request, min(devices, default=ANY_DEVICE), layouts, others, call.scalars)

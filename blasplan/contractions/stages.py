@@ -7,6 +7,7 @@ and each intermediate gets the order of axes that suits the stages on both sides
 import contextlib
 import functools
 import itertools
+import json
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -41,6 +42,7 @@ class Request(NamedTuple):
     compute: str | None = None
     planned: Operands = ()  # which a plan's call must have
     repeats: Pairs = ()  # of a plan, or of stand-ins: the operands that begin at one address
+    max_workspace: int | None = None
 
 
 class Stage(NamedTuple):
@@ -53,11 +55,31 @@ class Stage(NamedTuple):
     contraction: Contraction
     dtype: str = ""
     compute: str = ""
+    options: str = ""  # see `as_one`
 
     @property
     def request(self) -> Request:
         """For this stage on its own."""
-        return Request(self.contraction, "auto", self.dtype, self.compute)
+        optimize, limit = json.loads(self.options) if self.options else ("auto", None)
+        optimize, compute = optimizer_of(optimize), self.compute or None
+        return Request(self.contraction, optimize, self.dtype, compute, max_workspace=limit)
+
+
+def whole_of(stages: Sequence[Stage]) -> Contraction:
+    """What the stages do together."""
+    terms = {i: x for s in stages for i, x in zip(s.inputs, s.contraction.terms, strict=True)}
+    count = len(terms) - len(stages) + 1
+    return Contraction(tuple([terms[i] for i in range(count)]), stages[-1].contraction.result)
+
+
+def as_one(stages: Sequence[Stage], request: Request) -> Stage:
+    """All the stages as one that has every operand, for a library to record.
+
+    Its `options` are the request's `optimize` and `max_workspace`, as text that a graph can hold.
+    """
+    whole, options = whole_of(stages), json.dumps([request.optimize, request.max_workspace])
+    inputs = tuple(range(len(whole.terms)))
+    return Stage(inputs, whole, stages[-1].dtype, request.compute or "", options)
 
 
 def through(stages: Sequence[Stage], operands: Sequence[T], do: Callable[[Stage, list[T]], T]) -> T:

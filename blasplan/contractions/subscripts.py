@@ -69,6 +69,36 @@ def from_sublists(arguments: Sequence[Any]) -> tuple[str, tuple[Any, ...]]:
     return text, tuple(arguments[:-1:2])
 
 
+def of_tensordot(left: Sequence[int], right: Sequence[int], axes: Any) -> str:
+    """The subscripts of `tensordot`, for operands of these shapes."""
+    if _is_number(axes):
+        if operator.index(axes) < 0:
+            raise ValueError(f"axes is {axes}; it must be 0 or more, or a pair of sequences")
+        axes = range(-axes, 0), range(axes)
+    first, second = (_axes(x, len(shape)) for x, shape in zip(axes, (left, right), strict=True))
+    if [left[axis] for axis in first] != [right[axis] for axis in second]:
+        raise ValueError(
+            f"the axes {first} of the shape {tuple(left)} do not match {second} of {tuple(right)}"
+        )
+    labels = _LETTERS + "αβγδεζηθικλμ"  # for two arrays of MAX_RANK
+    a, b = labels[: len(left)], list(labels[len(left) :][: len(right)])
+    for one, other in zip(first, second, strict=True):
+        b[other] = a[one]
+    return f"{a},{''.join(b)}->{''.join([x for x in (*a, *b) if (x in a) != (x in b)])}"
+
+
+def _is_number(x: Any) -> bool:
+    return not (isinstance(x, Sequence) or getattr(x, "ndim", 0))
+
+
+def _axes(given: Any, rank: int) -> list[int]:
+    axes = [operator.index(axis) for axis in ([given] if _is_number(given) else given)]
+    found = [axis % rank for axis in axes if -rank <= axis < rank]
+    if len({*found}) < len(axes):
+        raise ValueError(f"the axes {axes} are not distinct axes of an array of rank {rank}")
+    return found
+
+
 def _term(text: str, owner: str) -> str:
     if not re.fullmatch(rf"{_LABELS}(\.\.\.{_LABELS})?", text):
         raise ValueError(

@@ -1,7 +1,7 @@
 """Multiplying and summing strided views without a product: by passes, or in boxes."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ..core.dtypes import DType
@@ -12,18 +12,13 @@ from ..kernels.common.kernel import traffic
 from ..kernels.contraction.boxes import in_boxes
 from ..kernels.contraction.covers import fastest_first
 from ..kernels.contraction.step import INPUTS, Contraction
-from ..steps.epilogue import Builtin, Epilogue
-from ..steps.expressions import load
 from ..steps.machine import Machine
 from ..steps.step import Step, time_of
+from .target import Target
 
 _WORTH_COMPILING = 8 << 20  # bytes; each box is a kernel of its own
 _FEW_PARTS = 16  # which one thread adds up for each result
 _LONG_ROW = 128  # bytes
-
-
-def epilogue_for(wide: DType, out: View, factors: Iterable[str] = ()) -> Epilogue:
-    return Builtin(wide, limit=out.dtype.saturation).epilogue().with_factors(map(load, factors))
 
 
 def _views(inputs: Sequence[View], out: View) -> dict[str, View]:
@@ -36,26 +31,37 @@ def suits_boxes(shape: Shape, inputs: Sequence[View], out: View, machine: Machin
 
 
 def boxed(
-    shape: Shape, inputs: Sequence[View], out: View, wide: DType, machine: Machine
+    shape: Shape, inputs: Sequence[View], target: Target, wide: DType, machine: Machine
 ) -> list[Step]:
-    """The product of the inputs, summed over the axes that `out` lacks."""
-    views = _views(inputs, out)
+    """The product of the inputs, summed over the axes that the target lacks."""
+    views = {**_views(inputs, target.out), **target.loads}
     if max((merged := coalesce(shape, views, 0, "a"))[0]) <= MAX_EXTENT // 2:
         shape, views = merged
-    whole = in_boxes(shape, views, wide, False, machine)
+    whole = _finished(in_boxes(shape, views, wide, False, machine), target)
     if not whole.summed or whole.is_ample(machine):
         return [whole]
     step = in_boxes(shape, views, wide, True, machine)
-    return min([whole], _in_parts(step, machine), key=lambda steps: time_of(steps, machine))
+    return min([whole], _in_parts(step, target, machine), key=lambda x: time_of(x, machine))
 
 
-def _in_parts(step: Contraction, machine: Machine) -> list[Step]:
-    out, parts = step.views["out"], step.shape[0]
+def _finished(step: Contraction, target: Target) -> Contraction:
+    return step if target.is_plain else replace(step, epilogue=target.epilogue(step.math))
+
+
+def _in_parts(step: Contraction, target: Target, machine: Machine) -> list[Step]:
+    loads = {role: step.views[role] for role in target.loads}
+    target = target._replace(out=(out := step.views["out"]), loads=loads)
     partial = scratch_view("partial sums", step.math, step.shape, [0, *memory_order(out)])
-    step, shape = replace(step, views=step.views | {"out": partial}), partial.extents(step.shape)
-    if parts <= _FEW_PARTS:
-        return [step, *passes.sums(shape, partial, out)]
-    return [step, in_boxes(shape, {"a": partial, "out": out}, step.math, False, machine)]
+    step, shape = replace(step, views=_views(step.inputs, partial)), partial.extents(step.shape)
+    if step.shape[0] <= _FEW_PARTS:
+        return [step, *_by_passes(shape, partial, target)]
+    last = in_boxes(shape, _views([partial], out) | loads, step.math, False, machine)
+    return [step, _finished(last, target)]
+
+
+def _by_passes(shape: Shape, source: View, target: Target) -> list[Step]:
+    *first, last = passes.sums(shape, source, target.out, target.loads)
+    return [*first, replace(last, epilogue=target.epilogue(last.epilogue.math))]
 
 
 def _is_straight(shape: Shape, inputs: Sequence[View], out: View) -> bool:
@@ -69,25 +75,38 @@ def _is_straight(shape: Shape, inputs: Sequence[View], out: View) -> bool:
     return bool(large) and len(axes) == 1 and out.dtype.nbytes(shape[-1]) >= _LONG_ROW
 
 
-def multiplied(shape: Shape, factors: Sequence[View], out: View, machine: Machine) -> list[Step]:
+def multiplied(
+    shape: Shape, factors: Sequence[View], target: Target, machine: Machine
+) -> list[Step]:
     """Up to three views, element by element."""
+    out = target.out
     shape, wide = out.extents(shape), passes.math_type(*[x.dtype for x in (*factors, out)])
     if suits_boxes(shape, factors, out, machine) and not _is_straight(shape, factors, out):
-        return boxed(shape, factors, out, wide, machine)
-    if len(factors) == 1 and (not out.dtype.is_fp8 or out.dtype is factors[0].dtype):
+        return boxed(shape, factors, target, wide, machine)
+    is_copy = len(factors) == 1 and target.is_plain
+    if is_copy and (not out.dtype.is_fp8 or out.dtype is factors[0].dtype):
         return [passes.copy(shape, factors[0], out)]
-    views = dict(zip(("x", "alpha", "up"), factors, strict=False), out=out)
-    epilogue = epilogue_for(wide, out, list(views)[1:-1])
-    return [passes.sweep("multiply", shape, views, epilogue)]
+    views = dict(zip(("x", "factor", "up"), factors, strict=False), out=out)
+    epilogue = target.epilogue(wide, list(views)[1:-1])
+    return [passes.sweep("multiply", shape, {**views, **target.loads}, epilogue)]
 
 
 def summed(
-    shape: Shape, source: View, axes: Sequence[int], out: View, machine: Machine
+    shape: Shape, source: View, axes: Sequence[int], target: Target, machine: Machine
 ) -> list[Step]:
     if not axes:
-        return multiplied(shape, [source], out, machine)
+        return multiplied(shape, [source], target, machine)
+    out = target.out
     shape = tuple([shape[axis] if axis in axes else n for axis, n in enumerate(out.extents(shape))])
     if suits_boxes(shape, [source], out, machine):
-        return boxed(shape, [source], out, passes.math_type(source.dtype, out.dtype), machine)
-    *first, last = passes.sums(shape, source, out)
-    return [*first, replace(last, epilogue=epilogue_for(last.epilogue.math, out))]
+        return boxed(shape, [source], target, passes.math_type(source.dtype, out.dtype), machine)
+    return _by_passes(shape, source, target)
+
+
+def cleared(shape: Shape, target: Target) -> Step:
+    """For a sum of no terms."""
+    out, loads = target.out, {role: x for role, x in target.loads.items() if role != "alpha"}
+    if not loads:
+        return passes.clear(shape, out)
+    epilogue = Target(out, loads).epilogue(passes.math_type(out.dtype))
+    return passes.sweep("epilogue", out.extents(shape), {"out": out, **loads}, epilogue)

@@ -1,37 +1,125 @@
 """An `einsum` as stages, which a library can record one by one, and the derivatives of a stage."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from ..contractions.calls import contract, stages_for
-from ..contractions.stages import Request, Stage, through
+from ..contractions.calls import contract
+from ..contractions.reading import check_update, result_shape, stages_for, update_of
+from ..contractions.slicing import DEFAULT_ROOM
+from ..contractions.stages import Request, Stage, as_one, through
 from ..contractions.subscripts import Contraction, unused_labels, written
-from ..core.dtypes import BY_NAME, F64, DType, as_dtype, promote
+from ..core.dtypes import BF16, BY_NAME, F64, as_dtype, promote
+from ..core.views import Layout
+from ..kernels.passes import math_type
+from ..problem.roles import EINSUM_SLOTS, UPDATE
+from ..runtime._signature import scalar_kind
 from .arguments import Shape
 
 __all__ = [
-    "Contraction", "Request", "Stage", "batched", "by_stages", "contract", "gradient", "written",
+    "UPDATE", "Contraction", "Recorder", "Request", "Stage", "batched", "contract", "flops",
+    "gradient", "written",
 ]  # fmt: skip
 
-T = TypeVar("T")
 Names = tuple[str, ...]
 
 
-class _Form(NamedTuple):
-    shape: Shape
-    dtype: DType
+class Recorder(NamedTuple):
+    """A library that records an einsum: each stage as one operation, and the rest as its own."""
+
+    form: Callable[[Any], tuple[Shape, Any]]  # an array's shape and dtype
+    stage: Callable[[Stage, list[Any]], Any]
+    cast: Callable[[Any, str], Any]
+    module: Any  # with NumPy's `where`, `isfinite` and `clip`
+
+    def __call__(self, request: Request, operands: Sequence[Any], update: Mapping[str, Any]) -> Any:
+        """`update` has those of alpha, beta and c that are given."""
+        layouts = [self._layout(x, f"operand {i}") for i, x in enumerate(operands)]
+        stages = stages_for(request, layouts)
+        if request.max_workspace is not None or _needs_slicing(stages, layouts):
+            stages = (as_one(stages, request),)
+        if not update:
+            return through(stages, operands, self.stage)
+        *first, last = stages
+        dtype = BY_NAME[last.dtype]
+        kinds = {name: _kind(name, x) for name, x in update.items() if _is_number(name, x)}
+        arrays = {name: self._layout(x, name) for name, x in update.items() if name not in kinds}
+        check_update(update_of(arrays, kinds), kinds, result_shape(stages, layouts), dtype)
+        # alpha may be what brings the contraction into a narrow type's range.
+        wide = math_type(dtype).name
+        last = last if dtype is BF16 else last._replace(dtype=wide)
+        x = self._updated(through([*first, last], operands, self.stage), update, wide)
+        if limit := dtype.saturation:
+            x = self.module.clip(x, -limit, limit)
+        return self.cast(x, dtype.name)
+
+    def _layout(self, x: Any, name: str) -> Layout:
+        shape, dtype = self.form(x)
+        return Layout(as_dtype(dtype, name), tuple(shape), ())
+
+    def _updated(self, x: Any, update: Mapping[str, Any], wide: str) -> Any:
+        def scaled(x: Any, name: str) -> Any:
+            """A zero drops what is not finite too, unless it is an array as alpha."""
+            x = self.cast(x, wide)
+            if (factor := update.get(name)) is None:
+                return x
+            if not (is_number := _is_number(name, factor)):
+                factor = self.cast(factor, wide)
+                factor = factor.reshape(()) if math.prod(factor.shape) == 1 else factor
+            elif not isinstance(factor, int | float | complex):  # NumPy's would widen the result
+                factor = factor.item() if hasattr(factor, "item") else float(factor)
+            if factor == 0 if is_number else name == "beta":
+                x = self.module.where(self.module.isfinite(x) | (factor != 0), x, 0)
+            return x * (int(factor) if is_number and wide == "int32" else factor)
+
+        x = scaled(x, "alpha")
+        return x + scaled(update["c"], "beta") if "c" in update else x
 
 
-def by_stages(
-    request: Request,
-    operands: Sequence[T],
-    forms: Sequence[tuple[Shape, Any]],
-    do: Callable[[Stage, list[T]], T],
-) -> T:
-    """Do the stages in turn, in the order that suits operands of these shapes and types."""
-    typed = [_Form(shape, as_dtype(x, f"operand {i}")) for i, (shape, x) in enumerate(forms)]
-    return through(stages_for(request, typed), operands, do)
+def _is_number(name: str, x: Any) -> bool:
+    return name != "c" and (isinstance(x, numbers.Complex) or hasattr(type(x), "is_integer"))
+
+
+def _kind(name: str, number: Any) -> str:
+    if number != number:
+        raise ValueError(f"{name} is NaN; it must be a number")
+    return scalar_kind(complex(number))
+
+
+def _needs_slicing(stages: Sequence[Stage], operands: Sequence[Layout]) -> bool:
+    """Whether an intermediate is too large to be the library's array."""
+    if len(stages) == 1 or len(operands) > len(EINSUM_SLOTS):
+        return False
+    sizes = []
+
+    def add(stage: Stage, shapes: list[Shape]) -> Shape:
+        shape = stage.contraction.result_shape(shapes)
+        sizes.append(BY_NAME[stage.dtype].nbytes(math.prod(shape)))
+        return shape
+
+    through(stages, [x.shape for x in operands], add)
+    return max(sizes[:-1]) > DEFAULT_ROOM
+
+
+def flops(stage: Stage, shapes: Sequence[Shape]) -> int:
+    """A multiplication and an addition for each term of its products."""
+    layouts, counts = [Layout(F64, tuple(shape), ()) for shape in shapes], []
+
+    def add(own: Stage, inputs: list[Layout]) -> Layout:
+        first, *others = map(set, own.contraction.terms)
+        if others and (first & others[0]) - {*own.contraction.result}:
+            counts.append(math.prod(own.contraction.extents([x.shape for x in inputs]).values()))
+        return Layout(F64, own.contraction.result_shape([x.shape for x in inputs]), ())
+
+    if stage.options:
+        through(
+            stages_for(stage.request._replace(out_dtype=None, compute=None), layouts), layouts, add
+        )
+    else:
+        add(stage, layouts)
+    return 2 * sum(counts)
 
 
 def _gradient_of(contraction: Contraction, position: int) -> Contraction:
@@ -56,23 +144,27 @@ def batched(contraction: Contraction, axes: Sequence[int | None]) -> Contraction
 
 
 @functools.lru_cache(maxsize=1024)
-def _request(stage: Contraction, compute: str, position: int, dtype: str, inputs: Names) -> Any:
-    common = functools.reduce(promote, [BY_NAME[name] for name in inputs])
+def _request(stage: Stage, position: int, dtype: str, inputs: Names) -> Any:
+    common, compute = functools.reduce(promote, [BY_NAME[name] for name in inputs]), stage.compute
     is_real_part = common.kind == "complex" and BY_NAME[dtype].kind != "complex"
     # The forward stage's compute mode may not suit other types.
     suits = {*inputs} == {dtype} or (compute == "tf32" and promote(common, F64) is not common)
-    backward = _gradient_of(stage, position)
-    return Request(backward, "auto", None if is_real_part else dtype, compute if suits else None)
+    return stage.request._replace(
+        subscripts=_gradient_of(stage.contraction, position),
+        optimize="auto",
+        out_dtype=None if is_real_part else dtype,
+        compute=compute if suits and compute else None,
+    )
 
 
 def gradient(
-    stage: Contraction, compute: str, position: int, form: tuple[Shape, str], inputs: Names
+    stage: Stage, position: int, form: tuple[Shape, str], inputs: Names
 ) -> tuple[Request, Shape]:
     """What gives the gradient of one operand of a stage, which has this shape and type.
 
     Its `inputs`, of these types, are the result's gradient and the other operands. Its result takes
     the shape that is returned, and then broadcasts to the operand. It is complex if an input is.
     """
-    request = _request(stage, compute, position, form[1], inputs)
-    axes = [stage.terms[position].index(label) for label in request.subscripts.result]
+    request = _request(stage, position, form[1], inputs)
+    axes = [stage.contraction.terms[position].index(label) for label in request.subscripts.result]
     return request, tuple([extent if axis in axes else 1 for axis, extent in enumerate(form[0])])

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..contractions.calls import stages_for
-from ..contractions.compiled import OPERAND_SLOTS, Task, dense_layout, grams_among, schedule_of
+from ..contractions.compiled import Task, grams_among, result_of, schedule_of
+from ..contractions.reading import stages_for
 from ..contractions.stages import Pairs, Request, Stage, through
 from ..contractions.subscripts import parse
 from ..core.dtypes import BY_NAME, DType
@@ -29,6 +29,7 @@ from ..plan.estimates import ModelEngine, estimate, likely_steps
 from ..planner.families import fixed_members, lengthened
 from ..planner.planning import Choice
 from ..problem.problem import Problem
+from ..problem.roles import EINSUM_SLOTS
 from ..runtime import _call
 from ..runtime._signature import longest_like
 from ..steps.machine import Machine
@@ -101,7 +102,7 @@ def of_contraction(
     repeats: Pairs = (),
 ) -> Times | None:
     machine, shapes = machine_of(device), [tuple(shape) for shape, _ in operands]
-    if not machine.is_gpu or dtype not in _TYPES or len(operands) > len(OPERAND_SLOTS):
+    if not machine.is_gpu or dtype not in _TYPES or len(operands) > len(EINSUM_SLOTS):
         return None
     if any(0 in shape for shape in shapes):
         return None
@@ -244,7 +245,7 @@ def _contraction_times(machine: Machine, request: Request, layouts: tuple[Layout
 
     def add(stage: Stage, inputs: list[Layout]) -> Layout:
         kernels.extend(_torch_kernels(stage, inputs, machine))
-        return dense_layout(stage.contraction.result_shape([x.shape for x in inputs]), stage.dtype)
+        return result_of(stage, inputs)
 
     stages = stages_for(request, layouts)
     through(stages, layouts, add)

@@ -5,17 +5,16 @@ They are planned from a `Spec` for each array, and the library runs them later o
 
 import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..arrays.backward import row_adder
 from ..arrays.making import arrays_for, conversion
 from ..arrays.quantized import Quantized, unchecked
 from ..arrays.reading import read_one
-from ..contractions import calls
-from ..contractions.compiled import OPERAND_SLOTS, Contracted, Task, grams_among
-from ..contractions.stages import Request
-from ..contractions.subscripts import written
+from ..contractions.compiled import Contracted, Task, grams_among
+from ..contractions.reading import read, read_each, stages_for
+from ..contractions.stages import Stage
 from ..core.dtypes import BY_NAME
 from ..operands.hooks import Applied
 from ..operands.libraries import HOST, Deferred, device_index, register_deferred_library
@@ -30,6 +29,7 @@ from ..problem.arguments import Options, options_of
 from ..problem.describe import describe
 from ..problem.matching import is_served_by
 from ..problem.problem import Problem
+from ..problem.roles import EINSUM_SLOTS
 from ..runtime import _call
 from ..runtime import _xla as xla
 from ..runtime._call import Routine
@@ -39,7 +39,7 @@ from ..steps.schedule import Leg
 from .arguments import Shape
 
 __all__ = [
-    "OPERAND_SLOTS", "Deferred", "Problem", "Routine", "arrays_for", "choice_in", "for_contraction",
+    "EINSUM_SLOTS", "Deferred", "Problem", "Routine", "arrays_for", "choice_in", "for_contraction",
     "for_conversion", "for_product", "plain_options", "problem_of", "quantized", "refuse_outputs",
     "register_deferred_library", "row_adder", "scalar_kind", "xla",
 ]  # fmt: skip
@@ -88,13 +88,14 @@ def for_product(problem: Problem, choice: Any = None) -> Compiled:
 
 
 def for_contraction(
-    subscripts: str, compute: str, operands: Sequence[Spec], out: Spec, is_repeated: bool = False
+    stage: Stage, operands: Mapping[str, Spec], device: Any, is_repeated: bool
 ) -> Routine:
-    """One stage, with its operands under `OPERAND_SLOTS`. The first two may be one buffer."""
-    layouts = tuple([layout for _, layout in calls.read_each(operands)])
-    stages = calls.stages_for(Request(written(subscripts), "auto", out.dtype, compute), layouts)
+    """The operands are given by slot. The first two may be one buffer."""
+    layouts = tuple([layout for _, layout in read_each(list(operands.values()))])
+    stages, limit = stages_for(stage.request, layouts), stage.request.max_workspace
     grams = grams_among(((0, 1),) * is_repeated, stages, layouts)
-    return Contracted(Task(device_index(out.device), stages, layouts, grams=grams))
+    task = Task(device_index(device), stages, layouts, max_workspace=limit, grams=grams)
+    return Contracted(task._replace(slots=tuple(operands)))
 
 
 def for_conversion(packed: Quantized, source: Spec | None = None) -> Routine:
@@ -106,4 +107,4 @@ def for_conversion(packed: Quantized, source: Spec | None = None) -> Routine:
 
 def refuse_outputs(operand: Any, arguments: dict[str, Any]) -> None:
     """Raises for an `out` or a `stream` beside an immutable array."""
-    calls.read([operand], arguments)
+    read([operand], arguments)

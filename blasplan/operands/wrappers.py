@@ -1,6 +1,7 @@
 """Lazy transposes and adjoints."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, overload
 
 from .extensions import load_if_jax
 from .foreign import export
@@ -67,6 +68,14 @@ def _dtype(x: Any) -> Any:
     return _contents(peel(x)[1]).dtype
 
 
+def shape_of(x: Any) -> tuple[int, ...]:
+    """Of any operand. A compiler can follow this for its own arrays, wrapped or not."""
+    if type(x) is not Oriented:
+        return tuple(x.shape) if hasattr(x, "shape") else _shape(x)
+    shape = shape_of(x.parent)
+    return (*shape[:-2], *shape[:-3:-1]) if x.flag in "TC" else shape
+
+
 def _rank(x: Any) -> int:
     return x.ndim if hasattr(x, "ndim") else len(_shape(x))
 
@@ -83,9 +92,21 @@ def _wrap(x: Any, flag: str, name: str, batched: bool) -> Oriented:
     return Oriented(flag, x)
 
 
-def transpose(x: Any) -> Oriented:
-    """The transpose of a matrix, as an operand."""
-    return _wrap(x, "T", "transpose", False)
+@overload
+def transpose(x: Any, axes: None = None) -> Oriented: ...
+@overload
+def transpose(x: Any, axes: Sequence[int]) -> Any: ...
+def transpose(x: Any, axes: Sequence[int] | None = None) -> Any:
+    """The transpose of a matrix, as an operand.
+
+    With `axes`, as opt_einsum calls it, it is the array's own view with its axes in that order.
+    """
+    if axes is None:
+        return _wrap(x, "T", "transpose", False)
+    permute = getattr(x, "permute", None) or getattr(x, "transpose", None)
+    if permute is None:
+        raise TypeError(f"a {type(x).__name__} cannot permute its axes; use einsum's subscripts")
+    return permute(tuple(axes))
 
 
 def adjoint(x: Any) -> Oriented:

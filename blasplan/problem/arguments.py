@@ -93,7 +93,7 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
     return value
 
 
-def _byte_count(value: Any) -> int:
+def byte_count(value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"max_workspace is {value!r}; it must be a whole number of bytes")
     if value < 0:
@@ -113,7 +113,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "out_dtype": lambda value: as_dtype(value, "the result"),
     "compute": lambda value: one_of("compute", value, COMPUTE_MODES),
     "strategy": str,  # the planner, which knows the names, checks it
-    "max_workspace": _byte_count,
+    "max_workspace": byte_count,
     **{name: functools.partial(_flag, name) for name in ("fast_accum", "gated", "batch_invariant")},
 }
 

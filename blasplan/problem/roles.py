@@ -77,6 +77,10 @@ _WRITTEN = {name for name, role in ROLES.items() if role.is_written}
 _FORWARD = frozenset(slot for slot in SLOTS if _OWNERS.get(slot, slot) in _WRITTEN)
 _BACKWARDS = _FORWARD - {name for name, role in ROLES.items() if role.form == "saved"}
 
+# An einsum takes these of a product's arguments. Its operands go in the other slots that are read.
+UPDATE = "alpha", "beta", "c"
+EINSUM_SLOTS = tuple(slot for slot in SLOTS if slot not in (*_FORWARD, *UPDATE))
+
 
 def written_slots(options: Options) -> frozenset[str]:
     """What a forward product saves, a backward one reads."""

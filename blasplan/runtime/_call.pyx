@@ -18,7 +18,7 @@ from ..core import dtypes, limits
 from ..core.errors import Refusal, UnsupportedError
 from ..operands import foreign, hooks, libraries
 from ..problem.arguments import Options, options_of
-from ..problem.roles import INDICES, OPERANDS, ROLES, SCALARS, SLOTS, written_slots
+from ..problem.roles import EINSUM_SLOTS, INDICES, OPERANDS, ROLES, SCALARS, SLOTS, written_slots
 
 cdef enum:
     STREAM = 100  # among the slots' numbers, as is OPTION
@@ -34,6 +34,7 @@ cdef int ALPHA = SLOTS.index(SCALARS[0])
 cdef int INT64 = dtypes.ALL.index(dtypes.I64)
 cdef uintptr_t ALIGNMENT = limits.ALIGNMENT, SCRATCH_ALIGNMENT = limits.SCRATCH_ALIGNMENT
 cdef tuple FLAGS = hooks.FLAGS
+cdef tuple FOR_EINSUM = tuple([SLOTS.index(name) for name in EINSUM_SLOTS])
 cdef tuple NUMBERS = (numbers.Complex, *[t.numpy.type for t in dtypes.ALL if t.kind == "float"])
 
 cdef dict KEYWORDS = {
@@ -400,6 +401,26 @@ def read_halves(a, b, up, bias_up, dict arguments):
     call._keywords(arguments, False)
     if call.trans[UP] != call.trans[1]:
         raise UnsupportedError(Refusal.SHAPE, "gate and up have unlike wrappers")
+    return call
+
+
+def are_bare(operands):
+    """Whether each is an array of a known library, with no wrapper and no hook."""
+    for x in operands:
+        if not reader_of(x).is_bare:
+            return False
+    return True
+
+
+def read_all(arrays, dict arguments):
+    """Read an einsum. It has at most as many arrays as `EINSUM_SLOTS`, and their hooks have run."""
+    cdef Call call = Call.__new__(Call)
+    cdef int position = 0
+    assert len(arrays) <= len(FOR_EINSUM)
+    for x in arrays:
+        call._array(FOR_EINSUM[position], x, reader_of(x))
+        position += 1
+    call._keywords(arguments, False)
     return call
 
 

@@ -1,6 +1,6 @@
 """Collecting the steps of a plan, and laying out its scratch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from ..core.dtypes import U8
@@ -92,6 +92,13 @@ class Builder:
                     "which is more than max_workspace; raise that limit",
                 )
         self._peak = max(self._peak, self._top)
+
+    def overlay(self, offsets: Mapping[Scratch, int]) -> None:
+        """Reserve buffers that may share memory, each so far above what is reserved now."""
+        base = self._top
+        for buffer in sorted(offsets, key=lambda buffer: offsets[buffer] + buffer.nbytes):
+            self._top = base + offsets[buffer]
+            self.reserve([buffer])
 
     def add(self, *steps: Step) -> None:
         if buffers := scratch_of(steps):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import blasplan as bp
-from blasplan.contractions import compiled, lowering
+from blasplan.contractions import lowering, scheduling
 
 from ..backends import NumPy
 from ..layouts import Maker
@@ -51,9 +51,9 @@ def test_every_way_is_right(engine, subscripts, shapes, monkeypatch, fresh_cache
 
     def only(found, machine):
         counts.append(len(found))
-        return [lowering.proposal_for(found[rank % len(found)], machine)]
+        return lowering.proposals([found[rank % len(found)]], machine)
 
-    monkeypatch.setattr(compiled, "proposals", only)
+    monkeypatch.setattr(scheduling, "proposals", only)
     with planning_for((9, 0)):
         rank = 0
         while rank < max(counts):
@@ -89,9 +89,9 @@ def test_a_transposition_in_place(engine):
     np.testing.assert_array_equal(x.read(), x.values.T)
 
 
-@pytest.mark.parametrize("count", [9, 10, 14])
+@pytest.mark.parametrize("count", [9, 17, 18, 22])
 def test_more_operands_than_a_product_has_arrays(engine, count):
-    labels = "abcdefghijklmno"
+    labels = "abcdefghijklmnopqrstuvw"
     subscripts = ",".join(labels[i : i + 2] for i in range(count))
     problem = RandomContraction(
         random.Random(0), engine, subscripts, [(3, 3)] * count, "float64", 1

@@ -60,7 +60,7 @@ def test_a_transpose_ahead_of_it_becomes_strides(jax_lib):
 
 def test_out_is_refused(jax_lib):
     x = jax_lib.array(np.eye(2), "float32")
-    for count in 1, 10:
+    for count in 1, 20:
         with pytest.raises(bp.UnsupportedError, match="immutable"):
             bp.einsum(",".join(["ij"] * count) + "->ij", *[x] * count, out=x)
 

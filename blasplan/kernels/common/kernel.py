@@ -83,16 +83,15 @@ def traffic(shape: Shape, views: Views) -> int:
     return sum([math.prod(view.extents(shape)) * view.dtype.bits // 8 for view in own])
 
 
-def matrix_traffic(shape: Shape, views: Views) -> int:
-    """Of a kernel that takes one matrix at a time. Where matrices are interleaved, each one that
-    has an element in a sector moves all of it, and a sector that is partly written is read too."""
-    total = 0
-    for role, view in views.items():
-        nearest = min([abs(s) for s in view.strides[M:] if s], default=0)
-        between = [n for n, s in zip(shape, view.strides[:M], strict=False) if 0 < abs(s) < nearest]
-        times = min(math.prod(between), 8 * _SECTOR // view.dtype.bits)
-        total += traffic(shape, {role: view}) * (2 * times if role == "out" and between else times)
-    return total
+def interleaving(shape: Shape, role: str, view: View) -> int:
+    """How many times over a kernel moves an array, if it takes one matrix at a time.
+
+    Each matrix with an element in a sector moves all of it, and reads it first to write a part.
+    """
+    nearest = min([abs(s) for s in view.strides[M:] if s], default=0)
+    between = [n for n, s in zip(shape, view.strides[:M], strict=False) if 0 < abs(s) < nearest]
+    times = min(math.prod(between), 8 * _SECTOR // view.dtype.bits)
+    return 2 * times if role == "out" and between else times
 
 
 def memory_time(size: float, machine: Machine, factor: str = "traffic") -> float:

@@ -8,7 +8,7 @@ from ...core.dtypes import DType
 from ...core.views import Shape, View, Views, round_up, with_entry
 from ...steps.machine import Machine
 from .covers import fastest_first
-from .step import BLOCKS_WANTED, Contraction, idleness
+from .step import BLOCKS_WANTED, INPUTS, Contraction, idleness
 
 
 def _whole(extent: int) -> int:
@@ -80,7 +80,8 @@ def in_boxes(
     Its view "out" has stride 0 along those, for the caller to replace if there are several.
     """
     shape, views = (1, *shape), {role: view.with_first_axis() for role, view in views.items()}
-    rounded = tuple([(role, _rounded(shape, view)) for role, view in views.items()])
+    roles = *INPUTS, "out"
+    rounded = tuple([(role, _rounded(shape, x)) for role, x in views.items() if role in roles])
     box = _best_box(tuple(map(_whole, shape)), rounded, wide, may_part, machine)
     step = Contraction(shape, views, wide, box)
     parts = (

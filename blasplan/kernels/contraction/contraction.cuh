@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include "common/epilogue.cuh"
 #include "contraction/cover.cuh"
 
 namespace blasplan {
@@ -59,9 +60,9 @@ void join(Math (&sums)[RESULTS], Math *shared) {
     }
 }
 
-// Work is the cover in which the threads multiply.
+// Work is the cover in which the threads multiply. Without an Epilogue, the sums are just stored.
 template <ContractionConfig CONFIG, class Math, class Work, class Out, class A, class B, class C,
-          class Args>
+          class Epilogue, class Args>
 void contraction(const Args &args) {
     using Index = Args::Index;
     constexpr int KEPT = CONFIG.kept, RANK = Args::RANK;
@@ -121,10 +122,17 @@ void contraction(const Args &args) {
 
     if (threadIdx.x >= BUSY / SHARERS) return;
 #pragma unroll
-    for (int n = 0; n < RESULTS; ++n)
-        if (Work::template is_inside<0, KEPT>(n, box.left))
+    for (int n = 0; n < RESULTS; ++n) {
+        if (!Work::template is_inside<0, KEPT>(n, box.left)) continue;
+        if constexpr (same<Epilogue, void>) {
             Out::data(args)[Work::template offset<Out, KEPT>(n, args, box.origin)] =
                 element_of<Out>(sums[n]);
+        } else {
+            const Math sum[] = {sums[n]};
+            typename Epilogue::Amax none;
+            finish<Epilogue>(sum, args, Work::template alone<KEPT, Args>(n, box.origin), none);
+        }
+    }
 }
 
 } // namespace blasplan

@@ -73,6 +73,17 @@ struct Cover {
         });
         return start + more;
     }
+
+    // The same element, as an epilogue finds it.
+    template <int END, class Args>
+    static Place<Args, 0> alone(int n, const int (&origin)[RANK]) {
+        Place<Args, 0> at = {};
+        unrolled<END>([&]<int D>(Int<D>) {
+            at.index[D] = origin[D] + first<D>() + further<0, D>(n);
+        });
+        at.gap = 1, at.end = at.index[0] + 1;
+        return at;
+    }
 };
 
 template <class Sides, class Args> struct Box {

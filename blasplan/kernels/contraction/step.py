@@ -10,14 +10,16 @@ import numpy as np
 
 from ...core.dtypes import DType
 from ...core.views import Shape, View, ceil_div, extents_text, round_up
+from ...steps.epilogue import Epilogue, storing
 from ...steps.machine import Machine
 from ..common.kernel import Kernel, array_text
 from ..common.launch import Grid, Launch, launch, striped_accesses
 from ..common.source import THREADS, Template, struct, template
+from ..host.epilogue import finish
 from ..host.memory import Memory
 from .covers import divisors_of, fastest_first, loading_spread, pitches_of, spread_by
 
-INPUTS = "a", "b", "c"
+INPUTS = "a", "b", "weight"
 # What a thread may hold: registers of loaded elements and of sums, and multiply-adds in its code.
 _MOST_LOADED, _MOST_SUMS, _MOST_UNROLLED = 32, 32, 512
 _MOST_SHARED = 40 << 10
@@ -35,6 +37,7 @@ class Contraction(Kernel):
     kind = "contraction"
     math: DType
     box: Shape
+    epilogue: Epilogue | None = None  # in the type `math`; the other views are those it loads
 
     @property
     def inputs(self) -> list[View]:
@@ -84,7 +87,7 @@ class Contraction(Kernel):
         for role, view in self.views.items():
             size = view.dtype.nbytes(math.prod(view.extents(self.shape)))
             once += (moved := size * (1 + rates["gap"] / self._span(view)))
-            if role != "out":
+            if role in INPUTS:
                 times = [n for n, s in zip(counts, view.strides[1:], strict=True) if not s]
                 again += moved * (math.prod(times) - 1)
         return (once + again * rates["cached"]) / machine.bandwidth
@@ -133,7 +136,7 @@ class Contraction(Kernel):
         terms = np.broadcast_to(functools.reduce(operator.mul, factors), shape)
         parts = np.zeros(out.extents(self.shape), self.math.numpy)
         parts[:1] = terms.sum(tuple(self.summed), keepdims=True)
-        memory.store(out, parts.shape, parts)
+        finish(self.epilogue or storing(self.math), parts.shape, self.views, memory, parts)
 
     def launch(self) -> Launch:
         views, box, summed, spread = self.views, self.box, self.summed, self.spread
@@ -164,12 +167,14 @@ class Contraction(Kernel):
             "ContractionConfig", kept=len(kept) + 1, loops=rounds > 1, elements=elements
         )
         extents, valid = ([row[axis] for axis in axes] for row in (self.counts, self.shape))
+        epilogue = "Epilogue" if self.epilogue else "void"
         return launch(
             "contraction/contraction",
-            template("contraction", config, self.math, work, "OUT", *operands),
+            template("contraction", config, self.math, work, "OUT", *operands, epilogue),
             views,
             striped_accesses(views),
             Grid([*axes, None], extents, 0, rounds, valid),
+            epilogue=self.epilogue,
             blocks_per_sm=3 if rounds > 1 else 4,
         )._replace(grid=self.blocks)
 

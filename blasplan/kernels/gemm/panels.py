@@ -9,7 +9,7 @@ from ...core.views import K, M, N, Shape, ceil_div, with_entry
 from ...products.product import FREE_AXIS, Product
 from ...steps.epilogue import UP
 from ...steps.machine import Machine, bound
-from ..common.kernel import LONGEST_GROUP, Fused, as_batch
+from ..common.kernel import LONGEST_GROUP, Fused, as_batch, interleaving
 from ..common.launch import Launch, access, arrays
 from ..common.source import Struct, Value, struct, template
 from .launch import SWIZZLED, Mapped, Scheduler, launch_gemm, suits_tma, tensor_map
@@ -97,7 +97,8 @@ class Panelled(Fused):
             if not role.endswith(UP) and not (role == "b" and self.is_triangular):
                 extents = view.extents(shape)
                 is_cut = self.ragged and view.strides[self.ragged]
-                total += view.dtype.nbytes(math.prod((shape[0], *extents[1:]) if is_cut else extents))
+                size = math.prod((shape[0], *extents[1:]) if is_cut else extents)
+                total += view.dtype.nbytes(size) * interleaving(shape, role, view)
         return total
 
     def tiles_down(self, m: int, tile_m: int) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ...core.limits import ALIGNMENT
 from ...core.views import K, M, N, ceil_div, round_up, with_entry
 from ...steps.machine import Machine, bound
-from ..common.kernel import LONG_K, Fused, matrix_traffic
+from ..common.kernel import LONG_K, Fused, interleaving, traffic
 from ..common.launch import Grid, Launch, access, launch
 from ..common.source import Struct, struct, template
 from ..host.memory import Memory
@@ -90,7 +90,9 @@ class Medium(Fused):
         waits = rates["first_stage"] + rates["next_stage"] * (ceil_div(k, tile.k) - 1)
         span = waits + rates["alone"] * each * (4 / min(tile.warps, 4)) ** 1.3
         rounds = ceil_div(share, max(1, at_once))
-        memory = rates["traffic"] * matrix_traffic(self.shape, self.views) / machine.bandwidth
+        shape, views = self.shape, self.views.items()
+        moved = sum([traffic(shape, {role: x}) * interleaving(shape, role, x) for role, x in views])
+        memory = rates["traffic"] * moved / machine.bandwidth
         return machine.launch + bound(3.3, share * each, rounds * span, memory)
 
     def text(self) -> str:

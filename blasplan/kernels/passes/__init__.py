@@ -2,9 +2,20 @@
 
 import functools
 import math
+from collections.abc import Mapping
 
 from ...core.dtypes import F32, I32, I64, U8, U32, DType, promote
-from ...core.views import K, Shape, View, coalesce, memory_order, scratch_view, split, with_entry
+from ...core.views import (
+    K,
+    Shape,
+    View,
+    Views,
+    coalesce,
+    memory_order,
+    scratch_view,
+    split,
+    with_entry,
+)
 from ...products.product import Product
 from ...steps.epilogue import Epilogue, storing
 from ...steps.expressions import ACCUMULATOR, Expr
@@ -67,23 +78,28 @@ def scalar(source: View | str | None, dtype: DType, label: str) -> Pass:
     return sweep("stage", (), views, storing(math_type(dtype), value))
 
 
-def sums(shape: Shape, source: View, target: View) -> list[Pass]:
-    """Sum `source` over the axes along which `target` has stride 0, always in one order."""
+def sums(shape: Shape, source: View, target: View, loads: Mapping[str, View] = {}) -> list[Pass]:
+    """Sum `source` over the axes along which `target` has stride 0, always in one order.
+
+    The last pass also has the views `loads`, for an epilogue that the caller gives it.
+    """
     wide = math_type(source.dtype, target.dtype)
     if 0 in shape:
         return [clear(shape, target)]
-    shape, views = coalesce(shape, {"x": source, "out": target}, 0, "x")
-    source, target = views["x"], views["out"]
+    shape, views = coalesce(shape, {"x": source, "out": target, **loads}, 0, "x")
+    source, target, loads = views["x"], views["out"], {role: views[role] for role in loads}
     axes = [axis for axis, stride in enumerate(target.strides) if not stride and shape[axis] > 1]
     if not axes:
-        return [copy(shape, source, target)]
+        return [
+            sweep("copy", shape, views, storing(wide)) if loads else copy(shape, source, target)
+        ]
     axis = max(axes, key=shape.__getitem__)
     terms, outputs = shape[axis], math.prod(with_entry(shape, axis, 1))
     parts = 1
     if terms >= _LONG_SUM and outputs < _ENOUGH_OUTPUTS:
         parts = min(1 << terms.bit_length() // 2, 2 * _ENOUGH_OUTPUTS // outputs)
     if parts == 1 and len(axes) == 1:
-        return [_sum_axis(shape, source, target, axis, wide)]
+        return [_sum_axis(shape, views, axis, wide)]
 
     # Part i takes terms i, i + parts and so on, so that neighbouring threads read neighbours.
     reduced = with_entry(shape, axis, parts)
@@ -101,11 +117,12 @@ def sums(shape: Shape, source: View, target: View) -> list[Pass]:
             )
             into = partial.skip(axis, start)
             into = into.restride((*into.strides[:axis], 0, *into.strides[axis:]))
-            steps.append(_sum_axis(with_entry(piece, axis + 1, count), both["x"], into, axis, wide))
-    return steps + sums(reduced, partial, target)
+            piece = with_entry(piece, axis + 1, count)
+            steps.append(_sum_axis(piece, both | {"out": into}, axis, wide))
+    return steps + sums(reduced, partial, target, loads)
 
 
-def _sum_axis(shape: Shape, source: View, target: View, axis: int, wide: DType) -> Pass:
+def _sum_axis(shape: Shape, views: Views, axis: int, wide: DType) -> Pass:
     axes = [*range(axis), *range(axis + 1, len(shape)), axis]
-    views = {"x": source.pick(axes), "out": target.pick(axes)}
+    views = {role: view.pick(axes) for role, view in views.items()}
     return Pass(tuple(shape[a] for a in axes), views, storing(wide), "sum")
