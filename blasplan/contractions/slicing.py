@@ -25,8 +25,8 @@ Extents = dict[str, int]
 # Without `max_workspace`, scratch shrinks to CHUNK_BYTES if that costs next to nothing, and to
 # DEFAULT_ROOM unless that would repeat most of the work many times.
 DEFAULT_ROOM = 3 * CHUNK_BYTES
-_FREE, _SLOWEST = 1.05, 4
-_SHORT = 16  # so short an extent is sliced evenly, as a remainder needs steps of its own
+_FREE, _SLOWEST = 1.02, 4
+_SHORT = 16  # so short an extent is always sliced evenly
 
 
 class Form(NamedTuple):
@@ -56,6 +56,16 @@ def sum_type(stage: Stage) -> DType:
     """In which the slices of a sum are added up."""
     dtype = BY_NAME[stage.dtype]
     return math_type(accumulator(stage.compute, dtype), dtype)
+
+
+def _half(extent: int, size: int) -> int:
+    """About half of a slice's size. It divides the extent if it can, as a rest needs more steps."""
+    most = 2 * size // 3
+    if extent <= _SHORT:
+        return next(n for n in range(most, 0, -1) if extent % n == 0)
+    counts = range(ceil_div(extent, most), 3 * extent // size + 1)[:64]
+    unit = 8 if most > 256 else 32  # which keeps rows aligned, and a short side's tiles full
+    return next((extent // n for n in counts if extent % (unit * n) == 0), 1 << most.bit_length() - 1)
 
 
 @dataclass
@@ -154,21 +164,25 @@ class Slicing:
             run *= self.tile[label]
             if label in self.sliced:
                 break
-        gaps = 1 + self.machine.rates["contraction"]["gap"] / run
+        gaps = 1 + self.machine.rates["contraction"]["gap"] / max(1, run)
         return form.itemsize * self._count(form.labels, loops) * gaps
 
     def _stage_time(self, number: int, loops: str) -> float:
-        stage, machine = self.stages[number], self.machine
-        arrays = [*stage.inputs, number, *[number] * self._adds_slices(stage)]
-        traffic = sum([self._traffic(self.forms[i], loops) for i in arrays])
-        dtype = BY_NAME[stage.dtype]
-        rate = rates_for(dtype, stage.compute, machine)["rate"] / (
-            1 + 3 * (dtype.kind == "complex")
+        stage, machine, dtype = (
+            self.stages[number],
+            self.machine,
+            BY_NAME[self.stages[number].dtype],
         )
-        rate *= machine.double_speed if stage.compute == "f64" else machine.speed
-        arithmetic = self._count("".join(stage.contraction.terms), loops) / rate
-        busy = bound(2, arithmetic, traffic / machine.bandwidth)
-        return self._count("", loops) * machine.launch + busy
+        arrays = [*stage.inputs, number, *[number] * self._adds_slices(stage)]
+        memory = sum([self._traffic(self.forms[i], loops) for i in arrays]) / machine.bandwidth
+        copying = sum([2 * self._traffic(form, loops) for form in self.copies]) / machine.bandwidth
+        speed = machine.double_speed if stage.compute == "f64" else machine.speed
+        work = self._count("".join(stage.contraction.terms), loops) * (
+            4 if dtype.kind == "complex" else 1
+        )
+        arithmetic = work / (rates_for(dtype, stage.compute, machine)["rate"] * speed)
+        launches = self._count("", loops) * max(1, len(self.copies))
+        return launches * machine.launch + copying + bound(2, arithmetic, memory)
 
     @functools.cached_property
     def time(self) -> float:
@@ -176,12 +190,7 @@ class Slicing:
         return sum([self._stage_time(*x) for nest in self.nests for x in nest.walk()])
 
     def _halved(self, label: str) -> "Slicing":
-        extent, size = self.extents[label], self.tile[label]
-        if extent <= _SHORT:
-            size = next(n for n in range(size // 2, 0, -1) if extent % n == 0)
-        else:
-            size = 1 << (2 * size // 3).bit_length() - 1
-        return replace(self, tile=self.tile | {label: size})
+        return replace(self, tile=self.tile | {label: _half(self.extents[label], self.tile[label])})
 
     def _next(self) -> "Slicing | None":
         """With that label halved which saves the most scratch for the time that it adds."""

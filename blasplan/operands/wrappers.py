@@ -103,10 +103,9 @@ def transpose(x: Any, axes: Sequence[int] | None = None) -> Any:
     """
     if axes is None:
         return _wrap(x, "T", "transpose", False)
-    permute = getattr(x, "permute", None) or getattr(x, "transpose", None)
-    if permute is None:
+    if not hasattr(x, "transpose"):
         raise TypeError(f"a {type(x).__name__} cannot permute its axes; use einsum's subscripts")
-    return permute(tuple(axes))
+    return x.permute(tuple(axes)) if hasattr(x, "permute") else x.transpose(tuple(axes))
 
 
 def adjoint(x: Any) -> Oriented:

@@ -12,11 +12,11 @@ from ..layouts import place
 TYPES = ["float32"] * 3 + ["float64", "float16", "bfloat16", "complex64", "complex128"]
 
 
-def assert_right(found, subscripts, values):
+def assert_right(found, subscripts, values, alpha=1, plus=0):
     """Each operand may cost a rounding, in its own type or the result's, and so may the result."""
     wide = [ref.wide(x) for x in values]
-    expected = np.einsum(subscripts, *wide, optimize="greedy")
-    sizes = np.einsum(subscripts, *map(abs, wide), optimize="greedy")
+    expected = alpha * np.einsum(subscripts, *wide, optimize="greedy") + plus
+    sizes = abs(alpha) * np.einsum(subscripts, *map(abs, wide), optimize="greedy") + abs(plus)
     limits = ml_dtypes.finfo(found.dtype)
     term = ref.TERM_ERROR["f64" if limits.bits == 64 else "f32"]
     narrowest = max(float(ml_dtypes.finfo(x.dtype).eps) for x in (*values, found))
@@ -81,17 +81,44 @@ class RandomContraction:
         values = NumPy().poisoned(self.shape, self.dtype)
         return place(self._draw, self.lib, values, written=True, tidy=self._tidy)
 
-    def check(self, with_out):
-        if with_out:
-            out = self.poisoned()
-            assert bp.einsum(self.subscripts, *self.arrays, out=out.array) is out.array
+    def random_update(self):
+        """Some of alpha, beta and c, each in any form: numbers, and `Placed` arrays."""
+        draw = self._draw
+        rng = np.random.default_rng(draw.getrandbits(32))
+
+        def array(shape, **more):
+            return place(
+                draw, self.lib, ref.random(rng, shape, self.dtype), tidy=self._tidy, **more
+            )
+
+        def broadcast():
+            shape = [draw.choice([n, n, 1]) for n in self.shape]
+            return array(shape[draw.choice([0, 0, 1]) :])
+
+        number = complex(0.5, -2) if "complex" in self.dtype else -1.5
+        update = {"alpha": draw.choice([None, number, number, array(()), broadcast()])}
+        if draw.random() < 0.75:
+            update["beta"] = draw.choice([None, 0.75, 0.75, array(())])
+            update["c"] = draw.choice([broadcast(), array(self.shape), "out", "out"])
+        if update.get("c") == "out":
+            update["c"] = update["out"] = array(self.shape, written=True)
+        return {name: x for name, x in update.items() if x is not None}
+
+    def check(self, with_out, update={}, **options):  # noqa: B006
+        arguments = {name: getattr(x, "array", x) for name, x in update.items()} | options
+        given = {k: ref.wide(x.values) if hasattr(x, "values") else x for k, x in update.items()}
+        if with_out or "out" in update:
+            out = update.get("out") or self.poisoned()
+            arguments["out"] = out.array
+            assert bp.einsum(self.subscripts, *self.arrays, **arguments) is out.array
             found = out.read()
         else:
-            result = bp.einsum(self.subscripts, *self.arrays)
+            result = bp.einsum(self.subscripts, *self.arrays, **arguments)
             assert is_contiguous(result)
             found = self.lib.host(result)
         assert found.dtype == np_dtype(self.dtype)
-        assert_right(found, self.subscripts, self.values)
+        plus = given.get("beta", 1) * given.get("c", 0)
+        assert_right(found, self.subscripts, self.values, given.get("alpha", 1), plus)
         for operand in self.operands:
             operand.assert_untouched()
 

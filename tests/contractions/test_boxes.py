@@ -36,6 +36,8 @@ def test_each_kind_of_contraction(engine, subscripts, shapes, dtype):
     problem = RandomContraction(random.Random(0), engine, subscripts, shapes, dtype, tidy=1)
     assert bp.plan_einsum(subscripts, *problem.arrays).steps[0].kind == "contraction"
     problem.check(with_out=True)
+    for _ in range(1 if engine.on_gpu else 8):
+        problem.check(True, problem.random_update())
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -55,6 +57,8 @@ def test_it_compiles(capability):
 
     for subscripts, shapes, dtype in CASES[capability[0] % 3 :: 2]:
         problem = RandomContraction(random.Random(0), NumPy(), subscripts, shapes, dtype, tidy=1)
-        step = bp.plan_einsum(subscripts, *problem.arrays)._routines[0].schedule.steps[0]
-        assert isinstance(step, Contraction)
-        assert compiler.binary_of(step.launch().source, capability).startswith(b"\x7fELF")
+        for update in {}, {"alpha": 2, "beta": 3, "c": problem.poisoned().array}:
+            plan = bp.plan_einsum(subscripts, *problem.arrays, **update)
+            step = plan._routines[0].schedule.steps[0]
+            assert isinstance(step, Contraction)
+            assert compiler.binary_of(step.launch().source, capability).startswith(b"\x7fELF")

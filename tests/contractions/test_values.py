@@ -45,7 +45,8 @@ def test_random_contractions_by_the_steps_of_a_gpu(seed, with_out):
 
 
 @pytest.mark.parametrize(("subscripts", "shapes"), HARD, ids=[x for x, _ in HARD])
-def test_every_way_is_right(engine, subscripts, shapes, monkeypatch, fresh_cache):
+@pytest.mark.parametrize("is_update", [False, True])
+def test_every_way_is_right(engine, subscripts, shapes, is_update, monkeypatch, fresh_cache):
     problem = RandomContraction(random.Random(0), engine, subscripts, shapes, "float32", tidy=1)
     counts = [1]
 
@@ -58,8 +59,8 @@ def test_every_way_is_right(engine, subscripts, shapes, monkeypatch, fresh_cache
         rank = 0
         while rank < max(counts):
             bp.cache_clear()
-            problem.check(with_out=True)
-            rank += 5 if engine.on_gpu else 1
+            problem.check(True, problem.random_update() if is_update else {})
+            rank += (15 if is_update else 5) if engine.on_gpu else 1
     assert max(counts) >= 5
 
 
@@ -97,6 +98,7 @@ def test_more_operands_than_a_product_has_arrays(engine, count):
         random.Random(0), engine, subscripts, [(3, 3)] * count, "float64", 1
     )
     problem.check(with_out=True)
+    problem.check(True, problem.random_update())
     found = bp.plan_einsum(subscripts, *problem.arrays)(*problem.arrays)
     assert_right(engine.host(found), subscripts, problem.values)
 

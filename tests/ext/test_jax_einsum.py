@@ -92,3 +92,49 @@ def test_a_plan_for_one_array_takes_two(jax_lib):
     plan = bp.plan_matmul(x, bp.transpose(x))
     assert plan._compiled.problem.shares_operands
     ref.assert_product(np.asarray(plan(x, bp.transpose(y))), given[0], given[1].T)
+
+
+@pytest.mark.parametrize("max_workspace", [None, 1500])
+def test_an_update_and_a_wrapper_under_every_transform(jax_lib, max_workspace):
+    given = values([(9, 3, 4), (9, 5, 4), (5, 6), (2,), (), (6, 1)], ["complex128"] * 6)
+
+    def ours(x, y, z, alpha, beta, c):
+        update = {"alpha": alpha, "beta": beta, "c": c, "max_workspace": max_workspace}
+        return bp.einsum("bij,bjk,kl->bli", x, bp.batched_adjoint(y), z, **update)
+
+    def jaxs(x, y, z, alpha, beta, c):
+        return alpha * jax.numpy.einsum("bij,bkj,kl->bli", x, y.conj(), z) + beta * c
+
+    def results(function):
+        arrays, mapped = (
+            list(map(jax_lib.array, given)),
+            jax.vmap(function, (None,) * 3 + (0, None, None)),
+        )
+        gradients = jax.jit(jax.grad(lambda *x: abs(mapped(*x)).sum(), range(6)))(*arrays)
+        return function(*arrays[:3], 2j, -0.5, given[5]), *gradients
+
+    with jax.enable_x64(True):
+        for found, expected in zip(results(ours), results(jaxs), strict=True):
+            np.testing.assert_allclose(found, expected, rtol=0, atol=1e-10, strict=True)
+
+
+def test_a_beta_of_zero_does_not_read_c(jax_lib):
+    x, nans = (jax_lib.array(np.full((3, 3), value), "float32") for value in (1, np.nan))
+    for beta in 0, 0 * x[0, 0]:
+        np.testing.assert_array_equal(bp.einsum("ij,jk", x, x, c=nans, beta=beta), 3)
+
+
+def test_xla_is_asked_for_bounded_scratch(jax_lib):
+    def scratch(n, **options):
+        x, w = (jax.ShapeDtypeStruct((n,) * rank, "float32") for rank in (4, 2))
+        function = jax.jit(partial(bp.einsum, "pi,qj,pqrs,rk,sl->ijkl", **options))
+        return function.lower(w, w, x, w, w).compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch(16, max_workspace=1 << 16) <= 2 << 16 < scratch(16)
+    assert scratch(200) < 1 << 30
+
+
+def test_max_workspace_cannot_bound_many_operands(jax_lib):
+    x = jax_lib.array(np.eye(2), "float32")
+    with pytest.raises(bp.UnsupportedError, match="max_workspace"):
+        bp.einsum(",".join(["ij"] * 20) + "->ij", *[x] * 20, max_workspace=1 << 20)
