@@ -202,6 +202,12 @@ def drawn(options: Namespace) -> str:
     return _report([next(cases) for _ in range(DRAWN)], peers)
 
 
+def interleaved(options: Namespace) -> str:
+    """A linear layer over features that each have a few components, as in equivariant networks."""
+    cases = [_case("", "zui,uw->zwi", "f32", z=100_000, u=128, w=128, i=i) for i in range(3, 10)]
+    return _report(cases, {"torch, contiguous": _contiguous, "torch": _torch})
+
+
 def per_call(options: Namespace, calls: int = 300) -> str:
     """Wall time for arrays so small that only the host counts."""
 

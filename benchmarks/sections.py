@@ -57,6 +57,7 @@ SECTIONS: dict[str, list[Part]] = {
     "structure": [structure.run],
     "middling": [middling.beside_peers, middling.every_side],
     "einsum": [einsum.named, einsum.drawn, einsum.per_call],
+    "interleaved": [einsum.interleaved],
     "programs": [programs.run],
     "models": [models.run],
     "float32-models": [models.float32],  # only if it is asked for, as "models" has its rows

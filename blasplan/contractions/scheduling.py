@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..core.dtypes import BY_NAME, DType
 from ..core.errors import Refusal, UnsupportedError
-from ..core.limits import CHUNK_BYTES, MAX_BYTES
+from ..core.limits import CHUNK_BYTES, EINSUM_BYTES, MAX_BYTES
 from ..core.views import Scratch, Slot, View, memory_order, power_dividing, scratch_view
 from ..kernels import passes
 from ..planner.search import first_of
@@ -63,17 +63,15 @@ class Slice(NamedTuple):
 
 def add_stages(stages: Sequence[Stage], whole: Slice, machine: Machine, builder: Builder) -> None:
     unsliced = _unsliced(dict(enumerate(stages, len(whole.arrays))), whole, machine)
-    room = _room(builder)
+    if not builder.is_limited:
+        return _add_sliced(unsliced.within(EINSUM_BYTES, False), whole, builder)
+    room = builder.room(MAX_BYTES)
     try:
-        builder.attempt(partial(_add_sliced, unsliced.within(room), whole))
+        builder.attempt(partial(_add_sliced, unsliced.within(room, True), whole))
     except UnsupportedError as error:
-        if error.reason is not Refusal.WORKSPACE or room is None or len(stages) == 1:
+        if error.reason is not Refusal.WORKSPACE or len(stages) == 1:
             raise
-        _add_sliced(unsliced.within(room // 4), whole, builder)  # leaves more to each stage
-
-
-def _room(builder: Builder) -> int | None:
-    return builder.room(MAX_BYTES) if builder.is_limited else None
+        _add_sliced(unsliced.within(room // 4, True), whole, builder)  # leaves more to each stage
 
 
 def _unsliced(stages: dict[int, Stage], part: Slice, machine: Machine, *copies: Form) -> Slicing:
@@ -161,14 +159,15 @@ class _Loops(NamedTuple):
         def size(way: Way) -> int:
             return sum([x.nbytes for x in builder.unplaced(scratch_of(way.before + way.after))])
 
-        is_sliced = bool(self.slicing.copies)  # already, for these copies' sake
-        (best, way), room = ranked[0], builder.room(MAX_BYTES if is_sliced else CHUNK_BYTES)
+        # By default the copies get what the intermediates have left, and are sliced only once.
+        (best, way), left = ranked[0], max(CHUNK_BYTES, EINSUM_BYTES - self.slicing.size)
+        room = builder.room(MAX_BYTES if builder.is_limited or self.slicing.copies else left)
         if size(way) > room:
             copies = [_form(view, extents) for view in way.staged]
             rest = max(0, size(way) - sum([form.nbytes(extents) for form in copies]))
             copies.append(Form("".join(extents), rest / math.prod(extents.values())))  # its sums
             whole = _unsliced({number: stage}, part, machine, *copies)
-            if (slicing := whole.within(_room(builder))).sliced:
+            if (slicing := whole.within(room, builder.is_limited)).sliced:
                 cost = best.cost * slicing.time / whole.time
                 best = Proposal(cost, partial(_add_sliced, slicing, part))
             ranked = [(best, way), *proposals([x for x in found if size(x) <= room], machine)]

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..core.dtypes import BY_NAME, DType
-from ..core.limits import CHUNK_BYTES, SCRATCH_ALIGNMENT
+from ..core.limits import SCRATCH_ALIGNMENT
 from ..core.views import ceil_div, round_up
 from ..kernels.passes import math_type
 from ..products.product import accumulator
@@ -22,10 +22,7 @@ from .stages import Stage
 
 Extents = dict[str, int]
 
-# Without `max_workspace`, scratch shrinks to CHUNK_BYTES if that costs next to nothing, and to
-# DEFAULT_ROOM unless that would repeat most of the work many times.
-DEFAULT_ROOM = 3 * CHUNK_BYTES
-_FREE, _SLOWEST = 1.02, 4
+_SLOWEST = 4  # times the time without slices
 _SHORT = 16  # so short an extent is always sliced evenly
 
 
@@ -65,7 +62,9 @@ def _half(extent: int, size: int) -> int:
         return next(n for n in range(most, 0, -1) if extent % n == 0)
     counts = range(ceil_div(extent, most), 3 * extent // size + 1)[:64]
     unit = 8 if most > 256 else 32  # which keeps rows aligned, and a short side's tiles full
-    return next((extent // n for n in counts if extent % (unit * n) == 0), 1 << most.bit_length() - 1)
+    return next(
+        (extent // n for n in counts if extent % (unit * n) == 0), 1 << most.bit_length() - 1
+    )
 
 
 @dataclass
@@ -201,15 +200,16 @@ class Slicing:
             default=None,
         )
 
-    def within(self, room: int | None) -> "Slicing":
-        """Sliced until its scratch fits in `room`, or in the default, or as far as it can be."""
-        found, slowest = self, _SLOWEST if room is None else math.inf
-        if room is None:
-            room = DEFAULT_ROOM
-        elif self.size > room:
+    def within(self, room: int, is_limit: bool) -> "Slicing":
+        """Sliced until its scratch fits, or as far as it can be.
+
+        Unless `room` is the caller's limit, it stops short of repeating the work many times.
+        """
+        if is_limit and self.size > room:
             room -= room // 4  # for what the steps themselves need
-        while found.size > min(room, CHUNK_BYTES) and (smaller := found._next()):
-            if smaller.time > self.time * (slowest if found.size > room else _FREE):
+        found = self
+        while found.size > room and (smaller := found._next()):
+            if not is_limit and smaller.time > _SLOWEST * self.time:
                 break
             found = smaller
         return found

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from ..contractions.calls import contract
 from ..contractions.reading import check_update, result_shape, stages_for, update_of
-from ..contractions.slicing import DEFAULT_ROOM
 from ..contractions.stages import Request, Stage, as_one, through
 from ..contractions.subscripts import Contraction, unused_labels, written
 from ..core.dtypes import BF16, BY_NAME, F64, as_dtype, promote
+from ..core.limits import EINSUM_BYTES
 from ..core.views import Layout
 from ..kernels.passes import math_type
 from ..problem.roles import EINSUM_SLOTS, UPDATE
@@ -100,7 +100,7 @@ def _needs_slicing(stages: Sequence[Stage], operands: Sequence[Layout]) -> bool:
         return shape
 
     through(stages, [x.shape for x in operands], add)
-    return max(sizes[:-1]) > DEFAULT_ROOM
+    return max(sizes[:-1]) > EINSUM_BYTES
 
 
 def flops(stage: Stage, shapes: Sequence[Shape]) -> int:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import blasplan as bp
 from blasplan.contractions import lowering, scheduling
-from blasplan.core.limits import CHUNK_BYTES
+from blasplan.core.limits import EINSUM_BYTES
 
 from ..backends import NumPy
 from ..quantized_problems import planning_for
@@ -55,8 +55,11 @@ def test_given_room_it_is_not_sliced_and_reuses_a_buffer():
         ("eki,ekl,elj->eij", [(10**7, 6, 12), (10**7, 6, 6), (10**7, 6, 12)]),
     ],
 )
-def test_where_slices_cost_nothing_they_are_chunks(subscripts, shapes):
-    assert gpu_plan(subscripts, *shapes).workspace_size <= 2 * CHUNK_BYTES + 256
+def test_a_label_that_repeats_no_work_is_sliced_first(subscripts, shapes):
+    sliced, whole = (gpu_plan(subscripts, *shapes, max_workspace=n) for n in (None, 1 << 40))
+    assert sliced.workspace_size <= EINSUM_BYTES < whole.workspace_size
+    times = [sum(x.estimate for x in plan.steps if not x.depth) for plan in (sliced, whole)]
+    assert times[0] < 1.03 * times[1]
 
 
 def test_copies_are_bounded_too():

@@ -235,7 +235,7 @@ def test_an_intermediate_past_the_bound_is_not_kept(monkeypatch):
         return len({y.data_ptr() for y in saved}), counter.get_total_flops()
 
     assert saved_and_flops() == (2, 4 * 9**3)
-    monkeypatch.setattr("blasplan.frontend.contractions.DEFAULT_ROOM", 100)
+    monkeypatch.setattr("blasplan.frontend.contractions.EINSUM_BYTES", 100)
     assert saved_and_flops() == (1, 4 * 9**3)
 
 
