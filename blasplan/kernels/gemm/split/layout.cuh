@@ -13,7 +13,7 @@ namespace blasplan {
 
 struct SplitConfig {
     Instruction instruction;
-    int pieces;
+    int pieces, loader_warps;
     int loaded_stages, split_stages; // the k-tiles that are being loaded, and that have been split
     int trial;
     Loading a, b;

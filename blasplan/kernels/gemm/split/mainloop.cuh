@@ -30,18 +30,24 @@ template <class S, SplitConfig C, class... Arrays> struct SplitMainloop {
     static constexpr int WARPS = S::TILE.m / 16, ACCUMULATORS = COLUMNS / 2, K_GROUPS = 1;
     static constexpr bool IS_TRANSPOSED = false, IS_ASYNC = C.instruction == WGMMA;
     static constexpr bool THREE = C.trial & 8, LONG = C.trial & 16, STAGGERS = C.trial & 4;
-    static constexpr int PRODUCER_REGISTERS = 72 * IS_ASYNC, CONSUMER_REGISTERS = 216 * IS_ASYNC;
+    static constexpr int PRODUCER_REGISTERS = 48 * IS_ASYNC, CONSUMER_REGISTERS = 208 * IS_ASYNC;
 
     static Storage &storage() { return L::storage(); }
 
     static void init() {
         if (threadIdx.x == 0) storage().pipeline.init(4, WARPS, 1);
-        if (threadIdx.x < C.loaded_stages) storage().loaded[threadIdx.x].init(4);
+        if (threadIdx.x < C.loaded_stages) storage().loaded[threadIdx.x].init(C.loader_warps);
         if constexpr (C.a.method == TMA || C.b.method == TMA) fence_async_proxy();
     }
 
-    static void produce(const Args &args, const TensorMaps &maps, uint32) {
-        SplitProducer<L>().run(args, maps);
+    static void produce(const Args &args, const TensorMaps &maps, uint32 producer) {
+        if (producer < 4) {
+            if constexpr (C.trial & 64) asm volatile("setmaxnreg.inc.sync.aligned.u32 64;");
+            Splitter<L>().run(args);
+        } else {
+            if constexpr (C.trial & 64) asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
+            if (producer < 4 + C.loader_warps) load_operands<L>(args, maps);
+        }
     }
 
     const uint32 warp;

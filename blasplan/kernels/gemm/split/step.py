@@ -49,6 +49,7 @@ class Split(Panelled):
             "SplitConfig",
             instruction=tile.instruction.upper(),
             pieces=self.splitting.pieces,
+            loader_warps=self.loader_warps,
             loaded_stages=stages.loaded,
             split_stages=stages.split,
             trial=TRIAL[0],
@@ -59,7 +60,8 @@ class Split(Panelled):
             shared_bytes=tile.shared_bytes(stages, self.views["a"].dtype, self.splitting),
             may_stage=False,
             long_k=PROMOTED_K,
-            threads=2 * tile.m + 128,
+            # Registers are reallocated between whole warpgroups.
+            threads=2 * tile.m + 128 + 32 * max(self.loader_warps, 4 * is_async),
             blocks_per_sm=1,
             arch_specific=is_async,
         )

@@ -54,7 +54,7 @@ class SplitTile(NamedTuple):
         return rows * SWIZZLED + pieces * 2 * K_TILE + BARRIERS + 1024
 
     def stages(self, dtype: DType, splitting: Splitting, machine: Machine) -> Stages:
-        deepest = Stages(4, 4), Stages(3, 4), Stages(4, 3), Stages(3, 3), Stages(2, 2)
+        deepest = Stages(4, 4), Stages(3, 4), Stages(3, 3), Stages(2, 2)
         room = machine.shared_memory - 1024
         fitting = (x for x in deepest if self.shared_bytes(x, dtype, splitting) <= room)
         return next(fitting, Stages(1, 2))
