@@ -167,9 +167,10 @@ class _Pair:
     def _is_tidy(self) -> bool:
         """Whether all three are batches of matrices already, so that no copy could help."""
         a, b, out = *self.operands.values(), self.out
-        results = out, *self.target.loads.values()
-        sides = (self.free["a"], a, *results), (self.free["b"], b, *results), (self.summed, a, b)
-        return all(len(_runs(self.shape, axes, views)) <= 1 for axes, *views in sides) and all(
+        results = [out, *self.target.loads.values()]
+        sides = [(self.free[role], [x, *results]) for role, x in self.operands.items()]
+        sides.append((self.summed, [a, b]))
+        return all(len(_runs(self.shape, axes, views)) <= 1 for axes, views in sides) and all(
             _innermost(x) not in self.batch for x in (a, b, out)
         )
 

@@ -88,7 +88,7 @@ def of_tensordot(left: Sequence[int], right: Sequence[int], axes: Any) -> str:
 
 
 def _is_number(x: Any) -> bool:
-    return not (isinstance(x, Sequence) or getattr(x, "ndim", 0))
+    return not isinstance(x, Sequence) and getattr(x, "ndim", 0) == 0
 
 
 def _axes(given: Any, rank: int) -> list[int]:

@@ -68,11 +68,14 @@ class Recorder(NamedTuple):
             if not (is_number := _is_number(name, factor)):
                 factor = self.cast(factor, wide)
                 factor = factor.reshape(()) if math.prod(factor.shape) == 1 else factor
-            elif not isinstance(factor, int | float | complex):  # NumPy's would widen the result
-                factor = factor.item() if hasattr(factor, "item") else float(factor)
+            else:  # as one of Python's, which never widens the result
+                factor = complex(factor)
+                factor = (
+                    factor if factor.imag else int(factor.real) if wide == "int32" else factor.real
+                )
             if factor == 0 if is_number else name == "beta":
                 x = self.module.where(self.module.isfinite(x) | (factor != 0), x, 0)
-            return x * (int(factor) if is_number and wide == "int32" else factor)
+            return x * factor
 
         x = scaled(x, "alpha")
         return x + scaled(update["c"], "beta") if "c" in update else x
