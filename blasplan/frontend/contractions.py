@@ -36,17 +36,16 @@ class Recorder(NamedTuple):
 
     def __call__(self, request: Request, operands: Sequence[Any], update: Mapping[str, Any]) -> Any:
         """`update` has those of alpha, beta and c that are given."""
-        layouts = [self._layout(x, f"operand {i}") for i, x in enumerate(operands)]
-        stages = stages_for(request, layouts)
-        if request.max_workspace is not None or _needs_slicing(stages, layouts):
-            stages = (as_one(stages, request),)
+        stages, shape = _recorded(request, tuple(map(self.form, operands)))
         if not update:
             return through(stages, operands, self.stage)
         *first, last = stages
         dtype = BY_NAME[last.dtype]
         kinds = {name: _kind(name, x) for name, x in update.items() if _is_number(name, x)}
-        arrays = {name: self._layout(x, name) for name, x in update.items() if name not in kinds}
-        check_update(update_of(arrays, kinds), kinds, result_shape(stages, layouts), dtype)
+        arrays = {
+            name: _layout(name, *self.form(x)) for name, x in update.items() if name not in kinds
+        }
+        check_update(update_of(arrays, kinds), kinds, shape, dtype)
         # alpha may be what brings the contraction into a narrow type's range.
         wide = math_type(dtype).name
         last = last if dtype is BF16 else last._replace(dtype=wide)
@@ -54,10 +53,6 @@ class Recorder(NamedTuple):
         if limit := dtype.saturation:
             x = self.module.clip(x, -limit, limit)
         return self.cast(x, dtype.name)
-
-    def _layout(self, x: Any, name: str) -> Layout:
-        shape, dtype = self.form(x)
-        return Layout(as_dtype(dtype, name), tuple(shape), ())
 
     def _updated(self, x: Any, update: Mapping[str, Any], wide: str) -> Any:
         def scaled(x: Any, name: str) -> Any:
@@ -89,6 +84,19 @@ def _kind(name: str, number: Any) -> str:
     if number != number:
         raise ValueError(f"{name} is NaN; it must be a number")
     return scalar_kind(complex(number))
+
+
+def _layout(name: str, shape: Shape, dtype: Any) -> Layout:
+    return Layout(as_dtype(dtype, name), tuple(shape), ())
+
+
+@functools.lru_cache(maxsize=1024)
+def _recorded(request: Request, forms: tuple[Any, ...]) -> tuple[tuple[Stage, ...], Shape]:
+    """The stages to record, and the result's shape. Scratch can be bounded only within a stage."""
+    layouts = [_layout(f"operand {i}", *form) for i, form in enumerate(forms)]
+    stages = stages_for(request, layouts)
+    is_bounded = request.max_workspace is not None or _needs_slicing(stages, layouts)
+    return (as_one(stages, request),) if is_bounded else stages, result_shape(stages, layouts)
 
 
 def _needs_slicing(stages: Sequence[Stage], operands: Sequence[Layout]) -> bool:

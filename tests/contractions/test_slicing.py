@@ -172,3 +172,14 @@ def test_where_nothing_fits_out_is_untouched(engine, count):
     assert error.value.reason is bp.Refusal.WORKSPACE
     out.assert_untouched()
     problem.check(True, max_workspace=1 << 14)
+
+
+def test_the_default_bound_gives_way_where_slices_would_take_too_long(monkeypatch, fresh_cache):
+    shapes = [(1 << 15, 8), (8, 8), (8, 8)]
+    problem = RandomContraction(random.Random(0), NumPy(), "ij,jk,kl", shapes, "float64", tidy=1)
+    for bound, is_kept in (1 << 20, True), (1 << 10, False):
+        monkeypatch.setattr(scheduling, "EINSUM_BYTES", bound)
+        bp.cache_clear()
+        plan = bp.plan_einsum("ij,jk,kl", *problem.arrays, optimize=False)
+        assert loops_of(plan) and (plan.workspace_size <= bound + 256) == is_kept
+        problem.check(True, problem.random_update(), optimize=False)

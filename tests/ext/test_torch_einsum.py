@@ -227,16 +227,16 @@ def test_max_workspace_holds_under_autograd_and_the_compiler():
 def test_an_intermediate_past_the_bound_is_not_kept(monkeypatch):
     from torch.utils.flop_counter import FlopCounterMode
 
-    def saved_and_flops():
-        x, saved = torch.ones(9, 9, requires_grad=True), []
+    def saved_and_flops(n):
+        x, saved = torch.ones(n, n, requires_grad=True), []
         hooks = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None)
         with hooks, FlopCounterMode(display=False) as counter:
             bp.einsum("ij,jk,kl", x, x, x)
         return len({y.data_ptr() for y in saved}), counter.get_total_flops()
 
-    assert saved_and_flops() == (2, 4 * 9**3)
+    assert saved_and_flops(9) == (2, 4 * 9**3)
     monkeypatch.setattr("blasplan.frontend.contractions.EINSUM_BYTES", 100)
-    assert saved_and_flops() == (1, 4 * 9**3)
+    assert saved_and_flops(13) == (1, 4 * 13**3)
 
 
 def test_zeros_keep_their_rules_under_autograd():

@@ -121,16 +121,27 @@ void contraction(const Args &args) {
     join<BUSY, SHARERS>(sums, shared);
 
     if (threadIdx.x >= BUSY / SHARERS) return;
+    if constexpr (same<Epilogue, void>) {
 #pragma unroll
-    for (int n = 0; n < RESULTS; ++n) {
-        if (!Work::template is_inside<0, KEPT>(n, box.left)) continue;
-        if constexpr (same<Epilogue, void>) {
-            Out::data(args)[Work::template offset<Out, KEPT>(n, args, box.origin)] =
-                element_of<Out>(sums[n]);
-        } else {
-            const Math sum[] = {sums[n]};
-            typename Epilogue::Amax none;
-            finish<Epilogue>(sum, args, Work::template alone<KEPT, Args>(n, box.origin), none);
+        for (int n = 0; n < RESULTS; ++n)
+            if (Work::template is_inside<0, KEPT>(n, box.left))
+                Out::data(args)[Work::template offset<Out, KEPT>(n, args, box.origin)] =
+                    element_of<Out>(sums[n]);
+    } else {
+        // A few at a time, as the addresses of them all would not fit in the registers.
+        constexpr int FEW = 4;
+        typename Epilogue::Amax none;
+#pragma unroll 1
+        for (int done = 0; done < RESULTS; done += FEW) {
+#pragma unroll
+            for (int j = 0; j < FEW && j < RESULTS; ++j) {
+                const int n = done + j;
+                if (n >= RESULTS || !Work::template is_inside<0, KEPT>(n, box.left)) continue;
+                const Math sum[] = {sums[j]};
+                finish<Epilogue>(sum, args, Work::template alone<KEPT, Args>(n, box.origin), none);
+            }
+#pragma unroll
+            for (int j = FEW; j < RESULTS; ++j) sums[j - FEW] = sums[j];
         }
     }
 }
