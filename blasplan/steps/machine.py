@@ -34,6 +34,7 @@ class Machine(NamedTuple):
     bandwidth: float = _BANDWIDTH  # bytes a microsecond
     speed: float = 1.0  # arithmetic, against an H100
     double_speed: float = 1.0  # likewise for float64
+    tensor_share: float = 1.0  # of the speed that its architecture's tensor cores have
     is_estimating: bool = True  # not while a route is followed, as nothing is ranked then
 
     def has(self, feature: Feature) -> bool:
@@ -51,6 +52,11 @@ class Machine(NamedTuple):
     def sm_speed(self) -> float:
         """The arithmetic of one SM, against one of an H100."""
         return self.speed * _SMS / self.multiprocessors
+
+    @property
+    def tensor_speed(self) -> float:
+        """Likewise for its 16-bit tensor cores."""
+        return self.sm_speed * self.tensor_share * float(_row(self.capability)["tensor_speed"])
 
     @property
     def has_fast_doubles(self) -> bool:
@@ -72,9 +78,10 @@ def gpu(
     """
     speed = sms * kilohertz / (_SMS * _KILOHERTZ)
     bandwidth = min(0.9 * peak or _BANDWIDTH, _BANDWIDTH * max(speed, 1))
-    words = name.replace("-", " ").split()
-    ratio = max([ratio, *(_table("gpus")["float64_ratios"].get(word, 0) for word in words)])
-    return Machine(True, capability, sms, bandwidth, speed, speed * 2 / ratio)
+    models = _table("gpus")["models"]
+    model: dict[str, Any] = next((models[x] for x in name.replace("-", " ").split() if x in models), {})
+    double_speed = speed * 2 / max(ratio, model.get("float64_ratio", 0))
+    return Machine(True, capability, sms, bandwidth, speed, double_speed, model.get("tensor_share", 1))
 
 
 def bound(power: float, *times: float) -> float:

@@ -33,8 +33,9 @@ void wgmma_group(auto issue) {
     wgmma_commit(issue);
     asm volatile("wgmma.wait_group.sync.aligned 1;");
 }
-void wgmma_wait(auto &accumulator) {
-    asm volatile("wgmma.wait_group.sync.aligned 0;");
+// For all but the last few groups.
+template <int PENDING = 0> void wgmma_wait(auto &accumulator) {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING));
     pin(accumulator);
 }
 
@@ -106,7 +107,7 @@ inline void mma(double *re, double *im, double2 upper, double2 lower, double2 b)
                  : __VA_ARGS__)
 #define IN_REGISTERS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
 #define A_IN_REGISTERS IN_REGISTERS, "l"(b), "n"(int(ADDS))
-#define IN_SHARED "l"(a), "l"(b), "n"(int(A_MN_MAJOR)), "n"(int(B_MN_MAJOR))
+#define IN_SHARED "l"(a), "l"(b), "n"(int(ADDS)), "n"(int(A_MN_MAJOR)), "n"(int(B_MN_MAJOR))
 
 // Each instruction takes 32 bytes of K. `mma` adds a warp's 16 rows times 8 columns. `wgmma` adds a
 // warpgroup's 64 rows times N columns, with `a` in registers or in shared memory. Unless it ADDS,
@@ -132,11 +133,11 @@ template <class Input> struct TensorCore;
             WGMMA_FOR(256, 128, k ".f32" types, "{%128,%129,%130,%131}, %132, %133, 1, 1, 0",      \
                       A_IN_REGISTERS);                                                             \
         }                                                                                          \
-        template <int N, bool A_MN_MAJOR, bool B_MN_MAJOR>                                         \
+        template <int N, bool A_MN_MAJOR, bool B_MN_MAJOR, bool ADDS = true>                       \
         static void wgmma(float (&d)[N / 2], uint64 a, uint64 b) {                                 \
-            WGMMA_FOR(64, 32, k ".f32" types, "%32, %33, 1, 1, 1, %34, %35", IN_SHARED);           \
-            WGMMA_FOR(128, 64, k ".f32" types, "%64, %65, 1, 1, 1, %66, %67", IN_SHARED);          \
-            WGMMA_FOR(256, 128, k ".f32" types, "%128, %129, 1, 1, 1, %130, %131", IN_SHARED);     \
+            WGMMA_FOR(64, 32, k ".f32" types, "%32, %33, %34, 1, 1, %35, %36", IN_SHARED);         \
+            WGMMA_FOR(128, 64, k ".f32" types, "%64, %65, %66, 1, 1, %67, %68", IN_SHARED);        \
+            WGMMA_FOR(256, 128, k ".f32" types, "%128, %129, %130, 1, 1, %131, %132", IN_SHARED);  \
         }                                                                                          \
     }
 

@@ -204,6 +204,16 @@ template <int COUNT, int I = 0> void unrolled(auto body) {
     if constexpr (I < COUNT) body(Int<I>()), unrolled<COUNT, I + 1>(body);
 }
 
+// A loop that is in the code either once, or once for each turn.
+template <int COUNT, bool IS_UNROLLED> void repeat(auto body) {
+    if constexpr (IS_UNROLLED || COUNT == 1) {
+        unrolled<COUNT>(body);
+    } else {
+#pragma unroll 1
+        for (int i = 0; i < COUNT; ++i) body(i);
+    }
+}
+
 // A table of constants. An array inside a template argument would be read from memory instead.
 template <class T, T... VALUES> struct Table {
     static constexpr T at[] = {VALUES...};

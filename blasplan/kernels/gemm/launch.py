@@ -63,10 +63,10 @@ def tensor_map(view: View, shape: Shape, axis: int, length: int, box: Shape) -> 
     return found, (view.slot, size * view.offset)
 
 
-def has_long_epilogue(step: Fused) -> bool:
-    """Whether it reads more than a factor and a bias, or stores anything but rows that are as wide
-    as the operands, or has an activation in float64."""
-    epilogue, bits = step.epilogue, step.views["a"].dtype.bits if step.kind != "tiled" else 16
+def has_long_epilogue(step: Fused, bits: int = 16) -> bool:
+    """Whether it reads more than a factor and a bias, stores anything but rows of elements with so
+    many bits, or has an activation in float64."""
+    epilogue = step.epilogue
     stored = [step.views[role] for role in epilogue.stores]
     return (
         not {*epilogue.loads} <= {"alpha", "bias"}
@@ -89,12 +89,13 @@ def launch_gemm(
     maps: Sequence[Mapped | None],
     shared_bytes: int,
     lane: int = N,
-    may_stage: bool = True,
+    bits: int = 16,
     long_k: int = LONG_K,
     **source: Any,
 ) -> Launch:
     """`name` is the mainloop's folder, and `operands` say how it reads its own views. A thread's
-    results lie along the axis `lane`. A sum past `long_k` is promoted, unless that is 0.
+    results lie along the axis `lane`, and usually have so many `bits`. A sum past `long_k` is
+    promoted, unless that is 0.
 
     The kernel's axes count tiles, and their valid extents elements. A gathered operand adds a last
     axis, whose valid extent is its number of rows.
@@ -125,7 +126,7 @@ def launch_gemm(
     tile = struct("TileShape", m=tile_m, n=tile_n, k=tile_k, is_gated=epilogue.is_gated)
     config = struct(
         "GemmConfig",
-        store=struct("StoreConfig", is_long=has_long_epilogue(step), may_stage=may_stage),
+        store=struct("StoreConfig", is_long=has_long_epilogue(step, bits), may_stage=bits == 16),
         long_k=long_k * (k > long_k * split_k),
         shared_bytes=shared_bytes,
     )

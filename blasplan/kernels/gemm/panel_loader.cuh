@@ -16,6 +16,13 @@ inline uint16 load_if(bool exists, const uint16 *source) {
     return x;
 }
 
+// One element, or zero.
+template <class T> void cp_async_if(bool exists, char *target, const T *source) {
+    asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0;"
+                 "cp.async.ca.shared.global.L2::256B [%0], [%1], %3, p; }" ::"r"(in_shared(target)),
+                 "l"(source), "r"(uint32(exists)), "n"(sizeof(T)));
+}
+
 // With TMA alone there is one producer warp, and else a warpgroup.
 template <class Operand, int PRODUCER_WARPS> struct Loader {
     using A = Operand::A;
@@ -103,7 +110,7 @@ template <class Operand, int PRODUCER_WARPS> struct Loader {
     }
 
     // Neighbouring threads take neighbours in a row, so they coalesce whatever their alignment.
-    void by_elements(Panel *panels, uint32 k) const {
+    template <bool IS_UNROLLED> void by_elements(Panel *panels, uint32 k) const {
         constexpr int STEP = 128 / TILE_K;
         const uint32 top = thread() / TILE_K, column = thread() % TILE_K;
 #pragma unroll 1
@@ -113,18 +120,16 @@ template <class Operand, int PRODUCER_WARPS> struct Loader {
             const auto [line, start] = Operand::template in_source<STEP>(top, 0);
             const Element *first = from.first + (Indices::present ? 0 : line * from.pitch) +
                                    (start + column) * from.step;
-#pragma unroll
-            for (int more = 0; more < 64; more += STEP) {
+            const int rows = from.rows - line, length = from.length - start - column;
+            repeat<64 / STEP, IS_UNROLLED>([&](int i) {
+                const uint32 more = STEP * i;
                 const auto [below, after] = Operand::template in_source<STEP>(0, more);
                 const int row = Indices::present ? operand.gathered(panel, top + more) : below;
-                const bool exists = row >= 0 && line + below < from.rows &&
-                                    int(start + column + after) < from.length;
                 char *target = panels[panel].piece(top + more % 8, column / PIECE) +
                                more / 8 * 8 * 128 + column % PIECE * sizeof(Element);
-                const Element *source = first + row * from.pitch + after * from.step;
-                cp_async<sizeof(Element)>(target, reinterpret_cast<const char *>(source),
-                                          exists * sizeof(Element));
-            }
+                cp_async_if(row >= 0 & below < rows & after < length, target,
+                            first + row * from.pitch + after * from.step);
+            });
         }
     }
 
@@ -165,7 +170,7 @@ template <class Operand, int PRODUCER_WARPS> struct Loader {
                Overhang *overhangs = nullptr) const {
         if constexpr (METHOD == TMA)
             if (!copies(k)) return by_tma(panels, maps, k, full);
-        if constexpr (COPIES && METHOD == SCALAR) by_elements(panels, k);
+        if constexpr (COPIES && METHOD != CP_ASYNC && A::bits > 16) by_elements<METHOD == SCALAR>(panels, k);
         else if constexpr (COPIES) by_cp_async(panels, overhangs, k);
     }
     void complete(Panel *panels, uint32 k) const {

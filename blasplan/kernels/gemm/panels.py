@@ -50,7 +50,6 @@ def _loading(role: str, p: Product, machine: Machine) -> Loading:
     by_tma = (
         machine.has("tma")
         and not is_gathered
-        and (p.ragged != K or view.dtype.bits == 16)  # wider loaders lack registers for both ways
         and (strides[other] != 0 or shape[other] == 1)
         and suits_tma(view.restride((*strides[:M], strides[other], 0, 1)))
     )
@@ -87,6 +86,10 @@ class Panelled(Fused):
     def loader_warps(self) -> int:
         return 1 if {x.method for x in self.loadings} == {"TMA"} and self.ragged != K else 4
 
+    def scalar_rows(self, m: int, n: int) -> int:
+        """Of a tile with these sides, those that are loaded an element at a time."""
+        return m * self.loadings[0].is_slow + n * self.loadings[1].is_slow
+
     def tiles_text(self, m: int, n: int) -> str:
         return f"tiles of {m} x {n}{', one triangle' * self.is_triangular}"
 
@@ -94,7 +97,7 @@ class Panelled(Fused):
         """Over an even batch, along which the views of a ragged axis vary as well."""
         total = 0
         for role, view in self.views.items():
-            if not role.endswith(UP) and not (role == "b" and self.is_triangular):
+            if not role.endswith((UP, "_blocks")) and not (role == "b" and self.is_triangular):
                 extents = view.extents(shape)
                 is_cut = self.ragged and view.strides[self.ragged]
                 size = math.prod((shape[0], *extents[1:]) if is_cut else extents)

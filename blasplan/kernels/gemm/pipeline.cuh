@@ -33,7 +33,7 @@ struct Barrier {
             : "memory");
     }
     // Once for the whole warp.
-    void arrive_as_warp() { __syncwarp(), arrive(is_elected()); }
+    void arrive_as_warp(bool does = true) { __syncwarp(), arrive(is_elected() && does); }
     // Each of these holds the phase open: for so many bytes from TMA, or for all of this thread's
     // cp.async so far.
     void expect(int bytes) {

@@ -35,16 +35,6 @@ template <class T> void store_whole(T *target, auto... values) {
     *reinterpret_cast<decltype(word) *>(target) = word;
 }
 
-// A loop that is in the code either once, or once for each turn.
-template <int COUNT, bool IS_UNROLLED> void repeat(auto body) {
-    if constexpr (IS_UNROLLED || COUNT == 1) {
-        unrolled<COUNT>(body);
-    } else {
-#pragma unroll 1
-        for (int i = 0; i < COUNT; ++i) body(i);
-    }
-}
-
 struct StoreConfig {
     bool is_long;   // then its epilogue is in the code only once, which keeps that in registers
     bool may_stage; // 16-bit rows in shared memory

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
-from typing import Protocol
+from typing import Literal, Protocol
 
 from ...core.dtypes import DType
 from ...core.errors import Refusal, UnsupportedError
@@ -15,6 +15,8 @@ from ...steps.machine import Machine
 from .copies import copied, may_copy, unreadable, worth_copying
 from .panels import may_mirror
 
+Instruction = Literal["wgmma", "mma"]
+
 _OFFERS = 4  # for tuning
 # Where cuBLASLt can serve too, a kernel has to win clearly, as it must first be compiled.
 _MARGIN, _LEAST_GAIN = 1.05, 6
@@ -24,6 +26,13 @@ class Variant(Protocol):
     @property
     def name(self) -> str: ...
     def proposal(self, p: Product, machine: Machine) -> Proposal: ...
+
+
+def instructions(context: Context) -> list[Instruction]:
+    """The GPU's best, and the older one too if a variant is named."""
+    if not context.machine.has("wgmma"):
+        return ["mma"]
+    return ["wgmma"] if context.variant is None else ["wgmma", "mma"]
 
 
 def mirrorings(p: Product, context: Context) -> list[bool]:
@@ -52,17 +61,19 @@ def cheapest(
     variants: Callable[[Product, Context], Iterable[Variant]],
     context: Context,
     why: str,
+    others: Callable[[Product, Context], Iterable[Proposal]] | None = None,
 ) -> Iterator[Proposal]:
-    """Of the variants that suit `p`, and those that suit copies of its operands."""
-    machine, found = context.machine, []
+    """Of the variants that suit `p`, those that suit copies of its operands, and any others."""
+    machine = context.machine
     p, prepare = _prepared(p, types, machine), partial(copied, machine=machine)
+    found = list(others(p, context)) if others else []
     for variant in () if unreadable(p) else variants(p, context):
         if context.variant in (None, variant.name):
-            found.append(variant.proposal(p, machine)._replace(why=why, variant=variant.name))
+            found.append(variant.proposal(p, machine)._replace(variant=variant.name))
     if may_copy(p) and worth_copying(p, machine):
         for variant in variants(prepare(p).cores[0], context):
             if context.variant in (None, name := f"{variant.name} copied"):
                 inner = Context(machine, partial(variant.proposal, machine=machine), False)
-                found.append(for_speed(p, prepare, inner)._replace(why=why, variant=name))
+                found.append(for_speed(p, prepare, inner)._replace(variant=name))
     for each in sorted(found, key=lambda x: x.cost)[: _OFFERS if context.pinned else 1]:
-        yield each if p.ragged else each._replace(cost=_MARGIN * each.cost + _LEAST_GAIN)
+        yield each._replace(cost=each.cost if p.ragged else _MARGIN * each.cost + _LEAST_GAIN, why=why)

@@ -13,6 +13,7 @@ from ...core.dtypes import F32
 from ...core.errors import Refusal, UnsupportedError
 from ...core.views import K, M, N, ceil_div, scratch_view, with_entry
 from ...kernels import passes
+from ...kernels.gemm.split import strategy as split
 from ...products.copies import is_aligned
 from ...products.product import Product
 from ...products.proposal import Context, Proposal, Strategy
@@ -21,6 +22,7 @@ from ...steps.cublaslt import rates_for, uses_tensor_cores
 from ...steps.machine import Machine
 
 _MIN_PART = 256  # shorter parts spend more on their partial sums than they save
+_TILE, _PARTIAL = 128, 100  # a tile's side, and the K that takes as long as its partial sum
 
 
 def _split(p: Product, parts: int) -> Rewrite:
@@ -60,6 +62,22 @@ def _ideal_parts(p: Product, machine: Machine) -> int:
     return 1 << round(math.log2(max(parts, 1)))
 
 
+def _parts_for_waves(p: Product, machine: Machine) -> int:
+    """With which the split-precision mainloop's tiles fill their waves, if they do not already."""
+    *_, m, n, k = p.shape
+    tiles, count = p.batch * ceil_div(m, _TILE) * ceil_div(n, _TILE), machine.multiprocessors
+    if not split.may_gain(p) or tiles > 4 * count or k < 2 * _MIN_PART:
+        return 1
+
+    def time(parts: int) -> float:
+        """In indices of K. Each partial sum is stored and read again, and an odd end takes a call."""
+        rest = _MIN_PART * bool(k % (16 * parts)) + _MIN_PART
+        return ceil_div(tiles * parts, count) * (k / parts + _PARTIAL) + rest * (parts > 1)
+
+    most = min(k // _MIN_PART, max(8, count // tiles))
+    return min({*range(1, min(most, 8) + 1), most, 1 << most.bit_length() - 1}, key=time)
+
+
 def _dividing(k: int, parts: int) -> int:
     """A count near `parts` that cuts K evenly, which saves a call, or else `parts` itself."""
     near = sorted(range(parts - parts // 4, parts + parts // 2 + 1), key=lambda n: abs(n - parts))
@@ -82,7 +100,10 @@ def _counts(p: Product, context: Context) -> list[int]:
         # kernels that are several times slower along K, which may be worth splitting after all.
         aligned = is_aligned(p.views["a"]) and is_aligned(p.views["b"])
         counts = [1] if aligned or p.batch == 1 or k < 32 * _MIN_PART else [1, 4]
-    return list(dict.fromkeys(_dividing(k, count) for count in counts))
+    counts = [_dividing(k, count) for count in counts]
+    if not context.pinned and (parts := _parts_for_waves(p, context.machine)) > 1:
+        counts.append(parts)
+    return list(dict.fromkeys(counts))
 
 
 def propose(p: Product, context: Context) -> Iterator[Proposal]:

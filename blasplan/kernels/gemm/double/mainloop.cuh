@@ -114,12 +114,12 @@ struct DoubleMainloop {
         }
     }
 
-    // The smallest tile is for small matrices, so it skips the columns that are not there.
+    // It skips the rows and the columns that are not there, as small matrices have many.
     void multiply(double (&accumulator)[ACCUMULATORS], const Args &, const Work &work, uint32 first,
                   uint32 last) {
 #pragma unroll
         for (double &x : accumulator) x = 0;
-        constexpr int UNIT = S::TILE.m * TILE_N == 64 * 64 ? 16 : TILE_N;
+        constexpr int UNIT = 16;
         const uint32 units = 16 * warp < work.rows ? (work.columns + UNIT - 1) / UNIT : 0;
         unrolled<TILE_N / UNIT + 1>([&](auto n) {
             if (units == n) add<n * UNIT>(accumulator, last - first);

@@ -38,7 +38,7 @@ class DoubleTile(NamedTuple):
         return min(_MOST_STAGES, room // ((self.m + self.n) * SWIZZLED))
 
 
-DOUBLE_TILES = DoubleTile(128, 128), DoubleTile(128, 64), DoubleTile(128, 64, 2), DoubleTile(64, 128, 2), DoubleTile(64, 64, 2), DoubleTile(64, 64, 3)
+DOUBLE_TILES = DoubleTile(128, 128), DoubleTile(128, 64), DoubleTile(64, 64, 2), DoubleTile(64, 64, 3)
 
 
 @dataclass
@@ -53,8 +53,7 @@ class Double(Panelled):
         (m, n, _), rates = self.tile, machine.rates["double"]
         work = m * n * self.tile_k << 2 * (self.views["a"].dtype.kind == "complex")
         rate = rates["rate"] * machine.sm_speed * machine.double_speed / machine.speed
-        scalar = sum([x.is_slow * side for x, side in zip(self.loadings, (m, n), strict=True)])
-        k_tile = work / rate + rates["row"] * (m + n) + rates["scalar_row"] * scalar
+        k_tile = work / rate + rates["row"] * (m + n) + rates["scalar_row"] * self.scalar_rows(m, n)
         return self.time_in_waves((m, n), k_tile, rates, machine)
 
     def text(self) -> str:
@@ -73,7 +72,7 @@ class Double(Panelled):
             "DoubleMainloop",
             self.config("DoubleConfig", stages=self.stages, producer_warps=producers),
             shared_bytes=tile.shared_bytes(self.stages),
-            may_stage=False,
+            bits=self.views["a"].dtype.bits,
             long_k=0,
             # Registers are reallocated between whole warpgroups.
             threads=2 * tile.m + 32 * max(producers, 4 * is_large),

@@ -13,6 +13,9 @@ from ..wide import cheapest, mirrorings
 from .step import DOUBLE_TILES, Double, DoubleTile
 
 
+_TYPES = F64, C128, F32, C64
+
+
 class Variant(NamedTuple):
     tile: DoubleTile
     is_triangular: bool
@@ -43,9 +46,11 @@ def _variants(p: Product, context: Context) -> Iterator[Variant]:
 
 
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
-    if context.pinned or (p.compute == "f64" and (p.is_irregular or may_mirror(p))):
+    machine = context.machine
+    is_wide = p.inputs[0] in _TYPES and (p.compute == "f64" or machine.has("fp64_mma"))
+    if context.pinned or (is_wide and (p.is_irregular or may_mirror(p))):
         why = "it mirrors one triangle" if may_mirror(p) else "one launch does all of it"
-        yield from cheapest(p, (F64, C128, F32, C64), _variants, context, why)
+        yield from cheapest(p, _TYPES, _variants, context, why)
 
 
 STRATEGY = Strategy("double", propose, irregular="also", is_for_gpus=True)

@@ -15,17 +15,12 @@ struct SplitConfig {
     Instruction instruction;
     int pieces, loader_warps;
     int loaded_stages, split_stages; // the k-tiles that are being loaded, and that have been split
-    int trial;
     Loading a, b;
 };
 
-template <class S, SplitConfig CONFIG, class A, class B, class AIndex, class BIndex, class P,
-          class AExponents_, class BExponents_>
+template <class S, SplitConfig CONFIG, class A, class B, class AIndex, class BIndex>
 struct SplitLayout {
     using Scheduler = S;
-    using Piece = P;
-    using AExponents = AExponents_;
-    using BExponents = BExponents_;
     static constexpr SplitConfig C = CONFIG;
     using PanelsOfA = Panels<S, 0, A, AIndex, C.a>;
     using PanelsOfB = Panels<S, 1, B, BIndex, C.b>;

@@ -1,24 +1,24 @@
-"""The step that multiplies float32 or complex64 as sums of 16-bit products."""
+"""The step that multiplies float32 or complex64 as sums of bfloat16 products."""
 
 from dataclasses import dataclass
 
 from ....steps.machine import Machine, bound
-from ...common.launch import Launch, arrays
+from ...common.launch import Launch
 from ...host.memory import Memory
 from ..panels import Panelled
 from .host import PROMOTED_K, HostSplit
-from .tiles import K_TILE, SplitTile, Splitting, Stages
+from .tiles import K_TILE, SplitTile, Stages
 
-TRIAL = [8]
+
+def products(pieces: int) -> int:
+    return pieces * (pieces + 1) // 2
 
 
 @dataclass
 class Split(Panelled):
-    """For float16 pieces it has the views "a_exponents" and "b_exponents"."""
-
     kind = "split"
     tile: SplitTile
-    splitting: Splitting
+    pieces: int  # of each operand
     stages: Stages
 
     @property
@@ -27,38 +27,39 @@ class Split(Panelled):
 
     def time(self, machine: Machine) -> float:
         tile, rates, sides = self.tile, machine.rates["split"], self._sides
-        work = self.splitting.products * tile.m * tile.columns * K_TILE / rates[tile.instruction]
-        scalar = sum([x.is_slow * side for x, side in zip(self.loadings, sides, strict=True)])
-        rest = rates["row"] * sum(sides) + rates["scalar_row"] * scalar
-        return self.time_in_waves(sides, bound(2, work, rest) / machine.sm_speed, rates, machine)
+        work = products(self.pieces) * tile.m * tile.columns * K_TILE / rates[tile.instruction]
+        work = bound(3, work / machine.tensor_speed, rates["splitting"] / machine.sm_speed)
+        k_tile = max(work, rates["scalar_row"] * self.scalar_rows(*sides) / machine.sm_speed)
+        return self.time_in_waves(sides, k_tile, rates, machine)
 
     def text(self) -> str:
         return (
-            f"split-precision GEMM, {self.splitting.name} products by {self.tile.instruction} on "
-            f"{self.tiles_text(*self._sides)}: {self.product_text(self.ragged)}"
+            f"split-precision GEMM, {products(self.pieces)} bfloat16 products by "
+            f"{self.tile.instruction} on {self.tiles_text(*self._sides)}: "
+            f"{self.product_text(self.ragged)}"
         )
 
     def run(self, memory: Memory) -> None:
-        dtype = self.views["a"].dtype
-        product = HostSplit(self.views, self.epilogue, dtype, memory, self.gathered, splitting=self.splitting)
-        product.run(self.shape, self.ragged)
+        fields = self.views, self.epilogue, self.views["a"].dtype, memory, self.gathered
+        HostSplit(*fields, pieces=self.pieces).run(self.shape, self.ragged)
 
     def launch(self) -> Launch:
-        tile, stages, is_async = self.tile, self.stages, self.tile.instruction == "wgmma"
+        tile, stages, dtype = self.tile, self.stages, self.views["a"].dtype
+        is_async = tile.instruction == "wgmma"
         config = self.config(
             "SplitConfig",
             instruction=tile.instruction.upper(),
-            pieces=self.splitting.pieces,
+            pieces=self.pieces,
             loader_warps=self.loader_warps,
             loaded_stages=stages.loaded,
             split_stages=stages.split,
-            trial=TRIAL[0],
         )
         return self.launch_with(
-            *(self.scheduler(*self._sides), "SplitMainloop", config, self.splitting.dtype),
-            *arrays(self.views, "a_exponents", "b_exponents"),
-            shared_bytes=tile.shared_bytes(stages, self.views["a"].dtype, self.splitting),
-            may_stage=False,
+            self.scheduler(*self._sides),
+            "SplitMainloop",
+            config,
+            shared_bytes=tile.shared_bytes(stages, dtype, self.pieces),
+            bits=dtype.bits,
             long_k=PROMOTED_K,
             # Registers are reallocated between whole warpgroups.
             threads=2 * tile.m + 128 + 32 * max(self.loader_warps, 4 * is_async),

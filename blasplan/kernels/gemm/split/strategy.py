@@ -8,63 +8,57 @@ from ....core.dtypes import C64, F32
 from ....core.limits import MAX_SIDE
 from ....core.views import K, M
 from ....products.product import Product
-from ....products.proposal import Context, Proposal, Strategy
+from ....products.proposal import Context, Proposal, Strategy, one_step
 from ....steps.machine import Machine
-from ....steps.step import time_of
-from ..panels import PANEL, loadings_of
-from ..wide import cheapest, mirrorings
-from .exponents import with_exponents
-from .step import Split
-from .tiles import ALLOWED, EXACT, SCALED, SPLIT_TILES, SplitTile, Splitting
+from ..panels import PANEL, loadings_of, may_mirror
+from ..presplit.rewriting import presplit
+from ..wide import cheapest, instructions, mirrorings
+from .step import Split, products
+from .tiles import SPLIT_TILES, SplitTile, Stages
+
+_COARSE = "tf32", "fast_f16", "fast_bf16"  # for which the 16 bits of two pieces are enough
+# In a shorter sum, what one k-tile truncates can be more than all the roundings of float32.
+_LEAST_K = 128
 
 
 class Variant(NamedTuple):
     tile: SplitTile
-    splitting: Splitting
+    pieces: int
+    stages: Stages
     is_triangular: bool
 
     @property
     def name(self) -> str:
-        return f"{self.tile.name} {self.splitting.name}{' triangular' * self.is_triangular}"
+        name = f"{self.tile.name} {products(self.pieces)} bfloat16"
+        return name + " triangular" * self.is_triangular
 
     def proposal(self, p: Product, machine: Machine) -> Proposal:
-        tile, splitting, is_triangular = self
-        before, p = with_exponents(p) if splitting is SCALED else ([], p)
         step = Split(
             *(p.shape, p.twinned, p.epilogue, p.ragged, p.gathered, loadings_of(p, machine)),
-            *(is_triangular, machine.multiprocessors, tile, splitting),
-            tile.stages(p.inputs[0], splitting, machine),
+            *(self.is_triangular, machine.multiprocessors, self.tile, self.pieces, self.stages),
         )
-        steps = [*before, step]
-        return Proposal(time_of(steps, machine), lambda builder: builder.add(*steps))
+        return one_step(step, machine)
 
 
 def _variants(p: Product, context: Context) -> Iterator[Variant]:
-    """Unless one is named, they have the GPU's best instruction."""
-    dtype, machine = p.inputs[0], context.machine
-    instructions = ["wgmma" if machine.has("wgmma") else "mma"]
-    instructions += ["mma"] * (context.variant is not None)
-    allowed = ALLOWED.get(p.compute, EXACT)
-    # One group's numbers may be far smaller than another's, so no scale could serve both.
-    splittings = [EXACT] if allowed is SCALED and p.is_irregular else dict.fromkeys([allowed, EXACT])
-    for tile, splitting in itertools.product(SPLIT_TILES, splittings):
-        stages = tile.stages(dtype, splitting, machine)
-        if (
-            tile.instruction in instructions
-            and tile.n(dtype) >= PANEL << p.epilogue.is_gated
-            and tile.shared_bytes(stages, dtype, splitting) <= machine.shared_memory - 1024
-        ):
-            yield from (Variant(tile, splitting, mirrors) for mirrors in mirrorings(p, context))
+    dtype, counts = p.inputs[0], (3, 2)[: 1 + (p.compute in _COARSE)]
+    for tile, pieces in itertools.product(SPLIT_TILES, counts):
+        is_wide = tile.n(dtype) >= PANEL << p.epilogue.is_gated
+        stages = tile.stages(dtype, pieces, context.machine)
+        if tile.instruction in instructions(context) and is_wide and stages:
+            yield from (Variant(tile, pieces, stages, x) for x in mirrorings(p, context))
 
 
-def _may_gain(p: Product) -> bool:
-    return p.inputs[0] in (F32, C64) and (bool(p.ragged) or min(p.shape[M:K]) > MAX_SIDE <= p.shape[K])
+def may_gain(p: Product) -> bool:
+    is_long = p.shape[K] >= (MAX_SIDE if p.compute in _COARSE else _LEAST_K)
+    return p.inputs[0] in (F32, C64) and is_long and bool(p.ragged or min(p.shape[M:K]) > MAX_SIDE)
 
 
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
-    if context.pinned or _may_gain(p):
+    if context.pinned or may_gain(p):
         why = "the tensor cores multiply 16-bit pieces faster than float32 is multiplied whole"
-        yield from cheapest(p, (F32, C64), _variants, context, why)
+        is_allowed = p.compute == "f16x3" and not (p.is_irregular or may_mirror(p))
+        yield from cheapest(p, (F32, C64), _variants, context, why, presplit if is_allowed else None)
 
 
 STRATEGY = Strategy("split", propose, irregular="also", is_for_gpus=True)

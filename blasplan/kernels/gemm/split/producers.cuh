@@ -31,10 +31,8 @@ template <class L> void load_operands(const auto &args, const TensorMaps &maps) 
             else storage.pipeline.wait_full(oldest), oldest.advance();
             const uint32 k = work.start + n * S::TILE.k;
             Barrier &loaded = storage.loaded[of_b.stage];
-            if (!(L::C.trial & 32 && n > 8)) {
             b.start(storage.b[of_b.stage], maps, k, loaded);
             a.start(storage.a[of_a.stage], maps, k, loaded);
-            }
             if (a.copies(k) || b.copies(k)) loaded.expect_cp_async();
             loaded.arrive_as_warp();
         }
@@ -63,7 +61,7 @@ template <class L> struct Splitter {
                             L::k_of(t, step) / PIECE * PIECE);
     }
 
-    void split_step(const float (&x)[4][4], int step, float scale) const {
+    void split_step(const float (&x)[4][4], int step) const {
         auto &storage = L::storage();
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -71,7 +69,7 @@ template <class L> struct Splitter {
 #pragma unroll
             for (int t = 0; t < 4; ++t) {
                 const float *two = &x[t][2 * half ^ L::k_of(t, step) % PIECE];
-                split<typename L::Piece>(pairs[t], two[0], two[1], scale);
+                split(pairs[t], two[0], two[1]);
             }
             const uint32 at = target + to.stage * sizeof(*storage.pieces) ^ 16 * (2 * step + half);
 #pragma unroll
@@ -89,22 +87,15 @@ template <class L> struct Splitter {
 
     void run(const S::Args &args) {
         pdl_wait();
-        S::each_tile(args, [&](const S::Args &args, const S::Work &work) {
-            const float scale = exp2_of(exponent_at<typename L::BExponents, 1>(args, work, column));
+        S::each_tile(args, [&](const S::Args &, const S::Work &work) {
 #pragma unroll 1
             for (uint32 n = work.first; n < work.last; ++n, from.advance(), to.advance()) {
                 L::storage().loaded[from.stage].wait(from.phase);
-                float x[TILE_N / 64][4][4];
-                const bool does = !(L::C.trial & 2 && n > 8);
-                if (does) load(x[0], 0);
-                if (does && L::C.trial & 64 && TILE_N > 64) load(x[TILE_N > 64], 1);
+                float x[4][4];
+                load(x, 0);
                 Barrier &full = L::storage().pipeline.wait_empty(to);
-                if (does)
-#pragma unroll
-                for (int step = 0; step < TILE_N / 64; ++step) {
-                    if (step && !(L::C.trial & 64)) load(x[step], step);
-                    split_step(x[step], step, scale);
-                }
+                split_step(x, 0);
+                if constexpr (TILE_N > 64) load(x, 1), split_step(x, 1);
                 if constexpr (L::C.instruction == WGMMA || L::C.b.method == TMA) fence_async_proxy();
                 full.arrive_as_warp();
             }
