@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 from . import engines
@@ -10,6 +11,8 @@ from .contractions.plan import EinsumPlan, plan_for
 from .contractions.stages import Request, optimizer_of
 from .contractions.subscripts import from_sublists, of_tensordot
 from .core.errors import UnsupportedError
+from .lists import calls as lists
+from .lists import plan as list_plans
 from .operands.tracing import tracer, untraced
 from .operands.wrappers import shape_of
 from .plan.cache import CACHE, CacheInfo, problem_of
@@ -167,6 +170,50 @@ def tensordot(a: Any, b: Any, axes: Any = 2, **arguments: Any) -> Any:
     return einsum(of_tensordot(shape_of(a), shape_of(b), axes), a, b, **arguments)
 
 
+def grouped_matmul(
+    a: Sequence[Any],
+    b: Sequence[Any],
+    *,
+    out: Sequence[Any] | None = None,
+    c: Sequence[Any] | None = None,
+    alpha: Any = 1,
+    beta: Any = 1,
+    compute: str | None = None,
+    stream: Any = None,
+) -> list[Any]:
+    """Compute `out[i] = alpha * a[i] @ b[i] + beta * c[i]` for every `i`, in a few launches.
+
+    The lists are equally long. Each matrix has any size, strides and wrapper, and all of `a` and
+    `b` have one type. Entries of `b` may be quantized. It returns the list of results.
+
+    Args:
+        out: Receives the results. They may share memory with nothing, but `out[i]` may be `c[i]`.
+        c: Each broadcasts to its result.
+        alpha, beta: One for all entries: Python numbers, or 0-d arrays.
+        compute, stream: As for `matmul`.
+    """
+    arguments = lists.given(out, c, alpha, beta, compute, stream)
+    if traced := tracer():
+        return traced.grouped(a, b, arguments, None)
+    return lists.multiply(a, b, arguments)
+
+
+@untraced
+def plan_grouped_matmul(
+    a: Sequence[Any],
+    b: Sequence[Any],
+    *,
+    out: Sequence[Any] | None = None,
+    c: Sequence[Any] | None = None,
+    alpha: Any = 1,
+    beta: Any = 1,
+    compute: str | None = None,
+    stream: Any = None,
+) -> list_plans.GroupedPlan:
+    """Plan what `grouped_matmul` would do. A `Spec` may stand in for any array."""
+    return list_plans.plan_for(a, b, lists.given(out, c, alpha, beta, compute, stream))
+
+
 def cache_info() -> CacheInfo:
     """The plan cache's `hits`, `misses`, `currsize` and `maxsize`."""
     return _cache.info()
@@ -175,6 +222,7 @@ def cache_info() -> CacheInfo:
 def cache_clear() -> None:
     """Empty the plan cache, and give idle scratch back. Plans and captured graphs stay valid."""
     _cache.clear()
+    lists.known_kernels.clear()
     for engine in list(engines.started.values()):
         engine.release()
 

@@ -21,6 +21,7 @@ from .core import errors
 from .core.dtypes import BY_NAME, name_of
 from .core.importing import when_imported
 from .core.views import Layout
+from .lists.plan import GroupedPlan
 from .operands.extensions import load_if_jax
 from .operands.hooks import Packed, stored
 from .operands.schemes import QuantScheme
@@ -128,10 +129,19 @@ def _einsum(
     return einsum_plans.restored(Request(**request), device, operands, arrays, numbers)
 
 
+def _grouped_fields(plan: GroupedPlan) -> Fields:
+    return {x.name.lstrip("_"): getattr(plan, x.name) for x in dataclasses.fields(plan)}
+
+
+def _grouped(**fields: Any) -> GroupedPlan:
+    return GroupedPlan(*[fields[x.name.lstrip("_")] for x in dataclasses.fields(GroupedPlan)])
+
+
 # Each kind's class, its fields, and what makes one of those again.
 _KINDS: dict[str, tuple[type, Callable[[Any], Fields], Callable[..., Any]]] = {
     "plan": (Plan, _plan_fields, _plan),
     "einsum": (EinsumPlan, _einsum_fields, _einsum),
+    "grouped": (GroupedPlan, _grouped_fields, _grouped),
     "scheme": (QuantScheme, dataclasses.asdict, QuantScheme),
     "spec": (Spec, _slots, _with_slots(Spec)),
     "quantized": (Quantized, lambda q: {"shape": q.shape, **stored(q)._asdict()}, _quantized),

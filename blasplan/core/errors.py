@@ -43,3 +43,10 @@ class OrientationError(PlanMismatchError):
 
 class CudaError(RuntimeError):
     """The CUDA driver, cuBLASLt or NVRTC failed, or is missing."""
+
+
+def name_entry(error: Exception, index: int) -> Exception:
+    """Make an error about one product say which entry of the lists that is."""
+    if error.args and isinstance(error.args[-1], str):
+        error.args = *error.args[:-1], f"entry {index}: {error.args[-1]}"
+    return error

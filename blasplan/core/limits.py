@@ -4,6 +4,7 @@ MAX_RANK = 32
 MAX_EXTENT = 2**31 - 1  # cuBLASLt counts rows, columns and batches in int32
 MAX_BATCH = 2**31 - 1
 MAX_GROUPS = 8192  # of a ragged product
+MAX_LIST = 1 << 20  # products in one call of `grouped_matmul`
 MAX_BYTES = 2**48  # that one array spans
 MAX_SIDE = 32  # of the matrices that the `small` kernel is made for
 # It also takes longer rows, if one thread has the registers for a whole row of the result.

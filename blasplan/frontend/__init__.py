@@ -7,6 +7,7 @@ This module has what a library needs to register itself, and to take operands ap
 - `routines`: planning one for a library that runs it later;
 - `gradients`: the shapes of a backward pass, and the passes between its products;
 - `contractions`: the stages of an `einsum`, and their derivatives;
+- `lists`: running a `grouped_matmul`, whole or a product at a time;
 - `estimates`: what a product would cost here, and in torch.
 """
 

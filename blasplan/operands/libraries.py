@@ -39,6 +39,8 @@ class Interceptor(NamedTuple):
     call: Callable[[Any, Any, dict[str, Any], Any], Any]  # (a, b, arguments, plan or None)
     check: Callable[[Any, str], None]  # may refuse an array that is to be (de)quantized
     contract: Callable[[Any, Sequence[Any], dict[str, Any]], Any] | None = None  # for `einsum`
+    # For `grouped_matmul`: (a, b, arguments, is_planned). Without it, `call` gets each product.
+    grouped: Callable[[list[Any], list[Any], dict[str, Any], bool], list[Any]] | None = None
 
 
 class Bounds(NamedTuple):
@@ -59,6 +61,10 @@ class Shortcuts(NamedTuple):
     bounds: Bounds | None = None
     # In place of `empty` on the current stream, given (like, shape, strides, dtype):
     empty_strided: Callable[[Any, tuple[int, ...], tuple[int, ...], str], Any] | None = None
+    # Likewise for a list of arrays, given a list of shapes and one of strides:
+    empty_each: Callable[[Any, list[Any], list[Any], str], list[Any]] | None = None
+    # Whether a complex array is lazily conjugated. Without this, `view` reads those.
+    is_conj: Callable[[Any], bool] | None = None
 
 
 class Methods(NamedTuple):

@@ -20,6 +20,9 @@ class Tracer(Protocol):
     def contraction(self, request: Any, operands: Any, arguments: Any) -> Any:
         """Stands for `einsum`, or for a call of its plan."""
 
+    def grouped(self, a: Any, b: Any, arguments: Any, plan: Any) -> list[Any]:
+        """Stands for `grouped_matmul`, or for a call of `plan` if there is one."""
+
     def outside(self, function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
         """Calls a function where the compiler does not look."""
 

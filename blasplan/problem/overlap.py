@@ -30,7 +30,7 @@ def _share(x: np.ndarray[Any, Any], y: np.ndarray[Any, Any]) -> bool:
     return np.may_share_memory(x, y, max_work=_EFFORT)  # type: ignore[arg-type]
 
 
-def _overlap(x: Layout, y: Layout, distance: int) -> bool:
+def overlap(x: Layout, y: Layout, distance: int) -> bool:
     """Whether `x` shares memory with a `y` that starts `distance` bytes later."""
     return _share(_phantom(x, _ORIGIN), _phantom(y, _ORIGIN + distance))
 
@@ -69,7 +69,7 @@ def overlapped_inputs(reading: Reading) -> tuple[str, ...]:
     overlapped = set()
     for name, other, distance in reading.neighbours:
         in_place = (name, other, distance) == ("out", "c", 0) and arrays[name] == arrays[other]
-        if name not in written or in_place or not _overlap(arrays[name], arrays[other], distance):
+        if name not in written or in_place or not overlap(arrays[name], arrays[other], distance):
             continue
         if other in written:
             raise ValueError(f"{name} and {other} are both written, and share memory; part them")

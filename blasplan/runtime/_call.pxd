@@ -43,3 +43,8 @@ cdef class Call(Signature):
     cpdef uintptr_t stream_in_use(self) except? 0
     cpdef object allocate(self, tuple shape, str dtype)
     cpdef object run(self, Routine routine)
+
+
+cdef object not_an_array(str name, x)
+cdef object mixed(str name, x, other)
+cdef int refuse_wrapper(str name, x) except -1

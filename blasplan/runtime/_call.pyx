@@ -7,7 +7,7 @@ A call whose signature is known builds no Python description of itself.
 cimport cython
 from libc.stdint cimport int64_t, uintptr_t
 
-from ._reader cimport ANY_DEVICE, DL_CUDA, HOST, RANK, Array, reader_of
+from ._reader cimport ANY_DEVICE, DL_CUDA, HOST, Array, qualified, reader_of
 from ._signature cimport NAMES, WORKSPACE, WRITTEN_SLOTS
 
 import numbers
@@ -32,7 +32,7 @@ cdef int SCALES = SLOTS.index("a_scales"), GLOBAL = SLOTS.index("a_global")
 cdef int ZEROS = SLOTS.index("a_zeros")
 cdef int ALPHA = SLOTS.index(SCALARS[0])
 cdef int INT64 = dtypes.ALL.index(dtypes.I64)
-cdef uintptr_t ALIGNMENT = limits.ALIGNMENT, SCRATCH_ALIGNMENT = limits.SCRATCH_ALIGNMENT
+cdef uintptr_t SCRATCH_ALIGNMENT = limits.SCRATCH_ALIGNMENT
 cdef tuple FLAGS = hooks.FLAGS
 cdef tuple FOR_EINSUM = tuple([SLOTS.index(name) for name in EINSUM_SLOTS])
 cdef tuple NUMBERS = (numbers.Complex, *[t.numpy.type for t in dtypes.ALL if t.kind == "float"])
@@ -312,22 +312,13 @@ cdef class Call(Signature):
 
     cpdef object allocate(self, tuple shape, str dtype):
         """A new array of the call's library, on its device."""
-        cdef Array array
-        cdef int64_t extents[RANK]
         if self.has_spec:
             raise TypeError("a Spec has no elements, so it can only be used for planning")
         if self.stream is None and self.reader.empty_strided is not None:
             result = self.reader.empty_strided(self.like, shape, dense_strides(shape), dtype)
         else:
             result = self.reader.empty(self.like, shape, dtype, self.stream)
-        array.shape = extents
-        reader_of(result).read(result, &array, "the result")
-        if <uintptr_t>array.pointer % ALIGNMENT or array.device != self.device:
-            raise UnsupportedError(
-                Refusal.LAYOUT,
-                f"a new {qualified(result)} must be on its operands' device, and aligned to "
-                f"{ALIGNMENT} bytes; pass out")
-        self.frame.slots[OUT] = array.pointer
+        self.frame.slots[OUT] = reader_of(result).address_of_new(result, self.device)
         return result
 
     cpdef object run(self, Routine routine):
@@ -370,10 +361,6 @@ cdef tuple dense_strides(tuple shape):
         step *= max(1, <int64_t>shape[axis])
         strides[axis - 1] = step
     return tuple(strides)
-
-
-cdef str qualified(x):
-    return f"{type(x).__module__}.{type(x).__name__}"
 
 
 cdef object parse_options(dict given):

@@ -16,6 +16,7 @@ class KernelLaunch(Launchable):
         shared_bytes: int = 0,
         cluster: Sequence[int] = (),
         structs: Sequence[tuple[bytes, tuple[int, int] | None]] = (),
+        table: tuple[int, int] | None = None,
     ) -> None: ...
 
 class Repeat(Launchable):

@@ -9,7 +9,7 @@ from libc.string cimport memcpy, memset
 from ._driver cimport KernelNode, LaunchAttribute, LaunchConfig
 
 cdef enum:
-    MAX_PARAMETER_BYTES = 8192
+    MAX_PARAMETER_BYTES = 32764
     MAX_STRUCTS = 8
     STRUCT_ALIGNMENT = 128  # as a tensor map wants
     CLUSTER_DIMENSION = 4  # a CUlaunchAttributeID, as is the next
@@ -56,6 +56,8 @@ cdef class KernelLaunch(Launchable):
 
     Each of `structs` is one more parameter, by value: its bytes, and None; or for a tensor map,
     the address that it is to describe. `grid`, `block` and `cluster` have up to three extents.
+
+    `table` is the slot and the size of host memory, with which each call ends the first parameter.
     """
 
     cdef void *_function
@@ -64,10 +66,11 @@ cdef class KernelLaunch(Launchable):
     cdef char *_parameters  # all but what a call fills in
     cdef size_t _size
     cdef size_t _struct_starts[MAX_STRUCTS]
-    cdef int _struct_count
+    cdef int _struct_count, _table_slot
+    cdef size_t _table_size
 
     def __init__(self, uintptr_t function, grid, block, addresses, words, bint starts_early,
-                 unsigned shared_bytes=0, cluster=(), structs=()):
+                 unsigned shared_bytes=0, cluster=(), structs=(), table=None):
         cdef LaunchAttribute *attribute = self._attributes
         cdef bytes content
         cdef int i, first_word = 6 + len(addresses)
@@ -92,7 +95,11 @@ cdef class KernelLaunch(Launchable):
         for i in range(self._struct_count):
             self._struct_starts[i] = aligned(self._size)
             self._size = aligned(self._size) + len(structs[i][0])
-        assert self._size <= MAX_PARAMETER_BYTES
+        if table is not None:
+            assert not structs
+            self._table_slot, self._table_size = table
+            self.launches = 0  # so it is never replayed, as its addresses do not say what it does
+        assert self._size + self._table_size <= MAX_PARAMETER_BYTES
         self._parameters = <char *>allocate(self._size)
         for i in range(len(words)):
             (<int64_t *>self._parameters)[first_word + i] = words[i]
@@ -111,6 +118,8 @@ cdef class KernelLaunch(Launchable):
         cdef int i, status, direct = self._count - self._struct_count
         memcpy(first, self._parameters, self._size)
         memcpy(first, run.frame.scalars, 48)
+        if self._table_size:
+            memcpy(first + self._size, run.frame.slots[self._table_slot], self._table_size)
         for i in range(direct):
             (<char **>first)[6 + i] = resolve(run.frame, &self._addresses[i])
         parameters[0] = first

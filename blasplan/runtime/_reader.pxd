@@ -46,7 +46,7 @@ cdef int ITEM_ALIGNMENTS[32]
 
 @cython.final
 cdef class Reader:
-    cdef object library, is_lazy, written, tracked, wants, empty, empty_strided
+    cdef object library, is_lazy, is_conj, written, tracked, wants, empty, empty_strided
     cdef Exchange *exchange
     cdef StreamOf current_stream
     cdef Bound storage_size, storage_offset
@@ -57,10 +57,12 @@ cdef class Reader:
     cdef bint is_wrapper, is_spec, is_deferred
 
     cdef int read(self, x, Array *array, str name) except -1
+    cdef char *address_of_new(self, x, int device) except? NULL
     cdef bint _exchanged(self, x, Array *array) except -1
     cdef bint _is_in_bounds(self, x, Array *array) noexcept
     cdef bint _by_attributes(self, x, Array *array) except -1
 
 
 cdef Reader reader_of(x)
+cdef str qualified(x)
 cdef object past_limit(str name, str found, int64_t limit)

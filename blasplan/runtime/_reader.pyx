@@ -14,6 +14,8 @@ from ..problem.roles import INDICES
 assert (RANK, HOST, ANY_DEVICE) == (limits.MAX_RANK, libraries.HOST, libraries.ANY_DEVICE)
 
 cdef int64_t MAX_EXTENT = limits.MAX_EXTENT, MAX_BYTES = limits.MAX_BYTES
+cdef uintptr_t ALIGNMENT = limits.ALIGNMENT
+cdef int DL_COMPLEX = dtypes.C64.dlpack
 cdef dict learnt = hooks.learnt
 
 # A dtype travels as its position in dtypes.ALL.
@@ -22,7 +24,7 @@ cdef int NUMBER_OF_DLPACK[16][17]  # by type code and size; 0 where there is non
 for number, dtype in enumerate(dtypes.ALL):
     ITEM_SIZES[number] = dtype.nbytes(1)
     ITEM_ALIGNMENTS[number] = dtype.nbytes(1) // (2 if dtype.kind == "complex" else 1)
-    if dtype.dlpack is not None and dtype.kind != "complex":  # those may be lazily conjugated
+    if dtype.dlpack is not None:
         NUMBER_OF_DLPACK[dtype.dlpack][dtype.nbytes(1)] = number + 1
 
 
@@ -43,7 +45,8 @@ cdef class Reader:
         self.is_lazy, self.written, self.empty = library.is_lazy, library.written, library.empty
         if library.interceptor is not None:
             self.tracked, self.wants = library.interceptor.tracked, library.interceptor.wants
-        self.has_attributes, capsule, is_ordinary, bounds, self.empty_strided = library.shortcuts
+        self.has_attributes, capsule, is_ordinary, bounds, *_ = shortcuts = library.shortcuts
+        self.empty_strided, self.is_conj = shortcuts.empty_strided, shortcuts.is_conj
         if PyCapsule_IsValid(capsule, b"intptr_t (int)"):
             self.current_stream = <StreamOf>PyCapsule_GetPointer(capsule, b"intptr_t (int)")
         capsule = getattr(cls, "__dlpack_c_exchange_api__", None)
@@ -79,6 +82,25 @@ cdef class Reader:
             array.strides[axis] = max(-MAX_BYTES, min(stride, MAX_BYTES))
         return 0
 
+    cdef char *address_of_new(self, x, int device) except? NULL:
+        """Of an array that the library has just allocated for a result."""
+        cdef DLTensor tensor
+        cdef Array array
+        cdef int64_t extents[RANK]
+        if self.is_exchanged and self.empty_strided is not None:  # then it is known to be plain
+            self.exchange.describe(<void *>x, &tensor)
+            array.pointer = tensor.data + tensor.byte_offset
+            array.device = tensor.device_id if tensor.device_type == DL_CUDA else HOST
+        else:
+            array.shape = extents
+            self.read(x, &array, "the result")
+        if <uintptr_t>array.pointer % ALIGNMENT or array.device != device:
+            raise UnsupportedError(
+                Refusal.LAYOUT,
+                f"a new {qualified(x)} must be on its operands' device, and aligned to "
+                f"{ALIGNMENT} bytes; pass out")
+        return array.pointer
+
     cdef bint _exchanged(self, x, Array *array) except -1:
         cdef DLTensor tensor
         cdef int axis
@@ -93,6 +115,9 @@ cdef class Reader:
                 or tensor.bits % 8 or tensor.bits > 128 or (tensor.ndim and tensor.strides == NULL)
                 or tensor.device_type not in (DL_CPU, DL_CUDA)):
             return False
+        if tensor.code == DL_COMPLEX and self.is_conj is None:  # it may be lazily conjugated
+            return False
+        array.flags = CONJ if tensor.code == DL_COMPLEX and self.is_conj(x) else 0
         array.dtype = NUMBER_OF_DLPACK[tensor.code][tensor.bits // 8] - 1
         array.pointer = tensor.data + tensor.byte_offset
         array.device = tensor.device_id if tensor.device_type == DL_CUDA else HOST
@@ -132,6 +157,10 @@ cdef class Reader:
                 return False
             array.strides[axis] = stride // ITEM_SIZES[array.dtype]
         return True
+
+
+cdef str qualified(x):
+    return f"{type(x).__module__}.{type(x).__name__}"
 
 
 cdef object past_limit(str name, str found, int64_t limit):

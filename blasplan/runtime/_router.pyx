@@ -28,9 +28,12 @@ cdef class Router:
             value = defaults.get(name, 1)
             self._defaults[2 * i], self._defaults[2 * i + 1] = value.real, value.imag
 
-    def run(self, Call call):
+    cpdef object routine(self, Call call):
         """For a call that has been read already, and that no interceptor is to see."""
-        return call.run(self._table.routine_for(call) or self._miss(call))
+        return self._table.routine_for(call) or self._miss(call)
+
+    def run(self, Call call):
+        return call.run(self.routine(call))
 
     cpdef object call(self, a, b, dict arguments, plan=None):
         cdef Call call = Call.__new__(Call)

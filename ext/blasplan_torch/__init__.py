@@ -39,6 +39,11 @@ class _Tracer:
 
         return contraction(request, operands, arguments)
 
+    def grouped(self, a: Any, b: Any, arguments: Any, plan: Any) -> Any:
+        from .compile.tracing import grouped
+
+        return grouped(a, b, arguments, plan)
+
     def outside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         from .compile.tracing import outside_the_graph
 
@@ -70,6 +75,7 @@ bp.register_array_library(
         eager.intercept,
         eager.check,
         einsum.intercept,
+        eager.intercept_lists,
     ),
     release=memory.release,
     methods=METHODS,
@@ -77,5 +83,7 @@ bp.register_array_library(
         is_ordinary=subclasses.is_ordinary,
         bounds=_private.storage_bounds(),
         empty_strided=memory.empty_strided,
+        empty_each=memory.empty_each,
+        is_conj=torch.Tensor.is_conj,
     ),
 )

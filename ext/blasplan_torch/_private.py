@@ -29,6 +29,7 @@ frame_evaluator = _C._dynamo.eval_frame.get_eval_frame_callback
 function_modes: Any = torch.overrides._get_current_function_mode_stack
 DeviceMode = _device.DeviceContext
 without_dispatch_modes = _python_dispatch._disable_current_modes
+without_autocast = _C._DisableAutocast
 without_subclass_functions = _C.DisableTorchFunctionSubclass
 forward_mode = forward_ad._set_fwd_grad_enabled
 record_function = _C._profiler._RecordFunctionFast

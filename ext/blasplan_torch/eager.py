@@ -1,5 +1,6 @@
 """Calls that autograd, autocast, a mode or a profiler must know about, outside the compiler."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -9,8 +10,9 @@ from torch.autograd.forward_ad import unpack_dual
 
 import blasplan as bp
 from blasplan.frontend import TO_WATCH, Oriented, arguments, calls
+from blasplan.frontend.lists import check_types, multiply, one_by_one
 
-from . import _private, ops, profiling
+from . import _private, lists, ops, profiling
 from ._private import (
     DUAL_LEVEL,
     FORWARD_AD,
@@ -152,3 +154,33 @@ def intercept(a: Any, b: Any, passed: dict[str, Any], plan: bp.Plan | None) -> A
         planned = None if plan is None else functools.partial(calls.run, a, b, passed, plan)
         return node.matmul(left, right, kwargs, planned)
     return calls.run(a, b, passed, plan)
+
+
+def intercept_lists(a: list[Any], b: list[Any], kwargs: dict[str, Any], is_planned: bool) -> Any:
+    """What one node cannot serve runs as ordinary products, each of which is intercepted."""
+    if profiling.is_due():
+        again = functools.partial(multiply, a, b, kwargs, (lambda _: None) if is_planned else None)
+        return profiling.labelled("grouped_matmul", "", (), again)
+    _refuse_tracing()
+    left, right = ([x if type(x) in BARE else _resolved(x) for x in each] for each in (a, b))
+    stream, c = kwargs.get("stream"), kwargs.get("c", [])
+    if is_any_autocast_enabled() and not (is_planned or "out" in kwargs):
+        left, right, c = ([operands.cast(x, stream) for x in each] for each in (left, right, c))
+        kwargs = kwargs | ({"c": c} if c else {})
+    a, b = ([operands.for_blasplan(x) for x in each] for each in (left, right))
+    settings = kwargs.get("alpha", 1), kwargs.get("beta", 1), kwargs.get("compute")
+    if unsupported := arguments.without_gradient(kwargs):
+        tensors = _tensors(*left, *right, *c, *kwargs.get("out", ()), *settings)
+        if are_transforms_active() or needs_gradient(*tensors) or _has_tangent(*tensors):
+            raise bp.UnsupportedError(
+                bp.Refusal.GRADIENT,
+                f"a tensor requires a gradient, but a list with {' and '.join(unsupported)} has "
+                "none; leave that out, detach the tensor, or use torch.no_grad()",
+            )
+        return calls.nested(multiply, a, b, kwargs)
+    is_plain = {*map(type, (*left, *right, *c))} <= {*BARE} and lists.takes(kwargs)
+    if is_plain and not (are_transforms_active() or _private.is_forward_mode()):
+        return lists.apply(left, right, c, *settings)
+    check_types(a, b, kwargs)
+    with _private.without_autocast() if is_planned else contextlib.nullcontext():
+        return one_by_one(a, b, kwargs)

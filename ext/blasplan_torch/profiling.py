@@ -49,6 +49,6 @@ def _run(name: str, tensors: list[Tensor], work: Callable[[], R]) -> R:
 
 def labelled(name: str, between: str, operands: Sequence[Any], work: Callable[[], R]) -> R:
     """Do `work`, a call once more, under its name. No interruption can leave the flag on."""
-    name = f"blasplan::{name} {between.join(map(_text, operands))}"
+    name = f"blasplan::{name} {between.join(map(_text, operands))}".rstrip()
     tensors = [parent for x in operands if isinstance(parent := peel(x)[1], Tensor)]
     return contextvars.copy_context().run(_run, name, tensors, work)

@@ -85,6 +85,7 @@ class Loader:
             launch.shared_bytes,
             (launch.cluster,) * (launch.cluster > 1),
             maps,
+            launch.table and (slots[launch.table[0]], launch.table[1]),
         )
 
     def _encoded(self, *fields: Any) -> bytes:

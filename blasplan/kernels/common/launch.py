@@ -35,6 +35,7 @@ class Launch(NamedTuple):
     cluster: int = 1
     tensor_maps: Sequence[tuple[TensorMap, Address] | None] = ()
     specialized: "Specialization | None" = None
+    table: tuple[Slot, int] | None = None  # so many bytes of host memory end the parameter
 
 
 class Specialization(NamedTuple):

@@ -60,6 +60,8 @@ class Source(NamedTuple):
     tensor_maps: int = 0  # its further parameters
     arch_specific: bool = False  # it uses what only one architecture has, as wgmma needs sm_90a
     may_contract: bool = True  # a product and a sum into one rounding, where the compiler likes
+    parameter: Value = "Args"  # the type of its first one, which starts as `Args` does
+    more_headers: tuple[str, ...] = ()
 
     def text(self) -> str:
         return "\n".join(_lines(self))
@@ -77,7 +79,8 @@ def _cpp(value: Value) -> str:
 
 
 def _lines(source: Source) -> Iterator[str]:
-    yield f'#include "{source.header}.cuh"\n\nnamespace blasplan {{\n'
+    yield from (f'#include "{name}.cuh"' for name in (source.header, *source.more_headers))
+    yield "\nnamespace blasplan {\n"
     args = template("Arguments", len(source.accesses), source.rank, source.is_wide)
     yield f"using Args = {_cpp(args)};"
     for slot, (role, (dtype, *rest)) in enumerate(source.accesses):
@@ -85,7 +88,7 @@ def _lines(source: Source) -> Iterator[str]:
     if source.epilogue:
         yield from _epilogue_class(source.epilogue)
     maps = [f"map{number}" for number in range(source.tensor_maps)]
-    parameters = ["Args args", *[f"TensorMap {name}" for name in maps]]
+    parameters = [f"{_cpp(source.parameter)} args", *[f"TensorMap {name}" for name in maps]]
     bounds = ", ".join([str(x) for x in (source.threads, source.blocks_per_sm) if x])
     yield f'\nextern "C" __global__ void __launch_bounds__({bounds}) blasplan_{source.name}('
     yield f"    {', '.join([f'const __grid_constant__ {x}' for x in parameters])}) {{"

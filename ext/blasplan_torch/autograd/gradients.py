@@ -88,7 +88,7 @@ def _conjugate(scalar: Any) -> Any:
     return scalar.conj().reshape(()) if isinstance(scalar, Tensor) else scalar.conjugate()
 
 
-def _cast(grad: Tensor, dtype: torch.dtype) -> Tensor:
+def as_dtype_of(grad: Tensor, dtype: torch.dtype) -> Tensor:
     if grad.dtype is dtype:
         return grad
     return (grad.real if grad.is_complex() and not dtype.is_complex else grad).to(dtype)
@@ -103,7 +103,7 @@ def of_term(grad: Tensor, form: Form, factor: Any = None) -> Tensor:
     if grad.dtype is torch.float16 and (factor is not None or form.dtype is not grad.dtype):
         grad = grad.float()  # the sum may leave float16's range where the gradient does not
     total = grad if grad.shape == form.shape else grad.sum_to_size(form.shape)
-    return _cast(total if factor is None else total * _conjugate(factor), form.dtype)
+    return as_dtype_of(total if factor is None else total * _conjugate(factor), form.dtype)
 
 
 def before_activation(grad: Tensor, z: Tensor, kwargs: dict[str, Any], calls: Calls) -> Any:
@@ -189,8 +189,8 @@ class _Backward:
             options.pop("compute", None)  # the forward product's may not suit these types
         out = self.calls.product(x, y, options)
         if not is_plain:
-            return _cast(out.sum_to_size(shape) if summed else _reshaped(out, shape), dtype)
-        return _reshaped(_cast(out.mT if is_column_major else out, dtype), shape)
+            return as_dtype_of(out.sum_to_size(shape) if summed else _reshaped(out, shape), dtype)
+        return _reshaped(as_dtype_of(out.mT if is_column_major else out, dtype), shape)
 
     def _as_matrices(self, grad: Tensor) -> Tensor:
         grad = grad[..., None] if self.vectors[1] else grad
@@ -210,8 +210,8 @@ class _Backward:
     def of_a(self, grad_rows: Tensor) -> Any:
         shape, dtype, _ = self.forms["a"]
         if self.index is None:
-            return _cast(_reshaped(grad_rows, shape), dtype)
-        return _cast(self.calls.add_rows(grad_rows, self.index, shape[0]), dtype)
+            return as_dtype_of(_reshaped(grad_rows, shape), dtype)
+        return as_dtype_of(self.calls.add_rows(grad_rows, self.index, shape[0]), dtype)
 
     def of_b(self, grad: Tensor, rows: Any) -> Tensor:
         form, grad = self.forms["b"], self._as_matrices(grad)
@@ -223,7 +223,7 @@ class _Backward:
         """Of alpha or beta, given what it multiplies times the gradient of that."""
         factor, terms = self.kwargs[name], self.in_groups(terms)
         shape = factor.shape if factor.ndim <= terms.ndim else ()
-        return _cast(terms.sum_to_size(shape), factor.dtype).reshape(factor.shape)
+        return as_dtype_of(terms.sum_to_size(shape), factor.dtype).reshape(factor.shape)
 
     def of_bias(self) -> Tensor:
         grad, form = self.grad, self.forms["bias"]
@@ -309,13 +309,13 @@ def backward(
     (aux, a, b, c, *extras), (grad, grad_aux) = saved, grads
     call = assembled(dict(zip(record.extras, extras, strict=True), a=a, b=b, **record.constants))
     if grad is not None:
-        grad = _cast(in_memory(grad), aux_dtype(grad.dtype))
+        grad = as_dtype_of(in_memory(grad), aux_dtype(grad.dtype))
     if grad is not None and (activation := record.constants.get("activation")):
         if aux is None:
             raise bp.UnsupportedError(
                 bp.Refusal.GRADIENT, f"the gradient of a fused {activation} needs keep_aux=True"
             )
-        grad = before_activation(grad, _cast(aux, grad.dtype), record.constants, calls)
+        grad = before_activation(grad, as_dtype_of(aux, grad.dtype), record.constants, calls)
     if grad_aux is not None:
         grad = in_memory(grad_aux) if grad is None else grad + grad_aux
     if grad is None:

@@ -1,5 +1,6 @@
 """New tensors, the streams on which they are safe, and the memory that torch keeps idle."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,15 @@ def empty_strided(like: Tensor, shape: Shape, strides: Shape, dtype: str) -> Any
         if device == current_gpu():
             return empty_on_gpu(shape, strides, BY_NAME[dtype])
     return empty(like, shape, dtype)
+
+
+def empty_each(like: Tensor, shapes: list[Shape], strides: list[Shape], dtype: str) -> list[Any]:
+    """Each has its own storage, so it can be saved, freed or resized without the others."""
+    device = like.get_device() if type(like) in BARE else None
+    if device is None or (device >= 0 and device != current_gpu()):
+        return [empty(like, shape, dtype) for shape in shapes]
+    allocate = empty_on_host if device < 0 else empty_on_gpu
+    return list(map(allocate, shapes, strides, itertools.repeat(BY_NAME[dtype])))
 
 
 def empty(like: Tensor, shape: Shape, dtype: str, stream: int | None = None) -> Any:

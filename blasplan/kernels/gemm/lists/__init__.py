@@ -1,0 +1,1 @@
+"""The GEMM on a table of products, each with its own extents and strides."""
