@@ -6,16 +6,21 @@ from ..core.limits import ALIGNMENT
 from ..core.views import Layout, View
 from ..engines import engine_for
 from ..kernels.common.kernel import LONG_K
-from ..kernels.gemm.lists.mainloops import step_for, tiling_for
+from ..kernels.gemm.lists.mainloops import step_for, tile_for, tiling_of
 from ..kernels.gemm.lists.step import AXES, over_product
+from ..kernels.gemm.split.host import PROMOTED_K
 from ..kernels.passes import math_type
 from ..planner.lowering import view_of
 from ..problem.problem import ZERO_ALPHA, Problem
 from ..problem.roles import SCALARS
+from ..products.product import Product, accumulator
 from ..runtime._lists import FORM_FLAGS
 from ..runtime._program import Program
 from ..steps.epilogue import Builtin
 from ..steps.schedule import Schedule
+
+_SIDE = 1 << 13  # of a result that has a tile for every block of any GPU
+_SHORT_K = PROMOTED_K  # up to which no mainloop needs its code for long sums
 
 
 class Loaded(NamedTuple):
@@ -43,16 +48,18 @@ class Kernels:
         self._engine, self._arrays = engine_for(problem.device), dict(problem.arrays)
         self._loaded: dict[tuple[int, bool], Loaded] = {}
         self.dtype, self.is_unread = problem.out.dtype.name, ZERO_ALPHA in problem.host_scalars
-        inputs, out, compute = problem.a.dtype, problem.out.dtype, problem.options.compute
-        self._math, self.tiling = math_type(inputs), None
-        is_plain = problem.a.is_plain and problem.b.is_plain and inputs is problem.b.dtype
-        if is_plain and out.bits > 8 and math_type(inputs, out) is self._math:
-            assert compute is not None
-            self.tiling = tiling_for(inputs, compute, "c" in self._arrays, self._engine.machine)
+        inputs, out, machine = problem.a.dtype, problem.out.dtype, self._engine.machine
+        assert problem.options.compute is not None
+        self._compute = compute = problem.options.compute
+        self._math = math_type(accumulator(compute, inputs))
+        is_plain = problem.a.is_plain and problem.b.is_plain
+        is_stored = out.bits > 8 and math_type(self._math, out) is self._math
+        self._tile = tile = tile_for(inputs, compute, machine) if is_plain and is_stored else None
+        self.tiling = tile and tiling_of(tile, inputs, compute, "c" in self._arrays, machine)
 
     def loaded(self, flags: int, longest_k: int) -> Loaded:
         """For one of a list's `kinds()`."""
-        key = flags, longest_k > LONG_K
+        key = flags, longest_k > _SHORT_K
         if key not in self._loaded:
             self._loaded[key] = self._load(*key)
         return self._loaded[key]
@@ -62,7 +69,9 @@ class Kernels:
         views = {r: _view(r, arrays[r], flags >> 8 * i) for i, r in enumerate(AXES) if r in arrays}
         views |= {r: view_of(r, arrays[r]).restride((0, 0, 0)) for r in SCALARS if r in arrays}
         epilogue = Builtin(self._math, frozenset(views), frozenset(["alpha"])).epilogue()
-        step = step_for(views, epilogue, LONG_K << is_long, self._engine.machine)
-        schedule = Schedule([step], {}, 0, [], [])
+        shape, dtype = (_SIDE, _SIDE, LONG_K * 2 if is_long else _SHORT_K), arrays["a"].dtype
+        p = Product(shape, views, epilogue, self._compute, (dtype, dtype))
+        assert self._tile
+        schedule = Schedule([step_for(p, self._tile, self._engine.machine)], {}, 0, [], [])
         with self._engine.planning():
             return Loaded(schedule, self._engine.load(schedule))

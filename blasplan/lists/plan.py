@@ -145,7 +145,9 @@ def plan_for(a: Any, b: Any, arguments: calls.Arguments) -> GroupedPlan:
     for _, count, (schedule, _) in tables:
         assert kernels.tiling
         launches = ceil_div(count, kernels.tiling.capacity)
-        steps += schedule_facts(schedule, device) * launches
+        (facts,) = schedule_facts(schedule, device)
+        del facts.shape, facts.estimate  # which are those of one product, and not of the table
+        steps += [facts] * launches
         times = "1 launch" if launches == 1 else f"{launches} launches"
         lines.append(f"  {count} of them in {times}: {schedule.steps[0].text()}")
     for i, compiled in zip(alone, own, strict=True):

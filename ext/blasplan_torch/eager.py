@@ -168,7 +168,7 @@ def intercept_lists(a: list[Any], b: list[Any], kwargs: dict[str, Any], is_plann
         left, right, c = ([operands.cast(x, stream) for x in each] for each in (left, right, c))
         kwargs = kwargs | ({"c": c} if c else {})
     a, b = ([operands.for_blasplan(x) for x in each] for each in (left, right))
-    settings = kwargs.get("alpha", 1), kwargs.get("beta", 1), kwargs.get("compute")
+    settings = lists.settings_of(kwargs)
     if unsupported := arguments.without_gradient(kwargs):
         tensors = _tensors(*left, *right, *c, *kwargs.get("out", ()), *settings)
         if are_transforms_active() or needs_gradient(*tensors) or _has_tangent(*tensors):

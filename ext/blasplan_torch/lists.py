@@ -110,8 +110,12 @@ def takes(kwargs: dict[str, Any]) -> bool:
     return are_numbers and is_complete and isinstance(kwargs.get("compute", ""), str)
 
 
+def settings_of(kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
+    return kwargs.get("alpha", 1), kwargs.get("beta", 1), kwargs.get("compute")
+
+
 def apply(a: list[Tensor], b: list[Tensor], c: list[Tensor], *settings: Any) -> list[Tensor]:
-    """With `alpha`, `beta` and `compute`, by the cheapest way that those who watch can follow."""
+    """By the cheapest way that those who are watching can follow."""
     if not a:
         return []
     if _private.is_followed():

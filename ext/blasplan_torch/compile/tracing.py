@@ -15,7 +15,7 @@ from blasplan.frontend.lists import LISTS, GroupedPlan, entry_arguments
 from .. import _private, einsum, formulas, lists, ops, policy
 from ..autograd import operators, transforms
 from ..tensors import operands
-from ..tensors.dtypes import NAMES, result_name
+from ..tensors.dtypes import BY_NAME, NAMES, result_name
 from ..tensors.operands import PackedOperand, needs_gradient
 from ..tensors.quantized import QuantizedTensor, is_rearranged, packed_of
 from ..tensors.subclasses import BARE, is_ordinary
@@ -203,48 +203,58 @@ def contraction(request: Any, given: Sequence[Any], kwargs: dict[str, Any]) -> A
     return outside_the_graph(_contract, (request, given), kwargs)
 
 
+def _is_matrix(x: Any) -> bool:
+    return x is not None and (x if isinstance(x, Tensor) else x.arrays[0]).ndim == 2
+
+
+def _listed(a: list[Any], b: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """One operator if that can take them, and else one for each product."""
+    dtype = result_name(a[0].dtype, b[0].dtype, None)
+    if (
+        all(isinstance(x, Tensor) for x in (*a, *b))
+        and lists.takes(kwargs)
+        and dtype
+        and ("out_dtype" not in kwargs or NAMES[kwargs["out_dtype"]] == dtype)
+        and not (transforms.is_active() or _private.is_forward_mode())
+    ):
+        return list(lists.operator(a, b, kwargs.get("c", []), *lists.settings_of(kwargs)))
+    if "out_dtype" in kwargs and _private.is_any_autocast_enabled():  # which must not cast these
+        return [None]
+    return [_product(a[i], b[i], entry_arguments(kwargs, i), None) for i in range(len(a))]
+
+
 def _grouped(a: Any, b: Any, passed: dict[str, Any], plan: GroupedPlan | None) -> Any:
     """The results, or None for a call that the operators cannot take, or that is a mistake."""
     kwargs = dict(passed)
     given = [a, b, *[kwargs[name] for name in LISTS if name in kwargs]]
-    if not all(type(x) in (list, tuple) and len(x) == len(a) > 0 for x in given):
+    if "stream" in kwargs or not all(type(x) in (list, tuple) and len(x) == len(a) for x in given):
         return None
-    pairs = [_resolved(x) for x in (*a, *b)]
-    out, c, n = kwargs.pop("out", []), list(kwargs.get("c", [])), len(a)
-    if "stream" in kwargs or any(x is None or len(x.shape) != 2 for _, x in pairs):
-        return None
-    if not all(type(x) in BARE and x.ndim <= 2 for x in (*out, *c)):
+    if not a:
+        return []
+    pairs = [_resolved(x) for pair in zip(a, b, strict=True) for x in pair]
+    out, c = kwargs.pop("out", []), list(kwargs.get("c", []))
+    if not all(_is_matrix(x) for _, x in pairs) or any(type(x) not in BARE for x in (*out, *c)):
         return None
     both = [operands.oriented(flag, x) if isinstance(x, Tensor) else x for flag, x in pairs]
     if plan is None and not out and _private.is_any_autocast_enabled():
         both, c = ([operands.cast(x, None) for x in each] for each in (both, c))
-    plain = [x for x in both if isinstance(x, Tensor)]
-    if any(x.dtype != each[0].dtype for each in (plain, c, out) for x in each):
+    plain, others = [x for x in both if isinstance(x, Tensor)], [*c, *out, *kwargs.values()]
+    types = [NAMES[each[0].dtype] if each else None for each in (plain, out, c)]
+    forms = [(*x.shape, pairs[i][0], False) for i, x in enumerate(plain)]
+    if (
+        any(x.dtype != each[0].dtype for each in (plain, out, c) for x in each)
+        or (out and (needs_gradient(*plain, *others) or transforms.is_active()))
+        or len({id(x) for x in out}) < len(out)
+        or (plan is not None and not plan.suits(forms, *types))
+    ):
         return None
-    if out and (needs_gradient(*both, *c, *out, *kwargs.values()) or transforms.is_active()):
-        return None
-    if plan is not None:
-        forms = [(*x.shape, pairs[i][0], type(x) is PackedOperand) for i, x in enumerate(both)]
-        types = [NAMES[x[0].dtype] if x else None for x in (plain, out, c)]
-        if not plan.suits([forms[i // 2 + i % 2 * n] for i in range(2 * n)], *types):
-            return None
-
-    left, right = both[:n], both[n:]
-    is_whole = len(plain) == 2 * n and lists.takes(kwargs)
-    is_whole = is_whole and not (transforms.is_active() or _private.is_forward_mode())
-    dtype = result_name(left[0].dtype, right[0].dtype, None)
-    if is_whole and dtype and (not out or NAMES[out[0].dtype] == dtype):
-        settings = kwargs.get("alpha", 1), kwargs.get("beta", 1), kwargs.get("compute")
-        results = lists.operator(left, right, c, *settings)
-    elif _private.is_any_autocast_enabled() and (out or plan is not None):
-        return None
-    else:
-        kwargs |= {"out_dtype": out[0].dtype} if out else {}
-        each = zip(range(n), left, right, strict=True)
-        results = [_product(x, y, entry_arguments(kwargs, i), None) for i, x, y in each]
+    kwargs |= {"c": c} if c else {}
+    if fixed := types[1] or (plan is not None and plan.types[1]):
+        kwargs["out_dtype"] = BY_NAME[fixed]
+    results = _listed(both[::2], both[1::2], kwargs)
     if any(x is None or (out and x.shape != out[i].shape) for i, x in enumerate(results)):
         return None
-    return [x.copy_(y) for x, y in zip(out, results, strict=True)] if out else list(results)
+    return [x.copy_(y) for x, y in zip(out, results, strict=True)] if out else results
 
 
 def grouped(a: Any, b: Any, passed: dict[str, Any], plan: GroupedPlan | None) -> Any:

@@ -2,13 +2,21 @@
 
 from typing import NamedTuple
 
-from ....core.dtypes import DType
-from ....core.views import Shape, Views
-from ....steps.epilogue import Epilogue
+from ....core.dtypes import BF16, C64, C128, F16, F32, F64, DType
+from ....core.views import K
+from ....products.product import FREE_AXIS, Product
+from ....steps.cublaslt import uses_tensor_cores
 from ....steps.machine import Machine
 from ..dense.step import Dense
-from ..dense.tiles import PANEL, DenseTile, loading_of
+from ..dense.tiles import DenseTile
+from ..double.step import Double, DoubleTile
+from ..launch import SWIZZLED
+from ..panels import PANEL, Loading, Loadings, Panelled, loadings_of
+from ..split.step import Split
+from ..split.tiles import EXACT, SplitTile
 from .step import Listed, capacity_for
+
+Tile = DenseTile | DoubleTile | SplitTile
 
 
 class Tiling(NamedTuple):
@@ -23,11 +31,54 @@ class Tiling(NamedTuple):
     launch_k: float  # the K that a tile gets through in the time that such a product adds
 
 
-def tiling_for(dtype: DType, compute: str, has_c: bool, machine: Machine) -> Tiling | None:
-    if dtype.bits < 16:
+def tile_for(dtype: DType, compute: str, machine: Machine) -> Tile | None:
+    """The smallest of a mainloop that serves these operands, if one does."""
+    if not machine.has("mma"):
         return None
-    return Tiling(64, 64, 16, 264, capacity_for(has_c), 2e5, 700)
+    if dtype in (F16, BF16) and compute != "f64":
+        return DenseTile("wgmma" if machine.has("wgmma") else "mma", PANEL, PANEL, 2)
+    if dtype not in (F32, C64, F64, C128):
+        return None
+    if compute == "f64" or machine.has("fp64_mma") and machine.has_fast_doubles:
+        return DoubleTile(PANEL, PANEL, 1 if dtype.kind == "complex" else 2)
+    return SplitTile("mma", PANEL, 2 * PANEL)
 
 
-def step_for(views: Views, epilogue: Epilogue, k: int, machine: Machine) -> Listed:
-    return Listed((1 << 12, 1 << 12, k), views, epilogue, epilogue.math, None)
+def _blocks(tile: Tile, machine: Machine) -> int:
+    return machine.multiprocessors * (1 if isinstance(tile, SplitTile) else tile.blocks_per_sm)
+
+
+def tiling_of(tile: Tile, dtype: DType, compute: str, has_c: bool, machine: Machine) -> Tiling:
+    rates, k = machine.rates["list"], SWIZZLED // dtype.nbytes(1)
+    m, n = tile.m, tile.n(dtype) if isinstance(tile, SplitTile) else tile.n
+    is_rounded = dtype in (F32, C64) and uses_tensor_cores(dtype, compute)
+    work = rates["rounded_alone" if is_rounded else "alone"] / (4 if dtype.kind == "complex" else 1)
+    work *= machine.double_speed if compute == "f64" else machine.speed
+    launch_k = k * rates["launch"] / rates["k_tile"]
+    return Tiling(m, n, k, _blocks(tile, machine), capacity_for(has_c), work / (m * n), launch_k)
+
+
+def _loadings(p: Product, machine: Machine) -> Loadings:
+    """TMA would need a tensor map for each entry. Strided loads follow the shorter stride."""
+    a, b = (
+        Loading(
+            "CP_ASYNC" if x.method == "TMA" else x.method,
+            p.views[role].strides[FREE_AXIS[role]] < p.views[role].strides[K],
+        )
+        for role, x in zip("ab", loadings_of(p, machine), strict=True)
+    )
+    return a, b
+
+
+def step_for(p: Product, tile: Tile, machine: Machine) -> Listed:
+    """For a table of products that are no less regular than `p`, and have no longer K."""
+    loadings = _loadings(p, machine)
+    model: Panelled
+    common = p.shape, p.views, p.epilogue, None, None, loadings, False, _blocks(tile, machine)
+    if isinstance(tile, DenseTile):
+        model = Dense(*common, False, tile, 1, False, tile.stages(loadings, machine))
+    elif isinstance(tile, DoubleTile):
+        model = Double(*common, tile, tile.stages(machine))
+    else:
+        model = Split(*common, tile, EXACT, tile.stages(p.inputs[0], EXACT, machine))
+    return Listed(p.shape, p.views, p.epilogue, model)

@@ -1,16 +1,15 @@
 """The step that multiplies the products of one table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ....core.dtypes import DType
 from ....core.views import K, M, N, View
 from ...common.kernel import Fused
 from ...common.launch import Launch, arrays
 from ...common.source import Template, Value, template
 from ...host.memory import Memory, raw_bytes
-from ...host.product import HostProduct
+from ..panels import Panelled
 
 TABLE = "offsets"  # the slot under which a call has its table, in host memory
 AXES = {"a": (M, K), "b": (K, N), "out": (M, N), "c": (M, N)}  # in the order of a table's entry
@@ -34,18 +33,17 @@ class Listed(Fused):
     kernel compiles in. `model` is a step for one such product, and lends its mainloop."""
 
     kind = "list"
-    sums: DType
-    model: Fused
+    model: Panelled
 
     @property
     def _roles(self) -> list[str]:
         return [role for role in AXES if role in self.views]
 
     def text(self) -> str:
-        a, b = ("column" if self.views[x].strides[AXES[x][0]] == 1 else "row" for x in "ab")
+        a, b = ("MN" if x.is_mn_major else "K" for x in self.model.loadings)
         return (
-            f"GEMM on a list, {a}-major {self.views['a'].dtype} @ {b}-major -> "
-            f"{self.views['out'].dtype}{self.epilogue_text()}"
+            f"GEMM on a list, by the {self.model.kind} mainloop: {a}-major {self.views['a'].dtype} "
+            f"@ {b}-major -> {self.views['out'].dtype}{self.epilogue_text()}"
         )
 
     def launch(self) -> Launch:
@@ -81,7 +79,7 @@ class Listed(Fused):
             views = dict(self.views)
             for role, pointer, own in zip(roles, pointers, strides, strict=True):
                 memory.pointers[role], views[role] = pointer, over_product(views[role], role, *own)
-            HostProduct(views, self.epilogue, self.sums, memory).run(tuple(shape))
+            replace(self.model, shape=tuple(shape), views=views).run(memory)
 
 
 def over_product(view: View, role: str, between_rows: int, between_columns: int) -> View:
