@@ -22,7 +22,7 @@ from blasplan.core.views import round_up
 from blasplan.engines import engine_for
 from blasplan.steps.machine import gpu
 
-from . import layouts, packed_weights, problems, quantized_problems, ragged_problems
+from . import layouts, list_problems, packed_weights, problems, quantized_problems, ragged_problems
 from .backends import backend
 from .crowd import crowd
 
@@ -172,6 +172,17 @@ def spans_under_sanitizer(start, count):
         ragged_problems.run(problem)
 
 
+def lists_under_sanitizer(start, step):
+    """The edges of a list's tiles in every type, with each way of loading."""
+    lib = _unguarded()
+    cases = itertools.product(list_problems.DTYPES, ("dense", "aligned", "any"))
+    for number, (dtype, layout) in list(enumerate(cases))[start::step]:
+        draw = random.Random(number)
+        flags = ("NT", "NT") if layout == "any" else (draw.choice("NT"), draw.choice("NC"))
+        shapes = list_problems.edge_shapes(draw, 24)
+        list_problems.check_list(lib, draw, dtype, shapes, layout, flags, has_c=layout == "any")
+
+
 def tests_under_sanitizer(words):
     """Some kernels' own tests, which pin variants that chance seldom does."""
     _unguarded()
@@ -198,6 +209,7 @@ def sanitizer(options):
             f"tests_under_sanitizer({_PINNING_TESTS[i]!r})",
             f"groups_under_sanitizer({options.seed + 200 * i}, {count // 2})",
             f"spans_under_sanitizer({options.seed + 200 * i}, {count // 5})",
+            f"lists_under_sanitizer({i}, 4)",
             f"under_sanitizer({options.seed + 200 * i}, {count})",
         )
     ]

@@ -41,6 +41,11 @@ def test_einsum_with_jax(jax_lib, name):
     assert "from jax matches" in run_example(jax_lib, name, "jax")
 
 
+def test_block_sparse(lib):
+    library = type(lib.array(0.0)).__module__.partition(".")[0]
+    assert f"from {library} matches" in run_example(lib, "block_sparse.py", library)
+
+
 def test_dask(engine):
     pytest.importorskip("dask.distributed", reason="dask is not installed")
     assert "2 worker processes" in run_example(engine, "dask_batch.py")

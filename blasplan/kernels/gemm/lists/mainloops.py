@@ -41,7 +41,7 @@ def tile_for(dtype: DType, compute: str, machine: Machine) -> Tile | None:
         return None
     if compute == "f64" or machine.has("fp64_mma") and machine.has_fast_doubles:
         return DoubleTile(PANEL, PANEL, 1 if dtype.kind == "complex" else 2)
-    return SplitTile("mma", PANEL, 2 * PANEL)
+    return SplitTile("mma", PANEL, PANEL << (dtype.kind == "complex"))
 
 
 def _blocks(tile: Tile, machine: Machine) -> int:
