@@ -24,24 +24,20 @@ _MOST_COPIES = 3
 
 class Case(NamedTuple):
     dtype: str
-    count: int
+    entries: int
     least: int
     most: int
     is_skewed: bool = False  # its sides are uniform in their logarithm, so most are short
 
     def shapes(self, seed: int) -> list[list[int]]:
-        rng, bounds, size = (
-            np.random.default_rng(seed),
-            (self.least, self.most + 1),
-            (self.count, 3),
-        )
-        sides = np.exp(rng.uniform(*np.log(bounds), size)) if self.is_skewed else None
-        return (rng.integers(*bounds, size) if sides is None else sides.astype(int)).tolist()
+        rng, bounds = np.random.default_rng(seed), (self.least, self.most + 1)
+        if self.is_skewed:
+            return np.exp(rng.uniform(*np.log(bounds), (self.entries, 3))).astype(int).tolist()
+        return rng.integers(*bounds, (self.entries, 3)).tolist()
 
     def __str__(self) -> str:
-        return (
-            f"{self.count} {self.dtype}, {self.least} to {self.most}{', skewed' * self.is_skewed}"
-        )
+        skewed = ", skewed" * self.is_skewed
+        return f"{self.entries} {self.dtype}, {self.least} to {self.most}{skewed}"
 
 
 CASES = [
@@ -148,7 +144,7 @@ def _measure(case: Case, seed: int, handle: int) -> tuple[list[object], list[obj
             calls = [Cublas(handle, x) for x in rotation]
             errors["cublas"] = reference.error(calls[0])
             device["cublas"], wall["cublas"] = queue_clock(calls * 4), calls[0]
-    except cublas.cuBLASError as error:
+    except (cublas.cuBLASError, AssertionError) as error:
         print(f"cuBLAS sits out {case}: {error}", file=sys.stderr)
 
     def again(work: Work) -> None:

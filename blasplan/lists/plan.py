@@ -96,7 +96,7 @@ class GroupedPlan:
         """`out` may be left out, unless it was planned."""
         return operands, out or (None if self._has_out else self.types[1]), c
 
-    def suits(self, forms: list[Form], *types: str | None) -> bool:
+    def suits(self, forms: list[Any], *types: str | None) -> bool:
         """For a compiler, which traces this: whether it takes arrays of these forms and types."""
         return forms == list(self.forms) and self._completed(*types) == self.types
 
@@ -155,5 +155,5 @@ def plan_for(a: Any, b: Any, arguments: calls.Arguments) -> GroupedPlan:
         lines.append(f"  entry {i} alone: {summary(compiled.problem)}: {compiled.strategy}")
     options |= {name: x if x.imag else x.real for name, x in lead.scalars.items()}
     operands, out, c = lists.types()
-    types, facts = (operands, kernels.dtype, c), [vars(step) for step in steps]
-    return GroupedPlan(_forms(lists), types, options, device, out is not None, facts, lines)
+    types, plain = (operands, kernels.dtype, c), [vars(step) for step in steps]
+    return GroupedPlan(_forms(lists), types, options, device, out is not None, plain, lines)

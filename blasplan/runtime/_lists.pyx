@@ -170,7 +170,8 @@ cdef class Lists:
     def __cinit__(self, list a not None, list b not None, list out, list c):
         self.a, self.b, self.out, self.c = a, b, out, c
         self._count, self._lead, self.device = len(a), -1, ANY_DEVICE
-        assert all([x is None or len(x) == len(a) for x in (b, out, c)])
+        if any([x is not None and len(x) != len(a) for x in (b, out, c)]):
+            raise ValueError("a list has more or fewer entries than its len() says")
         self._held, self._outputs, self._others = [], [], []
         self._entries = <Entry *>zeroed(self._count, sizeof(Entry))
         self._order = <uint64_t *>zeroed(self._count, sizeof(uint64_t))
@@ -375,8 +376,11 @@ cdef class Lists:
     cdef bint _adds_in_place(self, Py_ssize_t i) noexcept:
         cdef Matrix *c = &self._entries[i].matrices[C]
         cdef Matrix *out = &self._entries[i].matrices[OUT]
-        return (c.first == out.first and c.dtype == out.dtype and c.flags == out.flags
-                and c.strides[0] == out.strides[0] and c.strides[1] == out.strides[1])
+        cdef int axis
+        for axis in range(2):
+            if out.shape[axis] > 1 and c.strides[axis] != out.strides[axis]:
+                return False
+        return c.first == out.first and c.dtype == out.dtype and c.flags == out.flags
 
     cdef Span _span(self, Py_ssize_t i, int slot) noexcept:
         cdef Matrix *x = &self._entries[i].matrices[slot]
@@ -402,7 +406,8 @@ cdef class Lists:
         for i in range(4 * self._count):
             if self._span(i // 4, i % 4).high != NULL:
                 x = &self._entries[i // 4].matrices[i % 4]
-                row[0], row[1], row[2], row[3] = i // 4, i % 4, <int64_t>x.first, ITEM_SIZES[x.dtype]
+                row[0], row[1] = i // 4, i % 4
+                row[2], row[3] = <int64_t>x.first, ITEM_SIZES[x.dtype]
                 row[4], row[5], row[6], row[7] = x.shape[0], x.shape[1], x.strides[0], x.strides[1]
                 row += 8
         flat = [(at, name, low, 1, 1, high - low, 0, 1) for name, at, low, high in others if high]
@@ -467,13 +472,14 @@ cdef class Lists:
         """A tile with a long K may outlast all the others, where a product of its own would split
         K. As many of the longest go alone as shorten the whole. Times count indices of K."""
         cdef Py_ssize_t i, best = 0
-        cdef double before = 0, shortest = 0, time, work
+        cdef double before = 0, shortest = 0, longest, time, work
         for i in range(self._listed + 1):
-            time = before + max(self._k(self._entry_at(i)) if i < self._listed else 0, rest / blocks)
+            longest = self._k(self._entry_at(i)) if i < self._listed else 0
+            time = before + max(longest, rest / blocks)
             if i == 0 or time < shortest:
                 best, shortest = i, time
             if i < self._listed:
-                work = tiles_of(self._entry_at(i), tile_m, tile_n) * self._k(self._entry_at(i))
+                work = tiles_of(self._entry_at(i), tile_m, tile_n) * longest
                 before, rest = before + launch_k + work / blocks, rest - work
         self._listed -= best
         for i in range(best):
@@ -565,7 +571,8 @@ cdef class Lists:
                     if count == capacity:
                         (<Program?>program).execute(&lead.frame)
                         count = tiles = 0
-                    x, row = entry.matrices, <TableEntry *>(<char *>(ends + capacity) + count * size)
+                    x = entry.matrices
+                    row = <TableEntry *>(<char *>(ends + capacity) + count * size)
                     row[0] = TableEntry(x[A].shape[0], x[B].shape[1], self._k(entry), tiles)
                     for slot in range(arrays):
                         (<TableMatrix *>(row + 1))[slot].first = x[slot].first

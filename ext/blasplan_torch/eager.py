@@ -156,13 +156,19 @@ def intercept(a: Any, b: Any, passed: dict[str, Any], plan: bp.Plan | None) -> A
     return calls.run(a, b, passed, plan)
 
 
+def _entry(x: Any) -> Any:
+    """`_resolved`, but an array of another library keeps its wrappers."""
+    found = x if type(x) in BARE else _resolved(x)
+    return found if isinstance(found, Tensor | operands.PackedOperand) else x
+
+
 def intercept_lists(a: list[Any], b: list[Any], kwargs: dict[str, Any], is_planned: bool) -> Any:
     """What one node cannot serve runs as ordinary products, each of which is intercepted."""
     if profiling.is_due():
         again = functools.partial(multiply, a, b, kwargs, (lambda _: None) if is_planned else None)
         return profiling.labelled("grouped_matmul", "", (), again)
     _refuse_tracing()
-    left, right = ([x if type(x) in BARE else _resolved(x) for x in each] for each in (a, b))
+    left, right = ([_entry(x) for x in each] for each in (a, b))
     stream, c = kwargs.get("stream"), kwargs.get("c", [])
     if is_any_autocast_enabled() and not (is_planned or "out" in kwargs):
         left, right, c = ([operands.cast(x, stream) for x in each] for each in (left, right, c))

@@ -91,9 +91,12 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     return found[:n], found[n : 2 * n], found[2 * n :], None, None, None
 
 
-operator.register_autograd(
-    _backward, setup_context=lambda ctx, inputs, output: _save(ctx, *inputs[:3], inputs[3:])
-)
+def _save_inputs(ctx: Any, inputs: Any, output: Any) -> None:
+    a, b, c, *settings = inputs
+    _save(ctx, a, b, c, settings)
+
+
+operator.register_autograd(_backward, setup_context=_save_inputs)
 
 
 @register_flop_formula(torch.ops.blasplan.grouped_matmul)

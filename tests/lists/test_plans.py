@@ -41,7 +41,7 @@ def test_a_plan_keeps_beta_and_may_be_given_out(engine):
 
 
 def test_a_plan_names_what_differs(engine):
-    a, b, x, y = operands(engine, SHAPES)
+    _, b, x, y = operands(engine, SHAPES)
     plan, (_, _, *narrow) = bp.plan_grouped_matmul(x, y), operands(engine, SHAPES, "float32")
     wide = [engine.poisoned((m, n), "complex128") for m, n, _ in SHAPES]
     calls = {

@@ -101,8 +101,9 @@ def test_a_hundred_thousand_entries(engine):
 
 
 def test_c_may_be_out_and_scalars_may_be_arrays(lib):
-    a, b, x, y = operands(lib, [(3, 5, 7), (66, 9, 20), (5, 5, 0)])
-    c = [Maker(lib).random(shape, "float64").values for shape in ((3, 5), (66, 9), (5, 5))]
+    shapes = (3, 5, 7), (66, 9, 20), (5, 5, 0), (4, 1, 3), (1, 4, 3)
+    a, b, x, y = operands(lib, shapes)
+    c = [Maker(lib).random((m, n), "float64").values for m, n, _ in shapes]
     out = [lib.array(z) for z in c]
     bp.grouped_matmul(x, y, out=out, c=out, alpha=lib.array(2.0), beta=lib.array(-3.0))
     for found, p, q, z in zip(out, a, b, c, strict=True):

@@ -335,6 +335,16 @@ def test_a_kernel_gets_its_geometry_and_its_structs(cuda):
     assert cuda.calls[0][1:] == (b"0123456789abcdef", struct.pack("P", 0x2010) + b"the rest")
 
 
+def test_a_table_ends_the_parameter_and_is_never_replayed(cuda):
+    table, slot = ctypes.create_string_buffer(32000), SLOTS.index("offsets")
+    steps = KernelLaunch(31, [4], [32], [(A, 0), (B, 0)], [], True, table=(slot, len(table)))
+    program = CudaProgram(cuda.launcher, steps, 0, ())
+    for turn in range(40):
+        table.value = b"turn %03d" % turn
+        program.run(POINTERS | {"offsets": ctypes.addressof(table)}, STREAM)
+        assert cuda.calls[-1][0] == "cuLaunchKernelEx" and cuda.calls[-1][-1] == table.value
+
+
 def test_a_scope_pops_its_context_whatever_happens(cuda):
     with pytest.raises(KeyboardInterrupt), ContextScope(cuda.driver):
         raise KeyboardInterrupt

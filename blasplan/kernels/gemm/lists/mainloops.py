@@ -39,7 +39,7 @@ def tile_for(dtype: DType, compute: str, machine: Machine) -> Tile | None:
         return DenseTile("wgmma" if machine.has("wgmma") else "mma", PANEL, PANEL, 2)
     if dtype not in (F32, C64, F64, C128):
         return None
-    if compute == "f64" or machine.has("fp64_mma") and machine.has_fast_doubles:
+    if compute == "f64" or (machine.has("fp64_mma") and machine.has_fast_doubles):
         return DoubleTile(PANEL, PANEL, 1 if dtype.kind == "complex" else 2)
     return SplitTile("mma", PANEL, PANEL << (dtype.kind == "complex"))
 
