@@ -40,9 +40,9 @@ class _Tracer:
         return contraction(request, operands, arguments)
 
     def grouped(self, a: Any, b: Any, arguments: Any, plan: Any) -> Any:
-        from .compile.tracing import grouped
+        from .compile.tracing import lists
 
-        return grouped(a, b, arguments, plan)
+        return lists(a, b, arguments, plan)
 
     def outside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         from .compile.tracing import outside_the_graph

@@ -12,7 +12,7 @@ import blasplan as bp
 from blasplan.frontend import TO_WATCH, Oriented, arguments, calls
 from blasplan.frontend.lists import check_types, multiply, one_by_one
 
-from . import _private, lists, ops, profiling
+from . import _private, grouped, ops, profiling
 from ._private import (
     DUAL_LEVEL,
     FORWARD_AD,
@@ -174,7 +174,7 @@ def intercept_lists(a: list[Any], b: list[Any], kwargs: dict[str, Any], is_plann
         left, right, c = ([operands.cast(x, stream) for x in each] for each in (left, right, c))
         kwargs = kwargs | ({"c": c} if c else {})
     a, b = ([operands.for_blasplan(x) for x in each] for each in (left, right))
-    settings = lists.settings_of(kwargs)
+    settings = grouped.settings_of(kwargs)
     if unsupported := arguments.without_gradient(kwargs):
         tensors = _tensors(*left, *right, *c, *kwargs.get("out", ()), *settings)
         if are_transforms_active() or needs_gradient(*tensors) or _has_tangent(*tensors):
@@ -184,9 +184,9 @@ def intercept_lists(a: list[Any], b: list[Any], kwargs: dict[str, Any], is_plann
                 "none; leave that out, detach the tensor, or use torch.no_grad()",
             )
         return calls.nested(multiply, a, b, kwargs)
-    is_plain = {*map(type, (*left, *right, *c))} <= {*BARE} and lists.takes(kwargs)
+    is_plain = {*map(type, (*left, *right, *c))} <= {*BARE} and grouped.takes(kwargs)
     if is_plain and not (are_transforms_active() or _private.is_forward_mode()):
-        return lists.apply(left, right, c, *settings)
+        return grouped.apply(left, right, c, *settings)
     check_types(a, b, kwargs)
     with _private.without_autocast() if is_planned else contextlib.nullcontext():
         return one_by_one(a, b, kwargs)

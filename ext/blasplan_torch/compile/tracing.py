@@ -12,7 +12,7 @@ from blasplan.frontend import arguments, constant, contractions
 from blasplan.frontend.arguments import INDICES, OPTIONS, PARTS, SCALARS, TERMS
 from blasplan.frontend.lists import LISTS, GroupedPlan, entry_arguments
 
-from .. import _private, einsum, formulas, lists, ops, policy
+from .. import _private, einsum, formulas, grouped, ops, policy
 from ..autograd import operators, transforms
 from ..tensors import operands
 from ..tensors.dtypes import BY_NAME, NAMES, result_name
@@ -212,18 +212,18 @@ def _listed(a: list[Any], b: list[Any], kwargs: dict[str, Any]) -> list[Any]:
     dtype = result_name(a[0].dtype, b[0].dtype, None)
     if (
         all(isinstance(x, Tensor) for x in (*a, *b))
-        and lists.takes(kwargs)
+        and grouped.takes(kwargs)
         and dtype
         and ("out_dtype" not in kwargs or NAMES[kwargs["out_dtype"]] == dtype)
         and not (transforms.is_active() or _private.is_forward_mode())
     ):
-        return list(lists.operator(a, b, kwargs.get("c", []), *lists.settings_of(kwargs)))
+        return list(grouped.operator(a, b, kwargs.get("c", []), *grouped.settings_of(kwargs)))
     if "out_dtype" in kwargs and _private.is_any_autocast_enabled():  # which must not cast these
         return [None]
     return [_product(a[i], b[i], entry_arguments(kwargs, i), None) for i in range(len(a))]
 
 
-def _grouped(a: Any, b: Any, passed: dict[str, Any], plan: GroupedPlan | None) -> Any:
+def _lists(a: Any, b: Any, passed: dict[str, Any], plan: GroupedPlan | None) -> Any:
     """The results, or None for a call that the operators cannot take, or that is a mistake."""
     kwargs = dict(passed)
     given = [a, b, *[kwargs[name] for name in LISTS if name in kwargs]]
@@ -257,9 +257,9 @@ def _grouped(a: Any, b: Any, passed: dict[str, Any], plan: GroupedPlan | None) -
     return [x.copy_(y) for x, y in zip(out, results, strict=True)] if out else results
 
 
-def grouped(a: Any, b: Any, passed: dict[str, Any], plan: GroupedPlan | None) -> Any:
+def lists(a: Any, b: Any, passed: dict[str, Any], plan: GroupedPlan | None) -> Any:
     if torch.compiler.is_dynamo_compiling():
-        results = _grouped(a, b, passed, plan)
+        results = _lists(a, b, passed, plan)
         if results is not None:
             return results
     if plan is not None:
