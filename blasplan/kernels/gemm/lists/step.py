@@ -49,14 +49,14 @@ class Listed(Fused):
     def launch(self) -> Launch:
         found, roles = self.model.launch(), self._roles
         capacity = capacity_for("c" in roles)
-        table = template("ListArguments", "Args", capacity, len(roles))
+        table = template("ListTable", "Args", capacity, len(roles))
+        args = template("EntryArguments", table, *arrays(self.views, *AXES))
 
         def listed(x: Value) -> Value:
             if not isinstance(x, Template):
-                return x
-            if x.name == "Scheduler":
-                return template("ListScheduler", x, table, *arrays(self.views, *AXES))
-            return Template(x.name, tuple(map(listed, x.args)))
+                return args if x == "Args" else x
+            own = Template(x.name, tuple(map(listed, x.args)))
+            return template("ListScheduler", own) if x.name == "Scheduler" else own
 
         source = found.source._replace(
             name=f"{found.source.name}_list",
