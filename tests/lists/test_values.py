@@ -52,11 +52,10 @@ def test_conjugated_and_plain_entries_side_by_side():
     check_list(NumPy(), draw, "complex128", edge_shapes(draw, 60), flags=("NTC", "NTC"))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "complex64"])
-def test_slow_doubles_are_left_to_the_split_mainloop(dtype):
+def test_other_gpus_split_float32():
     draw = random.Random(0)
     with planning_for((8, 9)):
-        plan = check_list(NumPy(), draw, dtype, edge_shapes(draw, 12), has_c=True)
+        plan = check_list(NumPy(), draw, "float32", edge_shapes(draw, 12), has_c=True)
     assert "split mainloop" in plan.explain()
 
 

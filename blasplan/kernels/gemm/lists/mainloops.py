@@ -39,9 +39,10 @@ def tile_for(dtype: DType, compute: str, machine: Machine) -> Tile | None:
         return DenseTile("wgmma" if machine.has("wgmma") else "mma", PANEL, PANEL, 2)
     if dtype not in (F32, C64, F64, C128):
         return None
-    if compute == "f64" or (machine.has("fp64_mma") and machine.has_fast_doubles):
+    may_widen = machine.has_fast_doubles and (machine.has("fp64_mma") or dtype is C64)
+    if compute == "f64" or may_widen:
         return DoubleTile(PANEL, PANEL, 1 if dtype.kind == "complex" else 2)
-    return SplitTile("mma", PANEL, PANEL << (dtype.kind == "complex"))
+    return SplitTile("mma", PANEL, PANEL) if dtype is F32 else None
 
 
 def _blocks(tile: Tile, machine: Machine) -> int:
@@ -50,12 +51,12 @@ def _blocks(tile: Tile, machine: Machine) -> int:
 
 def tiling_of(tile: Tile, dtype: DType, compute: str, has_c: bool, machine: Machine) -> Tiling:
     rates, k = machine.rates["list"], SWIZZLED // dtype.nbytes(1)
-    m, n = tile.m, tile.n(dtype) if isinstance(tile, SplitTile) else tile.n
     is_rounded = dtype in (F32, C64) and uses_tensor_cores(dtype, compute)
     work = rates["rounded_alone" if is_rounded else "alone"] / (4 if dtype.kind == "complex" else 1)
     work *= machine.double_speed if compute == "f64" else machine.speed
     launch_k = k * rates["launch"] / rates["k_tile"]
-    return Tiling(m, n, k, _blocks(tile, machine), capacity_for(has_c), work / (m * n), launch_k)
+    blocks, capacity = _blocks(tile, machine), capacity_for(has_c)
+    return Tiling(PANEL, PANEL, k, blocks, capacity, work / PANEL**2, launch_k)
 
 
 def _loadings(p: Product, machine: Machine) -> Loadings:
@@ -73,6 +74,8 @@ def _loadings(p: Product, machine: Machine) -> Loadings:
 def step_for(p: Product, tile: Tile, machine: Machine) -> Listed:
     """For a table of products that are no less regular than `p`, and have no longer K."""
     loadings = _loadings(p, machine)
+    if isinstance(tile, DoubleTile) and p.inputs[1] is F32 and not loadings[1].is_mn_major:
+        tile = tile._replace(blocks_per_sm=1)  # widening such a `b` takes more registers
     model: Panelled
     common = p.shape, p.views, p.epilogue, None, None, loadings, False, _blocks(tile, machine)
     if isinstance(tile, DenseTile):
