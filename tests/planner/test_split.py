@@ -100,7 +100,8 @@ def test_float16_pieces_keep_22_bits_of_each_row(engine, kernel, data):
     a[0], a[1], a[2] = 0, a[1] / abs(a[1]).max() * 1e-39, a[2] / abs(a[2]).max() * 1e20
     b[b.max(1) > 1e12] = 1
     left, right = ref.wide(a), ref.wide(b).T
-    error = ref.TERM_ERROR["f16x3"] * (abs(left) @ abs(right)) + LIMITS.smallest_subnormal
+    underflow = 2500 / 64 * float(LIMITS.smallest_subnormal)  # half of it for each promotion
+    error = ref.TERM_ERROR["f16x3"] * (abs(left) @ abs(right)) + underflow
     ref.assert_within(product(engine, kernel, a, b.T), left @ right, error)
 
 

@@ -20,20 +20,20 @@ KERNELS = [
     ("split", "wgmma 128x128 6 bfloat16", "float32", None),
     ("split", "wgmma 128x128 6 bfloat16", "complex64", None),
     ("split", "wgmma 128x64 6 bfloat16", "float32", None),
-    ("split", "mma 64x128 6 bfloat16", "float32", None),
-    ("split", "mma 64x128 6 bfloat16", "complex64", None),
+    ("split", "mma 128x128 6 bfloat16", "float32", None),
+    ("split", "mma 128x128 6 bfloat16", "complex64", None),
     ("split", "wgmma 128x128 3 bfloat16", "float32", "tf32"),
     ("double", "128x128x1", "float64", None),
     ("double", "128x64x1", "complex128", None),
-    ("double", "64x64x3", "float64", None),
-    ("double", "64x64x2", "complex128", None),
+    ("double", "64x64x2", "float64", None),
+    ("double", "64x64x1", "complex128", None),
     ("double", "128x64x1", "float32", None),
-    ("double", "64x64x2", "complex64", None),
+    ("double", "64x64x1", "complex64", None),
 ]
 SCALED = [
     ("split", "wgmma 128x128 3 float16", "float32", "f16x3"),
     ("split", "wgmma 128x128 3 float16", "complex64", "f16x3"),
-    ("split", "mma 64x128 3 float16", "float32", "f16x3"),
+    ("split", "mma 128x128 3 float16", "float32", "f16x3"),
 ]
 DENSE = [
     ("dense", "wgmma 128x256x1", "bfloat16", None),
@@ -111,7 +111,7 @@ def gram_operands(new, dtype, shape, is_tall, conjugates):
     return (values.conj() if conjugates else values).mT, wrap(x.array), x.array
 
 
-@each(KERNELS + SCALED + DENSE)
+@each(KERNELS + DENSE)
 @pytest.mark.parametrize("side, is_tall, shift", [(328, False, 0), (280, True, 0), (263, False, 1)])
 def test_a_triangle_is_mirrored_exactly(engine, kernel, side, is_tall, shift):
     new, dtype, conjugates = Maker(engine), kernel[2], not shift

@@ -38,7 +38,7 @@ class DoubleTile(NamedTuple):
         return min(_MOST_STAGES, room // ((self.m + self.n) * SWIZZLED))
 
 
-DOUBLE_TILES = DoubleTile(128, 128), DoubleTile(128, 64), DoubleTile(64, 64, 2), DoubleTile(64, 64, 3)
+DOUBLE_TILES = DoubleTile(128, 128), DoubleTile(128, 64), DoubleTile(64, 64, 2), DoubleTile(64, 64)
 
 
 @dataclass

@@ -37,7 +37,7 @@ def _variants(p: Product, context: Context) -> Iterator[Variant]:
     dtype, machine = p.inputs[0], context.machine
     for tile in DOUBLE_TILES:
         if (
-            tile.accumulators(dtype) * tile.blocks_per_sm <= 128 * 128
+            tile.accumulators(dtype) * tile.blocks_per_sm**2 <= 128 * 128  # that registers allow
             and (machine.has("wgmma") or not tile.is_large(dtype))  # which comes with reallocation
             and tile.n >= PANEL << p.epilogue.is_gated
             and tile.stages(machine) >= 2

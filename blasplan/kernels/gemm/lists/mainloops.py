@@ -13,7 +13,7 @@ from ..double.step import Double, DoubleTile
 from ..launch import SWIZZLED
 from ..panels import PANEL, Loading, Loadings, Panelled, loadings_of
 from ..split.step import Split
-from ..split.tiles import EXACT, SplitTile
+from ..split.tiles import SplitTile
 from .step import Listed, capacity_for
 
 Tile = DenseTile | DoubleTile | SplitTile
@@ -56,7 +56,8 @@ def tiling_of(tile: Tile, dtype: DType, compute: str, has_c: bool, machine: Mach
     work *= machine.double_speed if compute == "f64" else machine.speed
     launch_k = k * rates["launch"] / rates["k_tile"]
     blocks, capacity = _blocks(tile, machine), capacity_for(has_c)
-    return Tiling(PANEL, PANEL, k, blocks, capacity, work / PANEL**2, launch_k)
+    m, n = tile.m, tile.n(dtype) if isinstance(tile, SplitTile) else tile.n
+    return Tiling(m, n, k, blocks, capacity, work / (m * n), launch_k)
 
 
 def _loadings(p: Product, machine: Machine) -> Loadings:
@@ -83,5 +84,7 @@ def step_for(p: Product, tile: Tile, machine: Machine) -> Listed:
     elif isinstance(tile, DoubleTile):
         model = Double(*common, tile, tile.stages(machine))
     else:
-        model = Split(*common, tile, EXACT, tile.stages(p.inputs[0], EXACT, machine))
+        stages = tile.stages(p.inputs[0], 3, machine)
+        assert stages is not None
+        model = Split(*common, tile, 3, stages)
     return Listed(p.shape, p.views, p.epilogue, model)

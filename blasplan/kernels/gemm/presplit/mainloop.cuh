@@ -31,7 +31,7 @@ struct PresplitMainloop : DenseMainloop<Either<is_complex<T>, Twinned<S>, S>, C,
         float rows[2];
         float2 columns[S::TILE.n / 8];
 
-        Scales(const float *of_a, const float *of_b) : rows{of_a[0], of_a[8]} {
+        Scales(float2 of_a, const float *of_b) : rows{of_a.x, of_a.y} {
 #pragma unroll
             for (int j = 0; j < S::TILE.n / 8; ++j) columns[j] = *reinterpret_cast<const float2 *>(of_b + 8 * j);
         }
@@ -52,36 +52,32 @@ struct PresplitMainloop : DenseMainloop<Either<is_complex<T>, Twinned<S>, S>, C,
     };
 
     void by_wgmma(float (&partial)[ACCUMULATORS], Stage &high, Stage &low) const {
-        const auto add = [&](auto adds, Stage &of_a, Stage &of_b) {
-            const uint64 a = wgmma_descriptor(in_shared(&of_a.a[warp / 4])), b = wgmma_descriptor(in_shared(of_b.b));
-            unrolled<4>([&](auto i) {
-                Core::template wgmma<COLUMNS, false, false, adds + i != 0>(partial, a + 2 * i, b + 2 * i);
+        wgmma_commit([&] {
+            unrolled<12>([&](auto i) { // four steps of each product
+                const uint64 a = wgmma_descriptor(in_shared(&(i / 4 == 0 ? low : high).a[warp / 4])),
+                             b = wgmma_descriptor(in_shared((i / 4 == 1 ? low : high).b));
+                Core::template wgmma<COLUMNS, false, false, i != 0>(partial, a + i % 4 * 2, b + i % 4 * 2);
             });
-        };
-        wgmma_commit([&] { add(Int<0>(), low, high), add(Int<1>(), high, low), add(Int<1>(), high, high); });
+        });
         wgmma_wait(partial);
     }
 
-    void by_mma(float (&total)[ACCUMULATORS], Stage *(&stages)[2], const Scales &scales) const {
+    void by_mma(float (&total)[ACCUMULATORS], Stage &high, Stage &low, const Scales &scales) const {
         const int odd = lane() / 8 % 2, upper = lane() / 16;
-        uint32 a[2][4][4], b[4];
 #pragma unroll
-        for (int i = 0; i < 8; ++i)
-            Dense::template fragment<false>(a[i / 4][i % 4], stages[i / 4]->a[warp / 4], warp % 4 * 2 + odd, i % 4 * 2 + upper);
+        for (int j = 0; j < COLUMNS / 16; j += 4) {
+            float partial[32] = {};
+#pragma unroll 1
+            for (int i = 0; i < 12; ++i) { // four steps of each product
+                Stage &of_a = i / 4 == 0 ? low : high, &of_b = i / 4 == 1 ? low : high;
+                uint32 a[4], b[4];
+                Dense::template fragment<false>(a, of_a.a[warp / 4], warp % 4 * 2 + odd, i % 4 * 2 + upper);
 #pragma unroll
-        for (int j = 0; j < COLUMNS / 16; ++j) {
-            float partial[8] = {}, corrections[8] = {};
-            const auto add = [&](float *sums, const uint32(&a)[4]) {
-                Core::mma(sums, a, b[0], b[1]), Core::mma(sums + 4, a, b[2], b[3]);
-            };
-#pragma unroll
-            for (int i = 0; i < 8; ++i) {
-                Dense::template fragment<false>(b, stages[i / 4]->b[j / 4], j % 4 * 2 + upper, i % 4 * 2 + odd);
-                add(corrections, a[1 - i / 4][i % 4]);
-                if (i < 4) add(partial, a[0][i]);
+                for (int h = 0; h < 4; ++h) {
+                    Dense::template fragment<false>(b, of_b.b[j / 4], h * 2 + upper, i % 4 * 2 + odd);
+                    Core::mma(&partial[8 * h], a, b[0], b[1]), Core::mma(&partial[8 * h + 4], a, b[2], b[3]);
+                }
             }
-#pragma unroll
-            for (int i = 0; i < 8; ++i) partial[i] += corrections[i];
             scales.promote(total, partial, 8 * j);
         }
         // A barrier does not order these loads before TMA's next stores.
@@ -95,10 +91,15 @@ struct PresplitMainloop : DenseMainloop<Either<is_complex<T>, Twinned<S>, S>, C,
     void multiply(float (&total)[ACCUMULATORS], const S::Args &args, const S::Work &work, uint32 first, uint32 last) {
 #pragma unroll
         for (float &x : total) x = 0;
+        const auto of_rows = [&](uint32 n) {
+            const float *upper = scales_of<AScales, 0>(args, work, n) + 16 * warp + lane() / 4;
+            return float2{upper[0], upper[8]};
+        };
+        float2 ahead = of_rows(first); // as their size is tested early
 #pragma unroll 1
         for (uint32 n = first; n < last; n += 2) {
-            const Scales scales(scales_of<AScales, 0>(args, work, n) + 16 * warp + lane() / 4,
-                                scales_of<BScales, 1>(args, work, n) + lane() % 4 * 2);
+            const Scales scales(ahead, scales_of<BScales, 1>(args, work, n) + lane() % 4 * 2);
+            ahead = of_rows(min(n + 2, last - 2));
             Barrier *empty[2];
             Stage *stages[2];
 #pragma unroll
@@ -111,7 +112,7 @@ struct PresplitMainloop : DenseMainloop<Either<is_complex<T>, Twinned<S>, S>, C,
                 empty[0]->arrive(), empty[1]->arrive();
                 scales.promote(total, partial, 0);
             } else {
-                by_mma(total, stages, scales);
+                by_mma(total, *stages[0], *stages[1], scales);
                 empty[0]->arrive(), empty[1]->arrive();
             }
         }

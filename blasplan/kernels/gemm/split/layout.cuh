@@ -26,6 +26,7 @@ struct SplitLayout {
     using PanelsOfB = Panels<S, 1, B, BIndex, C.b>;
     static_assert(same<typename A::Type, typename B::Type>);
     static constexpr bool IS_COMPLEX = is_complex<typename A::Type>;
+    static constexpr bool IS_GATHERED = AIndex::present || BIndex::present;
     static constexpr int COLUMNS = S::TILE.n << IS_COMPLEX, PIECES = C.pieces;
     static constexpr int A_STAGES = C.loaded_stages + C.split_stages;
 

@@ -27,7 +27,10 @@ template <class S, SplitConfig C, class... Arrays> struct SplitMainloop {
     using Sum = PanelsOfA::A::Type;
     static constexpr int WARPS = S::TILE.m / 16, ACCUMULATORS = COLUMNS / 2, K_GROUPS = 1;
     static constexpr bool IS_TRANSPOSED = false, IS_ASYNC = C.instruction == WGMMA;
-    static constexpr int PRODUCER_REGISTERS = 48 * IS_ASYNC, CONSUMER_REGISTERS = 208 * IS_ASYNC;
+    // Loaders that find groups or gather rows take more registers than the splitters.
+    static constexpr bool IS_IRREGULAR = S::CONFIG.ragged != NO_GROUPS || L::IS_GATHERED;
+    static constexpr int PRODUCER_REGISTERS = 40 * IS_ASYNC;
+    static constexpr int CONSUMER_REGISTERS = (IS_IRREGULAR ? 208 : 216) * IS_ASYNC;
     using Accumulator = float[ACCUMULATORS];
 
     static Storage &storage() { return L::storage(); }
@@ -39,8 +42,9 @@ template <class S, SplitConfig C, class... Arrays> struct SplitMainloop {
     }
 
     static void produce(const Args &args, const TensorMaps &maps, uint32 producer) {
-        if (producer < 4) Splitter<L>().run(args);
-        else if (producer < 4 + C.loader_warps) load_operands<L>(args, maps);
+        if (producer < 4) return Splitter<L>().run(args);
+        if constexpr (IS_ASYNC && IS_IRREGULAR) asm volatile("setmaxnreg.inc.sync.aligned.u32 56;");
+        if (producer < 4 + C.loader_warps) load_operands<L>(args, maps);
     }
 
     const uint32 warp;
@@ -112,10 +116,12 @@ template <class S, SplitConfig C, class... Arrays> struct SplitMainloop {
     static void by_mma(Accumulator &total, const PiecesOfA &a, PiecesOfB &pieces) {
 #pragma unroll
         for (int left = 0; left < COLUMNS; left += 8) {
+            // A zero that waits for earlier columns, or the assembler would load them all at once.
+            const uint32 late = left < 24 ? 0 : word_of(total[(left - 24) / 2]) & in_register(0);
             uint32 b[C.pieces][4];
 #pragma unroll
             for (int i = 0; i < C.pieces; ++i)
-                ldmatrix<false>(b[i], in_shared(pieces[i].piece(lane() % 8, lane() / 8)) + 64 * left);
+                ldmatrix<false>(b[i], in_shared(pieces[i].piece(lane() % 8, lane() / 8)) + 64 * left + late);
             float partial[4] = {}, corrections[4] = {};
 #pragma unroll
             for (int step = 0; step < 2; ++step) {

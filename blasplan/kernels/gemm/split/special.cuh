@@ -17,10 +17,10 @@ template <class Operand> struct Line {
     bool exists;
 
     Line() = default;
-    Line(const Operand &operand, int mn) : step(operand.stride(Operand::Args::K)) {
+    Line(const Operand &operand, uint32 mn) : step(operand.stride(Operand::Args::K)) {
         const int row = Operand::Indices::present ? operand.gathered(mn / 64, mn % 64) : mn % 64;
         first = operand.source(mn / 64, 0).first + row * operand.stride(Operand::AXIS);
-        exists = row >= 0 && mn % 64 < operand.extent(mn / 64);
+        exists = row >= 0 && int(mn % 64) < operand.extent(mn / 64);
     }
 
     // The parts of the complex number at `k`, or the real numbers at `k` and 4 further.
@@ -46,7 +46,8 @@ void mend(float (&accumulator)[COUNT], const PanelsOfA &a, const PanelsOfB &b, u
     volatile float sums[COUNT + 1];
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) sums[i] = accumulator[i];
-    const int g = lane() / 4, t = lane() % 4, top = 16 * warp + g;
+    // Or what follows from the lane would be worked out early, and take the mainloop's registers.
+    const int own_lane = kept(lane()) % 32, g = own_lane / 4, t = own_lane % 4, top = 16 * warp + g;
     const Line<PanelsOfA> upper(a, top), lower(a, top + 8);
 #pragma unroll 1
     for (int left = 0; left < 2 * SUMS; left += 8 * BLOCKS) {
@@ -62,7 +63,7 @@ void mend(float (&accumulator)[COUNT], const PanelsOfA &a, const PanelsOfB &b, u
 
         Line<PanelsOfB> columns[BLOCKS];
 #pragma unroll
-        for (int j = 0; j < BLOCKS; ++j) columns[j] = {b, left + 8 * j + g};
+        for (int j = 0; j < BLOCKS; ++j) columns[j] = Line<PanelsOfB>(b, left + 8 * j + g);
         double exact[PARTS][4 * BLOCKS] = {};
 #pragma unroll 2
         for (uint32 k = start; k < end; k += 8 / PARTS) {
