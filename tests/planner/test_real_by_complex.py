@@ -23,7 +23,8 @@ def spec(shape, dtype, **more):
 
 
 def multiplied_types(plan):
-    return {step.arrays[x][1] for step in plan.steps for x in "ABab" if x in step.arrays}
+    products = [step.arrays for step in plan.steps if step.arrays.keys() & {"B", "b"}]
+    return {arrays[x][1] for arrays in products for x in "ABab" if x in arrays}
 
 
 def test_random_problems(engine):

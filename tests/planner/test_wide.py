@@ -17,11 +17,11 @@ from .test_dense import ENDS, oriented
 T = bp.batched_transpose
 # The strategy, the variant, the operands' type, and compute.
 KERNELS = [
-    ("split", "wgmma 128x128 6 bfloat16", "float32", None),
-    ("split", "wgmma 128x128 6 bfloat16", "complex64", None),
+    ("split", "wgmma 64x128 6 bfloat16", "float32", None),
+    ("split", "wgmma 64x128 6 bfloat16", "complex64", None),
     ("split", "wgmma 128x64 6 bfloat16", "float32", None),
-    ("split", "mma 128x128 6 bfloat16", "float32", None),
-    ("split", "mma 128x128 6 bfloat16", "complex64", None),
+    ("split", "mma 64x128 6 bfloat16", "float32", None),
+    ("split", "mma 64x128 6 bfloat16", "complex64", None),
     ("split", "wgmma 128x128 3 bfloat16", "float32", "tf32"),
     ("double", "128x128x1", "float64", None),
     ("double", "128x64x1", "complex128", None),

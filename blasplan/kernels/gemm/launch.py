@@ -126,7 +126,7 @@ def launch_gemm(
     tile = struct("TileShape", m=tile_m, n=tile_n, k=tile_k, is_gated=epilogue.is_gated)
     config = struct(
         "GemmConfig",
-        store=struct("StoreConfig", is_long=has_long_epilogue(step, bits), may_stage=bits == 16),
+        store=struct("StoreConfig", is_long=has_long_epilogue(step, bits), bits=bits),
         long_k=long_k * (k > long_k * split_k),
         shared_bytes=shared_bytes,
     )

@@ -16,6 +16,7 @@ from .launch import SWIZZLED, Mapped, Scheduler, launch_gemm, suits_tma, tensor_
 
 PANEL = 64  # of M or N, that are loaded together
 BARRIERS = 256  # bytes of shared memory
+WIDE_STAGING = 72  # likewise for each row of a tile, if its results have over 16 bits
 _RASTER_ROWS = 2048  # whose tiles run together
 
 

@@ -37,7 +37,7 @@ template <class T> void store_whole(T *target, auto... values) {
 
 struct StoreConfig {
     bool is_long;   // then its epilogue is in the code only once, which keeps that in registers
-    bool may_stage; // 16-bit rows in shared memory
+    int bits;     // of the outputs that it may stage in shared memory
 };
 
 // A MIRROR stores the transpose of the tile, below the diagonal.
@@ -80,11 +80,16 @@ template <class Mainloop, class Epilogue, StoreConfig C, bool IS_MIRROR = false>
     // as far past a boundary as it will in the result. Staged rows are odd multiples of 16 bytes
     // long, so eight of them lie in different banks.
     template <class A>
-    static constexpr bool IS_STAGED = C.may_stage && A::bits == 16 && A::mode == VECTOR &&
+    static constexpr bool IS_STAGED = C.bits == 16 && A::bits == 16 && A::mode == VECTOR &&
                                       (!IS_TRANSPOSED || (A::align == 16 && ROWS == 32));
     using Staging = uint16[ROWS][COLUMNS + 8 | 8];
-    static constexpr int WARP_BYTES =
-        !C.may_stage || (IS_TRANSPOSED && ROWS < 32) ? 0 : sizeof(Staging);
+    // Wider ones do if two neighbours are not aligned, to leave 128 bytes of a row at a time.
+    template <class A>
+    static constexpr bool IS_COALESCED = C.bits > 16 && A::bits == C.bits && A::mode == VECTOR &&
+                                         8 * A::align == A::bits && A::bits < 128 && !IS_TRANSPOSED;
+    static constexpr int WARP_BYTES = C.bits > 16                    ? 8 * (128 + 16)
+                                      : IS_TRANSPOSED && ROWS < 32 ? 0
+                                                                   : sizeof(Staging);
 
     struct Slice {
         Place<Args, !IS_TRANSPOSED> corner;
@@ -192,6 +197,31 @@ template <class Mainloop, class Epilogue, StoreConfig C, bool IS_MIRROR = false>
         });
     }
 
+    template <class A>
+    static void coalesce(char *buffer, const Math (&y)[2][V], int chunk, const Args &args,
+                         const Slice &slice) {
+        using T = Unsigned<A::bits / 8>;
+        constexpr int RUN = 128 / sizeof(T), BLOCKS = RUN / 8 < V ? RUN / 8 : V, TOGETHER = 32 / RUN;
+        auto &rows = *reinterpret_cast<T(*)[8][RUN + 16 / sizeof(T)]>(buffer);
+        const int top = lane() / RUN, own = lane() % RUN;
+#pragma unroll
+        for (int first = 0; first < V; first += BLOCKS) {
+#pragma unroll
+            for (int j = first; j < first + BLOCKS; ++j)
+                store_whole(reinterpret_cast<A::Type *>(&rows[lane() / 4][8 * (j - first) + lane() % 4 * 2]),
+                            element_of<A>(y[0][j]), element_of<A>(y[1][j]));
+            __syncwarp();
+            const int column = 8 * (V * chunk + first) + own;
+            T *target = reinterpret_cast<T *>(first_of<A>(args, slice)) + top * A::stride(args, 0) + column;
+#pragma unroll
+            for (int row = 0; row < 8; row += TOGETHER) {
+                const T x = rows[top + row][own];
+                if (own < 8 * BLOCKS & slice.has(top + row, column)) target[row * A::stride(args, 0)] = x;
+            }
+            __syncwarp();
+        }
+    }
+
     // Any other output goes straight from the registers, two neighbours at a time if it can.
     template <class A>
     static void scatter(const Math (&y)[2][V], int chunk, const Args &args, const Slice &slice) {
@@ -239,6 +269,7 @@ template <class Mainloop, class Epilogue, StoreConfig C, bool IS_MIRROR = false>
                     Math y[2][V];
                     evaluate<A>(y, accumulator, number, chunk, args, slice, amax);
                     if constexpr (IS_STAGED<A>) stage<A>(staging, y, chunk, skew);
+                    else if constexpr (IS_COALESCED<A>) coalesce<A>(buffer, y, chunk, args, slice);
                     else scatter<A>(y, chunk, args, slice);
                 });
                 if constexpr (IS_STAGED<A>) {

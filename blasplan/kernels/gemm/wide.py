@@ -19,7 +19,7 @@ Instruction = Literal["wgmma", "mma"]
 
 _OFFERS = 4  # for tuning
 # Where cuBLASLt can serve too, a kernel has to win clearly, as it must first be compiled.
-_MARGIN, _LEAST_GAIN = 1.05, 6
+_MARGIN, _LEAST_GAIN = 1.05, 4
 
 
 class Variant(Protocol):

@@ -1,7 +1,7 @@
 """`grouped_split_k`: cut groups along the sum into spans, multiply those, and add them up.
 
 A few groups with small results have too few tiles to fill the GPU, and the longest group keeps the
-rest waiting. Spans have one length, which follows from the shape, so no offset is read on the host.
+rest waiting. The number of spans follows from the shape, so no offset is read on the host.
 """
 
 import re
@@ -52,7 +52,7 @@ def _lengths(p: Product, context: Context) -> list[int]:
     groups, m, n, k = p.shape
     tiles, lengths = ceil_div(m, _TILE) * ceil_div(n, _TILE), []
     for waves in _WAVES:
-        if (spare := waves * context.machine.multiprocessors // tiles - groups) > 1:
+        if (spare := waves * context.machine.multiprocessors // tiles - groups + 1) > 1:
             lengths.append(max(_LEAST_SPAN, round_up(ceil_div(k, spare), _K_TILE)))
     lengths = [length for length in dict.fromkeys(lengths) if length < k]
     return lengths or [round_up(ceil_div(k, 4), _K_TILE)] * context.pinned

@@ -119,7 +119,7 @@ struct DoubleMainloop {
                   uint32 last) {
 #pragma unroll
         for (double &x : accumulator) x = 0;
-        constexpr int UNIT = 16;
+        constexpr int UNIT = S::TILE.is_gated ? TILE_N : 16;
         const uint32 units = 16 * warp < work.rows ? (work.columns + UNIT - 1) / UNIT : 0;
         unrolled<TILE_N / UNIT + 1>([&](auto n) {
             if (units == n) add<n * UNIT>(accumulator, last - first);

@@ -9,7 +9,7 @@ from ...common.launch import Launch
 from ...host.memory import Memory
 from ...host.product import HostProduct
 from ..launch import SWIZZLED
-from ..panels import BARRIERS, Panelled
+from ..panels import BARRIERS, WIDE_STAGING, Panelled
 
 _MOST_STAGES = 6
 
@@ -31,7 +31,7 @@ class DoubleTile(NamedTuple):
         return self.accumulators(dtype) > 128 * 64
 
     def shared_bytes(self, stages: int) -> int:
-        return stages * (self.m + self.n) * SWIZZLED + 2 * BARRIERS + 1024
+        return stages * (self.m + self.n) * SWIZZLED + BARRIERS + self.m * WIDE_STAGING
 
     def stages(self, machine: Machine) -> int:
         room = machine.shared_memory // self.blocks_per_sm - 1024 - self.shared_bytes(0)

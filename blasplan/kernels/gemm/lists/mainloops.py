@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
 
 
 def tile_for(dtype: DType, compute: str, machine: Machine) -> Tile | None:
-    """The smallest of a mainloop that serves these operands, if one does."""
+    """That of a mainloop which serves these operands, if one does."""
     if not machine.has("mma"):
         return None
     if dtype in (F16, BF16) and compute != "f64":
@@ -40,6 +40,8 @@ def tile_for(dtype: DType, compute: str, machine: Machine) -> Tile | None:
     if dtype not in (F32, C64, F64, C128):
         return None
     may_widen = machine.has_fast_doubles and (machine.has("fp64_mma") or dtype is C64)
+    if compute == "f64" and machine.has("wgmma"):  # as it skips what a small matrix lacks
+        return DoubleTile(2 * PANEL, PANEL if dtype.kind == "complex" else 2 * PANEL)
     if compute == "f64" or may_widen:
         return DoubleTile(PANEL, PANEL, 1 if dtype.kind == "complex" else 2)
     return SplitTile("mma", PANEL, PANEL) if dtype is F32 else None

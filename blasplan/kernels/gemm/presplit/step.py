@@ -13,11 +13,11 @@ from ...common.launch import Launch
 from ...host.memory import Array, Memory
 from ...host.product import HostProduct
 from ..launch import SWIZZLED
-from ..panels import BARRIERS, Panelled
+from ..panels import BARRIERS, WIDE_STAGING, Panelled
 from .splitting import BLOCK
 
 SIDE = 128  # of a tile, in which a complex column counts as two
-STAGE_BYTES, OTHER_BYTES = 2 * SIDE * SWIZZLED, BARRIERS + 1024
+STAGE_BYTES, OTHER_BYTES = 2 * SIDE * SWIZZLED, BARRIERS + SIDE * WIDE_STAGING
 _PROMOTED_K = 4096  # pieces, after which the total is promoted in its turn
 
 

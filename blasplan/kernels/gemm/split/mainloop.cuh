@@ -117,7 +117,7 @@ template <class S, SplitConfig C, class... Arrays> struct SplitMainloop {
 #pragma unroll
         for (int left = 0; left < COLUMNS; left += 8) {
             // A zero that waits for earlier columns, or the assembler would load them all at once.
-            const uint32 late = left < 24 ? 0 : word_of(total[(left - 24) / 2]) & in_register(0);
+            const uint32 late = left < 32 ? 0 : word_of(total[(left - 32) / 2]) & in_register(0);
             uint32 b[C.pieces][4];
 #pragma unroll
             for (int i = 0; i < C.pieces; ++i)

@@ -28,8 +28,8 @@ class Split(Panelled):
     def time(self, machine: Machine) -> float:
         tile, rates, sides = self.tile, machine.rates["split"], self._sides
         work = products(self.pieces) * tile.m * tile.columns * K_TILE / rates[tile.instruction]
-        work = bound(3, work / machine.tensor_speed, rates["splitting"] / machine.sm_speed)
-        k_tile = max(work, rates["scalar_row"] * self.scalar_rows(*sides) / machine.sm_speed)
+        k_tile = bound(3, work / machine.tensor_speed, rates["row"] * sum(sides) / machine.sm_speed)
+        k_tile += rates["scalar_row"] * self.scalar_rows(*sides) / machine.sm_speed
         return self.time_in_waves(sides, k_tile, rates, machine)
 
     def text(self) -> str:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from ....core.dtypes import DType
 from ....steps.machine import Machine
 from ..launch import SWIZZLED
-from ..panels import BARRIERS
+from ..panels import BARRIERS, WIDE_STAGING
 
 K_TILE = 32  # real numbers, after which a sum is promoted
 
@@ -37,7 +37,7 @@ class SplitTile(NamedTuple):
     def shared_bytes(self, stages: Stages, dtype: DType, pieces: int) -> int:
         """`a` stays while the pieces of its `b` do."""
         loaded = (sum(stages) * self.m + stages.loaded * self.n(dtype)) * SWIZZLED
-        return loaded + stages.split * pieces * self.columns * 2 * K_TILE + BARRIERS + 1024
+        return loaded + stages.split * pieces * self.columns * 2 * K_TILE + BARRIERS + self.m * WIDE_STAGING
 
     def stages(self, dtype: DType, pieces: int, machine: Machine) -> Stages | None:
         room = machine.shared_memory - 1024
@@ -47,6 +47,6 @@ class SplitTile(NamedTuple):
 SPLIT_TILES = (
     SplitTile("wgmma", 128, 128),
     SplitTile("wgmma", 128, 64),
-    SplitTile("mma", 128, 128),
+    SplitTile("mma", 64, 128),
     SplitTile("mma", 64, 64),
 )
