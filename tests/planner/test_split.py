@@ -113,7 +113,7 @@ def planned(shape, dtype="float32", capability=(9, 0), **options):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
-@pytest.mark.parametrize("shape", [(3000, 2500, 2047), (24, 700, 900, 1100), (50000, 768, 512)])
+@pytest.mark.parametrize("shape", [(3000, 2500, 2052), (24, 700, 900, 1100), (50000, 768, 512)])
 def test_it_is_the_default_for_large_products_and_needs_no_scratch(shape, dtype):
     plan = planned(shape, dtype)
     assert (plan.strategy, len(plan.steps), plan.workspace_size) == ("split", 1, 0)

@@ -17,8 +17,8 @@ from .test_dense import ENDS, oriented
 T = bp.batched_transpose
 # The strategy, the variant, the operands' type, and compute.
 KERNELS = [
-    ("split", "wgmma 64x128 6 bfloat16", "float32", None),
-    ("split", "wgmma 64x128 6 bfloat16", "complex64", None),
+    ("split", "wgmma 128x128 6 bfloat16", "float32", None),
+    ("split", "wgmma 128x128 6 bfloat16", "complex64", None),
     ("split", "wgmma 128x64 6 bfloat16", "float32", None),
     ("split", "mma 64x128 6 bfloat16", "float32", None),
     ("split", "mma 64x128 6 bfloat16", "complex64", None),

@@ -112,27 +112,34 @@ template <class S, SplitConfig C, class... Arrays> struct SplitMainloop {
         }
     }
 
-    // With fewer registers, the corrections are promoted after each k-tile too.
+    // With fewer registers, the corrections are promoted after each k-tile too. The loop takes 32
+    // columns at a time, and rotates the totals, or the assembler would load all columns at once.
     static void by_mma(Accumulator &total, const PiecesOfA &a, PiecesOfB &pieces) {
+#pragma unroll 1
+        for (int left = 0; left < COLUMNS; left += 32) {
+            float partial[16] = {}, corrections[16] = {};
 #pragma unroll
-        for (int left = 0; left < COLUMNS; left += 8) {
-            // A zero that waits for earlier columns, or the assembler would load them all at once.
-            const uint32 late = left < 32 ? 0 : word_of(total[(left - 32) / 2]) & in_register(0);
-            uint32 b[C.pieces][4];
+            for (int j = 0; j < 4; ++j) {
+                uint32 b[C.pieces][4];
 #pragma unroll
-            for (int i = 0; i < C.pieces; ++i)
-                ldmatrix<false>(b[i], in_shared(pieces[i].piece(lane() % 8, lane() / 8)) + 64 * left + late);
-            float partial[4] = {}, corrections[4] = {};
+                for (int i = 0; i < C.pieces; ++i)
+                    ldmatrix<false>(b[i], in_shared(pieces[i].piece(left + 8 * j + lane() % 8, lane() / 8)));
 #pragma unroll
-            for (int step = 0; step < 2; ++step) {
-                const auto add = [&](float *sums, int of_a, int of_b) {
-                    Core::mma(sums, a[of_a][step], b[of_b][2 * step], b[of_b][2 * step + 1]);
-                };
-                add(partial, 0, 0);
-                each_correction([&](int of_a, int of_b) { add(corrections, of_a, of_b); });
+                for (int step = 0; step < 2; ++step) {
+                    const auto add = [&](float *sums, int of_a, int of_b) {
+                        Core::mma(sums + 4 * j, a[of_a][step], b[of_b][2 * step], b[of_b][2 * step + 1]);
+                    };
+                    add(partial, 0, 0);
+                    each_correction([&](int of_a, int of_b) { add(corrections, of_a, of_b); });
+                }
             }
 #pragma unroll
-            for (int i = 0; i < 4; ++i) promote(total[left / 2 + i], partial[i] + corrections[i]);
+            for (int i = 0; i < 16; ++i) {
+                float first = total[i];
+                promote(first, partial[i] + corrections[i]);
+#pragma unroll
+                for (int j = i; j < ACCUMULATORS; j += 16) total[j] = j + 16 < ACCUMULATORS ? total[j + 16] : first;
+            }
         }
         // A barrier does not order these loads before TMA's next stores.
         if constexpr (C.a.method == TMA) fence_async_proxy();
