@@ -9,6 +9,7 @@ from .backends import np_dtype
 from .layouts import Placed, dense_strides, place
 
 STRATEGIES = ["direct", "general", "fold", "pointer_array", "small", "split_k", "medium", "pad"]
+STRATEGIES += ["split", "double"]
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 
 # a, b, the result, and compute.
@@ -42,6 +43,13 @@ REAL_BY_COMPLEX = [
     ("float16", "complex64", "complex64", None),
     ("float32", "complex64", "complex128", "tf32"),
 ]
+
+_SINGLES = [x for x in TYPES if {*x[:2]} <= {"float32", "complex64"} and x[3] != "f64"]
+TYPES_FOR = {
+    "real_by_complex": REAL_BY_COMPLEX,
+    "split": [*_SINGLES, *[(t, t, t, "f16x3") for t in ("float32", "complex64")] * 3],
+    "double": [x for x in TYPES if x[1] in ("float32", "float64", "complex64", "complex128")],
+}
 
 WRAPPERS = {
     "N": lambda x: x,
@@ -82,9 +90,7 @@ class RandomProblem:
         self.rng = np.random.default_rng(draw.randrange(2**32))
         self.arguments, self.inputs, self.outputs = {"strategy": strategy}, {}, {}
         self.tidy = draw.choice([0.2, 0.7, 1.0] if strategy != "direct" else [0.8, 1.0])
-        *self.types, self.arguments["compute"] = draw.choice(
-            REAL_BY_COMPLEX if strategy == "real_by_complex" else TYPES
-        )
+        *self.types, self.arguments["compute"] = draw.choice(TYPES_FOR.get(strategy, TYPES))
         self._operands(strategy)
         self._epilogue()
         if draw.random() < 0.15:

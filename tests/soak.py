@@ -33,6 +33,7 @@ _PINNING_TESTS = (
     "every_multiply or every_variant",
     "around_its_rows",
 )
+_WIDE_TESTS = "orientation", "groups or random", "mirrored or each_group", "special_values"
 
 
 def _problems(library, seeds):
@@ -183,11 +184,11 @@ def lists_under_sanitizer(start, step):
         list_problems.check_list(lib, draw, dtype, shapes, layout, flags, has_c=layout == "any")
 
 
-def tests_under_sanitizer(words):
+def tests_under_sanitizer(words, names=("dense", "medium", "vector")):
     """Some kernels' own tests, which pin variants that chance seldom does."""
     _unguarded()
     folder = Path(__file__).parent / "planner"
-    files = [str(folder / f"test_{x}.py") for x in ("dense", "medium", "vector")]
+    files = [str(folder / f"test_{x}.py") for x in names]
     sys.exit(pytest.main([*files, "-q", "-n0", "-m", "gpu", "--require-gpu", "-k", words]))
 
 
@@ -207,6 +208,7 @@ def sanitizer(options):
         for call in (
             f"tiles_under_sanitizer({i}, 4)",
             f"tests_under_sanitizer({_PINNING_TESTS[i]!r})",
+            f"tests_under_sanitizer({_WIDE_TESTS[i]!r}, ('wide', 'split'))",
             f"groups_under_sanitizer({options.seed + 200 * i}, {count // 2})",
             f"spans_under_sanitizer({options.seed + 200 * i}, {count // 5})",
             f"lists_under_sanitizer({i}, 4)",

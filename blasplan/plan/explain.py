@@ -18,7 +18,7 @@ from ..steps.step import Step, time_of, walk
 from .compiled import Compiled
 from .estimates import estimate
 
-_MUCH_FASTER = 2
+_MUCH_FASTER = 1.4
 
 
 def _operand(x: Operand) -> str:
@@ -49,15 +49,18 @@ def fingerprint(schedule: Schedule) -> Hashable:
 
 def _hints(problem: Problem, time: float, machine: Machine) -> list[str]:
     options = problem.options
-    if problem.a.dtype in (F32, C64) and options.compute == "f32" and machine.has("mma"):
+    if not (problem.a.dtype in (F32, C64) and options.compute == "f32" and machine.has("mma")):
+        return []
+    hints = []
+    for mode, bits in ("f16x3", 22), ("tf32", 11):
         with contextlib.suppress(UnsupportedError):
-            other = estimate(problem._replace(options=options._replace(compute="tf32")), machine)
+            other = estimate(problem._replace(options=options._replace(compute=mode)), machine)
             if time > _MUCH_FASTER * other:
-                return [
-                    f'hint: compute="tf32" would take about {other:.0f} us, and round the '
-                    "operands to 11 significant bits"
-                ]
-    return []
+                hints.append(
+                    f'hint: compute="{mode}" would take about {other:.0f} us, and round the '
+                    f"operands to {bits} significant bits"
+                )
+    return hints
 
 
 def explain(compiled: Compiled) -> str:

@@ -79,9 +79,13 @@ def gpu(
     speed = sms * kilohertz / (_SMS * _KILOHERTZ)
     bandwidth = min(0.9 * peak or _BANDWIDTH, _BANDWIDTH * max(speed, 1))
     models = _table("gpus")["models"]
-    model: dict[str, Any] = next((models[x] for x in name.replace("-", " ").split() if x in models), {})
+    model: dict[str, Any] = next(
+        (models[x] for x in name.replace("-", " ").split() if x in models), {}
+    )
     double_speed = speed * 2 / max(ratio, model.get("float64_ratio", 0))
-    return Machine(True, capability, sms, bandwidth, speed, double_speed, model.get("tensor_share", 1))
+    return Machine(
+        True, capability, sms, bandwidth, speed, double_speed, model.get("tensor_share", 1)
+    )
 
 
 def bound(power: float, *times: float) -> float:

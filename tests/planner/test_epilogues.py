@@ -298,7 +298,7 @@ def test_float16_does_not_overflow_early(engine, strategy, cure):
         ("complex64", "complex64", {"compute": "tf32"}, "complex64", "tf32"),
         *[
             ("float32", "float32", {"compute": mode}, "float32", mode)
-            for mode in ("f32", "tf32", "fast_f16", "fast_bf16", "bf16x9")
+            for mode in ("f32", "f16x3", "tf32", "fast_f16", "fast_bf16", "bf16x9")
         ],
     ],
 )

@@ -49,7 +49,7 @@ def test_groups_and_indices(engine, form):
     "a, b, wrap, passes",
     [
         (spec((4096, 4096), "float64"), spec((4096, 4096), "complex128"), None, 0),
-        (spec((8, 999, 777), "float32"), spec((8, 777, 555), "complex64"), None, 0),
+        (spec((8, 999, 776), "float32"), spec((8, 776, 554), "complex64"), None, 0),
         (spec((9000, 9000), "float64"), spec((9000,), "complex128"), None, 0),
         (spec((9000,), "complex64"), spec((9000, 9000), "float32"), None, 0),
         (spec((2048, 2048), "float64"), spec((2048, 2048), "complex128"), bp.adjoint, 1),

@@ -53,13 +53,17 @@ def test_special_values_follow_ieee_and_change_no_other_bit(engine, kernel):
     a[130, 1], a[131, 2], b[2, 40], b[1, 41] = LIMITS.max, 1.1e30, -1.3e30, 0.5
     found = product(engine, kernel, a, b)
     with np.errstate(all="ignore"):
-        expected, size = (x @ y for x, y in (map(ref.wide, (a, b)), map(abs, map(ref.wide, (a, b)))))
+        expected, size = (
+            x @ y for x, y in (map(ref.wide, (a, b)), map(abs, map(ref.wide, (a, b))))
+        )
         rounded = expected.astype(np.float32)
     is_finite = np.isfinite(rounded)
     assert np.array_equal(np.isfinite(found), is_finite)
     if kernel[2] == "float32":
         assert np.array_equal(found[~is_finite], rounded[~is_finite], equal_nan=True)
-    ref.assert_within(found[is_finite], expected[is_finite], ref.TERM_ERROR["f32"] * size[is_finite])
+    ref.assert_within(
+        found[is_finite], expected[is_finite], ref.TERM_ERROR["f32"] * size[is_finite]
+    )
     rows, columns = np.setdiff1d(range(200), [3, 70, 199, 130, 131]), np.r_[:9, 10:40, 42:135]
     assert np.array_equal(found[rows][:, columns], before[rows][:, columns])
 

@@ -80,7 +80,9 @@ def check_orientations(engine, kernel, form, shift, flipped):
 @pytest.mark.parametrize("shift", [0, 1])
 def test_every_tile_and_orientation(engine, kernel, shift):
     flipped = itertools.product([False, True], repeat=2)
-    check_orientations(engine, kernel, None, shift, [x for x in flipped if x[0] == x[1] or not shift])
+    check_orientations(
+        engine, kernel, None, shift, [x for x in flipped if x[0] == x[1] or not shift]
+    )
 
 
 @each(KERNELS)

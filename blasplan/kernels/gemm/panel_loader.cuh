@@ -170,7 +170,8 @@ template <class Operand, int PRODUCER_WARPS> struct Loader {
                Overhang *overhangs = nullptr) const {
         if constexpr (METHOD == TMA)
             if (!copies(k)) return by_tma(panels, maps, k, full);
-        if constexpr (COPIES && METHOD != CP_ASYNC && A::bits > 16) by_elements<METHOD == SCALAR>(panels, k);
+        if constexpr (COPIES && METHOD != CP_ASYNC && A::bits > 16)
+            by_elements<METHOD == SCALAR>(panels, k);
         else if constexpr (COPIES) by_cp_async(panels, overhangs, k);
     }
     void complete(Panel *panels, uint32 k) const {

@@ -103,7 +103,8 @@ template <class S, int AXIS_, class A_, class Indices_, Loading L> struct Panels
     // a multiple of STEP, and `top` less than that.
     template <int STEP> static int2 in_source(uint32 top, uint32 more) {
         if constexpr (BOXES == 1) return {int(top + more), 0};
-        else if constexpr (STEP <= TILE_K) return {int(top + more % TILE_K), int(more / TILE_K * TILE_K)};
+        else if constexpr (STEP <= TILE_K)
+            return {int(top + more % TILE_K), int(more / TILE_K * TILE_K)};
         else return {int(top % TILE_K), int(top / TILE_K * TILE_K + more)};
     }
 
@@ -122,7 +123,8 @@ template <class S, int AXIS_, class A_, class Indices_, Loading L> struct Panels
         for (int i = 0; i < LOADS; ++i) {
             const uint32 more = offset(mn, k + i);
             const char *at = panels->rows[0] + (own ^ more & MIXED) + (more & ~MIXED);
-            const auto found = *reinterpret_cast<const Vector<Part, 16 / sizeof(Part) / LOADS, 16 / LOADS> *>(at);
+            const auto found =
+                *reinterpret_cast<const Vector<Part, 16 / sizeof(Part) / LOADS, 16 / LOADS> *>(at);
             memcpy(x + i * sizeof(found) / sizeof(Part), &found, sizeof(found));
         }
 #pragma unroll

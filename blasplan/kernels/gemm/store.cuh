@@ -28,8 +28,8 @@ inline void store_if(bool does, uint16 *target, uint16 x) {
 }
 
 // Neighbours, with one instruction.
-template <class T> void store_whole(T *target, auto... values) {
-    const T all[] = {values...};
+template <class T> void store_whole(void *target, T first, auto... more) {
+    const T all[] = {first, more...};
     Either<sizeof(all) == 16, uint4, Unsigned<sizeof(all)>> word;
     memcpy(&word, all, sizeof(all));
     *reinterpret_cast<decltype(word) *>(target) = word;
@@ -72,7 +72,8 @@ template <class Mainloop, class Epilogue, StoreConfig C, bool IS_MIRROR = false>
         return 4 * (V * chunk + j) + 2 * slice + odd + half * COLUMNS / 2;
     }
     static Sum sum_at(const Accumulator &accumulator, int i) {
-        if constexpr (is_complex<Sum>) return {accumulator[i], accumulator[i + Mainloop::ACCUMULATORS / 2]};
+        if constexpr (is_complex<Sum>)
+            return {accumulator[i], accumulator[i + Mainloop::ACCUMULATORS / 2]};
         else return accumulator[i];
     }
 
@@ -96,7 +97,7 @@ template <class Mainloop, class Epilogue, StoreConfig C, bool IS_MIRROR = false>
         int rows, columns; // from there to the end of the tile
         bool is_unowned, is_mirrored;
 
-        // The columns that a row has. Of a mirrored result, each store has its side of the diagonal.
+        // The columns that a row has. If it is mirrored, each store has one side of the diagonal.
         int diagonal(int row) const {
             return min(max(int(corner.index[0] - corner.index[1]) + row, 0), columns);
         }
@@ -201,22 +202,25 @@ template <class Mainloop, class Epilogue, StoreConfig C, bool IS_MIRROR = false>
     static void coalesce(char *buffer, const Math (&y)[2][V], int chunk, const Args &args,
                          const Slice &slice) {
         using T = Unsigned<A::bits / 8>;
-        constexpr int RUN = 128 / sizeof(T), BLOCKS = RUN / 8 < V ? RUN / 8 : V, TOGETHER = 32 / RUN;
+        constexpr int RUN = 128 / sizeof(T), BLOCKS = RUN / 8 < V ? RUN / 8 : V,
+                      TOGETHER = 32 / RUN;
         auto &rows = *reinterpret_cast<T(*)[8][RUN + 16 / sizeof(T)]>(buffer);
         const int top = lane() / RUN, own = lane() % RUN;
 #pragma unroll
         for (int first = 0; first < V; first += BLOCKS) {
 #pragma unroll
             for (int j = first; j < first + BLOCKS; ++j)
-                store_whole(reinterpret_cast<A::Type *>(&rows[lane() / 4][8 * (j - first) + lane() % 4 * 2]),
+                store_whole(&rows[lane() / 4][8 * (j - first) + lane() % 4 * 2],
                             element_of<A>(y[0][j]), element_of<A>(y[1][j]));
             __syncwarp();
             const int column = 8 * (V * chunk + first) + own;
-            T *target = reinterpret_cast<T *>(first_of<A>(args, slice)) + top * A::stride(args, 0) + column;
+            T *target =
+                reinterpret_cast<T *>(first_of<A>(args, slice)) + top * A::stride(args, 0) + column;
 #pragma unroll
             for (int row = 0; row < 8; row += TOGETHER) {
                 const T x = rows[top + row][own];
-                if (own < 8 * BLOCKS & slice.has(top + row, column)) target[row * A::stride(args, 0)] = x;
+                if (own < 8 * BLOCKS & slice.has(top + row, column))
+                    target[row * A::stride(args, 0)] = x;
             }
             __syncwarp();
         }
@@ -242,7 +246,8 @@ template <class Mainloop, class Epilogue, StoreConfig C, bool IS_MIRROR = false>
         for (int i = 0; i < 2 * V; ++i) {
             const int j = i / 2, odd = i % 2;
             if (!slice.has(row_of(j, odd), column_of(chunk, j, odd))) continue;
-            if constexpr (align >= size) store_whole(first + (8 * j + odd) * stride, element_of<A>(y[odd][j]));
+            if constexpr (align >= size)
+                store_whole(first + (8 * j + odd) * stride, element_of<A>(y[odd][j]));
             else first[(8 * j + odd) * stride] = element_of<A>(y[odd][j]);
         }
     }

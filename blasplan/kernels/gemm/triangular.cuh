@@ -45,7 +45,8 @@ template <class Base, class A, class B> struct TriangularScheduler : Base {
             Index tile = number;
             if (is_mirrored) {
                 const uint2 at = square(number % each / (DOWN * ACROSS), side);
-                const uint32 row = DOWN * at.x + number % DOWN, column = ACROSS * at.y + number % ACROSS;
+                const uint32 row = DOWN * at.x + number % DOWN,
+                             column = ACROSS * at.y + number % ACROSS;
                 if (row >= down || column >= across) continue;
                 tile = (number / each * across + column) * down + row;
             }

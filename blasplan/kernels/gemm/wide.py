@@ -70,10 +70,14 @@ def cheapest(
     for variant in () if unreadable(p) else variants(p, context):
         if context.variant in (None, variant.name):
             found.append(variant.proposal(p, machine)._replace(variant=variant.name))
-    if may_copy(p) and worth_copying(p, machine):
+    # Copies could not be mirrored, and a Gram product is to be exactly symmetric.
+    if unreadable(p) or (may_copy(p) and worth_copying(p, machine) and not may_mirror(p)):
         for variant in variants(prepare(p).cores[0], context):
             if context.variant in (None, name := f"{variant.name} copied"):
                 inner = Context(machine, partial(variant.proposal, machine=machine), False)
                 found.append(for_speed(p, prepare, inner)._replace(variant=name))
     for each in sorted(found, key=lambda x: x.cost)[: _OFFERS if context.pinned else 1]:
-        yield each._replace(cost=each.cost if p.ragged else _MARGIN * each.cost + _LEAST_GAIN, why=why)
+        is_better = p.ragged or may_mirror(p)  # at the same speed
+        yield each._replace(
+            cost=each.cost if is_better else _MARGIN * each.cost + _LEAST_GAIN, why=why
+        )

@@ -7,29 +7,12 @@
 
 namespace blasplan {
 
-// There are `columns` spans, and the valid part of axis 1 is a length with which they surely
-// suffice. For as many groups as a warp holds, this is the least multiple of 64 with which they do.
-template <class Offsets, class Args> int64 span_length(const Args &args) {
-    Groups<Offsets, Args> groups(args, args.k, 1);
-    if (groups.count > 32) return args.axes[1].valid;
-    groups.advance();
-    const int64 size = threadIdx.x % 32 < groups.count ? groups.end - groups.start : 0;
-    int64 low = 1, high = (args.axes[1].valid + 63) / 64;
-    while (low < high) {
-        const int64 middle = (low + high) / 2;
-        uint32 spans = uint32((size + 63) / 64 + middle - 1) / uint32(middle);
-        for (int step = 1; step < 32; step *= 2) spans += __shfl_xor_sync(~0u, spans, step);
-        if (spans <= args.columns) high = middle;
-        else low = middle + 1;
-    }
-    return min(64 * high, args.axes[1].valid);
-}
-
-// A warp takes one group, and one more takes the spans that are left over.
+// A warp takes one group, and one more takes the spans that are left over. There are `columns`
+// spans, and the valid part of axis 1 is their length.
 template <class Offsets, class Ends, class Firsts, class Args> void cut_groups(const Args &args) {
     pdl_wait();
     const int group = global_thread<Args>() / 32, lane = threadIdx.x % 32;
-    const int64 length = span_length<Offsets>(args);
+    const int64 length = args.axes[1].valid;
     Groups<Offsets, Args> groups(args, args.k, length);
     if (group > groups.count) return;
     const Span own = groups.group(group);

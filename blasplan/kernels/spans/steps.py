@@ -19,7 +19,7 @@ _WARP = 32
 
 @dataclass
 class CutGroups(Kernel):
-    """Over `(groups, spans, k)`, cut each group of "offsets" into spans of at most `length`.
+    """Over `(groups, spans, k)`, cut each group of "offsets" into spans of `length` from its start.
 
     "ends" receives the spans' running ends; those that are left over are empty. "firsts" receives
     the number of each group's first span, and then that of the first which is left over. Both are
@@ -47,11 +47,9 @@ class CutGroups(Kernel):
     def run(self, memory: Memory) -> None:
         groups, spans, k = self.shape
         bounds = group_bounds(self.views["offsets"], groups, k, memory)
-        ends, firsts, sizes = list[int](), [0], np.diff(bounds)
-        shorter = range(64, self.length * (groups <= _WARP), 64)  # see spans.cuh
-        length = next((n for n in shorter if sum(-(-sizes // n)) <= spans), self.length)
+        ends, firsts = list[int](), [0]
         for start, end in itertools.pairwise(bounds):
-            ends += [min(first + length, end) for first in range(start, end, length)]
+            ends += [min(first + self.length, end) for first in range(start, end, self.length)]
             firsts.append(len(ends))
         ends += bounds[-1:] * (spans - len(ends))
         memory.store(self.views["ends"], (spans,), np.array(ends))

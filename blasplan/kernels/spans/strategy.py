@@ -1,7 +1,7 @@
 """`grouped_split_k`: cut groups along the sum into spans, multiply those, and add them up.
 
 A few groups with small results have too few tiles to fill the GPU, and the longest group keeps the
-rest waiting. The number of spans follows from the shape, so no offset is read on the host.
+rest waiting. Spans have one length, which follows from the shape, so no offset is read on the host.
 """
 
 import re

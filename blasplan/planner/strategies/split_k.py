@@ -13,6 +13,7 @@ from ...core.dtypes import F32
 from ...core.errors import Refusal, UnsupportedError
 from ...core.views import K, M, N, ceil_div, scratch_view, with_entry
 from ...kernels import passes
+from ...kernels.gemm.panels import may_mirror
 from ...kernels.gemm.split import strategy as split
 from ...products.copies import is_aligned
 from ...products.product import Product
@@ -63,14 +64,16 @@ def _ideal_parts(p: Product, machine: Machine) -> int:
 
 
 def _parts_for_waves(p: Product, machine: Machine) -> int:
-    """With which the split-precision mainloop's tiles fill their waves, if they do not already."""
-    *_, m, n, k = p.shape
-    tiles, count = p.batch * ceil_div(m, _TILE) * ceil_div(n, _TILE), machine.multiprocessors
-    if not split.may_gain(p) or tiles > 4 * count or k < 2 * _MIN_PART:
+    """With which the tiles of our own kernels for 32 bits and more fill their waves."""
+    (*_, m, n, k), count = p.shape, machine.multiprocessors
+    is_gram = may_mirror(p) and p.inputs[0].bits >= 32
+    down, across = ceil_div(m, _TILE), ceil_div(n, _TILE) + is_gram
+    tiles = p.batch * down * across * (1 + (p.inputs[0].kind == "complex")) // (1 + is_gram)
+    if not (is_gram or split.may_gain(p)) or tiles > 4 * count or k < 2 * _MIN_PART:
         return 1
 
     def time(parts: int) -> float:
-        """In indices of K. Each partial sum is stored and read again, and an odd end takes a call."""
+        """In indices of K. Adding the parts takes a launch, and so does an odd end."""
         rest = _MIN_PART * bool(k % (16 * parts)) + _MIN_PART
         return ceil_div(tiles * parts, count) * (k / parts + _PARTIAL) + rest * (parts > 1)
 

@@ -8,11 +8,19 @@ from ....core.views import K, M, ceil_div
 from ....steps.machine import Machine, bound
 from ...common.kernel import LONGEST_GROUP, as_batch
 from ...common.launch import Launch
+from ...common.source import Struct
 from ...host.memory import Memory
 from ...host.product import HostProduct
 from ..launch import has_long_epilogue
 from ..panels import PANEL, Panelled
 from .tiles import DenseTile
+
+
+def dense_config(step: Panelled, instruction: str, stages: int) -> Struct:
+    warps = step.loader_warps
+    return step.config(
+        "DenseConfig", instruction=instruction.upper(), stages=stages, producer_warps=warps
+    )
 
 
 @dataclass
@@ -76,7 +84,9 @@ class Dense(Panelled):
         used = min(tiles, count)
         cost, span = self._tile_times(sides, k, used, machine)
         is_uneven = self.ragged == K and batch[0] > 1
-        longest = self._tile_times(sides, LONGEST_GROUP * k, used, machine)[1] if is_uneven else span
+        longest = (
+            self._tile_times(sides, LONGEST_GROUP * k, used, machine)[1] if is_uneven else span
+        )
         rounds = ceil_div(tiles, count * tile.blocks_per_sm)
         busy = max(ceil_div(tiles, count) * cost, rounds * span, longest)
         factor = rates["traffic"] + rates["narrow_traffic"] * (tile.n != 2 * PANEL)
@@ -100,11 +110,10 @@ class Dense(Panelled):
 
     def launch(self) -> Launch:
         tile, producers = self.tile, self.loader_warps
-        fields = {"instruction": tile.instruction.upper(), "stages": self.stages}
         return self.launch_with(
             self.scheduler(tile.m, tile.n, self.parts, self.is_stacked),
             "DenseMainloop",
-            self.config("DenseConfig", **fields, producer_warps=producers),
+            dense_config(self, tile.instruction, self.stages),
             shared_bytes=tile.shared_bytes(self.stages, self.loadings),
             # Registers are reallocated between whole warpgroups.
             threads=2 * tile.m + 32 * max(producers, 4 * (tile.m * tile.n > 128 * 128)),

@@ -40,7 +40,11 @@ class Variant(NamedTuple):
     @property
     def name(self) -> str:
         parts = f" in {self.parts} parts" * (self.parts > 1)
-        traits = " stacked" * self.is_stacked, " copied" * self.copies, " triangular" * self.is_triangular
+        traits = (
+            " stacked" * self.is_stacked,
+            " copied" * self.copies,
+            " triangular" * self.is_triangular,
+        )
         return f"{self.tile.name}{parts}{''.join(traits)}"
 
 
@@ -50,7 +54,9 @@ VARIANTS = {
     for parts, is_stacked in ((1, False), (2, False), (4, False), (8, False), (1, True))
     for copies in (False, True)
     if (parts == 1 or tile.may_split) and (not is_stacked or tile.m == 2 * PANEL)
-    for is_triangular in (False, True)[: 1 + (parts == 1 and not (is_stacked or copies) and tile.n > PANEL)]
+    for is_triangular in (False, True)[
+        : 1 + (parts == 1 and not (is_stacked or copies) and tile.n > PANEL)
+    ]
     for variant in [Variant(tile, parts, is_stacked, copies, is_triangular)]
 }
 

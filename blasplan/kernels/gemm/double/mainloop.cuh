@@ -30,7 +30,8 @@ struct DoubleMainloop {
     static_assert(same<typename A::Type, typename B::Type>);
 
     using Sum = Either<IS_COMPLEX, complex128, double>;
-    static constexpr int WARPS = S::TILE.m / 16, ACCUMULATORS = TILE_N / 2 << IS_COMPLEX, K_GROUPS = 1;
+    static constexpr int WARPS = S::TILE.m / 16, ACCUMULATORS = TILE_N / 2 << IS_COMPLEX,
+                         K_GROUPS = 1;
     static constexpr bool IS_TRANSPOSED = false, IS_LARGE = WARPS * ACCUMULATORS > 256;
     static constexpr int PRODUCER_REGISTERS = 88 * IS_LARGE, CONSUMER_REGISTERS = 208 * IS_LARGE;
 
@@ -89,7 +90,8 @@ struct DoubleMainloop {
     // The instruction wants the two rows' elements side by side, so they are loaded one by one.
     template <int COLUMNS> void add(double (&accumulator)[ACCUMULATORS]) const {
         Stage &stage = *storage().stages;
-        const uint32 in_a = this->in_a + state.stage * sizeof(Stage), in_b = this->in_b + state.stage * sizeof(Stage);
+        const uint32 in_a = this->in_a + state.stage * sizeof(Stage),
+                     in_b = this->in_b + state.stage * sizeof(Stage);
 #pragma unroll
         for (int k = 0; k < S::TILE.k; k += 4 * PIECE) {
             Piece upper, lower, b;

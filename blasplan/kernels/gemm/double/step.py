@@ -9,9 +9,10 @@ from ...common.launch import Launch
 from ...host.memory import Memory
 from ...host.product import HostProduct
 from ..launch import SWIZZLED
-from ..panels import BARRIERS, WIDE_STAGING, Panelled
+from ..panels import BARRIERS, WIDE_STAGING, Loadings, Panelled
 
 _MOST_STAGES = 6
+_MOST_SCALAR_STAGES = 3  # loads of single elements go through L1, which is what they leave
 
 
 class DoubleTile(NamedTuple):
@@ -33,9 +34,10 @@ class DoubleTile(NamedTuple):
     def shared_bytes(self, stages: int) -> int:
         return stages * (self.m + self.n) * SWIZZLED + BARRIERS + self.m * WIDE_STAGING
 
-    def stages(self, machine: Machine) -> int:
+    def stages(self, loadings: Loadings, machine: Machine) -> int:
+        most = _MOST_SCALAR_STAGES if any(x.is_slow for x in loadings) else _MOST_STAGES
         room = machine.shared_memory // self.blocks_per_sm - 1024 - self.shared_bytes(0)
-        return min(_MOST_STAGES, room // ((self.m + self.n) * SWIZZLED))
+        return min(most, room // ((self.m + self.n) * SWIZZLED))
 
 
 DOUBLE_TILES = DoubleTile(128, 128), DoubleTile(128, 64), DoubleTile(64, 64, 2), DoubleTile(64, 64)
@@ -57,7 +59,9 @@ class Double(Panelled):
         return self.time_in_waves((m, n), k_tile, rates, machine)
 
     def text(self) -> str:
-        return f"float64 GEMM on {self.tiles_text(*self.tile[:2])}: {self.product_text(self.ragged)}"
+        return (
+            f"float64 GEMM on {self.tiles_text(*self.tile[:2])}: {self.product_text(self.ragged)}"
+        )
 
     def run(self, memory: Memory) -> None:
         sums = promote(self.views["a"].dtype, F64)

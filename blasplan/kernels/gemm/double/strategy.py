@@ -12,7 +12,6 @@ from ..panels import PANEL, loadings_of, may_mirror
 from ..wide import cheapest, mirrorings
 from .step import DOUBLE_TILES, Double, DoubleTile
 
-
 _TYPES = F64, C128, F32, C64
 
 
@@ -26,9 +25,10 @@ class Variant(NamedTuple):
 
     def proposal(self, p: Product, machine: Machine) -> Proposal:
         tile, blocks = self.tile, self.tile.blocks_per_sm * machine.multiprocessors
+        loadings = loadings_of(p, machine)
         step = Double(
-            *(p.shape, p.twinned, p.epilogue, p.ragged, p.gathered, loadings_of(p, machine)),
-            *(self.is_triangular, blocks, tile, tile.stages(machine)),
+            *(p.shape, p.twinned, p.epilogue, p.ragged, p.gathered, loadings),
+            *(self.is_triangular, blocks, tile, tile.stages(loadings, machine)),
         )
         return one_step(step, machine)
 
@@ -40,7 +40,6 @@ def _variants(p: Product, context: Context) -> Iterator[Variant]:
             tile.accumulators(dtype) * tile.blocks_per_sm**2 <= 128 * 128  # that registers allow
             and (machine.has("wgmma") or not tile.is_large(dtype))  # which comes with reallocation
             and tile.n >= PANEL << p.epilogue.is_gated
-            and tile.stages(machine) >= 2
         ):
             yield from (Variant(tile, mirrors) for mirrors in mirrorings(p, context))
 

@@ -40,10 +40,10 @@ def tile_for(dtype: DType, compute: str, machine: Machine) -> Tile | None:
     if dtype not in (F32, C64, F64, C128):
         return None
     may_widen = machine.has_fast_doubles and (machine.has("fp64_mma") or dtype is C64)
-    if compute == "f64" and machine.has("wgmma"):  # as it skips what a small matrix lacks
-        return DoubleTile(2 * PANEL, PANEL if dtype.kind == "complex" else 2 * PANEL)
+    if (compute == "f64" or may_widen) and dtype.kind == "complex":  # registers allow one block
+        return DoubleTile(2 * PANEL if machine.has("wgmma") else PANEL, PANEL)
     if compute == "f64" or may_widen:
-        return DoubleTile(PANEL, PANEL, 1 if dtype.kind == "complex" else 2)
+        return DoubleTile(PANEL, PANEL, 2)
     return SplitTile("mma", PANEL, PANEL) if dtype is F32 else None
 
 
@@ -84,7 +84,7 @@ def step_for(p: Product, tile: Tile, machine: Machine) -> Listed:
     if isinstance(tile, DenseTile):
         model = Dense(*common, False, tile, 1, False, tile.stages(loadings, machine))
     elif isinstance(tile, DoubleTile):
-        model = Double(*common, tile, tile.stages(machine))
+        model = Double(*common, tile, tile.stages(loadings, machine))
     else:
         stages = tile.stages(p.inputs[0], 3, machine)
         assert stages is not None

@@ -15,7 +15,8 @@ template <class S> struct Twinned : S {
 
 template <class S, DenseConfig C, class A, class B, class AIndex, class BIndex, class T,
           class AScales, class BScales>
-struct PresplitMainloop : DenseMainloop<Either<is_complex<T>, Twinned<S>, S>, C, A, B, AIndex, BIndex> {
+struct PresplitMainloop
+    : DenseMainloop<Either<is_complex<T>, Twinned<S>, S>, C, A, B, AIndex, BIndex> {
     using Dense = PresplitMainloop::DenseMainloop;
     using Scheduler = S;
     using Sum = T;
@@ -33,11 +34,13 @@ struct PresplitMainloop : DenseMainloop<Either<is_complex<T>, Twinned<S>, S>, C,
 
         Scales(float2 of_a, const float *of_b) : rows{of_a.x, of_a.y} {
 #pragma unroll
-            for (int j = 0; j < S::TILE.n / 8; ++j) columns[j] = *reinterpret_cast<const float2 *>(of_b + 8 * j);
+            for (int j = 0; j < S::TILE.n / 8; ++j)
+                columns[j] = *reinterpret_cast<const float2 *>(of_b + 8 * j);
         }
 
         // The row's comes first, unless it could overflow where the column's would bring that back.
-        template <int COUNT> void promote(float *total, const float (&partial)[COUNT], int first) const {
+        template <int COUNT>
+        void promote(float *total, const float (&partial)[COUNT], int first) const {
             const auto add = [&](auto in_order) {
 #pragma unroll
                 for (int i = 0; i < COUNT; ++i) {
@@ -46,7 +49,8 @@ struct PresplitMainloop : DenseMainloop<Either<is_complex<T>, Twinned<S>, S>, C,
                     total[first + i] = fmaf(partial[i] * factors.x, factors.y, total[first + i]);
                 }
             };
-            if (fmaxf(rows[0], rows[1]) < 0x1p90f) add([](float x, float y) { return float2{x, y}; });
+            if (fmaxf(rows[0], rows[1]) < 0x1p90f)
+                add([](float x, float y) { return float2{x, y}; });
             else add([](float x, float y) { return float2{fminf(x, y), fmaxf(x, y)}; });
         }
     };
@@ -54,9 +58,10 @@ struct PresplitMainloop : DenseMainloop<Either<is_complex<T>, Twinned<S>, S>, C,
     void by_wgmma(float (&partial)[ACCUMULATORS], Stage &high, Stage &low) const {
         wgmma_commit([&] {
             unrolled<12>([&](auto i) { // four steps of each product
-                const uint64 a = wgmma_descriptor(in_shared(&(i / 4 == 0 ? low : high).a[warp / 4])),
-                             b = wgmma_descriptor(in_shared((i / 4 == 1 ? low : high).b));
-                Core::template wgmma<COLUMNS, false, false, i != 0>(partial, a + i % 4 * 2, b + i % 4 * 2);
+                Stage &of_a = i / 4 == 0 ? low : high, &of_b = i / 4 == 1 ? low : high;
+                const uint64 a = wgmma_descriptor(in_shared(&of_a.a[warp / 4])) + i % 4 * 2;
+                const uint64 b = wgmma_descriptor(in_shared(of_b.b)) + i % 4 * 2;
+                Core::template wgmma<COLUMNS, false, false, i != 0>(partial, a, b);
             });
         });
         wgmma_wait(partial);
@@ -71,11 +76,14 @@ struct PresplitMainloop : DenseMainloop<Either<is_complex<T>, Twinned<S>, S>, C,
             for (int i = 0; i < 12; ++i) { // four steps of each product
                 Stage &of_a = i / 4 == 0 ? low : high, &of_b = i / 4 == 1 ? low : high;
                 uint32 a[4], b[4];
-                Dense::template fragment<false>(a, of_a.a[warp / 4], warp % 4 * 2 + odd, i % 4 * 2 + upper);
+                Dense::template fragment<false>(a, of_a.a[warp / 4], warp % 4 * 2 + odd,
+                                                i % 4 * 2 + upper);
 #pragma unroll
                 for (int h = 0; h < 4; ++h) {
-                    Dense::template fragment<false>(b, of_b.b[j / 4], h * 2 + upper, i % 4 * 2 + odd);
-                    Core::mma(&partial[8 * h], a, b[0], b[1]), Core::mma(&partial[8 * h + 4], a, b[2], b[3]);
+                    Dense::template fragment<false>(b, of_b.b[j / 4], h * 2 + upper,
+                                                    i % 4 * 2 + odd);
+                    Core::mma(&partial[8 * h], a, b[0], b[1]);
+                    Core::mma(&partial[8 * h + 4], a, b[2], b[3]);
                 }
             }
             scales.promote(total, partial, 8 * j);
@@ -84,11 +92,14 @@ struct PresplitMainloop : DenseMainloop<Either<is_complex<T>, Twinned<S>, S>, C,
         if constexpr (Dense::template USES<TMA>) fence_async_proxy();
     }
 
-    template <class X, int AXIS> static const float *scales_of(const S::Args &args, const S::Work &work, uint32 n) {
-        return X::data(args) + offset_of<X, 2>(args, work.corner) + work.corner.index[AXIS] + n / 2 * X::stride(args, S::Args::K);
+    template <class X, int AXIS>
+    static const float *scales_of(const S::Args &args, const S::Work &work, uint32 n) {
+        return X::data(args) + offset_of<X, 2>(args, work.corner) + work.corner.index[AXIS] +
+               n / 2 * X::stride(args, S::Args::K);
     }
 
-    void multiply(float (&total)[ACCUMULATORS], const S::Args &args, const S::Work &work, uint32 first, uint32 last) {
+    void multiply(float (&total)[ACCUMULATORS], const S::Args &args, const S::Work &work,
+                  uint32 first, uint32 last) {
 #pragma unroll
         for (float &x : total) x = 0;
         const auto of_rows = [&](uint32 n) {
@@ -103,8 +114,10 @@ struct PresplitMainloop : DenseMainloop<Either<is_complex<T>, Twinned<S>, S>, C,
             Barrier *empty[2];
             Stage *stages[2];
 #pragma unroll
-            for (int i = 0; i < 2; ++i, state.advance())
-                empty[i] = &storage().pipeline.wait_full(state), stages[i] = &storage().stages[state.stage];
+            for (int i = 0; i < 2; ++i, state.advance()) {
+                empty[i] = &storage().pipeline.wait_full(state);
+                stages[i] = &storage().stages[state.stage];
+            }
             if constexpr (IS_ASYNC) {
                 float partial[ACCUMULATORS];
                 if constexpr (Dense::COPIES) fence_async_proxy();

@@ -26,7 +26,8 @@ void presplit(const Args &args) {
     Place<Args, 0> at;
     at.unravel(args, blockIdx.x);
     const int64 top = 64 * int64(at.index[1]), start = LENGTH * int64(at.index[0]);
-    const int rows = min(args.axes[1].valid - top, 64ll), length = min(args.k - start, int64(LENGTH));
+    const int rows = min(args.axes[1].valid - top, 64ll),
+              length = min(args.k - start, int64(LENGTH));
     const auto origin = [&]<class A>(A) {
         return A::data(args) + offset_of<A, 2>(args, at) + top * A::stride(args, 1);
     };
@@ -40,12 +41,14 @@ void presplit(const Args &args) {
     typename X::Type found[LOADS];
 #pragma unroll
     for (int i = 0; i < LOADS; ++i) {
-        const bool exists = row + IS_ALONG_K * STEP * i < rows && k + !IS_ALONG_K * STEP * i < length;
+        const bool exists =
+            row + IS_ALONG_K * STEP * i < rows && k + !IS_ALONG_K * STEP * i < length;
         found[i] = flip<X>(exists ? first[STEP * i * X::stride(args, IS_ALONG_K)] : 0.f);
     }
 #pragma unroll
     for (int i = 0; i < LOADS; ++i)
-        memcpy(&tile[row + IS_ALONG_K * STEP * i][PARTS * (k + !IS_ALONG_K * STEP * i)], &found[i], 4 * PARTS);
+        memcpy(&tile[row + IS_ALONG_K * STEP * i][PARTS * (k + !IS_ALONG_K * STEP * i)], &found[i],
+               4 * PARTS);
     __syncthreads();
 
 #pragma unroll
@@ -58,27 +61,34 @@ void presplit(const Args &args) {
             most = fmaxf(most, fabsf(x[i]) <= MOST_FINITE ? fabsf(x[i]) : 0);
         }
 #pragma unroll
-        for (int step = 1; step < 8; step *= 2) most = fmaxf(most, __shfl_xor_sync(~0u, most, step));
+        for (int step = 1; step < 8; step *= 2)
+            most = fmaxf(most, __shfl_xor_sync(~0u, most, step));
         if (line >= rows) continue;
         // The largest comes to lie between 2^14 and 2^15.
         const uint32 exponent = max(int(word_of(most) >> 23) - 14, 1);
-        if (column == 0) origin(Scales())[line + at.index[0] * Scales::stride(args, 0)] = from_word(exponent << 23);
+        if (column == 0)
+            origin(Scales())[line + at.index[0] * Scales::stride(args, 0)] =
+                from_word(exponent << 23);
         uint32 pairs[2][4];
 #pragma unroll
         for (int i = 0; i < 8; i += 2) {
-            const float scale = from_word(254 - exponent << 23), y[] = {x[i] * scale, x[i + 1] * scale};
+            const float scale = from_word(254 - exponent << 23),
+                        y[] = {x[i] * scale, x[i + 1] * scale};
             const float high[] = {high_piece(x[i], y[0]), high_piece(x[i + 1], y[1])};
             pairs[0][i / 2] = Pair<float16>::of(high[0], high[1]);
             pairs[1][i / 2] = Pair<float16>::of(y[0] - high[0], y[1] - high[1]);
         }
         const auto put = [&]<class A>(A array, auto of) {
-            auto *target = origin(array) + line * A::stride(args, 1) + 128 * int64(at.index[0]) + column;
+            auto *target =
+                origin(array) + line * A::stride(args, 1) + 128 * int64(at.index[0]) + column;
 #pragma unroll
             for (int i = 0; i < 2; ++i)
-                *reinterpret_cast<uint4 *>(target + 64 * i) = {of(pairs[i][0]), of(pairs[i][1]), of(pairs[i][2]), of(pairs[i][3])};
+                *reinterpret_cast<uint4 *>(target + 64 * i) = {of(pairs[i][0]), of(pairs[i][1]),
+                                                               of(pairs[i][2]), of(pairs[i][3])};
         };
         put(Out(), [](uint32 pair) { return pair ^ uint32(Twin::present) << 31; });
-        if constexpr (Twin::present) put(Twin(), [](uint32 pair) { return __byte_perm(pair, 0, 0x1032); });
+        if constexpr (Twin::present)
+            put(Twin(), [](uint32 pair) { return __byte_perm(pair, 0, 0x1032); });
     }
 }
 

@@ -35,7 +35,10 @@ def _in_pieces(p: Product) -> Rewrite:
         scales = scratch_view(f"scales of {x.slot}", F32, padded, [*batch, K, free])
         views |= {role + suffix: y for suffix, y in own.items()} | {f"{role}_blocks": scales}
         named = {"out" + suffix: y for suffix, y in own.items()} | {"x": x, "scales": scales}
-        axes, extents = [*range(len(shape) - 3), free, K], (*x.extents(p.shape)[:M], p.shape[free], p.shape[K])
+        axes, extents = (
+            [*range(len(shape) - 3), free, K],
+            (*x.extents(p.shape)[:M], p.shape[free], p.shape[K]),
+        )
         steps.append(Splitting(extents, {name: y.pick(axes) for name, y in named.items()}))
     return Rewrite(steps, [p.over(shape, views)])
 

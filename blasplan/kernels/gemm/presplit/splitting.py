@@ -23,7 +23,7 @@ class Splitting(Kernel):
     """From "x" over `(*batch, rows, k)`, as pass.cuh describes. The last axis of "out" and of its
     twin counts pieces, and that of "scales" blocks."""
 
-    kind = "presplit"
+    kind = "splitting"
 
     @property
     def _blocks(self) -> int:

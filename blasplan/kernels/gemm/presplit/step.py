@@ -6,12 +6,13 @@ from typing import Literal
 import numpy as np
 
 from ....core.dtypes import C64, F32, F64, DType
-from ....core.views import K, M, N, Shape, Views, with_entry
+from ....core.views import K, Shape, Views, with_entry
 from ....steps.epilogue import UP
 from ....steps.machine import Machine
 from ...common.launch import Launch
 from ...host.memory import Array, Memory
 from ...host.product import HostProduct
+from ..dense.step import dense_config
 from ..launch import SWIZZLED
 from ..panels import BARRIERS, WIDE_STAGING, Panelled
 from .splitting import BLOCK
@@ -45,8 +46,10 @@ class _HostPresplit(HostProduct):
 
 @dataclass
 class Presplit(Panelled):
-    """Its K counts pieces. The views "a_blocks" and "b_blocks" have the scales, and a step of theirs
-    along K is a block. A complex `b` has a twin."""
+    """Its K counts pieces, but that of the scales, "a_blocks" and "b_blocks", counts blocks.
+
+    A complex `b` has a twin.
+    """
 
     kind = "presplit"
     instruction: Literal["wgmma", "mma"]
@@ -75,11 +78,10 @@ class Presplit(Panelled):
         _HostPresplit(self.views, self.epilogue, F64, memory).run(self.shape)
 
     def launch(self) -> Launch:
-        fields = {"instruction": self.instruction.upper(), "stages": self.stages}
         return self.launch_with(
             self.scheduler(*self._sides),
             "PresplitMainloop",
-            self.config("DenseConfig", **fields, producer_warps=self.loader_warps),
+            dense_config(self, self.instruction, self.stages),
             *(self._sums, "A_BLOCKS", "B_BLOCKS"),
             shared_bytes=self.stages * STAGE_BYTES + OTHER_BYTES,
             bits=self._sums.bits,

@@ -31,7 +31,8 @@ class HostSplit(HostProduct):
 
     def _span(self, a: Array, b: Array) -> Array:
         def promoted(total: Array, partial: Array) -> Array:
-            return (total + partial.astype(a.dtype).astype(partial.dtype) / _SCALE**2).astype(a.dtype)
+            rounded = partial.astype(a.dtype).astype(partial.dtype)
+            return np.asarray(total + rounded / _SCALE**2, a.dtype)
 
         x, y = _pieces(a, self.pieces), [z.mT for z in _pieces(b, self.pieces)]
         step, total = K_TILE >> np.iscomplexobj(a), np.zeros((), a.dtype)

@@ -42,7 +42,8 @@ struct SplitLayout {
     // Where in K lane t of a quad starts. Half of the lanes take the halves of a step in the other
     // order, where that spares the banks.
     static constexpr uint32 k_of(uint32 t, uint32 step) {
-        return PanelsOfA::PIECE * piece_of_k(t, step) + (C.a.is_mn_major && !IS_COMPLEX ? t & 2 : 0);
+        return PanelsOfA::PIECE * piece_of_k(t, step) +
+               (C.a.is_mn_major && !IS_COMPLEX ? t & 2 : 0);
     }
 };
 

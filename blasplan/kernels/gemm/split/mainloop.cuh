@@ -73,7 +73,8 @@ template <class S, SplitConfig C, class... Arrays> struct SplitMainloop {
         }
         // Or some of this would come between the wgmma, and make them synchronous.
 #pragma unroll
-        for (int i = 0; i < 8 * C.pieces; ++i) asm volatile("" : "+r"(pieces[i / 8][i / 4 % 2][i % 4]));
+        for (int i = 0; i < 8 * C.pieces; ++i)
+            asm volatile("" : "+r"(pieces[i / 8][i / 4 % 2][i % 4]));
     }
 
     // Those that reach the last digit of the pieces, the smallest first.
@@ -107,45 +108,50 @@ template <class S, SplitConfig C, class... Arrays> struct SplitMainloop {
             asm volatile("wgmma.commit_group.sync.aligned;");
             wgmma_wait<1>(partial);
 #pragma unroll
-            for (int j = 0; j < ACCUMULATORS / 2; ++j) promote(total[i * ACCUMULATORS / 2 + j], partial[j]);
+            for (int j = 0; j < ACCUMULATORS / 2; ++j)
+                promote(total[i * ACCUMULATORS / 2 + j], partial[j]);
             pin(total);
         }
     }
 
-    // With fewer registers, the corrections are promoted after each k-tile too. The loop takes 32
+    // With fewer registers, the corrections are promoted after each k-tile too. The loop takes 16
     // columns at a time, and rotates the totals, or the assembler would load all columns at once.
     static void by_mma(Accumulator &total, const PiecesOfA &a, PiecesOfB &pieces) {
 #pragma unroll 1
-        for (int left = 0; left < COLUMNS; left += 32) {
-            float partial[16] = {}, corrections[16] = {};
+        for (int left = 0; left < COLUMNS; left += 16) {
+            float partial[8] = {}, corrections[8] = {};
 #pragma unroll
-            for (int j = 0; j < 4; ++j) {
+            for (int j = 0; j < 2; ++j) {
                 uint32 b[C.pieces][4];
 #pragma unroll
                 for (int i = 0; i < C.pieces; ++i)
-                    ldmatrix<false>(b[i], in_shared(pieces[i].piece(left + 8 * j + lane() % 8, lane() / 8)));
+                    ldmatrix<false>(
+                        b[i], in_shared(pieces[i].piece(left + 8 * j + lane() % 8, lane() / 8)));
 #pragma unroll
                 for (int step = 0; step < 2; ++step) {
                     const auto add = [&](float *sums, int of_a, int of_b) {
-                        Core::mma(sums + 4 * j, a[of_a][step], b[of_b][2 * step], b[of_b][2 * step + 1]);
+                        Core::mma(sums + 4 * j, a[of_a][step], b[of_b][2 * step],
+                                  b[of_b][2 * step + 1]);
                     };
                     add(partial, 0, 0);
                     each_correction([&](int of_a, int of_b) { add(corrections, of_a, of_b); });
                 }
             }
 #pragma unroll
-            for (int i = 0; i < 16; ++i) {
+            for (int i = 0; i < 8; ++i) {
                 float first = total[i];
                 promote(first, partial[i] + corrections[i]);
 #pragma unroll
-                for (int j = i; j < ACCUMULATORS; j += 16) total[j] = j + 16 < ACCUMULATORS ? total[j + 16] : first;
+                for (int j = i; j < ACCUMULATORS; j += 8)
+                    total[j] = j + 8 < ACCUMULATORS ? total[j + 8] : first;
             }
         }
         // A barrier does not order these loads before TMA's next stores.
         if constexpr (C.a.method == TMA) fence_async_proxy();
     }
 
-    void multiply(Accumulator &total, const Args &args, const Work &work, uint32 first, uint32 last) {
+    void multiply(Accumulator &total, const Args &args, const Work &work, uint32 first,
+                  uint32 last) {
         Accumulator corrections = {};
 #pragma unroll
         for (float &x : total) x = 0;

@@ -96,7 +96,8 @@ template <class L> struct Splitter {
                 Barrier &full = L::storage().pipeline.wait_empty(to);
                 split_step(x, 0);
                 if constexpr (TILE_N > 64) load(x, 1), split_step(x, 1);
-                if constexpr (L::C.instruction == WGMMA || L::C.b.method == TMA) fence_async_proxy();
+                if constexpr (L::C.instruction == WGMMA || L::C.b.method == TMA)
+                    fence_async_proxy();
                 full.arrive_as_warp();
             }
         });

@@ -25,7 +25,9 @@ template <class Operand> struct Line {
 
     // The parts of the complex number at `k`, or the real numbers at `k` and 4 further.
     double2 two(uint32 k, uint32 end) const {
-        const auto at = [&](uint32 k) { return flip<A>(exists && k < end ? first[k * step] : 0.f); };
+        const auto at = [&](uint32 k) {
+            return flip<A>(exists && k < end ? first[k * step] : 0.f);
+        };
         if constexpr (is_complex<typename A::Type>) return {at(k).re, at(k).im};
         else return {at(k), at(k + 4)};
     }
@@ -77,7 +79,8 @@ void mend(float (&accumulator)[COUNT], const PanelsOfA &a, const PanelsOfB &b, u
         }
 #pragma unroll
         for (int i = 0; i < PARTS * 4 * BLOCKS; ++i)
-            if (lost >> i / PARTS & 1) own[i / PARTS + i % PARTS * SUMS] = exact[i % PARTS][i / PARTS];
+            if (lost >> i / PARTS & 1)
+                own[i / PARTS + i % PARTS * SUMS] = exact[i % PARTS][i / PARTS];
     }
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) accumulator[i] = sums[i];

@@ -58,7 +58,9 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     if context.pinned or may_gain(p):
         why = "the tensor cores multiply 16-bit pieces faster than float32 is multiplied whole"
         is_allowed = p.compute == "f16x3" and not (p.is_irregular or may_mirror(p))
-        yield from cheapest(p, (F32, C64), _variants, context, why, presplit if is_allowed else None)
+        yield from cheapest(
+            p, (F32, C64), _variants, context, why, presplit if is_allowed else None
+        )
 
 
 STRATEGY = Strategy("split", propose, irregular="also", is_for_gpus=True)

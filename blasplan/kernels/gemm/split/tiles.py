@@ -37,7 +37,12 @@ class SplitTile(NamedTuple):
     def shared_bytes(self, stages: Stages, dtype: DType, pieces: int) -> int:
         """`a` stays while the pieces of its `b` do."""
         loaded = (sum(stages) * self.m + stages.loaded * self.n(dtype)) * SWIZZLED
-        return loaded + stages.split * pieces * self.columns * 2 * K_TILE + BARRIERS + self.m * WIDE_STAGING
+        return (
+            loaded
+            + stages.split * pieces * self.columns * 2 * K_TILE
+            + BARRIERS
+            + self.m * WIDE_STAGING
+        )
 
     def stages(self, dtype: DType, pieces: int, machine: Machine) -> Stages | None:
         room = machine.shared_memory - 1024
