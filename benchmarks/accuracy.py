@@ -1,6 +1,5 @@
 """How far a product is from float64's, and a table of that for float32 on hard data."""
 
-import itertools
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
@@ -14,8 +13,8 @@ from .report import table
 from .timing import compile_ahead
 
 _SAMPLED_ROWS = 128
-_SIDE = 2048
-_LENGTHS = 64, 512, 4096, 16384, 65536
+# The side of the result, and K. cuBLAS cuts the K of a small result, which makes it more exact.
+_SHAPES = (2048, 128), (2048, 512), (2048, 4096), (2048, 65536), (256, 16384)
 _Pair = tuple[Tensor, Tensor]
 
 
@@ -59,6 +58,10 @@ _DATA: dict[str, Callable[[Tensor, Tensor], _Pair]] = {
         a * _powers(20, *a.shape),
         b * _powers(20, *b.shape),
     ),
+    "positive, and each element by 2^±12": lambda a, b: (
+        a.abs() * _powers(12, *a.shape),
+        b.abs() * _powers(12, *b.shape),
+    ),
     "badly scaled: M and N by 2^±40": lambda a, b: (
         a * _powers(40, len(a), 1),
         b * _powers(40, b.shape[1]),
@@ -73,16 +76,14 @@ _WAYS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def errors(options: Namespace) -> str:
-    normal = [
-        (torch.randn(_SIDE, k, device="cuda"), torch.randn(k, _SIDE, device="cuda"))
-        for k in _LENGTHS
-    ]
+    new = partial(torch.randn, device="cuda")
+    normal = [(new(side, k), new(k, side)) for side, k in _SHAPES]
     compile_ahead([partial(way, *pair) for way in _WAYS.values() for pair in normal])
-    lines = []
-    for (name, make), pair in itertools.product(_DATA.items(), normal):
-        a, b = make(*pair)
-        found = [error(way(a, b), a, b) for way in _WAYS.values()]
-        strategy = bp.plan_matmul(a, b).strategy
-        lines.append((name, len(b), strategy, *(f"{x:.3g}" for x in found), found[1] / found[0]))
-    header = f"Error at M = N = {_SIDE}", "K", "Strategy", *_WAYS, "blasplan's over cuBLAS's"
-    return table(header, lines)
+
+    def cell(a: Tensor, b: Tensor) -> str:
+        return " / ".join([f"{error(way(a, b), a, b):.3g}" for way in _WAYS.values()])
+
+    lines = [(name, *[cell(*make(*pair)) for pair in normal]) for name, make in _DATA.items()]
+    routes = [", ".join([leg for leg, _ in bp.plan_matmul(*pair).route]) for pair in normal]
+    header = f"Error: {' / '.join(_WAYS)}", *[f"{n} x {n}, K = {k}" for n, k in _SHAPES]
+    return table(header, [*lines, ("blasplan's route", *routes)])
