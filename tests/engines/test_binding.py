@@ -197,6 +197,7 @@ def test_a_bound_length_launches_what_a_planned_one_does(calls, monkeypatch):
         "pad",
         "pointer_array",
         "small",
+        "split",
         "split_k",
     }
 

@@ -123,10 +123,10 @@ def test_an_integer_alpha_changes(engine, planned):
 
 @pytest.mark.parametrize("strategy", [None, *STRATEGIES])
 def test_a_less_aligned_pointer_gives_the_right_result(engine, strategy):
-    new = Maker(engine)
-    plan = apply(bp.plan_matmul, arrays(new, "float16"), strategy=strategy)
+    new, dtype = Maker(engine), "float32" if strategy in ("split", "double") else "float16"
+    plan = apply(bp.plan_matmul, arrays(new, dtype), strategy=strategy)
     for shifted in (*SHAPES, None):
-        x = arrays(new, "float16", shifted)
+        x = arrays(new, dtype, shifted)
         apply(plan, x)
         check(x, twice=True)
 

@@ -18,6 +18,7 @@ from ..ragged_problems import RandomRaggedProblem, ragged_product, run
 
 T = bp.batched_transpose
 ENDS = [3, 3, 200, 264, 329]  # of 344
+WHOLE = {name: x for name, x in VARIANTS.items() if not x.is_triangular}  # test_wide has the rest
 every_tile = pytest.mark.parametrize("tile", DENSE_TILES, ids=lambda tile: tile.name)
 
 
@@ -56,11 +57,11 @@ def test_every_tile_and_orientation(engine, tile, form, shift):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, x in VARIANTS.items() if x[1:] != (1, False, False) and x.parts != 4]
+    "name", [name for name, x in WHOLE.items() if x[1:4] != (1, False, False) and x.parts != 4]
 )
 def test_parts_of_k_stacked_matrices_and_copies(engine, name):
     """The last pair of a stack lacks one, and some parts have no terms."""
-    new, number = Maker(engine), list(VARIANTS).index(name)
+    new, number = Maker(engine), list(WHOLE).index(name)
     flips, result = divmod(number // 2 % 4, 2), ("float16", "float32")[number // 8 % 2]
     left, a = oriented(new, (3, 2, 70, 395), "float16", flips[0], 0)
     right, b = oriented(new, (1, 2, 395, 264), "float16", flips[1], 0)
@@ -70,9 +71,7 @@ def test_parts_of_k_stacked_matrices_and_copies(engine, name):
     ref.assert_product(out.read(), left, right, plus=bias.values, mode="f32")
 
 
-@pytest.mark.parametrize(
-    "name", [name for name, x in VARIANTS.items() if x[1:] == (4, False, False)]
-)
+@pytest.mark.parametrize("name", [name for name, x in WHOLE.items() if x[1:4] == (4, False, False)])
 @pytest.mark.parametrize("count", [1, 5, 64, 75])
 def test_parts_of_groups_of_terms(engine, name, count):
     """Uneven groups, at times more than the 32 whose ends a warp reads at once."""

@@ -242,10 +242,16 @@ template <class Mainloop, class Epilogue, StoreConfig C, bool IS_MIRROR = false>
                 return;
             }
         }
+        // Counted from the lane's first element, or each place would keep a register throughout.
+        const int row = row_of(0, 0), column = column_of(0, 0, 0);
+        const int left = slice.left(row) - column, right = slice.right(row) - column;
 #pragma unroll
         for (int i = 0; i < 2 * V; ++i) {
-            const int j = i / 2, odd = i % 2;
-            if (!slice.has(row_of(j, odd), column_of(chunk, j, odd))) continue;
+            const int j = i / 2, odd = i % 2, further = 8 * (V * chunk + j) + odd;
+            if (IS_TRANSPOSED
+                    ? !slice.has(row_of(j, odd), column_of(chunk, j, odd))
+                    : row >= slice.rows || further >= right || IS_TRIANGULAR && further < left)
+                continue;
             if constexpr (align >= size)
                 store_whole(first + (8 * j + odd) * stride, element_of<A>(y[odd][j]));
             else first[(8 * j + odd) * stride] = element_of<A>(y[odd][j]);

@@ -43,7 +43,7 @@ def mirrorings(p: Product, context: Context) -> list[bool]:
 def _prepared(p: Product, types: Collection[DType], machine: Machine) -> Product:
     """With any groups along M or K, and as few matrices as can be. Or else a refusal."""
     if p.inputs[0] not in types:
-        raise UnsupportedError(Refusal.DTYPE, f"it needs {' or '.join(map(str, types))} operands")
+        raise UnsupportedError(Refusal.DTYPE, f"it needs operands of one of {tuple(types)}")
     if not machine.has("mma"):
         raise UnsupportedError(Refusal.DEVICE, "it needs compute capability 8.0")
     if p.batch_invariant:

@@ -73,8 +73,8 @@ def _parts_for_waves(p: Product, machine: Machine) -> int:
         return 1
 
     def time(parts: int) -> float:
-        """In indices of K. Adding the parts takes a launch, and so does an odd end."""
-        rest = _MIN_PART * bool(k % (16 * parts)) + _MIN_PART
+        """In indices of K. Adding the parts takes a launch, and an odd end a call of cuBLASLt."""
+        rest = _MIN_PART * (1 + 2 * bool(k % (16 * parts)))
         return ceil_div(tiles * parts, count) * (k / parts + _PARTIAL) + rest * (parts > 1)
 
     most = min(k // _MIN_PART, max(8, count // tiles))

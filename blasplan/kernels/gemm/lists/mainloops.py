@@ -41,7 +41,7 @@ def tile_for(dtype: DType, compute: str, machine: Machine) -> Tile | None:
         return None
     may_widen = machine.has_fast_doubles and (machine.has("fp64_mma") or dtype is C64)
     if (compute == "f64" or may_widen) and dtype.kind == "complex":  # registers allow one block
-        return DoubleTile(2 * PANEL if machine.has("wgmma") else PANEL, PANEL)
+        return DoubleTile(PANEL << (dtype is C128 and machine.has("wgmma")), PANEL)
     if compute == "f64" or may_widen:
         return DoubleTile(PANEL, PANEL, 2)
     return SplitTile("mma", PANEL, PANEL) if dtype is F32 else None

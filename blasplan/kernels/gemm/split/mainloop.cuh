@@ -27,10 +27,10 @@ template <class S, SplitConfig C, class... Arrays> struct SplitMainloop {
     using Sum = PanelsOfA::A::Type;
     static constexpr int WARPS = S::TILE.m / 16, ACCUMULATORS = COLUMNS / 2, K_GROUPS = 1;
     static constexpr bool IS_TRANSPOSED = false, IS_ASYNC = C.instruction == WGMMA;
-    // Loaders that find groups or gather rows take more registers than the splitters.
-    static constexpr bool IS_IRREGULAR = S::CONFIG.ragged != NO_GROUPS || L::IS_GATHERED;
+    // Loaders that find groups or gather rows need more registers than the splitters.
+    static constexpr bool LOADS_MORE = S::CONFIG.ragged != NO_GROUPS || L::IS_GATHERED;
     static constexpr int PRODUCER_REGISTERS = 40 * IS_ASYNC;
-    static constexpr int CONSUMER_REGISTERS = (IS_IRREGULAR ? 208 : 216) * IS_ASYNC;
+    static constexpr int CONSUMER_REGISTERS = (LOADS_MORE ? 208 : 216) * IS_ASYNC;
     using Accumulator = float[ACCUMULATORS];
 
     static Storage &storage() { return L::storage(); }
@@ -43,7 +43,7 @@ template <class S, SplitConfig C, class... Arrays> struct SplitMainloop {
 
     static void produce(const Args &args, const TensorMaps &maps, uint32 producer) {
         if (producer < 4) return Splitter<L>().run(args);
-        if constexpr (IS_ASYNC && IS_IRREGULAR) asm volatile("setmaxnreg.inc.sync.aligned.u32 56;");
+        if constexpr (IS_ASYNC && LOADS_MORE) asm volatile("setmaxnreg.inc.sync.aligned.u32 56;");
         if (producer < 4 + C.loader_warps) load_operands<L>(args, maps);
     }
 
