@@ -7,19 +7,21 @@
 
 namespace blasplan {
 
-// With branches, each store would wait for its own load from shared memory.
-template <bool STREAMS> void store_if(bool does, uint16 *target, uint4 x) {
-#define STORE(how)                                                                                 \
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global" how                          \
-                 ".v4.u32 [%1], {%2, %3, %4, %5}; }" ::"r"(uint32(does)),                          \
-                 "l"(target), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w))
-    if constexpr (STREAMS) STORE(".cs");
-    else STORE("");
-}
-inline void store_if(bool does, uint16 *target, uint16 x) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2; }" ::"r"(uint32(does)),
-        "l"(target), "h"(x));
+// An aligned value. With branches, each store would wait for its own operands.
+template <bool STREAMS = false, class T> void store_if(bool does, void *target, T value) {
+    Either<sizeof(T) == 16, uint4, Unsigned<sizeof(T)>> x;
+    memcpy(&x, &value, sizeof(T));
+#define STORE(how, operands, ...)                                                                  \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global" how " [%1], " operands       \
+                 "; }" ::"r"(uint32(does)),                                                        \
+                 "l"(target), __VA_ARGS__)
+#define STORE_FOUR(how) STORE(how, "{%2, %3, %4, %5}", "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w))
+    if constexpr (sizeof(T) == 1) STORE(".u8", "%2", "h"(uint16(x)));
+    else if constexpr (sizeof(T) == 2) STORE(".u16", "%2", "h"(x));
+    else if constexpr (sizeof(T) == 4) STORE(".u32", "%2", "r"(x));
+    else if constexpr (sizeof(T) == 8) STORE(".u64", "%2", "l"(x));
+    else if constexpr (STREAMS) STORE_FOUR(".cs.v4.u32");
+    else STORE_FOUR(".v4.u32");
 }
 
 // Neighbours, with one instruction.
@@ -154,13 +156,13 @@ template <class L, class Math, int BITS> struct Writers : L {
 #pragma unroll
         for (int i = 0; i < 2 * V; ++i) {
             const int j = i / 2, odd = i % 2, further = 8 * (V * chunk + j) + odd;
-            if (IS_TRANSPOSED
-                    ? !slice.has(row_of(j, odd), column_of(chunk, j, odd))
-                    : row >= slice.rows || further >= right || IS_TRIANGULAR && further < left)
-                continue;
-            if constexpr (align >= size)
-                store_whole(first + (8 * j + odd) * stride, element_of<A>(y[odd][j]));
-            else first[(8 * j + odd) * stride] = element_of<A>(y[odd][j]);
+            const bool is_inside = further < right & (!IS_TRIANGULAR || further >= left);
+            const bool exists = IS_TRANSPOSED ? slice.has(row_of(j, odd), column_of(chunk, j, odd))
+                                              : row < slice.rows & is_inside;
+            const auto target = first + (8 * j + odd) * stride;
+            if constexpr (align >= size || alignof(typename A::Type) == size)
+                store_if(exists, target, element_of<A>(y[odd][j]));
+            else if (exists) *target = element_of<A>(y[odd][j]);
         }
     }
 
