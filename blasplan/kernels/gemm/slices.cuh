@@ -43,14 +43,22 @@ template <class Mainloop, class Math, bool IS_MIRROR> struct Slices {
         int rows, columns; // from there to the end of the tile
         bool is_unowned, is_mirrored;
 
-        // The columns that a row has. If it is mirrored, each store has one side of the diagonal.
-        int diagonal(int row) const {
-            return min(max(int(corner.index[0] - corner.index[1]) + row, 0), columns);
-        }
-        int left(int row) const { return is_mirrored && !IS_MIRROR ? diagonal(row) : 0; }
-        int right(int row) const { return IS_MIRROR ? diagonal(row) : columns; }
+        // If it is mirrored, each store has one side of the diagonal.
+        int diagonal() const { return int(corner.index[0] - corner.index[1]); }
         bool has(int row, int column) const {
-            return row < rows & column < right(row) & (!IS_TRIANGULAR || column >= left(row));
+            const bool is_below = column - row < diagonal();
+            return row < rows & column < columns & (!is_mirrored | is_below == IS_MIRROR);
+        }
+        // The columns that a row has.
+        int cut(int row) const { return min(max(diagonal() + row, 0), columns); }
+        int left(int row) const { return is_mirrored && !IS_MIRROR ? cut(row) : 0; }
+        int right(int row) const { return IS_MIRROR ? cut(row) : columns; }
+
+        // A lane asks from its first element, or each of its places would keep a register.
+        Slice from(int row, int column) const {
+            Slice rest = *this;
+            rest.corner.index[0] += row, rest.corner.index[1] += column;
+            return rest.rows -= row, rest.columns -= column, rest;
         }
     };
 

@@ -124,9 +124,8 @@ template <class L, class Math, int BITS> struct Writers : L {
                         top * A::stride(args, 0) + column;
 #pragma unroll
             for (int row = 0; row < 8; row += TOGETHER) {
-                const T x = rows[top + row][own];
-                if (own < 8 * BLOCKS & slice.has(top + row, column))
-                    target[row * A::stride(args, 0)] = x;
+                const bool exists = own < 8 * BLOCKS & slice.from(top, column).has(row, 0);
+                store_if(exists, target + row * A::stride(args, 0), rows[top + row][own]);
             }
             __syncwarp();
         }
@@ -150,15 +149,12 @@ template <class L, class Math, int BITS> struct Writers : L {
                 return;
             }
         }
-        // Counted from the lane's first element, or each place would keep a register throughout.
-        const int row = row_of(0, 0), column = column_of(0, 0, 0);
-        const int left = slice.left(row) - column, right = slice.right(row) - column;
+        const Slice own = slice.from(row_of(0, 0), column_of(0, 0, 0));
 #pragma unroll
         for (int i = 0; i < 2 * V; ++i) {
-            const int j = i / 2, odd = i % 2, further = 8 * (V * chunk + j) + odd;
-            const bool is_inside = further < right & (!IS_TRIANGULAR || further >= left);
-            const bool exists = IS_TRANSPOSED ? slice.has(row_of(j, odd), column_of(chunk, j, odd))
-                                              : row < slice.rows & is_inside;
+            const int j = i / 2, odd = i % 2;
+            const bool exists = IS_TRANSPOSED ? own.has(8 * j + odd, 8 * chunk)
+                                              : own.has(0, 8 * (V * chunk + j) + odd);
             const auto target = first + (8 * j + odd) * stride;
             if constexpr (align >= size || alignof(typename A::Type) == size)
                 store_if(exists, target, element_of<A>(y[odd][j]));
