@@ -32,8 +32,10 @@ struct Barrier {
             "r"(uint32(does))
             : "memory");
     }
-    // Once for the whole warp.
-    void arrive_as_warp(bool does = true) { __syncwarp(), arrive(is_elected() && does); }
+    // Once for the whole warp, or else for each of its lanes.
+    template <bool ONCE = true> void arrive_as_warp(bool does = true) {
+        __syncwarp(), arrive((!ONCE || is_elected()) && does);
+    }
     // Each of these holds the phase open: for so many bytes from TMA, or for all of this thread's
     // cp.async so far.
     void expect(int bytes) {

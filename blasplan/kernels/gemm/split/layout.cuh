@@ -30,6 +30,11 @@ struct SplitLayout {
     static constexpr int COLUMNS = S::TILE.n << IS_COMPLEX, PIECES = C.pieces;
     static constexpr int A_STAGES = C.loaded_stages + C.split_stages;
 
+    // One lane can arrive for a warp that has read a stage. But racecheck does not order the other
+    // lanes' reads before a later cp.async, so with those they all arrive.
+    static constexpr bool ARRIVES_ONCE =
+        C.a.method == TMA && C.b.method == TMA && S::CONFIG.ragged != GROUPS_ALONG_K;
+
     using PiecesOfB = Swizzled<COLUMNS, 64>[PIECES];
     struct Storage {
         Panel a[A_STAGES][PanelsOfA::COUNT], b[C.loaded_stages][PanelsOfB::COUNT];
