@@ -24,6 +24,7 @@ from .workloads import BANDWIDTH, TYPES
 # G, N, K and T. The rows are larger than the L2 cache, so nothing is rotated.
 SHAPES = (16, 128, 128, 1_000_000), (100, 64, 64, 400_000), (4, 256, 384, 100_000)
 KINDS = {"f32": ("f32", None), "TF32": ("f32", "tf32"), "f64": ("f64", None), "c64": ("c64", None)}
+_COSTS = {"f32": 6, "TF32": 2, "c64": 24}  # of a multiply-add on the tensor cores, in bfloat16's
 _TF32_ROUNDING = 2.0**-9  # of a term, if both factors are truncated
 
 
@@ -49,8 +50,8 @@ class _Case(NamedTuple):
             yield (out[part], a[part], b[i]) if b.ndim == 3 else (out[i], a[:, part], b[part])
 
     def limit(self, out: Tensor) -> float:
-        """At the rate of the type's own units, or of TF32's."""
-        rate = TYPES["bf16"][1] / 2 if self.kind == "TF32" else TYPES[self.kind][1]
+        cost = _COSTS.get(self.kind)
+        rate = TYPES["bf16"][1] / cost if cost else TYPES[self.kind][1]
         size = self.a.nbytes + self.b.nbytes + out.nbytes
         return max(size / BANDWIDTH, 2 * self.a.numel() * self.b.shape[-1] / rate)
 
