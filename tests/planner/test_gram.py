@@ -19,6 +19,7 @@ from blasplan.steps.machine import Machine
 from .. import reference as ref
 from ..backends import NumPy
 from ..layouts import Maker, place
+from ..quantized_problems import planning_for
 
 T, H = bp.batched_transpose, bp.batched_adjoint
 
@@ -94,6 +95,15 @@ def test_it_survives_a_cut_along_k_alone():
     assert p.transposed().is_gram and p.take(0, 1, 1).is_gram
     assert not p.take(M, 0, 20).is_gram
     assert not pad._padded(p).cores[0].is_gram
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("shape", [(20001, 3001), (8000, 3001), (30000, 2900)])
+def test_the_parts_of_k_never_cost_the_triangle(dtype, shape):
+    """It would be lost if their partial sums had to be made in chunks."""
+    x = np.empty(shape, dtype)
+    with planning_for((9, 0)):
+        assert "triangular" in str(bp.plan_matmul(T(x), x).route)
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -11,6 +11,7 @@ from functools import partial
 
 from ...core.dtypes import F32
 from ...core.errors import Refusal, UnsupportedError
+from ...core.limits import CHUNK_BYTES
 from ...core.views import K, M, N, ceil_div, scratch_view, with_entry
 from ...kernels import passes
 from ...kernels.gemm.panels import may_mirror
@@ -77,7 +78,9 @@ def _parts_for_waves(p: Product, machine: Machine) -> int:
         rest = _MIN_PART * (1 + 2 * bool(k % (16 * parts)))
         return ceil_div(tiles * parts, count) * (k / parts + _PARTIAL) + rest * (parts > 1)
 
-    most = min(k // _MIN_PART, max(8, count // tiles))
+    # In chunks the tiles would be others, and no triangle. An odd end takes one part more.
+    fitting = CHUNK_BYTES // p.accumulator.nbytes(p.batch * m * n) - 1
+    most = max(min(k // _MIN_PART, max(8, count // tiles), fitting), 1)
     return min({*range(1, min(most, 8) + 1), most, 1 << most.bit_length() - 1}, key=time)
 
 
