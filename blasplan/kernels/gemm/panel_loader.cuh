@@ -33,10 +33,8 @@ template <class Operand, int PRODUCER_WARPS> struct Loader {
     static constexpr Method METHOD = Operand::METHOD;
     static constexpr bool KEEPS_ROWS = Indices::present && METHOD == CP_ASYNC;
     static constexpr bool BY_REGISTERS = METHOD == SCALAR && A::bits < 32; // too small for cp.async
-    // TMA stops only at the end of an array, so the end of a group is left to cp.async.
-    static constexpr bool HAS_GROUPS_ALONG_K = Operand::Scheduler::CONFIG.ragged == GROUPS_ALONG_K;
     static constexpr bool ALWAYS_COPIES = METHOD != TMA && !BY_REGISTERS;
-    static constexpr bool COPIES = ALWAYS_COPIES || (METHOD == TMA && HAS_GROUPS_ALONG_K);
+    static constexpr bool COPIES = !Operand::BY_TMA_ALONE && !BY_REGISTERS;
 
     const Operand operand;
     int64 offsets[KEEPS_ROWS ? 4 * PANELS : 1]; // the offsets of the gathered rows that it copies

@@ -56,6 +56,8 @@ template <class S, int AXIS_, class A_, class Indices_, Loading L> struct Panels
     static_assert(TILE_K * A::bits == 8 * 128);
     static constexpr int PIECE = 16 / sizeof(Element), BOXES = L.is_mn_major ? 64 / TILE_K : 1;
     static constexpr Method METHOD = L.method;
+    // TMA stops only at the end of an array, so the end of a group is left to cp.async.
+    static constexpr bool BY_TMA_ALONE = METHOD == TMA && S::CONFIG.ragged != GROUPS_ALONG_K;
     static constexpr bool IS_MN_MAJOR = L.is_mn_major;
     static constexpr int COUNT = (AXIS ? Scheduler::TILE.n : Scheduler::TILE.m) / 64;
     static constexpr int OVERHANGS = METHOD == REALIGNED ? COUNT : 0;

@@ -68,13 +68,19 @@ template <int STAGES> struct PipelineState {
 };
 
 // Each wait gives the barrier at which to arrive once the stage is filled, or has been read.
-template <int STAGES> struct Pipeline {
+// Where only TMA fills the stages, one lane may arrive for its warp. With cp.async all do, as
+// racecheck would not order the other lanes' reads before the next copy.
+template <int STAGES, bool ARRIVES_ONCE = false> struct Pipeline {
     Barrier full[STAGES], empty[STAGES];
 
-    // With the numbers of warps that fill a stage and that read it, and the arrivals of each.
-    void init(int producers, int consumers, int each = 32) {
+    // With the numbers of warps that fill a stage and that read it.
+    void init(int producers, int consumers) {
+        constexpr int EACH = ARRIVES_ONCE ? 1 : 32;
         for (int i = 0; i < STAGES; ++i)
-            full[i].init(each * producers), empty[i].init(each * consumers);
+            full[i].init(EACH * producers), empty[i].init(EACH * consumers);
+    }
+    static void arrive(Barrier &barrier, bool does = true) {
+        barrier.arrive_as_warp<ARRIVES_ONCE>(does);
     }
     Barrier &wait_empty(PipelineState<STAGES> at) {
         return empty[at.stage].wait(at.phase ^ 1), full[at.stage];

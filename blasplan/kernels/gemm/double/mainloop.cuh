@@ -40,12 +40,12 @@ struct DoubleMainloop {
     };
     struct Storage {
         Stage stages[C.stages];
-        Pipeline<C.stages> pipeline;
+        Pipeline<C.stages, PanelsOfA::BY_TMA_ALONE && PanelsOfB::BY_TMA_ALONE> pipeline;
     };
     static Storage &storage() { return shared<Storage>(); }
 
     static void init() {
-        if (threadIdx.x == 0) storage().pipeline.init(C.producer_warps, WARPS, 1);
+        if (threadIdx.x == 0) storage().pipeline.init(C.producer_warps, WARPS);
         if constexpr (USES_TMA) fence_async_proxy();
     }
 
@@ -64,7 +64,7 @@ struct DoubleMainloop {
                 Stage &stage = storage().stages[state.stage];
                 b.start(stage.b, maps, k, full), a.start(stage.a, maps, k, full);
                 if (a.copies(k) || b.copies(k)) full.expect_cp_async();
-                full.arrive_as_warp();
+                storage().pipeline.arrive(full);
             }
         });
         LoaderOfA::close(), LoaderOfB::close();
@@ -112,7 +112,7 @@ struct DoubleMainloop {
             if constexpr (COLUMNS) add<COLUMNS>(accumulator);
             // A barrier does not order these loads before TMA's next stores.
             if constexpr (USES_TMA) fence_async_proxy();
-            empty.arrive_as_warp();
+            storage().pipeline.arrive(empty);
         }
     }
 

@@ -30,17 +30,13 @@ struct SplitLayout {
     static constexpr int COLUMNS = S::TILE.n << IS_COMPLEX, PIECES = C.pieces;
     static constexpr int A_STAGES = C.loaded_stages + C.split_stages;
 
-    // One lane can arrive for a warp that has read a stage. But racecheck does not order the other
-    // lanes' reads before a later cp.async, so with those they all arrive.
-    static constexpr bool ARRIVES_ONCE =
-        C.a.method == TMA && C.b.method == TMA && S::CONFIG.ragged != GROUPS_ALONG_K;
-
     using PiecesOfB = Swizzled<COLUMNS, 64>[PIECES];
     struct Storage {
         Panel a[A_STAGES][PanelsOfA::COUNT], b[C.loaded_stages][PanelsOfB::COUNT];
         PiecesOfB pieces[C.split_stages];
         Barrier loaded[C.loaded_stages];
-        Pipeline<C.split_stages> pipeline; // of the pieces, and of `a` with them
+        // Of the pieces, and of `a` with them.
+        Pipeline<C.split_stages, PanelsOfA::BY_TMA_ALONE && PanelsOfB::BY_TMA_ALONE> pipeline;
     };
     static Storage &storage() { return shared<Storage>(); }
 

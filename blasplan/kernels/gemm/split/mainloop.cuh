@@ -36,7 +36,7 @@ template <class S, SplitConfig C, class... Arrays> struct SplitMainloop {
     static Storage &storage() { return L::storage(); }
 
     static void init() {
-        if (threadIdx.x == 0) storage().pipeline.init(4, WARPS, L::ARRIVES_ONCE ? 1 : 32);
+        if (threadIdx.x == 0) storage().pipeline.init(4, WARPS);
         if (threadIdx.x < C.loaded_stages) storage().loaded[threadIdx.x].init(C.loader_warps);
         if constexpr (C.a.method == TMA || C.b.method == TMA) fence_async_proxy();
     }
@@ -156,24 +156,22 @@ template <class S, SplitConfig C, class... Arrays> struct SplitMainloop {
 #pragma unroll
         for (float &x : total) x = 0;
         if constexpr (IS_ASYNC) pin(corrections);
-        const auto release = [](Barrier &empty, bool does = true) {
-            empty.arrive_as_warp<L::ARRIVES_ONCE>(does);
-        };
-        Barrier *running = storage().pipeline.empty; // released once its wgmma are done
+        auto &pipeline = storage().pipeline;
+        Barrier *running = pipeline.empty; // released once its wgmma are done
 #pragma unroll 1
         for (uint32 n = first; n < last; ++n, of_a.advance(), state.advance()) {
-            Barrier &empty = storage().pipeline.wait_full(state);
+            Barrier &empty = pipeline.wait_full(state);
             float x[2][2][4];
             PiecesOfA a;
             load_a(x);
-            if constexpr (IS_ASYNC) wgmma_wait(corrections), release(*running, n > first);
+            if constexpr (IS_ASYNC) wgmma_wait(corrections), pipeline.arrive(*running, n > first);
             split_a(a, x);
             if constexpr (IS_ASYNC) by_wgmma(total, corrections, a, storage().pieces[state.stage]);
-            else by_mma(total, a, storage().pieces[state.stage]), release(empty);
+            else by_mma(total, a, storage().pieces[state.stage]), pipeline.arrive(empty);
             running = &empty;
         }
         if constexpr (IS_ASYNC) {
-            wgmma_wait(corrections), release(*running, last > first);
+            wgmma_wait(corrections), pipeline.arrive(*running, last > first);
 #pragma unroll
             for (int i = 0; i < ACCUMULATORS; ++i) promote(total[i], corrections[i]);
         }

@@ -98,7 +98,7 @@ template <class L> struct Splitter {
                 if constexpr (TILE_N > 64) load(x, 1), split_step(x, 1);
                 if constexpr (L::C.instruction == WGMMA || L::C.b.method == TMA)
                     fence_async_proxy();
-                full.arrive_as_warp<L::ARRIVES_ONCE>();
+                L::storage().pipeline.arrive(full);
             }
         });
     }
