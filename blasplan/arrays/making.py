@@ -13,7 +13,7 @@ from ..kernels.quantize import quantize as quantizing
 from ..operands.hooks import Plain, peel, stored
 from ..operands.libraries import library_of
 from ..operands.schemes import QuantScheme
-from ..operands.tracing import untraced
+from ..operands.tracing import tracer, untraced
 from ..planner.lowering import view_of
 from ..planner.planning import Choice, picking
 from ..problem.arguments import activation_name
@@ -66,12 +66,13 @@ def arrays_for(scheme: QuantScheme, shape: Shape) -> tuple[tuple[Shape, str], ..
     return (values, scales, ((), scheme.global_scale)) if scheme.global_scale else (values, scales)
 
 
-@untraced
 def quantize(x: Any, scheme: QuantScheme) -> Quantized:
     """Quantize a real floating array, on its own device.
 
     Values saturate. A block of zeros gets the scale 0, and a block with a NaN the scale NaN.
     """
+    if traced := tracer():
+        return cast(Quantized, traced.conversion(x, scheme))
     require_scheme(scheme)
     call = _read_source(x, "quantize")
     shape, dtype, _, already = operand_of(call)
@@ -87,9 +88,10 @@ def quantize(x: Any, scheme: QuantScheme) -> Quantized:
     return result
 
 
-@untraced
 def dequantize(q: Any) -> Any:
     """The plain, C-contiguous array that a quantized one stands for. Values saturate."""
+    if traced := tracer():
+        return traced.conversion(q)
     if isinstance(q, Quantized) and library_of(type(q)):  # it is that library's array too
         return cast(Any, q).dequantize()
     call = _read_source(q, "dequantize")

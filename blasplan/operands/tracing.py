@@ -23,6 +23,9 @@ class Tracer(Protocol):
     def grouped(self, a: Any, b: Any, arguments: Any, plan: Any) -> list[Any]:
         """Stands for `grouped_matmul`, or for a call of `plan` if there is one."""
 
+    def conversion(self, x: Any, *scheme: Any) -> Any:
+        """Stands for `quantize`, or for `dequantize` if there is no scheme."""
+
     def outside(self, function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
         """Calls a function where the compiler does not look."""
 

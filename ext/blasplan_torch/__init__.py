@@ -44,6 +44,11 @@ class _Tracer:
 
         return lists(a, b, arguments, plan)
 
+    def conversion(self, x: Any, *scheme: Any) -> Any:
+        from .compile.tracing import conversion
+
+        return conversion(x, *scheme)
+
     def outside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         from .compile.tracing import outside_the_graph
 

@@ -284,9 +284,6 @@ def with_aux(x):
 
 
 BESIDE_THE_OPERATOR = {
-    "quantize": lambda x: bp.matmul(x, bp.transpose(quantized(x))),
-    "both": lambda x: bp.matmul(quantized(x), bp.transpose(quantized(x + 1))),
-    "dequantize": lambda x: bp.dequantize(quantized(x)),
     "Quantized": lambda x: bp.dequantize(rebuilt(quantized(x))),
     "empty_aux": with_aux,
     "supported": lambda x: x * bp.supported(x, x) + bp.supported(x, x, compute="i32"),
@@ -328,7 +325,7 @@ def test_the_compiler_sees_nothing_below_a_call_that_it_leaves_out(torch_lib):
     [
         ("bp.matmul(x, bp.transpose(x))", True),
         ("bp.matmul(x, x, alpha=scale)", False),
-        ("bp.dequantize(bp.quantize(x, FP8_ROW))", False),
+        ("bp.dequantize(bp.quantize(x, FP8_ROW))", True),
     ],
 )
 def test_the_first_call_of_all_may_be_compiled(call, fullgraph):

@@ -9,24 +9,12 @@ from torch import Tensor
 
 import blasplan as bp
 
-from .. import _private
+from .. import _private, conversions
 from ..tensors.dtypes import FLOATS
-from ..tensors.operands import PackedOperand
 from ..tensors.quantized import QuantizedTensor, assemble, bits, handles, packed_of
 from ..tensors.subclasses import BARE
 
 aten = torch.ops.aten
-
-
-@torch.library.custom_op("blasplan::dequantize", mutates_args=())
-def _dequantize(arrays: list[Tensor | None], scheme: str, dtype: torch.dtype) -> Tensor:
-    numbers: Tensor = bp.dequantize(PackedOperand(arrays, scheme, dtype, False))
-    return numbers
-
-
-@_dequantize.register_fake
-def _(arrays: list[Any], scheme: str, dtype: torch.dtype) -> Any:
-    return arrays[0].new_empty(PackedOperand(arrays, scheme, dtype, False).shape, dtype=dtype)
 
 
 def _gathered(x: Tensor, columns: Tensor) -> Tensor:
@@ -55,7 +43,7 @@ def dequantized(x: QuantizedTensor) -> Tensor:
     if type(x.values) in BARE and not x.is_meta:
         stored = bp.dequantize(packed)
     else:
-        stored = _dequantize([*packed.arrays], packed.scheme, packed.dtype)
+        stored = conversions.dequantize([*packed.arrays], packed.scheme, packed.dtype)
     upright = from_stored_order(stored, x.form.padding, x.columns)
     return (upright.mT if x.is_transposed else upright).contiguous()
 
