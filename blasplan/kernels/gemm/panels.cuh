@@ -7,6 +7,7 @@
 
 #include "common/access.cuh"
 #include "gemm/pipeline.cuh"
+#include "gemm/scheduler.cuh"
 
 namespace blasplan {
 
