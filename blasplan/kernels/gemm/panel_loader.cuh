@@ -186,4 +186,18 @@ template <class Operand, int PRODUCER_WARPS> struct Loader {
     }
 };
 
+// A producer's walk over its block's k-tiles. `load` gets both loaders, and where in K it is.
+template <class S, class LoaderOfA, class LoaderOfB>
+void each_k_tile(const auto &args, const TensorMaps &maps, auto load) {
+    LoaderOfA::prefetch(maps), LoaderOfB::prefetch(maps);
+    pdl_wait();
+    S::each_tile(args, [&](const S::Args &args, const S::Work &work) {
+        const LoaderOfA a({args, work});
+        const LoaderOfB b({args, work});
+#pragma unroll 1
+        for (uint32 n = work.first; n < work.last; ++n) load(a, b, work.start + n * S::TILE.k);
+    });
+    LoaderOfA::close(), LoaderOfB::close();
+}
+
 } // namespace blasplan

@@ -35,7 +35,7 @@ struct DenseMainloop {
     using PanelsOfB = Panels<S, 1, B, BIndex, C.b>;
     using LoaderOfA = Loader<PanelsOfA, C.producer_warps>;
     using LoaderOfB = Loader<PanelsOfB, C.producer_warps>;
-    static constexpr int TILE_N = S::TILE.n, TILE_K = S::TILE.k;
+    static constexpr int TILE_N = S::TILE.n;
     static_assert(same<typename A::Type, typename B::Type>);
 
     using Sum = float;
@@ -63,26 +63,18 @@ struct DenseMainloop {
 
     static void produce(const Args &args, const TensorMaps &maps, uint32 producer) {
         if (producer >= C.producer_warps) return;
-        LoaderOfA::prefetch(maps), LoaderOfB::prefetch(maps);
-        pdl_wait();
         PipelineState<C.stages> state;
-        S::each_tile(args, [&](const Args &args, const Work &work) {
-            const LoaderOfA a({args, work});
-            const LoaderOfB b({args, work});
-#pragma unroll 1
-            for (uint32 k_tile = work.first; k_tile < work.last; ++k_tile, state.advance()) {
-                const uint32 k = work.start + k_tile * TILE_K;
-                Barrier &full = storage().pipeline.wait_empty(state);
-                Stage &stage = storage().stages[state.stage];
-                b.start(stage.b, maps, k, full, stage.overhangs(1));
-                a.start(stage.a, maps, k, full, stage.overhangs(0));
-                if (a.copies(k) || b.copies(k)) full.expect_cp_async();
-                a.complete(stage.a, k), b.complete(stage.b, k);
-                if constexpr (USES<SCALAR> && C.instruction == WGMMA) fence_async_proxy();
-                full.arrive();
-            }
+        each_k_tile<S, LoaderOfA, LoaderOfB>(args, maps, [&](auto &a, auto &b, uint32 k) {
+            Barrier &full = storage().pipeline.wait_empty(state);
+            Stage &stage = storage().stages[state.stage];
+            b.start(stage.b, maps, k, full, stage.overhangs(1));
+            a.start(stage.a, maps, k, full, stage.overhangs(0));
+            if (a.copies(k) || b.copies(k)) full.expect_cp_async();
+            a.complete(stage.a, k), b.complete(stage.b, k);
+            if constexpr (USES<SCALAR> && C.instruction == WGMMA) fence_async_proxy();
+            full.arrive();
+            state.advance();
         });
-        LoaderOfA::close(), LoaderOfB::close();
     }
 
     const uint32 warp;

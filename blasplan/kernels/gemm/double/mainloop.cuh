@@ -51,23 +51,15 @@ struct DoubleMainloop {
 
     static void produce(const Args &args, const TensorMaps &maps, uint32 producer) {
         if (producer >= C.producer_warps) return;
-        LoaderOfA::prefetch(maps), LoaderOfB::prefetch(maps);
-        pdl_wait();
         PipelineState<C.stages> state;
-        S::each_tile(args, [&](const Args &args, const Work &work) {
-            const LoaderOfA a({args, work});
-            const LoaderOfB b({args, work});
-#pragma unroll 1
-            for (uint32 k_tile = work.first; k_tile < work.last; ++k_tile, state.advance()) {
-                const uint32 k = work.start + k_tile * S::TILE.k;
-                Barrier &full = storage().pipeline.wait_empty(state);
-                Stage &stage = storage().stages[state.stage];
-                b.start(stage.b, maps, k, full), a.start(stage.a, maps, k, full);
-                if (a.copies(k) || b.copies(k)) full.expect_cp_async();
-                storage().pipeline.arrive(full);
-            }
+        each_k_tile<S, LoaderOfA, LoaderOfB>(args, maps, [&](auto &a, auto &b, uint32 k) {
+            Barrier &full = storage().pipeline.wait_empty(state);
+            Stage &stage = storage().stages[state.stage];
+            b.start(stage.b, maps, k, full), a.start(stage.a, maps, k, full);
+            if (a.copies(k) || b.copies(k)) full.expect_cp_async();
+            storage().pipeline.arrive(full);
+            state.advance();
         });
-        LoaderOfA::close(), LoaderOfB::close();
     }
 
     static constexpr int PIECE = PanelsOfA::PIECE;
