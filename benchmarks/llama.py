@@ -21,7 +21,8 @@ _SIZES = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
 }
-_CONTEXT, _PROMPT, _STEPS = 512, 128, 8
+_MODELS = {"bfloat16, stock": None, "Q4_0, accelerated": bp.schemes.Q4_0}
+_CONTEXT, _PROMPT, _STEPS = 512, 128, 30
 
 
 def decoding_step(model: Any, sequences: int = 1) -> Callable[[], Tensor]:
@@ -37,25 +38,28 @@ def decoding_step(model: Any, sequences: int = 1) -> Callable[[], Tensor]:
     return lambda: model(tokens[:, _PROMPT:], **inputs).logits
 
 
-def _measure(model: Any) -> tuple[float, ...]:
+def _prepared(weights: bp.QuantScheme | None) -> tuple[Callable[[], Tensor], list[float]]:
+    """A model's decoding step; and the GiB of its weights, and of its peak in decoding."""
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    others = torch.cuda.memory_allocated()
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(LlamaConfig(**_SIZES), dtype=torch.bfloat16).eval()
+    if weights:
+        blasplan_torch.accelerate(model, weights=weights)
     torch.cuda.reset_peak_memory_stats()
     step = decoding_step(model)
     if not step().isfinite().all():
         raise AssertionError("the logits are not finite")
-    eager = wall_clock(lambda: [step() for _ in range(_STEPS)], _STEPS)
-    times = medians({"eager": eager, "graph": graph_clock([step])}, 3)
-    weights, peak = model.get_memory_footprint(), torch.cuda.max_memory_allocated()
-    return 1e6 / times["eager"], 1e6 / times["graph"], weights / 2**30, peak / 2**30
+    sizes = model.get_memory_footprint(), torch.cuda.max_memory_allocated() - others
+    return step, [size / 2**30 for size in sizes]
 
 
 def run(options: Namespace) -> str:
-    from transformers import AutoModelForCausalLM, LlamaConfig
-
     with side_stream(), torch.no_grad():
-        with torch.device("cuda"):
-            model = AutoModelForCausalLM.from_config(LlamaConfig(**_SIZES), dtype=torch.bfloat16)
-        lines = [("bfloat16, stock", *_measure(model.eval()))]
-        blasplan_torch.accelerate(model, weights=bp.schemes.Q4_0)
-        lines.append(("Q4_0, accelerated", *_measure(model)))
+        models = {name: _prepared(weights) for name, weights in _MODELS.items()}
+        eager = medians({name: wall_clock(step, 1) for name, (step, _) in models.items()}, _STEPS)
+        graph = medians({name: graph_clock([step]) for name, (step, _) in models.items()}, 3)
+    lines = [(x, 1e6 / eager[x], 1e6 / graph[x], *sizes) for x, (_, sizes) in models.items()]
     header = "Llama 8B", "Tokens a second: eager", "In a CUDA graph", "Weights, GiB", "Peak, GiB"
     return table(header, lines)
