@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ...core.dtypes import E4M3, I8
-from ...core.views import Shape, View, Views
+from ...core.views import K, M, Shape, View, Views
 from ...operands.formats import BIASES, LEVELS, Format, Record
 from ...steps.packed import PACKED_ROLES, block_of, has_gaps, packed_traffic, segment_of
 from ..host.decoding import multiply_packed
@@ -64,6 +64,7 @@ class OnPackedWeights(Fused):
 
     format: Format
     ragged: int | None
+    gathered: int | None  # the rows of "a", if "a_index" names some
     up_row: int  # the row of its block of scales in which a gate's second half begins
 
     @property
@@ -80,5 +81,7 @@ class OnPackedWeights(Fused):
         return self.product_text(self.ragged, f", {a} @ {codes} ({self.format.value})")
 
     def run(self, memory: Memory) -> None:
-        multiply = partial(multiply_packed, self.format, self.epilogue, self.up_row, memory)
-        by_groups(self.shape, self.views, self.ragged, self.epilogue, memory, multiply)
+        views = self.views
+        source = (views["a"].pick([M, K]), self.gathered) if self.gathered else None
+        multiply = partial(multiply_packed, self.format, self.epilogue, self.up_row, memory, source)
+        by_groups(self.shape, views, self.ragged, self.epilogue, memory, multiply)

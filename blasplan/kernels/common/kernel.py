@@ -108,5 +108,5 @@ def as_batch(shape: Shape, ragged: int | None) -> Shape:
         return shape
     groups, total = max(shape[0], 1), shape[ragged]
     if ragged != K:
-        groups = max(1, groups * total // (groups + total), min(groups, total // 4))
+        groups = max(1, ceil_div(groups * total, groups + total), min(groups, total // 4))
     return with_entry((groups, *shape[1:]), ragged, ceil_div(total, groups))

@@ -87,14 +87,20 @@ inline void mma(double *re, double *im, double2 upper, double2 lower, double2 b)
     "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]),    \
         "+f"(d[i + 6]), "+f"(d[i + 7])
 #define D16(i) D8(i), D8(i + 8)
+#define D24(i) D16(i), D8(i + 16)
 #define D32(i) D16(i), D16(i + 16)
+#define D48(i) D32(i), D16(i + 32)
 #define D64(i) D32(i), D32(i + 32)
+#define D96(i) D64(i), D32(i + 64)
 #define D128(i) D64(i), D64(i + 64)
 
 #define TEN(t)                                                                                     \
     ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
 #define R16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define R32 R16 ",%16,%17,%18,%19" TEN(2) ",%30,%31"
+#define R24 R16 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define R48 R24 ",%24,%25,%26,%27,%28,%29" TEN(3) ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define R96 R48 ",%48,%49" TEN(5) TEN(6) TEN(7) TEN(8) ",%90,%91,%92,%93,%94,%95"
 #define R64 R32 ",%32,%33,%34,%35,%36,%37,%38,%39" TEN(4) TEN(5) ",%60,%61,%62,%63"
 #define R128                                                                                       \
     R64 ",%64,%65,%66,%67,%68,%69" TEN(7) TEN(8) TEN(9) TEN(10)                                    \
@@ -126,9 +132,15 @@ template <class Input> struct TensorCore;
         static void wgmma(float (&d)[N / 2], const uint32 (&a)[4], uint64 b) {                     \
             WGMMA_FOR(32, 16, k ".f32" types, "{%16,%17,%18,%19}, %20, %21, 1, 1, 0",              \
                       A_IN_REGISTERS);                                                             \
+            WGMMA_FOR(48, 24, k ".f32" types, "{%24,%25,%26,%27}, %28, %29, 1, 1, 0",              \
+                      A_IN_REGISTERS);                                                             \
             WGMMA_FOR(64, 32, k ".f32" types, "{%32,%33,%34,%35}, %36, %37, 1, 1, 0",              \
                       A_IN_REGISTERS);                                                             \
+            WGMMA_FOR(96, 48, k ".f32" types, "{%48,%49,%50,%51}, %52, %53, 1, 1, 0",              \
+                      A_IN_REGISTERS);                                                             \
             WGMMA_FOR(128, 64, k ".f32" types, "{%64,%65,%66,%67}, %68, %69, 1, 1, 0",             \
+                      A_IN_REGISTERS);                                                             \
+            WGMMA_FOR(192, 96, k ".f32" types, "{%96,%97,%98,%99}, %100, %101, 1, 1, 0",           \
                       A_IN_REGISTERS);                                                             \
             WGMMA_FOR(256, 128, k ".f32" types, "{%128,%129,%130,%131}, %132, %133, 1, 1, 0",      \
                       A_IN_REGISTERS);                                                             \

@@ -18,6 +18,7 @@
 #include "gemm/scheduler.cuh"
 #include "gemm/split_k.cuh"
 #include "gemm/store.cuh"
+#include "gemm/stream_k.cuh"
 #include "gemm/tma.cuh"
 #include "gemm/triangular.cuh"
 
@@ -83,6 +84,9 @@ void gemm(const auto &args, const TensorMap &a, const TensorMap &b, const Tensor
             char *buffer = shared<Shared>().buffers[number];
             accumulate<C.long_k>(accumulator, mainloop, args, work);
             if (!Reduction::reduce(accumulator, group, number, buffer)) return;
+            if constexpr (Mainloop::Scheduler::CONFIG.is_stream_k)
+                if (!Mainloop::Scheduler::template fix_up<WARPS>(accumulator, args, work, number))
+                    return;
             if constexpr (Mainloop::Scheduler::CONFIG.symmetry == ASYMMETRIC)
                 Output::run(accumulator, args, work, number, buffer, amax);
             else store_both_triangles<Output>(accumulator, args, work, number, buffer, amax);

@@ -20,6 +20,7 @@ from ..common.launch import (
     striped_accesses,
 )
 from ..common.source import Template, struct, template
+from .stream_k import PARTIALS, blocks_for
 
 SWIZZLED = 128  # the bytes of a row that are permuted together
 _TMA_BATCH_AXES = 2
@@ -122,6 +123,7 @@ def launch_gemm(
         raster_m=raster_m,
         is_stacked=is_stacked,
         symmetry=_symmetry(views) if scheduler.is_triangular else "ASYMMETRIC",
+        is_stream_k=PARTIALS in views,
     )
     tile = struct("TileShape", m=tile_m, n=tile_n, k=tile_k, is_gated=epilogue.is_gated)
     config = struct(
@@ -133,6 +135,8 @@ def launch_gemm(
     tiles = template("Scheduler", tile, order, *arrays(views, "offsets"), "Args")
     if scheduler.is_triangular:
         tiles = template("TriangularScheduler", tiles, "A", "B")
+    if PARTIALS in views:
+        tiles = template("StreamKScheduler", tiles, *arrays(views, PARTIALS))
     call = template("gemm", config, mainloop(tiles), "Epilogue")
     accesses = striped_accesses(views, lane, 8)
     for role, view in views.items():
@@ -144,8 +148,9 @@ def launch_gemm(
             accesses[role] = accesses[role]._replace(mode="STRIPED")
     source |= {"name": name, "epilogue": epilogue, "tensor_maps": len(maps)}
     found = launch(f"gemm/{name}/mainloop", call, views, accesses | operands, grid, **source)
+    count = blocks_for(found.grid, blocks) if PARTIALS in views else min(found.grid, blocks)
     return found._replace(
-        grid=found.grid * split_k if split_k > 1 else min(found.grid, blocks),
+        grid=found.grid * split_k if split_k > 1 else count,
         shared_bytes=shared_bytes,
         cluster=split_k,
         tensor_maps=maps,

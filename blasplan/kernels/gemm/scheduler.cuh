@@ -23,6 +23,7 @@ struct SchedulerConfig {
                      // share what they load; with 0, all the way down
     bool is_stacked; // a tile has half of its rows from each of two neighbours along axis 2
     Symmetry symmetry;
+    bool is_stream_k;
 };
 
 template <TileShape T, SchedulerConfig C, class Offsets, class A> struct Scheduler {
@@ -39,6 +40,7 @@ template <TileShape T, SchedulerConfig C, class Offsets, class A> struct Schedul
         uint32 first, last;      // this block's k-tiles, counted from `start`
         bool is_unowned = false; // by any group
         bool is_mirrored = false; // its transpose is part of the result too
+        uint32 before = 0;        // under stream-K, the shared k-tiles of the tiles before it
 
         Work of_matrix(uint32 number, const Args &args) const {
             Work part = *this;
@@ -95,6 +97,8 @@ template <TileShape T, SchedulerConfig C, class Offsets, class A> struct Schedul
         work.first = k_tiles * split() / C.split_k, work.last = k_tiles * (split() + 1) / C.split_k;
         return work;
     }
+
+    static Work first_work(const Args &args) { return Scheduler(args).work_at(first_tile()); }
 
     // A block stays for many tiles, so that it loads the next while it stores the last. One in a
     // cluster has only one tile. Each is visited with the arguments of its product.

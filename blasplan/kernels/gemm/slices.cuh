@@ -24,7 +24,7 @@ template <class Mainloop, class Math, bool IS_MIRROR> struct Slices {
     static constexpr int V = !IS_TRANSPOSED ? MOST : TILE_M < 32 ? TILE_M / 8 : MOST / 2;
     static constexpr int ROWS = IS_TRANSPOSED ? 8 * V : 8;
     static constexpr int COLUMNS = IS_TRANSPOSED ? 16 >> IS_GATED : Scheduler::COLUMNS;
-    static constexpr int SLICES = (IS_TRANSPOSED ? TILE_M : 16) / ROWS;
+    static constexpr int SLICES = ((IS_TRANSPOSED ? TILE_M : 16) + ROWS - 1) / ROWS;
     static constexpr int CHUNKS = COLUMNS / (IS_TRANSPOSED ? 8 : 8 * V);
 
     static int row_of(int j, int odd) {
@@ -34,7 +34,8 @@ template <class Mainloop, class Math, bool IS_MIRROR> struct Slices {
         return IS_TRANSPOSED ? 8 * chunk + lane() / 4 : 8 * (V * chunk + j) + lane() % 4 * 2 + odd;
     }
     static constexpr int register_of(int slice, int chunk, int j, int odd, int half) {
-        if (IS_TRANSPOSED) return slice * ROWS / 2 + 4 * j + 2 * (chunk + half) + odd;
+        if (IS_TRANSPOSED) // a last slice may reach past the tile, where nothing is stored
+            return (slice * ROWS + 8 * j) % TILE_M / 2 + 2 * (chunk + half) + odd;
         return 4 * (V * chunk + j) + 2 * slice + odd + half * COLUMNS / 2;
     }
 

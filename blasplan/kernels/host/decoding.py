@@ -6,11 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...core.dtypes import E5M2, F32, F64, I8, DType
-from ...core.views import Shape, View, Views, with_entry
+from ...core.views import M, Shape, View, Views, with_entry
 from ...operands.formats import BIASES, LEVELS, Field, Format, Record
 from ...steps.epilogue import UP, Epilogue
 from ...steps.packed import PACKED_ROLES, block_of, segment_of
 from .epilogue import finish
+from .indices import gathered_rows, integers
 from .memory import Array, Memory
 from .pieces import PROMOTED_K, Piece, cut
 
@@ -131,9 +132,18 @@ def decoded(
 
 
 def multiply_packed(
-    format: Format, epilogue: Epilogue, up_row: int, memory: Memory, shape: Shape, whole: Views
+    format: Format,
+    epilogue: Epilogue,
+    up_row: int,
+    memory: Memory,
+    source: tuple[View, int] | None,
+    shape: Shape,
+    whole: Views,
 ) -> None:
-    """The view "a" times packed weights, which are rounded to its type."""
+    """The view "a" times packed weights, which are rounded to its type.
+
+    With a `source`, a matrix and its number of rows, "a_index" names the rows of that instead.
+    """
     *batch, m, n, k = shape
     axes, wide = [*range(len(batch)), -2, -1], F64 if k > PROMOTED_K else F32
     plain = {role: x for role, x in whole.items() if role not in PACKED_ROLES}
@@ -151,7 +161,11 @@ def multiply_packed(
         for (row, _), (count, _) in cut((m, max(k, height)), [0]):
             piece = Piece((*start, row, first, 0), (*extents, count, height, k))
             views, results = piece.views(plain), with_entry(piece.shape, -1, 1)
-            a = memory.load(views["a"], piece.shape, wide)[..., 0, :]
+            if source:
+                index = integers(views["a_index"], M, count, memory)
+                a = gathered_rows(source[0], (source[1], k), index, wide, memory)
+            else:
+                a = memory.load(views["a"], piece.shape, wide)[..., 0, :]
             a = np.broadcast_to(a, (*a.shape[:-1], k))
             sums = [(a @ w)[..., None].astype(np.float32, copy=False) for w in weights]
             finish(epilogue, results, views, memory, *sums)

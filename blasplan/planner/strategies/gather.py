@@ -27,7 +27,8 @@ def _copied(p: Product) -> Rewrite:
 
 
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
-    # Of ragged and gated products only those with packed weights have no kernel that gathers.
+    # Ragged and gated products have kernels that gather. But the one for packed weights takes only
+    # aligned rows, and where many tiles read each row, a copy is cheap and lets TMA load it.
     is_wanted = not (((p.ragged or p.epilogue.is_gated) and p.is_plain) or p.batch_invariant)
     if p.gathered and is_wanted and p.schemes.keys().isdisjoint((p.gathered_role, "out")):
         yield rewriting(p, _copied, context.solve, context.machine)._replace(

@@ -13,6 +13,7 @@ from ...host.memory import Memory
 from ...host.product import HostProduct
 from ..launch import has_long_epilogue
 from ..panels import PANEL, Panelled
+from ..stream_k import PARTIALS, share_of
 from .tiles import DenseTile
 
 
@@ -25,7 +26,7 @@ def dense_config(step: Panelled, instruction: str, stages: int) -> Struct:
 
 @dataclass
 class Dense(Panelled):
-    """It takes K in order, whatever the tile and the loadings, unless K is split."""
+    """It takes K in order, whatever the tile and the loadings, unless blocks share a tile."""
 
     kind = "dense"
     batch_invariant: bool
@@ -81,7 +82,7 @@ class Dense(Panelled):
             batch[-1], m = ceil_div(batch[-1], 2), 2 * m
         tiles = self.parts * max(1, math.ceil(math.prod(batch) * self.tiles(m, n, tile.m, tile.n)))
         sides = m / self.tiles_down(m, tile.m), n / ceil_div(n, tile.n)
-        used = min(tiles, count)
+        used = count if PARTIALS in self.views else min(tiles, count)
         cost, span = self._tile_times(sides, k, used, machine)
         is_uneven = self.ragged == K and batch[0] > 1
         longest = (
@@ -89,6 +90,12 @@ class Dense(Panelled):
         )
         rounds = ceil_div(tiles, count * tile.blocks_per_sm)
         busy = max(ceil_div(tiles, count) * cost, rounds * span, longest)
+        if PARTIALS in self.views:
+            share, store = (
+                share_of(tiles, ceil_div(k, PANEL), tile.m * tile.n, machine),
+                self._store_time(rates),
+            )
+            busy = share.tiles * (span - store) + share.stores * store + share.fix_up
         factor = rates["traffic"] + rates["narrow_traffic"] * (tile.n != 2 * PANEL)
         idle = rates["tail"] * span + rates["uneven_tail"] * (longest - span)
         memory = factor * self.traffic(shape) / machine.bandwidth + idle
@@ -96,7 +103,9 @@ class Dense(Panelled):
 
     def text(self) -> str:
         tile, parts = self.tile, f", K in {self.parts} parts" * (self.parts > 1)
-        parts += ", from two matrices each" * self.is_stacked
+        parts += ", from two matrices each" * self.is_stacked + ", stream-K" * (
+            PARTIALS in self.views
+        )
         return (
             f"dense GEMM, {tile.instruction} on {self.tiles_text(tile.m, tile.n)}{parts}: "
             f"{self.product_text(self.ragged)}"

@@ -18,6 +18,7 @@ from ....products.product import Product
 from ....products.proposal import Context, Proposal, Strategy, one_step
 from ....products.rewriting import for_speed
 from ....steps.machine import Machine
+from .. import stream_k
 from ..copies import copied, may_copy
 from ..panels import PANEL, loadings_of, may_mirror
 from .step import Dense
@@ -36,6 +37,7 @@ class Variant(NamedTuple):
     is_stacked: bool = False
     copies: bool = False  # unaligned operands, which each tile would otherwise realign
     is_triangular: bool = False
+    is_stream_k: bool = False
 
     @property
     def name(self) -> str:
@@ -44,6 +46,7 @@ class Variant(NamedTuple):
             " stacked" * self.is_stacked,
             " copied" * self.copies,
             " triangular" * self.is_triangular,
+            " stream-K" * self.is_stream_k,
         )
         return f"{self.tile.name}{parts}{''.join(traits)}"
 
@@ -58,7 +61,7 @@ VARIANTS = {
         : 1 + (parts == 1 and not (is_stacked or copies) and tile.n > PANEL)
     ]
     for variant in [Variant(tile, parts, is_stacked, copies, is_triangular)]
-}
+} | {x.name: x for x in [Variant(t, is_stream_k=True) for t in DENSE_TILES if t.blocks_per_sm == 1]}
 
 
 def _check(p: Product, machine: Machine) -> None:
@@ -86,17 +89,21 @@ def _in_one_launch(p: Product, variant: Variant, machine: Machine) -> Proposal:
     axis = _stacking_axis(p) if variant.is_stacked else None
     p = p if axis is None else _with_last(p, axis)
     tile, loadings = variant.tile, loadings_of(p, machine)
+    views, blocks = p.twinned, tile.blocks_per_sm * machine.multiprocessors
+    if variant.is_stream_k:
+        views = views | stream_k.partials(p, tile.m, tile.n, blocks)
     step = Dense(
-        *(p.shape, p.twinned, p.epilogue, p.ragged, p.gathered, loadings),
+        *(p.shape, views, p.epilogue, p.ragged, p.gathered, loadings),
         variant.is_triangular and may_mirror(p),
-        tile.blocks_per_sm * machine.multiprocessors,
+        blocks,
         p.batch_invariant,
         tile,
         variant.parts,
         axis is not None,
         tile.stages(loadings, machine),
     )
-    return one_step(step, machine)
+    found = one_step(step, machine)
+    return stream_k.with_margin(found, machine) if variant.is_stream_k else found
 
 
 def _possible(p: Product, context: Context) -> Iterator[Variant]:
@@ -109,10 +116,12 @@ def _possible(p: Product, context: Context) -> Iterator[Variant]:
     would_copy = may_copy(p) and any(x.is_slow for x in loadings)
     may_stack = _stacking_axis(p) is not None and (name or 0 < m % (2 * PANEL) <= PANEL)
     for variant in [VARIANTS[name]] if name in VARIANTS else VARIANTS.values():
-        tile, parts, is_stacked, copies, is_triangular = variant
+        tile, parts, is_stacked, copies, is_triangular, is_stream_k = variant
         if (parts > 1 and not may_split) or (is_stacked and not may_stack) or copies > would_copy:
             continue
         if is_triangular and not may_mirror(p):
+            continue
+        if is_stream_k and not (stream_k.may_stream(p) and (name or k >= 2 * _LEAST_PART)):
             continue
         if tile.instruction not in instructions or tile.n < PANEL << p.epilogue.is_gated:
             continue
@@ -150,7 +159,11 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     _check(p, machine)
     p = folded(p.transposed() if p.ragged == N else p)
     found = [_proposal(p, variant, machine) for variant in _possible(p, context)]
-    for each in sorted(found, key=lambda x: x.cost)[: _OFFERS if context.pinned else 1]:
+    found.sort(key=lambda x: x.cost)
+    offers = found[: _OFFERS if context.pinned else 1]
+    if all(VARIANTS[x.variant].is_stream_k for x in offers):  # there may be no room for scratch
+        offers += [x for x in found if not VARIANTS[x.variant].is_stream_k][:1]
+    for each in offers:
         least = 0 if VARIANTS[each.variant].copies else _LEAST_GAIN
         yield each if is_needed else each._replace(cost=_MARGIN * each.cost + least)
 

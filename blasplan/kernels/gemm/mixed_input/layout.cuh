@@ -14,7 +14,9 @@ struct MixedInputConfig {
     int k_groups;       // of consumer warps; each takes every k_groups-th stage
     int loaders;        // of weights, which likewise take the stages in turn
     int loader_warps;   // in each of those
+    int a_warps;        // that load activations
     int used_rows;      // of the tile, at most; FMA computes no others
+    int row_step;       // wgmma multiplies a tile's rows rounded up to this, which may be all
     int stages;         // of weights, each of one k-tile
     int a_stages, a_k;  // of activations, which have a pipeline of their own if a_k is less
     bool a_by_tma, codes_by_tma;
@@ -41,6 +43,7 @@ template <class S, MixedInputConfig CONFIG, class Activations, class Weights> st
     static constexpr int GROUPS = TILE_K / C.group_k, PANEL_K = 128 / sizeof(Input);
     static constexpr bool HAS_PAIR_TABLE = C.is_paired && W::CODES.coding == LEVELS;
     static constexpr bool HAS_A_PIPELINE = C.a_k < TILE_K;
+    static constexpr int ROW_STEPS = TILE_M / C.row_step;
 
     using Panel = Swizzled<TILE_M>; // of activations
 
@@ -56,6 +59,10 @@ template <class S, MixedInputConfig CONFIG, class Activations, class Weights> st
 
     // A thread's number in its loader.
     static uint32 in_loader() { return (threadIdx.x - 32 * CONSUMERS) % (32 * C.loader_warps); }
+
+    static uint32 row_steps(const Work &work) {
+        return ROW_STEPS > 1 ? (work.rows + C.row_step - 1) / C.row_step : 1;
+    }
 
     // Under a gate, a stage has some rows of the first half, then the same of the second.
     static int half_of(uint32 row) { return HALVES > 1 && row >= COLUMNS; }

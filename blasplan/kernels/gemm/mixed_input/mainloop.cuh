@@ -10,15 +10,16 @@
 
 namespace blasplan {
 
-template <class S, MixedInputConfig C, class A, class W> struct MixedInputMainloop {
+template <class S, MixedInputConfig C, class A, class Indices, class W> struct MixedInputMainloop {
     using L = Layout<S, C, A, W>;
     using Scheduler = S;
     using Args = S::Args;
     using Work = S::Work;
     using Storage = L::Storage;
+    using Activations = Either<Indices::present, GatheredRows<L, Indices>, ConsecutiveRows<L>>;
     static constexpr int WARPS = L::WARPS, ACCUMULATORS = L::TILE_M / 2, K_GROUPS = C.k_groups;
     using Sum = float;
-    static constexpr bool IS_TRANSPOSED = true, IS_TALL = L::TILE_M >= 256;
+    static constexpr bool IS_TRANSPOSED = true, IS_TALL = L::TILE_M > 128;
     static constexpr int PRODUCER_REGISTERS = 88 * IS_TALL, CONSUMER_REGISTERS = 208 * IS_TALL;
     static constexpr bool USES_TMA = C.a_by_tma || C.codes_by_tma;
 
@@ -31,8 +32,9 @@ template <class S, MixedInputConfig C, class A, class W> struct MixedInputMainlo
     }
 
     static void init() {
-        if (threadIdx.x == 0) storage().weights.init(C.loader_warps + !L::HAS_A_PIPELINE, WARPS);
-        if (threadIdx.x == 32 && L::HAS_A_PIPELINE) storage().activations.init(1, WARPS);
+        if (threadIdx.x == 0)
+            storage().weights.init(C.loader_warps + C.a_warps * !L::HAS_A_PIPELINE, WARPS);
+        if (threadIdx.x == 32 && L::HAS_A_PIPELINE) storage().activations.init(C.a_warps, WARPS);
         if constexpr (USES_TMA) fence_async_proxy();
     }
 
@@ -41,7 +43,7 @@ template <class S, MixedInputConfig C, class A, class W> struct MixedInputMainlo
     static void produce_weights(const Args &args, const TensorMaps &maps, uint32 loader) {
         // The cache may be filled before the PDL wait: what the kernel ahead writes goes there too.
         if constexpr (S::CONFIG.ragged == NO_GROUPS) {
-            const Work ahead = S(args).work_at(S::first_tile());
+            const Work ahead = S::first_work(args);
             for (int i = 0; i < 2; ++i)
                 ScaleLoader<L>::prefetch(args, ahead, ahead.first + loader + i * C.loaders);
             CodeLoader<L>::prefetch(args, maps, ahead, ahead.first + loader);
@@ -72,10 +74,11 @@ template <class S, MixedInputConfig C, class A, class W> struct MixedInputMainlo
         pdl_wait();
         PipelineState<C.a_stages> state;
         S::each_tile(args, [&](const Args &args, const Work &work) {
+            const Activations activations(args, work);
 #pragma unroll 1
             for (uint32 k = work.first * L::TILE_K; k < work.last * L::TILE_K; k += C.a_k) {
                 Barrier &full = pipeline_of_a().wait_empty(state);
-                load_activations<L>(args, map, work, k, state.stage, full);
+                activations.load(args, map, work, k, state.stage, full);
                 full.arrive(), state.advance();
             }
         });
@@ -84,7 +87,7 @@ template <class S, MixedInputConfig C, class A, class W> struct MixedInputMainlo
     static void produce(const Args &args, const TensorMaps &maps, uint32 producer) {
         constexpr int weight_warps = C.loaders * C.loader_warps;
         if (producer < weight_warps) produce_weights(args, maps, producer / C.loader_warps);
-        if (producer == weight_warps) produce_activations(args, maps.a);
+        if (producer - weight_warps < C.a_warps) produce_activations(args, maps.a);
         if constexpr (!C.a_by_tma || !C.codes_by_tma)
             asm volatile("cp.async.wait_all;" ::: "memory");
     }
@@ -103,7 +106,12 @@ template <class S, MixedInputConfig C, class A, class W> struct MixedInputMainlo
         if constexpr (USES_TMA && C.instruction != WGMMA) fence_async_proxy();
     }
 
-    void multiply(float (&accumulator)[ACCUMULATORS], const Args &, const Work &, uint32 first,
+    // Nor does it order cp.async before wgmma's reading.
+    static void start_reading() {
+        if constexpr (!C.a_by_tma && C.instruction == WGMMA) fence_async_proxy();
+    }
+
+    void multiply(float (&accumulator)[ACCUMULATORS], const Args &, const Work &work, uint32 first,
                   uint32 last) {
 #pragma unroll
         for (float &x : accumulator) x = 0;
@@ -114,18 +122,20 @@ template <class S, MixedInputConfig C, class A, class W> struct MixedInputMainlo
 #pragma unroll 1
         for (; k_tile < last; k_tile += K_GROUPS, state.advance(K_GROUPS)) {
             Barrier &empty = storage().weights.wait_full(state);
+            if constexpr (!L::HAS_A_PIPELINE) start_reading();
             Decoder<L> weights(state.stage);
 #pragma unroll
             for (int block = 0; block < L::TILE_K / K_BLOCK; ++block) {
                 if constexpr (L::HAS_A_PIPELINE) {
                     Barrier &next = storage().activations.wait_full(a_state);
-                    multiplier.add(weights, block, storage().a[a_state.stage], 0);
+                    start_reading();
+                    multiplier.add(weights, block, storage().a[a_state.stage], 0, work.rows);
                     finish_reading();
                     running->arrive(block || k_tile > first);
                     running = &next, a_state.advance();
                 } else {
                     multiplier.add(weights, block, storage().a[state.stage],
-                                   block * K_BLOCK / L::PANEL_K);
+                                   block * K_BLOCK / L::PANEL_K, work.rows);
                 }
             }
             if constexpr (!L::HAS_A_PIPELINE) multiplier.wait(), finish_reading();

@@ -7,14 +7,15 @@
 
 namespace blasplan {
 
-// `add` takes one block of K of the weights, and the panels of activations from `first` on. It may
-// return early, but then the block before is done with. After `wait` all of them are.
+// `add` takes one block of K of the weights, and the panels of activations from `first` on, of which
+// so many rows count. It may return early, but then the block before is done with. After `wait` all
+// of them are.
 template <class L, Instruction = L::C.instruction> struct Multiplier;
 
 template <class L> struct Multiplier<L, MMA> {
     float (&accumulator)[L::TILE_M / 2];
 
-    void add(Decoder<L> &weights, int block, L::Panel *a, int first) {
+    void add(Decoder<L> &weights, int block, L::Panel *a, int first, uint32) {
         using Core = TensorCore<typename L::Input>;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -38,7 +39,7 @@ template <class L> struct Multiplier<L, MMA> {
 template <class L> struct Multiplier<L, WGMMA> {
     float (&accumulator)[L::TILE_M / 2];
 
-    void add(Decoder<L> &weights, int block, L::Panel *a, int first) {
+    void add(Decoder<L> &weights, int block, L::Panel *a, int first, uint32 rows) {
         // Shared memory is slow to answer while wgmma reads it, so tall tiles fetch a block ahead.
         if (!L::HAS_A_PIPELINE || block == 0) weights.fetch(4 * block, 4);
         Fragment fragments[4];
@@ -46,11 +47,19 @@ template <class L> struct Multiplier<L, WGMMA> {
         for (int i = 0; i < 4; ++i) weights.decode(fragments[i], 4 * block + i);
         if (L::HAS_A_PIPELINE) weights.fetch(4 * block + 4, 4);
         const uint64 panel = wgmma_descriptor(in_shared(a)) + first * sizeof(*a) / 16;
+        issue<L::TILE_M>(fragments, panel, rows);
+    }
+    // The last tile of a group is seldom full. With a whole loop for each height, the assembler
+    // would keep registers for the fragments of all of them.
+    template <int HEIGHT> void issue(const Fragment (&fragments)[4], uint64 panel, uint32 rows) {
+        if constexpr (constexpr int LOWER = HEIGHT - L::C.row_step; LOWER > 0)
+            if (rows <= LOWER) return issue<LOWER>(fragments, panel, rows);
+        auto &sums = reinterpret_cast<float(&)[HEIGHT / 2]>(accumulator);
         wgmma_group([&] {
 #pragma unroll
             for (int i = 0; i < 4; ++i)
-                TensorCore<typename L::Input>::template wgmma<L::TILE_M>(accumulator, fragments[i],
-                                                                         panel + 2 * i);
+                TensorCore<typename L::Input>::template wgmma<HEIGHT>(sums, fragments[i],
+                                                                      panel + 2 * i);
         });
     }
     void wait() { wgmma_wait(accumulator); }
@@ -63,7 +72,7 @@ template <class L> struct Multiplier<L, FMA> {
     float (&accumulator)[L::TILE_M / 2];
     float own[2][ROWS] = {};
 
-    void add(Decoder<L> &weights, int block, L::Panel *a, int first) {
+    void add(Decoder<L> &weights, int block, L::Panel *a, int first, uint32) {
 #pragma unroll
         for (int eighth = 0; eighth < K_BLOCK / 8; ++eighth) {
             const int step = 4 * block + eighth / 2, pair = eighth % 2;

@@ -2,54 +2,73 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ....core.dtypes import DType
 from ....core.limits import ALIGNMENT
 from ....core.views import K, M, N, Shape, View, ceil_div, power_dividing, round_up, with_entry
-from ....operands.formats import LEVELS, Format
+from ....operands.formats import LEVELS
 from ....steps.epilogue import UP
 from ....steps.machine import Machine, bound
 from ....steps.packed import block_of, codes_alignment, has_gaps
 from ...common.format import OnPackedWeights, in_pieces
 from ...common.kernel import as_batch
-from ...common.launch import Accesses, Launch
+from ...common.launch import Accesses, Launch, access, arrays
 from ...common.source import struct, template
 from ..launch import SWIZZLED, Mapped, Scheduler, launch_gemm, suits_tma, tensor_map
+from ..stream_k import PARTIALS, share_of
 from .tiles import Decoder, Pipeline, Tile
 
-_TALL = 256  # rows of a tile
+# Groups are taken to be spread evenly over these lengths, against their mean.
+_LENGTHS = [1 / 3 + (i + 0.5) / 6 for i in range(8)]
 
 
-def tail_of(shape: Shape, tile: Tile, parts: int, is_gated: bool, machine: Machine) -> int:
-    """The last columns, if their tall tiles would leave half of the GPU idle for a whole wave."""
-    *batch, m, n, _ = shape
-    if batch or is_gated or parts > 1 or tile.m < _TALL:
-        return 0
-    down = ceil_div(m, tile.m)
-    waves, rest = divmod(down * ceil_div(n, tile.n), machine.multiprocessors)
-    across = waves * machine.multiprocessors // down
-    tail = n - across * tile.n
-    is_idle = rest and across and 2 * down * ceil_div(tail, tile.n) <= machine.multiprocessors
-    return tail if is_idle else 0
+class Variant(NamedTuple):
+    tile: Tile
+    parts: int = 1  # of split-K, whose sums are added in order
+    is_stream_k: bool = False
+
+    @property
+    def name(self) -> str:
+        parts = "stream-K" if self.is_stream_k else self.parts
+        return f"{self.tile.instruction} {self.tile.m}x{self.tile.n}/{parts}"
+
+
+def _heights(m: int, tile: Tile, is_ragged: bool) -> list[tuple[int, float]]:
+    """The rows that tiles have, each with how many such tiles a matrix is expected to have."""
+    if not is_ragged:
+        return [(min(m, tile.m), ceil_div(m, tile.m))]
+    cuts, weight = [divmod(math.ceil(m * x), tile.m) for x in _LENGTHS], 1 / len(_LENGTHS)
+    whole = weight * sum([count for count, _ in cuts])
+    return [(tile.m, whole), *[(rest, weight) for _, rest in cuts if rest]]
 
 
 def busy_time(
-    shape: Shape, format: Format, tile: Tile, parts: int, is_gated: bool, machine: Machine
+    shape: Shape, is_ragged: bool, bits: int, variant: Variant, machine: Machine
 ) -> float:
     """How long the busiest SM works, if memory keeps up with it."""
-    (*batch, m, n, k), rates = shape, machine.rates["mixed_input"]
-    blocks = math.prod(batch) * ceil_div(m, tile.m) * ceil_div(n, tile.n) * parts
-    # Large clusters leave some SMs over, in each of the GPU's groups of them.
-    waves = ceil_div(blocks, machine.multiprocessors * (100 if parts <= 2 else 85) // 100)
+    *batch, m, n, k = as_batch(shape, M if is_ragged else None)
+    (tile, parts, is_stream_k), rates = variant, machine.rates["mixed_input"]
     k = round_up(ceil_div(k, parts), 256)
     dequantize = (1 + 16 / (min(tile.consumers, 24) + 8)) / rates["dequantize"]
-    rows = min(tile.m, max(m, 2)) if tile.instruction == "fma" else tile.m
-    work = tile.n * k * math.hypot(dequantize, rows / rates[tile.instruction]) / machine.sm_speed
-    loaded = k * (tile.n * format.value.bits / 8 + 2 * min(m, tile.m)) / rates["load"]
-    store = rates["store"] if parts == 1 else rates["split_store"] + rates["split"] * parts
-    each = math.hypot(work, loaded) + ceil_div(min(m, tile.m), 32) * store
-    saved = rates["tail"] * bool(tail_of(shape, tile, parts, is_gated, machine))
-    return (waves - saved) * each + (waves - 1) * rates["restart"] * (parts > 1)
+    slice_time = rates["store"] if parts == 1 else rates["split_store"] + rates["split"] * parts
+    down = main = store = 0.0
+    for rows, count in _heights(m, tile, is_ragged):
+        used = round_up(rows, tile.row_step(is_ragged))
+        used = max(rows, 2) if tile.instruction == "fma" else used
+        work = tile.n * math.hypot(dequantize, used / rates[tile.instruction]) / machine.sm_speed
+        loaded = (tile.n * bits / 8 + 2 * rows) / rates["load"]
+        main += count * k * math.hypot(work, loaded)
+        store += count * ceil_div(rows, 32) * slice_time
+        down += count
+    main, store = main / down, store / down
+    blocks = math.ceil(math.prod(batch) * down) * ceil_div(n, tile.n) * parts
+    if is_stream_k:
+        share = share_of(blocks, k // 256, tile.m * tile.n, machine)
+        return share.tiles * main + share.stores * store + share.fix_up
+    # Large clusters leave some SMs over, in each of the GPU's groups of them.
+    waves = ceil_div(blocks, machine.multiprocessors * (100 if parts <= 2 else 85) // 100)
+    return waves * (main + store) + (waves - 1) * rates["restart"] * (parts > 1)
 
 
 def _large_value(value: DType) -> int:
@@ -69,16 +88,21 @@ class MixedInput(OnPackedWeights):
     blocks: int  # the most that the GPU runs at once
     has_tma: bool
 
+    @property
+    def _streams(self) -> bool:
+        return PARTIALS in self.views
+
     def time(self, machine: Machine) -> float:
-        shape, is_gated = as_batch(self.shape, self.ragged), self.epilogue.is_gated
-        memory = self.traffic(shape) / machine.bandwidth
+        rates, variant = machine.rates["mixed_input"], Variant(self.tile, self.parts, self._streams)
+        memory = self.traffic(as_batch(self.shape, self.ragged)) / machine.bandwidth
         if codes_alignment(self.views["codes"], self.format, self.shape[K]) < 4:
-            memory *= machine.rates["mixed_input"]["unaligned_traffic"]
-        busy = busy_time(shape, self.format, self.tile, self.parts, is_gated, machine)
-        return machine.launch + bound(4, memory, busy)
+            memory *= rates["unaligned_traffic"]
+        busy = busy_time(self.shape, bool(self.ragged), self.format.value.bits, variant, machine)
+        return machine.launch + bound(4, memory, busy * (rates["gather"] if self.gathered else 1))
 
     def text(self) -> str:
         tile, parts = self.tile, f", K in {self.parts} parts" * (self.parts > 1)
+        parts += ", stream-K" * self._streams + ", of gathered rows" * bool(self.gathered)
         return (
             f"mixed-input GEMM, {tile.instruction} on tiles of {tile.m} x {tile.n}{parts}: "
             f"{self.weights_text()}"
@@ -87,10 +111,11 @@ class MixedInput(OnPackedWeights):
     def _tensor_map(self, role: str) -> Mapped | None:
         view, k, halves = self.views[role], self.shape[K], self.epilogue.is_gated
         shape = with_entry(self.shape, N, self.shape[N] >> halves)
-        if not (self.has_tma and suits_tma(view)):
+        if not (self.has_tma and suits_tma(view)) or (role == "a" and self.gathered):
             return None
         if role == "a":
-            return tensor_map(view, shape, M, k, (SWIZZLED // view.dtype.nbytes(1), self.tile.m))
+            rows = self.tile.row_step(bool(self.ragged))
+            return tensor_map(view, shape, M, k, (SWIZZLED // view.dtype.nbytes(1), rows))
         if has_gaps(view, self.format, k) or (view.strides[N] == 0 and shape[N] > 1):
             return None
         box = self.decoder.code_pitch, self.tile.n >> halves
@@ -113,7 +138,8 @@ class MixedInput(OnPackedWeights):
             piece = power_dividing(piece, self.format.value.nbytes(k))
         sizes = {"a": ALIGNMENT, "codes": piece}
         sizes |= {r: self._scale_piece(views[r]) for r in ("scale", "zero") if r in views}
-        return {role: in_pieces(views[role], size) for role, size in sizes.items()}
+        found = {role: in_pieces(views[role], size) for role, size in sizes.items()}
+        return found | ({"a_index": access(views["a_index"])} if self.gathered else {})
 
     def launch(self) -> Launch:
         tile, pipeline, decoder = self.tile, self.pipeline, self.decoder
@@ -124,7 +150,9 @@ class MixedInput(OnPackedWeights):
             k_groups=tile.k_groups,
             loaders=tile.loaders,
             loader_warps=tile.loader_warps,
+            a_warps=tile.a_warps,
             used_rows=2 if tile.instruction == "fma" and self.shape[M] <= 2 else tile.m,
+            row_step=tile.row_step(bool(self.ragged)),
             stages=pipeline.stages,
             a_stages=pipeline.a_stages,
             a_k=pipeline.a_k,
@@ -137,11 +165,12 @@ class MixedInput(OnPackedWeights):
             scale_pitch=decoder.scale_pitch,
             large_value=_large_value(self.format.value),
         )
+        sides, names = (tile.m, tile.n, decoder.tile_k), arrays(self.views, "a", "a_index")
         return launch_gemm(
             self,
             "mixed_input",
-            Scheduler((tile.m, tile.n, decoder.tile_k), self.parts, self.blocks, self.ragged),
-            lambda scheduler: template("MixedInputMainloop", scheduler, config, "A", self.weights),
+            Scheduler(sides, self.parts, self.blocks, self.ragged, self.gathered),
+            lambda tiles: template("MixedInputMainloop", tiles, config, *names, self.weights),
             self._accesses(),
             maps,
             pipeline.shared_bytes,

@@ -21,16 +21,17 @@ from ....products.rewriting import Rewrite, rewriting
 from ....steps.epilogue import Epilogue
 from ....steps.machine import Machine
 from ....steps.packed import as_packed, block_of
-from ....steps.step import time_of
 from ... import gemv, passes
 from ...common.kernel import as_batch
+from .. import stream_k
 from ..launch import suits_tma
-from .step import MixedInput, busy_time, tail_of
-from .tiles import LEAST_GROUP, TILES, Tile, decoder_for, fitted
+from .step import MixedInput, Variant, busy_time
+from .tiles import LEAST_GROUP, TILES, decoder_for, fitted
 
 _FEW_ROWS = 64  # up to which the weights are never written out, whatever the estimates say
 _LEAST_PART = 512  # of K
-_OFFERS = 3  # of each instruction, for tuning
+_WIDEST = 128  # of the tiles; stream-K needs no narrower ones to fill the GPU
+_OFFERS = 3  # of each kind, for tuning
 GEMVS = {f"vector {warps}": warps for warps in gemv.WARPS}
 # The types to which these modes allow float32 to be rounded.
 _NARROWED = {"fast_bf16": BF16, "fast_f16": F16}
@@ -46,8 +47,8 @@ def _weights_second(p: Product) -> Product:
         raise UnsupportedError(Refusal.QUANTIZED, "it needs one packed operand, and a plain result")
     if p.inputs[0] not in (F16, BF16, F32) or p.epilogue.math is not F32:
         raise UnsupportedError(Refusal.DTYPE, "it needs real numbers of 16 or 32 bits")
-    if p.gathered or p.batch_invariant:
-        raise UnsupportedError(Refusal.SHAPE, "it takes no a_index or batch_invariant")
+    if p.batch_invariant or (p.gathered_role and _is_packed(p, p.gathered_role)):
+        raise UnsupportedError(Refusal.SHAPE, "it takes no batch_invariant, and gathers no weights")
     if p.epilogue.is_gated and _is_packed(p, "a"):
         raise UnsupportedError(Refusal.EPILOGUE, "it needs a gate that halves the weights")
     p = folded(p).coalesced()
@@ -65,16 +66,21 @@ def _format(p: Product) -> Format:
 
 def _staged(p: Product, inputs: DType) -> Rewrite:
     """With activations of this type, in rows that are dense and aligned."""
-    a = p.views["a"]
-    is_dense = (a.strides[K] == 1 or p.shape[K] == 1) and (a.strides[M] or p.shape[M] == 1)
-    if a.dtype is inputs and is_dense and is_aligned(a) and a.strides[M] != 1 and not a.neg:
+    a, rows = p.views["a"], p.gathered or p.shape[M]
+    is_dense = (a.strides[K] == 1 or p.shape[K] == 1) and (a.strides[M] or rows == 1)
+    is_ready = a.dtype is inputs and is_dense and is_aligned(a) and a.strides[M] != 1 and not a.neg
+    if p.gathered:
+        length, pitch = inputs.nbytes(p.shape[K]), inputs.nbytes(a.strides[M])
+        if not is_ready or length % ALIGNMENT or abs(pitch) >= 1 << 31:
+            raise UnsupportedError(Refusal.LAYOUT, "it gathers only dense and aligned rows")
+    if is_ready:
         return Rewrite([], [p])
     padded = with_entry(p.shape, K, round_up(p.shape[K], 8 * ALIGNMENT // inputs.bits))
     copy = copy_of(p._replace(inputs=(inputs, inputs)), "a", padded, K)
     return Rewrite([passes.copy(p.shape, a, copy)], [p.over(p.shape, p.views | {"a": copy})])
 
 
-def _packed(p: Product) -> tuple[Shape, Views, Epilogue, Format, int | None, int]:
+def _packed(p: Product) -> tuple[Shape, Views, Epilogue, Format, int | None, int | None, int]:
     """The fields of `OnPackedWeights`.
 
     In float32 the global scale is left to the epilogue, which spares each weight a rounding.
@@ -82,67 +88,66 @@ def _packed(p: Product) -> tuple[Shape, Views, Epilogue, Format, int | None, int
     views = as_packed(_format(p), p.twinned, "b", keeps_global=p.views["a"].dtype is F32)
     is_joined = p.epilogue.is_gated and not p.has_halves_apart
     up_row = int(p.shape[N] // 2 % (block_of(views, N) or 1)) if is_joined else 0
-    return p.shape, views, p.epilogue.with_scales(views), _format(p), p.ragged, up_row
+    return p.shape, views, p.epilogue.with_scales(views), _format(p), p.ragged, p.gathered, up_row
 
 
-def _step(p: Product, tile: Tile, parts: int, machine: Machine) -> MixedInput:
-    _, views, _, format, *_ = fields = _packed(p)
+def _solve(p: Product, variant: Variant, machine: Machine) -> Proposal:
+    shape, views, epilogue, format, *rest = _packed(p)
+    (tile, parts, is_stream_k), blocks = variant, machine.multiprocessors
     decoder = decoder_for(format, views)
     if decoder.group_k < LEAST_GROUP:
         raise UnsupportedError(Refusal.SCHEME, "it needs blocks that are a multiple of 8 along K")
     if p.ragged and parts > 1:
         raise UnsupportedError(Refusal.SHAPE, "groups need whole sums")
-    if tile.instruction == "wgmma" and not suits_tma(views["a"]):
+    if tile.instruction == "wgmma" and not (p.gathered or suits_tma(views["a"])):
         raise UnsupportedError(Refusal.LAYOUT, "TMA cannot follow the activations")
-    if not (fit := fitted(tile, decoder, views["a"].dtype, machine)):
+    fit = fitted(tile.gathering() if p.gathered else tile, decoder, views["a"].dtype, machine)
+    if not fit:
         raise UnsupportedError(Refusal.DEVICE, "its tile needs more shared memory or registers")
-    return MixedInput(*fields, *fit, decoder, parts, machine.multiprocessors, machine.has("tma"))
-
-
-def _solve(p: Product, tile: Tile, parts: int, machine: Machine) -> Proposal:
-    pieces, tail = [(p, tile)], tail_of(p.shape, tile, parts, p.epilogue.is_gated, machine)
-    start = p.shape[N] - tail
-    if tail and not any(x.blocks and start % x.blocks[N] for x in p.views.values()):
-        pieces = [
-            (p.take(N, 0, start), tile),
-            (p.take(N, start, tail), tile._replace(m=tile.m // 2)),
-        ]
-    steps = [_step(*piece, parts, machine) for piece in pieces]
-    return Proposal(time_of(steps, machine), lambda builder: builder.add(*steps))
+    if is_stream_k:
+        views = views | stream_k.partials(p, tile.m, tile.n, blocks)
+    step = MixedInput(
+        shape, views, epilogue, format, *rest, *fit, decoder, parts, blocks, machine.has("tma")
+    )
+    found = one_step(step, machine)
+    return stream_k.with_margin(found, machine) if is_stream_k else found
 
 
 @functools.cache
-def _variants(has_clusters: bool, has_wgmma: bool, is_single: bool) -> dict[str, tuple[Tile, int]]:
-    """Each tile that may serve, with the number of blocks that share it, by name."""
+def _variants(has_clusters: bool, has_wgmma: bool, is_single: bool) -> dict[str, Variant]:
+    """Each tile that may serve, with each way for blocks to share it, by name."""
+    ways = [(parts, False) for parts in ((1, 2, 3, 4, 8) if has_clusters else (1,))]
     return {
-        f"{tile.instruction} {tile.m}x{tile.n}/{parts}": (tile, parts)
+        variant.name: variant
         for tile in TILES
-        for parts in ((1, 2, 4, 8) if has_clusters else (1,))
         if (tile.instruction == "fma") == is_single and (tile.instruction != "wgmma" or has_wgmma)
+        for variant in [Variant(tile, *way) for way in (*ways, (1, True))]
     }
 
 
-def _ranked(p: Product, variants: dict[str, tuple[Tile, int]], machine: Machine) -> list[str]:
-    """For each instruction, those whose tiles are just tall enough, best first. Then lower ones,
-    for when none of those fits shared memory."""
-    shape = as_batch(p.shape, p.ragged)
+def _ranked(p: Product, variants: dict[str, Variant], machine: Machine) -> list[str]:
+    """For each instruction, those whose tiles are no taller than need be, best first. The lowest
+    come last, for when no other fits shared memory."""
+    rows, bits = p.shape[M], _format(p).value.bits
     if p.ragged:  # a group that is longer than its tile would have its weights decoded again
-        shape = with_entry(shape, M, min(p.shape[M], 2 * shape[M]))
+        rows = min(rows, 2 * as_batch(p.shape, p.ragged)[M])
     heights = {tile.instruction: tile.m for tile in TILES}
-    heights |= {tile.instruction: tile.m for tile in reversed(TILES) if tile.m >= shape[M]}
-    ranks = {}
-    for name, (tile, parts) in variants.items():
-        height, most = heights[tile.instruction], shape[K] // _LEAST_PART * (not p.ragged)
-        is_low = tile.m < height and (tile.m < height // 2 or tile.m <= _FEW_ROWS // 2)
-        if tile.m <= height and parts <= max(1, most * (not is_low)):
-            time = busy_time(shape, _format(p), tile, parts, p.epilogue.is_gated, machine)
-            ranks[name] = is_low, time
+    heights |= {tile.instruction: tile.m for tile in reversed(TILES) if tile.m >= rows}
+    most, ranks = p.shape[K] // _LEAST_PART * (not p.ragged), {}
+    for name, variant in variants.items():
+        tile, parts, is_stream_k = variant
+        height = heights[tile.instruction]
+        is_low = tile.m < height and tile.m <= _FEW_ROWS // 2
+        if is_stream_k and not (stream_k.may_stream(p) and tile.n == _WIDEST):
+            continue
+        if tile.m <= height and parts + is_stream_k <= max(1, most * (not is_low)):
+            ranks[name] = is_low, busy_time(p.shape, bool(p.ragged), bits, variant, machine)
     return sorted(ranks, key=ranks.__getitem__)
 
 
 def _as_gemv(p: Product, warps: int, machine: Machine) -> Proposal:
     shape, views, _, format, *_ = fields = _packed(p)
-    if p.ragged or not gemv.suits(shape, views, format):
+    if p.ragged or p.gathered or not gemv.suits(shape, views, format):
         raise UnsupportedError(Refusal.SCHEME, "it needs one row, and few 4-bit integers")
     return one_step(gemv.Gemv(*fields, warps), machine)
 
@@ -158,8 +163,9 @@ def _ways(p: Product, inputs: DType, context: Context) -> Iterator[tuple[str, st
             yield name, "gemv", partial(_as_gemv, warps=GEMVS[name], machine=machine)
     variants = _variants(machine.has("clusters"), machine.has("wgmma"), inputs is F32)
     for name in _ranked(p, variants, machine) if wanted is None else variants.keys() & {wanted}:
-        tile, parts = variants[name]
-        yield name, tile.instruction, partial(_solve, tile=tile, parts=parts, machine=machine)
+        variant = variants[name]  # stream-K is a kind of its own, as there may be no scratch
+        kind = "stream-K" if variant.is_stream_k else variant.tile.instruction
+        yield name, kind, partial(_solve, variant=variant, machine=machine)
 
 
 def propose(p: Product, context: Context) -> Iterator[Proposal]:

@@ -24,6 +24,7 @@ class Tile(NamedTuple):
     k_groups: int = 1
     loaders: int = 3
     loader_warps: int = 2
+    a_warps: int = 1
 
     @property
     def consumers(self) -> int:
@@ -31,8 +32,17 @@ class Tile(NamedTuple):
 
     @property
     def threads(self) -> int:
-        """One more warp loads the activations. Registers are reallocated between warpgroups."""
-        return 32 * (self.consumers + max(4, self.loaders * self.loader_warps + 1))
+        """Registers are reallocated between warpgroups."""
+        return 32 * (self.consumers + max(4, self.loaders * self.loader_warps + self.a_warps))
+
+    def gathering(self) -> "Tile":
+        """With enough warps to copy its rows as fast as they are multiplied."""
+        return self._replace(a_warps=1 + (self.m >= 64))
+
+    def row_step(self, is_ragged: bool) -> int:
+        """To which the rows that it multiplies are rounded up. Fewer than 64 would save nothing,
+        as dequantizing then takes longer."""
+        return 64 if is_ragged and self.m >= 128 else self.m
 
     @property
     def store_bytes(self) -> int:
@@ -50,8 +60,11 @@ TILES = (
     *(Tile("mma", m, n, 4) for m in (8, 16) for n in range(32, 129, 16)),
     *(Tile("mma", 32, n, 2) for n in (64, 128)),
     *(Tile("mma", 64, n, 128 // n, loader_warps=1) for n in (64, 128)),
-    *(Tile("wgmma", m, n, 2 if m * n <= 4096 else 1) for m in (32, 64) for n in (64, 128)),
-    *(Tile("wgmma", m, 128, loaders=1) for m in (128, 256)),
+    *(Tile("wgmma", 32, n, 2) for n in (64, 128)),
+    Tile("wgmma", 48, 128, 2, loader_warps=1),  # any more warps would leave it too few registers
+    Tile("wgmma", 64, 64, 2),
+    *(Tile("wgmma", m, 128) for m in (64, 96)),
+    *(Tile("wgmma", m, 128, loaders=1) for m in (128, 192, 256)),
     *(Tile("fma", 8, n, 3, loader_warps=1) for n in (32, 64)),
 )
 
