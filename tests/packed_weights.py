@@ -179,7 +179,7 @@ def as_before_hopper():
 EDGES = [
     (tile, parts, is_hopper)
     for number, tile in enumerate(TILES)
-    for parts, is_hopper in ((1, True), (2 << number % 3, True), (1, False))
+    for parts, is_hopper in ((1, True), ((2, 4, 8, 3)[number % 4], True), (1, False))
     if is_hopper or tile.instruction != "wgmma"
 ]
 
@@ -195,3 +195,47 @@ def check_edges(lib, number, gated=False):
     with contextlib.nullcontext() if is_hopper else as_before_hopper():
         plan = (check_gate if gated else check)(lib, w, ref.random(w.rng, (m, k), dtype), variant)
     assert plan.route == [("tiled", variant)]
+
+
+# A tile of each kind, with a format.
+KINDS = [
+    ("mma 8x128", "Q4_0"),
+    ("mma 32x64", "Q6_K"),
+    ("wgmma 32x128", "FP8_128x128"),
+    ("wgmma 48x128", "Q4_0"),
+    ("wgmma 64x128", "uint4"),
+    ("wgmma 96x128", "Q4_K"),
+    ("wgmma 128x128", "MXFP4"),
+    ("wgmma 192x128", "FP8_ROW"),
+    ("wgmma 256x128", "Q4_0"),
+    ("fma 8x64", "Q8_0"),
+]
+
+
+def check_gathered(lib, tile, name, ends=None, gated=False, dtype="bfloat16"):
+    """Rows that lie apart and repeat. On a GPU, some indices name no row. Returns the plan."""
+    new, dtype = Maker(lib), "float32" if "fma" in tile else dtype
+    k, rows = least_k(name, 648), (ends or [300])[-1] + 9
+    w = Weights(lib, name, (*[len(ends or ())] * bool(ends), 304, k), dtype)
+    x, index = new.random((50, k), dtype, (k + 8, 1)), new.rng.integers(50, size=rows)
+    if lib.on_gpu:
+        index[::7] = np.resize([-1, 50, 2**31 - 1, -(2**31), 2**32 + 1], index[::7].shape)
+    index = index.astype("int64" if gated else "int32")
+    left = ref.wide(x.values)[index % 50] * ((index >= 0) & (index < 50))[:, None]
+    multiply = np.matmul if ends is None else lambda a, b: ragged_product("M", a, b, ends)
+    right, b = w.numbers.swapaxes(-1, -2), bp.batched_transpose(w.array)
+    z, error = multiply(left, right), w.term_error(dtype) * multiply(abs(left), abs(right))
+    out, aux = new.poisoned((rows, 304 >> gated), dtype), new.poisoned(z.shape, "float32")
+    given = {"a_index": new.of(index).array, "out": out.array}
+    given |= {"offsets": lib.array(ends, "int32")} if ends else {}
+    options = {"activation": "relu", "gated": True} if gated else {}
+    given |= {"aux": aux.array} if gated else {}
+    plan = plan_of(x.array, b, tile, **given, **options)
+    plan(x.array, b, **given)
+    if gated:
+        ref.assert_within(aux.read(), z, error)
+        gate, up = np.split(ref.wide(aux.read()), 2, -1)
+        z, error = np.maximum(gate, 0) * up, 0
+    ref.assert_within(out.read(), z, error)
+    assert plan.route == [("tiled", tile)]
+    return plan

@@ -22,7 +22,15 @@ from blasplan.core.views import round_up
 from blasplan.engines import engine_for
 from blasplan.steps.machine import gpu
 
-from . import layouts, list_problems, packed_weights, problems, quantized_problems, ragged_problems
+from . import (
+    layouts,
+    list_problems,
+    packed_weights,
+    problems,
+    quantized_problems,
+    ragged_problems,
+    stream_k_problems,
+)
 from .backends import backend
 from .crowd import crowd
 
@@ -151,6 +159,16 @@ def tiles_under_sanitizer(start, step):
         packed_weights.check_edges(lib, number, gated=number // step % 2 == 1)
 
 
+def stream_k_under_sanitizer(start, step):
+    """Tiles that blocks share, and packed weights by rows that `a_index` names or fails to."""
+    lib = _unguarded()
+    for number in range(start, len(stream_k_problems.VARIANTS), step):
+        for cut in stream_k_problems.CUTS:
+            stream_k_problems.check(lib, number, cut)
+    for tile, name in packed_weights.KINDS[start::step]:
+        packed_weights.check_gathered(lib, f"{tile}/1", name, [0, 1, 66, 196, 530], start % 2 == 0)
+
+
 def groups_under_sanitizer(start, count):
     """With offsets and indices that name what is not there."""
     lib = _unguarded()
@@ -207,6 +225,7 @@ def sanitizer(options):
         for i in range(4)
         for call in (
             f"tiles_under_sanitizer({i}, 4)",
+            f"stream_k_under_sanitizer({i}, 4)",
             f"tests_under_sanitizer({_PINNING_TESTS[i]!r})",
             f"tests_under_sanitizer({_WIDE_TESTS[i]!r}, ('wide', 'split'))",
             f"groups_under_sanitizer({options.seed + 200 * i}, {count // 2})",
@@ -287,7 +306,7 @@ def _spills_of(name):
     for capability in tests.GENERATIONS:
         for number, tile in enumerate(tests.tiles_of(capability)):
             dtype, turn = ("bfloat16", "float16")[number % 2], number + len(name)
-            parts = 1 << turn % 4 if capability == (9, 0) else 1
+            parts = (1, "stream-K", 2, 3, 4, 8)[turn % (6 if capability == (9, 0) else 2)]
             source = tests.source_of(capability, tile, name, dtype, parts, gated=turn % 3 == 0)
             if source and (faults := tests.faults_of(source, capability)):
                 found.append(f"{name} in {tile} / {parts} on {capability}: {faults}")

@@ -3,6 +3,7 @@
 import pytest
 
 import blasplan as bp
+from blasplan.kernels.gemm.dense.strategy import VARIANTS
 from blasplan.kernels.gemm.dense.tiles import DENSE_TILES
 
 from ..packed_weights import plan_of
@@ -41,12 +42,21 @@ def test_every_tile_compiles_without_spills(capability, use):
     a, b, arguments = USES[use]
     multiply = "wgmma" if capability == (9, 0) else "mma"
     tiles = [
-        x for x in DENSE_TILES if x.instruction == multiply and (x.n > 64 or "gate" not in use)
+        x for x in DENSE_TILES if x.instruction == multiply and (x.may_halve or "gate" not in use)
     ]
     for tile in tiles:
         with planning_for(capability):
             step = plan_of(a, b, tile.name, "dense", **arguments)._compiled.schedule.steps[-1]
         assert faults_of(step.launch().source, capability) == [], tile
+
+
+@pytest.mark.parametrize("name", [name for name, x in VARIANTS.items() if x.is_stream_k])
+def test_stream_k_compiles_without_spills(name):
+    tile, a, b = VARIANTS[name].tile, spec((512, 1024)), T(spec((512, 1024)))
+    capability = (9, 0) if tile.instruction == "wgmma" else (8, 0)
+    with planning_for(capability):
+        plan = plan_of(a, b, name, "dense", activation="silu", gated=tile.may_halve)
+    assert faults_of(plan._compiled.schedule.steps[-1].launch().source, capability) == []
 
 
 def test_a_growing_length_meets_few_kernels():

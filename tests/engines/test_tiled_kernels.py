@@ -22,15 +22,16 @@ def tiles_of(capability):
     return [tile for tile in TILES if capability == (9, 0) or tile.instruction != "wgmma"]
 
 
-def source_of(capability, tile, name, dtype, parts=1, gated=False):
+def source_of(capability, tile, name, dtype, parts=1, gated=False, are_experts=False):
     """With a bias and an activation. It is None if the tile's stages do not fit on this GPU."""
     lib, dtype = NumPy(), "float32" if tile.instruction == "fma" else dtype
-    w = bp.transpose(Weights(lib, name, (256, 1536), dtype).array)
+    w = bp.batched_transpose(Weights(lib, name, (2,) * are_experts + (256, 1536), dtype).array)
     x, bias = (lib.poisoned(shape, dtype) for shape in ((tile.m, 1536), (256,)))
+    given = {"offsets": bp.Spec(2, "int32"), "a_index": bp.Spec(99, "int64")} if are_experts else {}
     with planning_for(capability):
         try:
             variant = f"{tile.instruction} {tile.m}x{tile.n}/{parts}"
-            plan = plan_of(x, w, variant, bias=bias, activation="silu", gated=gated)
+            plan = plan_of(x, w, variant, bias=bias, activation="silu", gated=gated, **given)
         except bp.UnsupportedError as refusal:
             assert "shared memory" in str(refusal)
             return None
@@ -63,6 +64,15 @@ def test_every_tile_compiles_with_a_gate_without_spills(number):
     name, parts = ("Q4_0", "Q4_K", "FP8_ROW")[number % 3], 1 + number % 2
     source = source_of((9, 0), TILES[number], name, "bfloat16", parts, gated=True)
     assert faults_of(source, (9, 0)) == []
+
+
+@pytest.mark.parametrize("use", [{"parts": "stream-K"}, {"are_experts": True}], ids=str)
+@pytest.mark.parametrize("number", [i for i, x in enumerate(TILES) if x.n in (64, 128)])
+def test_stream_k_and_gathered_rows_compile_without_spills(number, use):
+    tile, name = TILES[number], ("Q4_0", "Q4_K", "FP8_128x128")[number % 3]
+    for capability in [(9, 0)] + [(8, 0)] * (tile.instruction != "wgmma"):
+        source = source_of(capability, tile, name, "bfloat16", gated=number % 2 == 0, **use)
+        assert faults_of(source, capability) == []
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

@@ -18,7 +18,8 @@ from ..ragged_problems import RandomRaggedProblem, ragged_product, run
 
 T = bp.batched_transpose
 ENDS = [3, 3, 200, 264, 329]  # of 344
-WHOLE = {name: x for name, x in VARIANTS.items() if not x.is_triangular}  # test_wide has the rest
+# test_wide and test_stream_k have the rest.
+WHOLE = {name: x for name, x in VARIANTS.items() if not (x.is_triangular or x.is_stream_k)}
 every_tile = pytest.mark.parametrize("tile", DENSE_TILES, ids=lambda tile: tile.name)
 
 
@@ -95,7 +96,7 @@ def test_random_problems_with_every_tile(engine, tile, seed):
     draw = random.Random(f"{tile.name} {seed}")
     dtype = draw.choice(["bfloat16", "float16"])
     fixed = {"types": (dtype, dtype, draw.choice([dtype, "float32"]), None), "invariant": False}
-    fixed |= {"form": [None, "M", "K"][seed % 3], "gated": seed > 2 and tile.n > 64}
+    fixed |= {"form": [None, "M", "K"][seed % 3], "gated": seed > 2 and tile.may_halve}
     problem = RandomRaggedProblem(draw, engine, "dense", extents=(136, 272, 200), **fixed)
     problem.arguments.pop("max_workspace", None)
     assert run(problem, plan_of(problem.a, problem.b, tile.name, **problem.arguments))
@@ -117,7 +118,7 @@ def test_no_group_sees_the_values_of_another(engine, form):
 @every_tile
 @pytest.mark.parametrize("n, gated", [(1, False), (13, False), (301, False), (2 * 163, True)])
 def test_a_light_epilogue_on_rows_at_every_alignment(engine, tile, n, gated):
-    new, gated = Maker(engine), gated and tile.n > 64
+    new, gated = Maker(engine), gated and tile.may_halve
     x, w = new.random((344, 72), "float16"), new.random((len(ENDS), 72, n), "float16")
     alpha, bias = new.random((344, 1)), new.random((len(ENDS), 1, n), "float16")
     out = new.poisoned((344, n >> gated), "float16")

@@ -16,10 +16,12 @@ from ..packed_weights import (
     FORMATS,
     GGUF,
     GROUPED,
+    KINDS,
     Weights,
     check,
     check_edges,
     check_gate,
+    check_gathered,
     least_k,
     plan_of,
 )
@@ -28,6 +30,7 @@ from ..quantized_problems import NAMED, RandomQuantizedProblem, each, planning_f
 from ..ragged_problems import ragged_product
 
 GENERATIONS = (8, 0), (8, 9), (9, 0), (10, 0), (12, 0)
+ENDS = np.cumsum([0, 1, 64, 65, 0, 128, 129, 192, 193, 256 + 70]).tolist()
 
 
 @pytest.mark.parametrize("dtype, m", [("bfloat16", 3), ("float16", 40), ("float32", 2)])
@@ -84,11 +87,35 @@ def test_batches(engine, left, right, m):
     check(engine, w, ref.random(w.rng, (*left, m, 1280), "bfloat16"))
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "FP8_128x128"])
-def test_a_last_wave_that_would_leave_the_gpu_idle_gets_lower_tiles(engine, name):
-    w = Weights(engine, name, (140 * 128 - 3, 64), "bfloat16")
-    plan = check(engine, w, ref.random(w.rng, (250, 64), "bfloat16"), "wgmma 256x128/1")
-    assert [step.shape[-2] for step in plan.steps] == [132 * 128, 8 * 128 - 3]
+@pytest.mark.parametrize("number", range(len(KINDS)))
+def test_gathered_rows_of_groups_of_every_height(engine, number):
+    (tile, name), dtype = KINDS[number], ("bfloat16", "float16")[number // 2 % 2]
+    plan = check_gathered(engine, f"{tile}/1", name, ENDS, number % 2 == 0, dtype)
+    assert plan.workspace_size == 0
+
+
+@pytest.mark.parametrize("variant", ["mma 16x48/2", "wgmma 256x128/1", "wgmma 64x64/stream-K"])
+def test_gathered_rows_without_groups(engine, variant):
+    check_gathered(engine, variant, "Q4_0")
+
+
+@pytest.mark.parametrize("height", [128, 192, 256])
+def test_a_tall_tile_takes_groups_of_every_height(engine, height):
+    w = Weights(engine, "Q4_0", (len(ENDS), 2 * 203, 768), "bfloat16")
+    x = ref.random(w.rng, (ENDS[-1] + 9, 768), "bfloat16")
+    check_gate(engine, w, x, f"wgmma {height}x128/1", ENDS)
+
+
+@pytest.mark.parametrize("k, shift", [(64, 1), (60, 0)])
+def test_unaligned_rows_are_gathered_by_a_copy(engine, k, shift):
+    new, w = Maker(engine), Weights(engine, "FP8_ROW", (40, k), "bfloat16")
+    x, index = new.random((9, k), "bfloat16", (64, 1), shift), [8, 0, 3, 3]
+    given = {"a_index": engine.array(index, "int32"), "out_dtype": "float32"}
+    plan = plan_of(x.array, bp.transpose(w.array), **given)
+    found = engine.host(plan(x.array, bp.transpose(w.array), a_index=given["a_index"]))
+    left, right = ref.wide(x.values)[index], w.numbers.T
+    ref.assert_within(found, left @ right, w.term_error("bfloat16") * (abs(left) @ abs(right)))
+    assert [name for name, _ in plan.route] == ["gather", "tiled"]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -179,12 +206,12 @@ def test_up_to_64_rows_no_gpu_writes_the_weights_out(kind, dtype):
 
 
 @pytest.mark.parametrize("m", [1, 64, 4096])
-def test_packed_experts_write_no_halves(m):
+def test_packed_experts_write_no_halves_and_copy_no_rows(m):
     x, w = bp.Spec((m, 2048), "bfloat16"), bp.Spec((16, 1536, 2048), "bfloat16", scheme=s.Q4_0)
     given = {"offsets": bp.Spec(16, "int32"), "a_index": bp.Spec(2 * m, "int64", device="cpu")}
     with planning_for((9, 0)):
         plan = bp.plan_matmul(x, bp.batched_transpose(w), activation="silu", gated=True, **given)
-    assert [name for name, _ in plan.route] == ["gather", "tiled"]
+    assert (plan.strategy, len(plan.steps), plan.workspace_size) == ("tiled", 1, 0)
 
 
 def test_hopper_offers_both_multiplies():

@@ -149,6 +149,7 @@ template <class Input> struct TensorCore;
         static void wgmma(float (&d)[N / 2], uint64 a, uint64 b) {                                 \
             WGMMA_FOR(64, 32, k ".f32" types, "%32, %33, %34, 1, 1, %35, %36", IN_SHARED);         \
             WGMMA_FOR(128, 64, k ".f32" types, "%64, %65, %66, 1, 1, %67, %68", IN_SHARED);        \
+            WGMMA_FOR(192, 96, k ".f32" types, "%96, %97, %98, 1, 1, %99, %100", IN_SHARED);       \
             WGMMA_FOR(256, 128, k ".f32" types, "%128, %129, %130, 1, 1, %131, %132", IN_SHARED);  \
         }                                                                                          \
     }

@@ -9,7 +9,6 @@ from ...core.dtypes import F32
 from ...core.errors import Refusal, UnsupportedError
 from ...core.views import K, Scratch, View, Views, ceil_div
 from ...products.product import Product
-from ...products.proposal import Proposal
 from ...steps.machine import Machine
 
 PARTIALS = "partials"
@@ -33,11 +32,6 @@ def partials(p: Product, tile_m: int, tile_n: int, blocks: int) -> Views:
 def blocks_for(tiles: int, blocks: int) -> int:
     """To launch, if the GPU runs so many at once."""
     return min(_MOST_PARTS * tiles, blocks)
-
-
-def with_margin(proposal: Proposal, machine: Machine) -> Proposal:
-    """It has to win clearly, as the host takes time to get the scratch."""
-    return proposal._replace(cost=proposal.cost + machine.rates["stream_k"]["margin"])
 
 
 class Share(NamedTuple):

@@ -86,9 +86,10 @@ template <class L, class Math, int BITS> struct Writers : L {
         constexpr int pieces = COLUMNS / 8;
 #pragma unroll
         for (int round = 0; round < ROWS * pieces / 32; ++round) {
-            const uint32 number = round * 32 / pieces + lane() / pieces;
+            const uint32 own = round * 32 % pieces + lane();
+            const uint32 number = round * 32 / pieces + own / pieces;
             const Row<A> row(args, slice, number);
-            const uint32 at = (row.skew ? 8 : 0) + lane() % pieces * 8;
+            const uint32 at = (row.skew ? 8 : 0) + own % pieces * 8;
             const uint4 piece = *reinterpret_cast<const uint4 *>(&staging[number][at]);
             store_if<streams>(at >= row.first() && at < row.last(), row.origin + at, piece);
         }

@@ -58,7 +58,7 @@ VARIANTS = {
     for copies in (False, True)
     if (parts == 1 or tile.may_split) and (not is_stacked or tile.m == 2 * PANEL)
     for is_triangular in (False, True)[
-        : 1 + (parts == 1 and not (is_stacked or copies) and tile.n > PANEL)
+        : 1 + (parts == 1 and not (is_stacked or copies) and tile.may_halve)
     ]
     for variant in [Variant(tile, parts, is_stacked, copies, is_triangular)]
 } | {x.name: x for x in [Variant(t, is_stream_k=True) for t in DENSE_TILES if t.blocks_per_sm == 1]}
@@ -103,7 +103,8 @@ def _in_one_launch(p: Product, variant: Variant, machine: Machine) -> Proposal:
         tile.stages(loadings, machine),
     )
     found = one_step(step, machine)
-    return stream_k.with_margin(found, machine) if variant.is_stream_k else found
+    margin = machine.rates["stream_k"]["margin"] * variant.is_stream_k
+    return found._replace(cost=found.cost + margin)
 
 
 def _possible(p: Product, context: Context) -> Iterator[Variant]:
@@ -123,7 +124,9 @@ def _possible(p: Product, context: Context) -> Iterator[Variant]:
             continue
         if is_stream_k and not (stream_k.may_stream(p) and (name or k >= 2 * _LEAST_PART)):
             continue
-        if tile.instruction not in instructions or tile.n < PANEL << p.epilogue.is_gated:
+        if tile.instruction not in instructions or (p.epilogue.is_gated and not tile.may_halve):
+            continue
+        if p.ragged and tile.n.bit_count() > 1 and not name:  # waves of groups are never whole
             continue
         if parts > 1 and not name:
             blocks = parts * p.batch * ceil_div(m, tile.m) * ceil_div(n, tile.n)

@@ -23,8 +23,13 @@ class DenseTile(NamedTuple):
 
     @property
     def may_split(self) -> bool:
-        """Split-K needs a cluster, and the widest tile has no registers left to add its parts."""
+        """Split-K needs a cluster, and the widest tiles have no registers left to add its parts."""
         return self.instruction == "wgmma" and self.n <= 128
+
+    @property
+    def may_halve(self) -> bool:
+        """Into whole panels, as a gate and a triangle need."""
+        return self.n % (2 * PANEL) == 0
 
     def _stage_bytes(self, loadings: Loadings) -> int:
         """A row that is to be realigned takes one more piece."""
@@ -43,6 +48,7 @@ class DenseTile(NamedTuple):
 
 DENSE_TILES = (
     DenseTile("wgmma", 128, 256),
+    DenseTile("wgmma", 128, 192),
     DenseTile("wgmma", 128, 128),
     DenseTile("wgmma", 64, 128),
     DenseTile("wgmma", 64, 128, 2),

@@ -33,6 +33,13 @@ class Variant(NamedTuple):
         parts = "stream-K" if self.is_stream_k else self.parts
         return f"{self.tile.instruction} {self.tile.m}x{self.tile.n}/{parts}"
 
+    def margin(self, machine: Machine) -> float:
+        """By which it has to win. Heights and clusters between the powers of two suit only a few
+        lengths each, so a growing length would wait for many more kernels to be compiled."""
+        if self.is_stream_k:
+            return machine.rates["stream_k"]["margin"]
+        return machine.rates["mixed_input"]["margin"] * ((self.tile.m * self.parts).bit_count() > 1)
+
 
 def _heights(m: int, tile: Tile, is_ragged: bool) -> list[tuple[int, float]]:
     """The rows that tiles have, each with how many such tiles a matrix is expected to have."""

@@ -30,7 +30,7 @@ from .tiles import LEAST_GROUP, TILES, decoder_for, fitted
 
 _FEW_ROWS = 64  # up to which the weights are never written out, whatever the estimates say
 _LEAST_PART = 512  # of K
-_WIDEST = 128  # of the tiles; stream-K needs no narrower ones to fill the GPU
+_WIDEST = max(tile.n for tile in TILES)
 _OFFERS = 3  # of each kind, for tuning
 GEMVS = {f"vector {warps}": warps for warps in gemv.WARPS}
 # The types to which these modes allow float32 to be rounded.
@@ -110,7 +110,7 @@ def _solve(p: Product, variant: Variant, machine: Machine) -> Proposal:
         shape, views, epilogue, format, *rest, *fit, decoder, parts, blocks, machine.has("tma")
     )
     found = one_step(step, machine)
-    return stream_k.with_margin(found, machine) if is_stream_k else found
+    return found._replace(cost=found.cost + variant.margin(machine))
 
 
 @functools.cache
@@ -126,22 +126,26 @@ def _variants(has_clusters: bool, has_wgmma: bool, is_single: bool) -> dict[str,
 
 
 def _ranked(p: Product, variants: dict[str, Variant], machine: Machine) -> list[str]:
-    """For each instruction, those whose tiles are no taller than need be, best first. The lowest
-    come last, for when no other fits shared memory."""
+    """For each instruction, those up to the first power of two that is tall enough, best first. The
+    lowest come last, for when no other fits shared memory."""
     rows, bits = p.shape[M], _format(p).value.bits
     if p.ragged:  # a group that is longer than its tile would have its weights decoded again
         rows = min(rows, 2 * as_batch(p.shape, p.ragged)[M])
-    heights = {tile.instruction: tile.m for tile in TILES}
-    heights |= {tile.instruction: tile.m for tile in reversed(TILES) if tile.m >= rows}
+    tiles = [tile for tile in TILES if tile.m.bit_count() == 1]
+    heights = {tile.instruction: tile.m for tile in tiles}
+    heights |= {tile.instruction: tile.m for tile in reversed(tiles) if tile.m >= rows}
+    # With stream-K a few tiles serve any shape.
+    streamed = [x for x in TILES if x.n == _WIDEST and (x in tiles or x.m >= rows)]
     most, ranks = p.shape[K] // _LEAST_PART * (not p.ragged), {}
     for name, variant in variants.items():
         tile, parts, is_stream_k = variant
         height = heights[tile.instruction]
         is_low = tile.m < height and tile.m <= _FEW_ROWS // 2
-        if is_stream_k and not (stream_k.may_stream(p) and tile.n == _WIDEST):
+        if is_stream_k and not (tile in streamed and stream_k.may_stream(p)):
             continue
         if tile.m <= height and parts + is_stream_k <= max(1, most * (not is_low)):
-            ranks[name] = is_low, busy_time(p.shape, bool(p.ragged), bits, variant, machine)
+            time = busy_time(p.shape, bool(p.ragged), bits, variant, machine)
+            ranks[name] = is_low, time + variant.margin(machine)
     return sorted(ranks, key=ranks.__getitem__)
 
 

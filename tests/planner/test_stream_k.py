@@ -1,0 +1,98 @@
+"""The stream-K scheduler, under both mainloops that offer it."""
+
+import numpy as np
+import pytest
+
+import blasplan as bp
+
+from .. import reference as ref
+from ..layouts import Maker
+from ..packed_weights import Weights, check_gate, plan_of
+from ..quantized_problems import planning_for
+from ..stream_k_problems import CUTS, VARIANTS, check
+
+T = bp.transpose
+Q4_0 = {"scheme": bp.schemes.Q4_0}
+
+
+def spec(*shape, **more):
+    return bp.Spec(shape, "bfloat16", device="cpu", **more)
+
+
+def streams(plan):
+    return "stream-K" in plan.route[-1][1]
+
+
+@pytest.mark.parametrize("number", range(len(VARIANTS)))
+def test_every_variant(engine, number):
+    """The host shares no tiles, so one cut is enough there."""
+    for cut in list(CUTS)[: None if engine.on_gpu else 1]:
+        first, second = check(engine, number, cut, calls=2)
+        assert first.tobytes() == second.tobytes()
+
+
+@pytest.mark.parametrize("variant", ["wgmma 48x128/stream-K", "wgmma 256x128/stream-K"])
+def test_a_gate_sees_only_whole_sums(engine, variant):
+    w = Weights(engine, "Q4_0", (2 * 203, 2816), "bfloat16")
+    check_gate(engine, w, ref.random(w.rng, (300, 2816), "bfloat16"), variant)
+
+
+def test_an_epilogue_in_place_runs_once_on_a_long_sum(engine):
+    new = Maker(engine)
+    a, b, c = (new.random(x, "bfloat16") for x in ((70, 300_000), (24, 300_000), (70, 24)))
+    out = new.of(c.values.astype("float32"))
+    given = {"c": out.array, "out": out.array}
+    plan = plan_of(a.array, T(b.array), "wgmma 128x128x1 stream-K", "dense", **given)
+    plan(a.array, T(b.array), **given)
+    ref.assert_product(out.read(), a.values, b.values.T, plus=c.values, mode="f32")
+
+
+def test_the_bits_are_the_same_in_graphs_and_beside_other_streams(cupy_gpu):
+    """Each kernel asks for the whole GPU, so its blocks start whenever the others' end."""
+    lib, new = cupy_gpu, Maker(cupy_gpu)
+    a, b = new.random((200, 4096), "bfloat16"), new.random((1500, 4096), "bfloat16")
+    outs = [lib.poisoned((200, 1500), "float32") for _ in range(61)]
+    plan = plan_of(a.array, T(b.array), "wgmma 128x128x1 stream-K", "dense", out=outs[0])
+
+    def work(some):
+        for out in some:
+            plan(a.array, T(b.array), out=out)
+
+    work(outs[-1:])
+    lib.synchronize()
+    queues, replays = [lib.stream() for _ in range(3)], []
+    for number, queue in enumerate(queues):
+        with queue as stream:
+            replays.append(lib.capture(stream, lambda i=number: work(outs[i:30:3])))
+    for _ in range(5):
+        for number, (queue, replay) in enumerate(zip(queues, replays, strict=True)):
+            with queue:
+                replay()
+                work(outs[30 + number : 60 : 3])
+    lib.synchronize()
+    expected = lib.host(outs[-1])
+    ref.assert_product(expected, a.values, b.values.T, mode="f32")
+    assert all(np.array_equal(lib.host(out), expected) for out in outs)
+
+
+@pytest.mark.parametrize(
+    "a, b, options",
+    [
+        (spec(1024, 8192), spec(17 * 128, 8192, **Q4_0), {}),
+        (spec(512, 8192), spec(34 * 256, 8192), {"activation": "silu", "gated": True}),
+    ],
+)
+def test_a_few_tiles_past_a_wave_are_shared_unless_there_is_no_scratch(a, b, options):
+    with planning_for((9, 0)):
+        free, bound = (bp.plan_matmul(a, T(b), max_workspace=x, **options) for x in (None, 0))
+    assert streams(free)
+    assert (bound.strategy, streams(bound), bound.workspace_size) == (free.strategy, False, 0)
+
+
+@pytest.mark.parametrize("more", [{"batch_invariant": True}, {"offsets": bp.Spec(1, "int32")}])
+def test_it_is_never_batch_invariant_or_ragged(more):
+    a, b = spec(512, 8192), spec(1, 8192, 34 * 256)
+    with planning_for((9, 0)):
+        assert not streams(bp.plan_matmul(a, b, **more))
+        with pytest.raises(bp.UnsupportedError):
+            plan_of(a, b, "wgmma 128x256x1 stream-K", "dense", **more)
