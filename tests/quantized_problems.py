@@ -20,7 +20,8 @@ from .layouts import POISON, Placed, dense_strides, place
 from .problems import E4M3, E5M2, WRAPPERS, RandomProblem, _extent, _some_ones, oriented
 
 E8M0 = "float8_e8m0fnu"
-STRATEGIES = ["scaled", "blockwise", "tiled", "dequantize", "quantize", *problems.STRATEGIES]
+STRATEGIES = ["block_scaled", "scaled", "blockwise", "tiled", "dequantize", "quantize"]
+STRATEGIES += problems.STRATEGIES
 
 NAMED = {name: getattr(s, name) for name in s.__all__}
 SCHEMES = NAMED | {
@@ -37,6 +38,11 @@ SCHEMES = NAMED | {
 
 # Operands from one family can meet on the tensor cores. A dtype is a plain operand.
 _FAMILIES = {
+    "block_scaled": [
+        [s.FP8_1x128, s.FP8_128x128, SCHEMES["FP8_1x128-e5m2"], s.FP8_ROW, s.FP8_TENSOR, E4M3],
+        [s.FP8_1x128, SCHEMES["FP8_ROW-bfloat16"], SCHEMES["FP8_ROW-global"], s.FP8_MATRIX],
+        ["int8", s.INT8_ROW, SCHEMES["INT8_ROW-words"], replace(s.FP8_1x128, value="int8")],
+    ],
     "scaled": [
         [E4M3, *(x for x in SCHEMES.values() if x.value != "int8" and None in (x.block or [None]))],
         [s.FP8_TENSOR, s.FP8_MATRIX, s.FP8_ROW],
@@ -289,7 +295,7 @@ class RandomQuantizedProblem(RandomProblem):
 
     def _operands(self, strategy):
         draw = self.draw
-        styles = {"small": ["tiny"], "direct": ["aligned"]}
+        styles = {"small": ["tiny"], "direct": ["aligned"], "block_scaled": ["aligned"]}
         style = draw.choice(styles.get(strategy, ["aligned", "tiny", "any", "any"]))
         size = {axis: _extent(draw, style) for axis in "mnk"}
         if strategy == "split_k" or (style != "tiny" and draw.random() < 0.3):

@@ -17,9 +17,12 @@ template <int BYTES = 128> uint64 wgmma_descriptor(uint32 address) {
 }
 
 // A copy of the accumulator while it is being added to would make wgmma synchronous.
-template <int COUNT> void pin(float (&accumulator)[COUNT]) {
+template <class T, int COUNT> void pin(T (&accumulator)[COUNT]) {
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(accumulator[i]));
+    for (int i = 0; i < COUNT; ++i) {
+        if constexpr (same<T, float>) asm volatile("" : "+f"(accumulator[i]));
+        else asm volatile("" : "+r"(accumulator[i]));
+    }
 }
 
 // Issue some wgmma as one group.
@@ -83,9 +86,8 @@ inline void mma(double *re, double *im, double2 upper, double2 lower, double2 b)
 }
 
 // wgmma has to name each register of its accumulator.
-#define D8(i)                                                                                      \
-    "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]),    \
-        "+f"(d[i + 6]), "+f"(d[i + 7])
+#define D4(i) SUM(d[i]), SUM(d[i + 1]), SUM(d[i + 2]), SUM(d[i + 3])
+#define D8(i) D4(i), D4(i + 4)
 #define D16(i) D8(i), D8(i + 8)
 #define D24(i) D16(i), D8(i + 16)
 #define D32(i) D16(i), D16(i + 16)
@@ -118,14 +120,14 @@ inline void mma(double *re, double *im, double2 upper, double2 lower, double2 b)
 // Each instruction takes 32 bytes of K. `mma` adds a warp's 16 rows times 8 columns. `wgmma` adds a
 // warpgroup's 64 rows times N columns, with `a` in registers or in shared memory. Unless it ADDS,
 // it overwrites the accumulator.
-template <class Input> struct TensorCore;
+template <class A, class B = A> struct TensorCore;
 
 #define TENSOR_CORE(Input, k, types)                                                               \
     template <> struct TensorCore<Input> {                                                         \
         static void mma(float *d, const uint32 (&a)[4], uint32 b0, uint32 b1) {                    \
             asm("mma.sync.aligned.m16n8" k ".row.col.f32" types ".f32 {%0, %1, %2, %3},"           \
                 "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                    \
-                : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                   \
+                : D4(0)                                                                            \
                 : IN_REGISTERS, "r"(b0), "r"(b1));                                                 \
         }                                                                                          \
         template <int N, bool ADDS = true>                                                         \
@@ -154,7 +156,40 @@ template <class Input> struct TensorCore;
         }                                                                                          \
     }
 
+#define SUM "+f"
 TENSOR_CORE(float16, "k16", ".f16.f16");
 TENSOR_CORE(bfloat16, "k16", ".bf16.bf16");
+#undef SUM
+
+// Operands of 8 bits are K-major, and their sums are the bits of a float32 or of an int32.
+#define NARROW_CORE(A, B, sum, types, signs)                                                       \
+    template <> struct TensorCore<A, B> {                                                          \
+        static void mma(uint32 *d, const uint32 (&a)[4], uint32 b0, uint32 b1) {                   \
+            asm("mma.sync.aligned.m16n8k32.row.col" sum types sum " {%0, %1, %2, %3},"             \
+                "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                    \
+                : D4(0)                                                                            \
+                : IN_REGISTERS, "r"(b0), "r"(b1));                                                 \
+        }                                                                                          \
+        template <int N, bool ADDS>                                                                \
+        static void wgmma(uint32 (&d)[N / 2], const uint32 (&a)[4], uint64 b) {                    \
+            WGMMA_FOR(64, 32, "k32" sum types, "{%32,%33,%34,%35}, %36, %37" signs,                \
+                      A_IN_REGISTERS);                                                             \
+            WGMMA_FOR(128, 64, "k32" sum types, "{%64,%65,%66,%67}, %68, %69" signs,               \
+                      A_IN_REGISTERS);                                                             \
+        }                                                                                          \
+        template <int N, bool ADDS> static void wgmma(uint32 (&d)[N / 2], uint64 a, uint64 b) {    \
+            WGMMA_FOR(64, 32, "k32" sum types, "%32, %33, %34" signs, K_MAJOR);                    \
+            WGMMA_FOR(128, 64, "k32" sum types, "%64, %65, %66" signs, K_MAJOR);                   \
+        }                                                                                          \
+    }
+
+#define SUM "+r"
+#define K_MAJOR "l"(a), "l"(b), "n"(int(ADDS))
+NARROW_CORE(float8_e4m3fn, float8_e4m3fn, ".f32", ".e4m3.e4m3", ", 1, 1");
+NARROW_CORE(float8_e4m3fn, float8_e5m2, ".f32", ".e4m3.e5m2", ", 1, 1");
+NARROW_CORE(float8_e5m2, float8_e4m3fn, ".f32", ".e5m2.e4m3", ", 1, 1");
+NARROW_CORE(float8_e5m2, float8_e5m2, ".f32", ".e5m2.e5m2", ", 1, 1");
+NARROW_CORE(int8, int8, ".s32", ".s8.s8", "");
+#undef SUM
 
 } // namespace blasplan

@@ -19,7 +19,8 @@ from ..common.launch import (
     launch,
     striped_accesses,
 )
-from ..common.source import Template, struct, template
+from ..common.source import Template, Value, struct, template
+from ..quantize.scales import scale_rule
 from .stream_k import PARTIALS, blocks_for
 
 SWIZZLED = 128  # the bytes of a row that are permuted together
@@ -68,7 +69,7 @@ def has_long_epilogue(step: Fused, bits: int = 16) -> bool:
     """Whether it reads more than a factor and a bias, stores anything but rows of elements with so
     many bits, or has an activation in float64."""
     epilogue = step.epilogue
-    stored = [step.views[role] for role in epilogue.stores]
+    stored = [step.views[x] for x in epilogue.stores if f"{x}_blocks" not in step.views]
     return (
         not {*epilogue.loads} <= {"alpha", "bias"}
         or not all(x.dtype.bits == bits and x.strides[N] == 1 and not x.neg for x in stored)
@@ -92,6 +93,7 @@ def launch_gemm(
     lane: int = N,
     bits: int = 16,
     long_k: int = LONG_K,
+    staged_columns: int = 256,
     **source: Any,
 ) -> Launch:
     """`name` is the mainloop's folder, and `operands` say how it reads its own views. A thread's
@@ -128,7 +130,9 @@ def launch_gemm(
     tile = struct("TileShape", m=tile_m, n=tile_n, k=tile_k, is_gated=epilogue.is_gated)
     config = struct(
         "GemmConfig",
-        store=struct("StoreConfig", is_long=has_long_epilogue(step, bits), bits=bits),
+        store=struct(
+            "StoreConfig", is_long=has_long_epilogue(step, bits), bits=bits, columns=staged_columns
+        ),
         long_k=long_k * (k > long_k * split_k),
         shared_bytes=shared_bytes,
     )
@@ -137,7 +141,12 @@ def launch_gemm(
         tiles = template("TriangularScheduler", tiles, "A", "B")
     if PARTIALS in views:
         tiles = template("StreamKScheduler", tiles, *arrays(views, PARTIALS))
-    call = template("gemm", config, mainloop(tiles), "Epilogue")
+    ending: Value = "Epilogue"
+    if scales := views.get("out_blocks"):
+        rule = struct("ScaleRule", **scale_rule(views["out"].dtype, scales.dtype)._asdict())
+        ending = template("Quantizing", ending, "OUT_BLOCKS", rule)
+        source["more_headers"] = ("gemm/quantizing",)
+    call = template("gemm", config, mainloop(tiles), ending)
     accesses = striped_accesses(views, lane, 8)
     for role, view in views.items():
         if role.removesuffix(UP) in epilogue.stores:

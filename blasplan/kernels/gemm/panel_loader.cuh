@@ -178,7 +178,7 @@ template <class Operand, int PRODUCER_WARPS> struct Loader {
 
     static void prefetch(const TensorMaps &maps) {
         if constexpr (METHOD == TMA) (AXIS ? maps.b : maps.a).prefetch();
-        if constexpr (METHOD == TMA && Operand::is_up(PANELS - 1)) maps.b_up.prefetch();
+        if constexpr (METHOD == TMA && Operand::HAS_UP) maps.b_up.prefetch();
     }
     // A thread must outlast its copies.
     static void close() {

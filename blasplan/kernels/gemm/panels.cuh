@@ -6,12 +6,19 @@
 #pragma once
 
 #include "common/access.cuh"
+#include "common/mma.cuh"
 #include "gemm/pipeline.cuh"
 #include "gemm/scheduler.cuh"
 
 namespace blasplan {
 
 using Panel = Swizzled<64>;
+
+// Each eight lanes name a square of 8 rows by 16 bytes, by its place along M or N and along K.
+template <bool IS_MN_MAJOR> void fragment(uint32 (&x)[4], Panel &panel, int mn, int k) {
+    const uint32 row = 8 * (IS_MN_MAJOR ? k : mn) + lane() % 8;
+    ldmatrix<IS_MN_MAJOR>(x, in_shared(panel.piece(row, IS_MN_MAJOR ? mn : k)));
+}
 
 // REALIGNED is cp.async from the boundary before each row, which the consumers then shift into
 // place. SCALAR loads take one element each, and serve any strides.
@@ -65,6 +72,7 @@ template <class S, int AXIS_, class A_, class Indices_, Loading L> struct Panels
     static constexpr bool IS_STACKED = Scheduler::CONFIG.is_stacked && AXIS == 0;
     // The panels of each half of a gate, or of each matrix of a stack.
     static constexpr int EACH = (AXIS ? Scheduler::COLUMNS : Scheduler::ROWS) / 64;
+    static constexpr bool HAS_UP = AXIS && COUNT > EACH;
 
     const Args &args;
     const Work &work;

@@ -11,7 +11,11 @@ namespace blasplan {
 struct StoreConfig {
     bool is_long; // then its epilogue is in the code only once, which keeps that in registers
     int bits;     // of the outputs that it may stage in shared memory
+    int columns;  // that it stages at a time, at most
 };
+
+// W is the `Writers`. A quantized result has a writer of its own, in quantizing.cuh.
+template <class Epilogue, class W> struct Writer : W {};
 
 template <class Mainloop, class Epilogue, StoreConfig C, bool IS_MIRROR = false> struct Store {
     using Scheduler = Mainloop::Scheduler;
@@ -20,7 +24,7 @@ template <class Mainloop, class Epilogue, StoreConfig C, bool IS_MIRROR = false>
     using Math = Epilogue::Math;
     using Accumulator = PartOf<Sum>[Mainloop::ACCUMULATORS];
     using Mirror = Store<Mainloop, Epilogue, C, true>;
-    using W = Writers<Slices<Mainloop, Math, IS_MIRROR>, Math, C.bits>;
+    using W = Writers<Slices<Mainloop, Math, IS_MIRROR>, Math, C.bits, C.columns>;
     using Slice = W::Slice;
     static constexpr bool IS_TRANSPOSED = W::IS_TRANSPOSED, IS_GATED = W::IS_GATED;
     static constexpr int ROWS = W::ROWS, COLUMNS = W::COLUMNS, V = W::V, CHUNKS = W::CHUNKS;
@@ -76,7 +80,7 @@ template <class Mainloop, class Epilogue, StoreConfig C, bool IS_MIRROR = false>
 
             // The result comes last, as it may overwrite `c`.
             Epilogue::Outputs::each([&]<class A>(A) {
-                W::template write<A, IS_TRANSPOSED || !C.is_long>(
+                Writer<Epilogue, W>::template write<A, IS_TRANSPOSED || !C.is_long>(
                     buffer, args, slice, [&](Math(&y)[2][V], int chunk) {
                         evaluate<A>(y, accumulator, number, chunk, args, slice, amax);
                     });

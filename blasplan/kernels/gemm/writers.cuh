@@ -32,8 +32,8 @@ template <class T> void store_whole(void *target, T first, auto... more) {
     *reinterpret_cast<decltype(word) *>(target) = word;
 }
 
-// L is the `Slices`. Outputs of so many BITS may be staged in shared memory.
-template <class L, class Math, int BITS> struct Writers : L {
+// L is the `Slices`. Outputs of so many BITS may be staged in shared memory, MOST columns at a time.
+template <class L, class Math, int BITS, int MOST> struct Writers : L {
     using typename L::Args, typename L::Scheduler, typename L::Slice;
     using L::COLUMNS, L::IS_TRANSPOSED, L::IS_TRIANGULAR, L::ROWS, L::V, L::column_of, L::row_of;
 
@@ -43,7 +43,8 @@ template <class L, class Math, int BITS> struct Writers : L {
     template <class A>
     static constexpr bool IS_STAGED = BITS == 16 && A::bits == 16 && A::mode == VECTOR &&
                                       (!IS_TRANSPOSED || (A::align == 16 && ROWS == 32));
-    using Staging = uint16[ROWS][COLUMNS + 8 | 8];
+    static constexpr int WIDTH = COLUMNS < MOST ? COLUMNS : MOST;
+    using Staging = uint16[ROWS][WIDTH + 8 | 8];
     // Wider ones do if two neighbours are not aligned, to leave 128 bytes of a row at a time.
     template <class A>
     static constexpr bool IS_COALESCED = BITS > 16 && A::bits == BITS && A::mode == VECTOR &&
@@ -83,7 +84,7 @@ template <class L, class Math, int BITS> struct Writers : L {
     template <class A> static void flush(Staging &staging, const Args &args, const Slice &slice) {
         // A matrix for each group is large beside its operands, so the cache need not keep it.
         constexpr bool streams = Scheduler::CONFIG.ragged == GROUPS_ALONG_K;
-        constexpr int pieces = COLUMNS / 8;
+        constexpr int pieces = WIDTH / 8;
 #pragma unroll
         for (int round = 0; round < ROWS * pieces / 32; ++round) {
             const uint32 own = round * 32 % pieces + lane();
@@ -101,7 +102,7 @@ template <class L, class Math, int BITS> struct Writers : L {
             const uint32 at = lane() % 8 + (lane() & 8 ? row.last() : row.start / 8 * 8);
             const bool is_loose = lane() & 8 || at < row.first();
             store_if(is_loose && at >= row.start && at < row.end, row.origin + at,
-                     staging[number][IS_TRIANGULAR ? min(at, COLUMNS + 7) : at]);
+                     staging[number][IS_TRIANGULAR ? min(at, WIDTH + 7) : at]);
         });
     }
 
@@ -168,18 +169,24 @@ template <class L, class Math, int BITS> struct Writers : L {
     static void write(char *buffer, const Args &args, const Slice &slice, auto evaluate) {
         Staging &staging = *reinterpret_cast<Staging *>(buffer);
         const uint32 skew = IS_STAGED<A> ? Row<A>(args, slice, row_of(0, 0)).skew : 0;
-        repeat<L::CHUNKS, IS_UNROLLED>([&](int chunk) {
-            Math y[2][V];
-            evaluate(y, chunk);
-            if constexpr (IS_STAGED<A>) stage<A>(staging, y, chunk, skew);
-            else if constexpr (IS_COALESCED<A>) coalesce<A>(buffer, y, chunk, args, slice);
-            else scatter<A>(y, chunk, args, slice);
+        constexpr int ROUNDS = IS_STAGED<A> ? COLUMNS / WIDTH : 1, CHUNKS = L::CHUNKS / ROUNDS;
+        repeat<ROUNDS, IS_UNROLLED>([&](int round) {
+            if (round && round * WIDTH >= slice.columns) return;
+            repeat<CHUNKS, IS_UNROLLED>([&](int chunk) {
+                Math y[2][V];
+                evaluate(y, round * CHUNKS + chunk);
+                if constexpr (IS_STAGED<A>) stage<A>(staging, y, chunk, skew);
+                else if constexpr (IS_COALESCED<A>) coalesce<A>(buffer, y, chunk, args, slice);
+                else scatter<A>(y, chunk, args, slice);
+            });
+            if constexpr (IS_STAGED<A>) {
+                Slice part = slice.from(0, round * WIDTH);
+                if constexpr (ROUNDS > 1) part.columns = min(part.columns, WIDTH);
+                __syncwarp();
+                flush<A>(staging, args, part);
+                __syncwarp();
+            }
         });
-        if constexpr (IS_STAGED<A>) {
-            __syncwarp();
-            flush<A>(staging, args, slice);
-            __syncwarp();
-        }
     }
 };
 

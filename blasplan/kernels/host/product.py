@@ -14,6 +14,8 @@ from .indices import by_groups, gathered_rows, integers
 from .memory import Array, Memory
 from .pieces import PIECE, PROMOTED_K, Piece, cut, pieces
 
+_FACTORS = "weight", "a_blocks", "b_blocks"  # by which two views of one array may still differ
+
 
 @dataclass
 class HostProduct:
@@ -28,9 +30,9 @@ class HostProduct:
 
     def _operand(self, role: str, shape: Shape, views: Views, first: int) -> Array:
         """From `first` along K, over `(*batch, M or N, K)`."""
-        free = M if role == "a" else N
+        free = M if role[0] == "a" else N
         view = views[role].skip(K, first)
-        if self.gathered and (index := views.get(f"{role}_index")):
+        if self.gathered and (index := views.get(f"{role[0]}_index")):
             matrix = view.restride((self.views[role].strides[free], view.strides[K]))
             rows = integers(index, free, shape[free], self.memory)
             return gathered_rows(matrix, (self.gathered, shape[K]), rows, self.sums, self.memory)
@@ -85,7 +87,7 @@ class HostProduct:
 
     def _multiply(self, shape: Shape, views: Views) -> None:
         is_special = self.gathered or self.batch_invariant or self.epilogue.is_gated
-        is_regular = shape[K] and not is_special and "weight" not in views
+        is_regular = shape[K] and not is_special and views.keys().isdisjoint(_FACTORS)
         if is_regular and are_mirrored(shape, views["a"], views["b"]):
             self._multiply_gram(shape, views)
             return
@@ -97,7 +99,8 @@ class HostProduct:
 
     def run(self, shape: Shape, ragged: int | None = None) -> None:
         views = dict(self.views)
-        for role, free in ("a", M), ("b", N):
-            if f"{role}_index" in views:  # so that only the index moves from one part to the next
-                views[role] = views[role].restride(with_entry(views[role].strides, free, 0))
+        for role, free in ("a", M), ("a_blocks", M), ("b", N), ("b_blocks", N):
+            if role in views and f"{role[0]}_index" in views:  # so that only the index moves
+                view = views[role]
+                views[role] = view.restride(with_entry(view.strides, free, 0), view.blocks)
         by_groups(shape, views, ragged, self.epilogue, self.memory, self._multiply)

@@ -3,6 +3,7 @@
 A strategy may rewrite a product and hand it on to those that follow it.
 """
 
+from ...kernels.gemm.block_scaled import strategy as block_scaled
 from ...kernels.gemm.dense import strategy as dense
 from ...kernels.gemm.double import strategy as double
 from ...kernels.gemm.mixed_input import strategy as tiled
@@ -28,7 +29,7 @@ from . import (
     split_k,
 )
 
-_QUANTIZED = scaled, blockwise, quantize, tiled, dequantize
+_QUANTIZED = block_scaled, scaled, blockwise, quantize, tiled, dequantize
 _IRREGULAR = real_by_complex, grouped_split_k, dense, gate, gather
 _OURS = fold, small, split_k, medium, split, double
 _PLAIN = *_OURS, pad, direct, pointer_array, general, ordered

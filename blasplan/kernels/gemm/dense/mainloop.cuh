@@ -95,12 +95,6 @@ struct DenseMainloop {
         });
     }
 
-    // Each eight lanes name a square of the panel, by its place along M or N and K, in eights.
-    template <bool IS_MN_MAJOR> static void fragment(uint32 (&x)[4], Panel &panel, int mn, int k) {
-        const uint32 row = 8 * (IS_MN_MAJOR ? k : mn) + lane() % 8;
-        ldmatrix<IS_MN_MAJOR>(x, in_shared(panel.piece(row, IS_MN_MAJOR ? mn : k)));
-    }
-
     void by_mma(float (&accumulator)[ACCUMULATORS], Stage &stage) const {
         const int odd = lane() / 8 % 2, high = lane() / 16;
 #pragma unroll

@@ -76,12 +76,10 @@ struct PresplitMainloop
             for (int i = 0; i < 12; ++i) { // four steps of each product
                 Stage &of_a = i / 4 == 0 ? low : high, &of_b = i / 4 == 1 ? low : high;
                 uint32 a[4], b[4];
-                Dense::template fragment<false>(a, of_a.a[warp / 4], warp % 4 * 2 + odd,
-                                                i % 4 * 2 + upper);
+                fragment<false>(a, of_a.a[warp / 4], warp % 4 * 2 + odd, i % 4 * 2 + upper);
 #pragma unroll
                 for (int h = 0; h < 4; ++h) {
-                    Dense::template fragment<false>(b, of_b.b[j / 4], h * 2 + upper,
-                                                    i % 4 * 2 + odd);
+                    fragment<false>(b, of_b.b[j / 4], h * 2 + upper, i % 4 * 2 + odd);
                     Core::mma(&partial[8 * h], a, b[0], b[1]);
                     Core::mma(&partial[8 * h + 4], a, b[2], b[3]);
                 }

@@ -1,0 +1,1 @@
+"""The mainloop for two 8-bit operands with their scales."""

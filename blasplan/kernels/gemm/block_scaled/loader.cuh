@@ -1,0 +1,72 @@
+// Loading an operand's scales beside its panels, by a warpgroup.
+
+#pragma once
+
+#include "gemm/panel_loader.cuh"
+
+namespace blasplan {
+
+// What shares a scale. Along an axis on which the scales do not vary, it may be any extent.
+struct ScaleBlock {
+    int rows, k;
+};
+
+// A stage has a float32 scale for EVERY so many rows of the operand. The blocks of a cluster may take
+// the panels in turn, and MULTICAST each to all.
+template <class Operand, class Scales, ScaleBlock BLOCK, int EVERY, int MULTICAST = 1>
+struct ScaledLoader : Loader<Operand, 4> {
+    using Base = ScaledLoader::Loader;
+    using Base::operand, Base::thread;
+    using Scale = Scales::Type;
+    static constexpr int COUNT = 64 * Operand::COUNT / EVERY, TURNS = (COUNT + 127) / 128;
+
+    const Scale *sources[TURNS]; // at the start of K, or null for a row that does not exist
+
+    ScaledLoader(const Operand &operand) : Base(operand) {
+        const auto &args = operand.args;
+#pragma unroll
+        for (int i = 0; i < TURNS * Scales::present; ++i) {
+            const uint32 place = (thread() + 128 * i) % COUNT * EVERY;
+            const int panel = place / 64, row = place % 64;
+            const int64 index = Operand::Indices::present ? operand.gathered(panel, row)
+                                                          : operand.origin(panel) + row;
+            const char *data = Operand::is_up(panel) ? args.data[Scales::slot + Operand::HAS_UP]
+                                                     : args.data[Scales::slot];
+            const Scale *source = reinterpret_cast<const Scale *>(data) +
+                                  offset_of<Scales, 2>(args, operand.work.corner) +
+                                  index / BLOCK.rows * Scales::stride(args, Operand::AXIS);
+            sources[i] = row < operand.extent(panel) && index >= 0 ? source : nullptr;
+        }
+    }
+
+    // A k-tile is over so soon that one warp could not start all its loads, so each has a panel.
+    void start(Panel *panels, const TensorMaps &maps, uint32 k, Barrier &full,
+               uint32 producer) const {
+        if constexpr (Operand::METHOD != TMA) return Base::start(panels, maps, k, full);
+        const int panel = Operand::AXIS ? producer : 3 - producer;
+        if (panel >= Operand::COUNT || operand.extent(panel) <= 0 || !is_elected()) return;
+        full.expect(sizeof(Panel));
+        if (panel % MULTICAST != blockIdx.x % MULTICAST) return;
+        const TensorMap &map = !Operand::AXIS ? maps.a : Operand::is_up(panel) ? maps.b_up : maps.b;
+        TmaMatrix<typename Operand::A>(operand.args, operand.work.corner)
+            .template load<MULTICAST>(map, panels + panel, k, operand.origin(panel), full);
+    }
+
+    // Only scales of another type have to pass through registers.
+    void start_scales(float (&target)[COUNT], uint32 k) const {
+        const int64 offset = k / BLOCK.k * Scales::stride(operand.args, Operand::Args::K);
+#pragma unroll
+        for (int i = 0; i < TURNS; ++i) {
+            const uint32 own = thread() + 128 * i;
+            if (COUNT < 128 && own >= COUNT) return;
+            if constexpr (!Scales::present) target[own] = 1;
+            else if constexpr (same<Scale, float> && !Scales::neg)
+                cp_async_if(sources[i], reinterpret_cast<char *>(target + own), sources[i] + offset);
+            else target[own] = sources[i] ? value_of<Scales, float>(sources[i][offset]) : 0;
+        }
+    }
+
+    static void close() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+};
+
+} // namespace blasplan
