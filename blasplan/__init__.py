@@ -33,6 +33,7 @@ from .api import (
 from .arrays import Quantized, dequantize, empty_aux, quantize
 from .core.errors import CudaError, OrientationError, PlanMismatchError, Refusal, UnsupportedError
 from .core.version import VERSION as _VERSION
+from .mixture import experts
 from .operands.hooks import (
     Packed,
     Plain,
@@ -60,8 +61,9 @@ __all__ = [
     "ArrayView", "CudaError", "Interceptor", "OrientationError", "Packed", "Plain", "Plan",
     "PlanMismatchError", "QuantScheme", "Quantized", "Refusal", "Spec", "UnsupportedError",
     "adjoint", "apply_operand", "batched_adjoint", "batched_transpose", "cache_clear", "cache_info",
-    "checked_unwrap", "dequantize", "einsum", "empty_aux", "grouped_matmul", "is_exotic",
-    "is_plain", "matmul", "plan_candidates", "plan_einsum", "plan_grouped_matmul", "plan_matmul",
-    "quantize", "register_activation", "register_array_library", "schemes", "set_cache_size",
-    "set_replay", "stored", "supported", "tensordot", "transpose", "tune", "unwrap_op",
+    "checked_unwrap", "dequantize", "einsum", "empty_aux", "experts", "grouped_matmul",
+    "is_exotic", "is_plain", "matmul", "plan_candidates", "plan_einsum", "plan_grouped_matmul",
+    "plan_matmul", "quantize", "register_activation", "register_array_library", "schemes",
+    "set_cache_size", "set_replay", "stored", "supported", "tensordot", "transpose", "tune",
+    "unwrap_op",
 ]  # fmt: skip

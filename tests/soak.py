@@ -23,6 +23,7 @@ from blasplan.engines import engine_for
 from blasplan.steps.machine import gpu
 
 from . import (
+    expert_problems,
     layouts,
     list_problems,
     packed_weights,
@@ -202,6 +203,18 @@ def lists_under_sanitizer(start, step):
         list_problems.check_list(lib, draw, dtype, shapes, layout, flags, has_c=layout == "any")
 
 
+def experts_under_sanitizer(start, step):
+    """Ids that name no expert: in each form of the sort, in the sum, and in whole layers."""
+    lib = _unguarded()
+    for case in expert_problems.ROUTINGS[start::step]:
+        expert_problems.check_routing(lib, *case)
+    for case in expert_problems.SUMS[start::step]:
+        expert_problems.check_sum(lib, *case)
+    for case in expert_problems.LAYERS[start::step]:
+        layer = expert_problems.Layer(*case)
+        layer.check(lib.host(layer.run(*layer.arrays(lib))))
+
+
 def tests_under_sanitizer(words, names=("dense", "medium", "vector")):
     """Some kernels' own tests, which pin variants that chance seldom does."""
     _unguarded()
@@ -230,6 +243,7 @@ def sanitizer(options):
             f"tests_under_sanitizer({_WIDE_TESTS[i]!r}, ('wide', 'split'))",
             f"groups_under_sanitizer({options.seed + 200 * i}, {count // 2})",
             f"spans_under_sanitizer({options.seed + 200 * i}, {count // 5})",
+            f"experts_under_sanitizer({i}, 4)",
             f"lists_under_sanitizer({i}, 4)",
             f"under_sanitizer({options.seed + 200 * i}, {count})",
         )

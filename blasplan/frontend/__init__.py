@@ -8,6 +8,7 @@ This module has what a library needs to register itself, and to take operands ap
 - `gradients`: the shapes of a backward pass, and the passes between its products;
 - `contractions`: the stages of an `einsum`, and their derivatives;
 - `lists`: running a `grouped_matmul`, whole or a product at a time;
+- `experts`: the routing and the sum of a layer of experts;
 - `estimates`: what a product would cost here, and in torch.
 """
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..arrays.backward import add_indexed_rows, add_rows, before_gate, gather_rows, scaled, weigh
-from ..kernels.rows.indexed import MOST_INVERTED
+from ..kernels.rows.sort import MOST_INVERTED
 from ..problem.irregular import ragged_axis
 from .arguments import Shape
 

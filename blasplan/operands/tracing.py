@@ -23,6 +23,9 @@ class Tracer(Protocol):
     def grouped(self, a: Any, b: Any, arguments: Any, plan: Any) -> list[Any]:
         """Stands for `grouped_matmul`, or for a call of `plan` if there is one."""
 
+    def experts(self, arrays: Any, options: Any) -> Any:
+        """Stands for `experts`."""
+
     def conversion(self, x: Any, *scheme: Any) -> Any:
         """Stands for `quantize`, or for `dequantize` if there is no scheme."""
 

@@ -10,6 +10,7 @@ import blasplan as bp
 from blasplan.frontend import Shortcuts, register_tracer
 
 from . import _private, eager, einsum, formulas
+from . import mixture as mixture  # which registers how `experts` routes and sums tensors
 from . import weights as weights  # which gives quantized tensors their operators
 from .accelerate import accelerate, report
 from .accelerate.experts import offer_experts
@@ -43,6 +44,11 @@ class _Tracer:
         from .compile.tracing import lists
 
         return lists(a, b, arguments, plan)
+
+    def experts(self, arrays: Any, options: Any) -> Any:
+        from .compile.tracing import experts
+
+        return experts(arrays, options)
 
     def conversion(self, x: Any, *scheme: Any) -> Any:
         from .compile.tracing import conversion

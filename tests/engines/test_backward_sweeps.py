@@ -1,11 +1,14 @@
 """The sweeps of a backward pass, against float64."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from blasplan.arrays import backward
 from blasplan.core.dtypes import BF16, F32, I64
 from blasplan.core.views import Layout
+from blasplan.operands.libraries import HOST
 
 from .. import reference as ref
 from .test_tiled_kernels import GENERATIONS, faults_of
@@ -78,12 +81,15 @@ def test_the_kernels_compile_without_spills(capability):
     def matrix(columns, dtype=BF16):
         return Layout(dtype, (4096, columns), (columns, 1))
 
+    def reading(arrays):
+        return SimpleNamespace(arrays=arrays, device=HOST)
+
     x, column, index = matrix(8192), matrix(1, F32), Layout(I64, (4096,), (1,))
     arrays = {"a": x, "b": x, "c": column, "a_sum": column, "out": x, "aux": x}
     steps = [
-        *backward._weigh(arrays | {"offsets": index}, None)[1:],
-        *backward._add_indexed({"a": x, "a_index": index}, 1000)[1:],
-        *backward._ungate({"a": x, "b": matrix(16384)}, "gelu_erf")[1:],
+        *backward._weigh(reading(arrays | {"offsets": index}), None)[1:],
+        *backward._add_indexed(reading({"a": x, "a_index": index}), 1000)[1:],
+        *backward._ungate(reading({"a": x, "b": matrix(16384)}), "gelu_erf")[1:],
     ]
     for step in steps:
         assert faults_of(step.launch().source, capability) == []

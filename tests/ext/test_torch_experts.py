@@ -153,16 +153,17 @@ def test_autocast_and_compile(device):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_compile_gets_both_products(device, name):
+def test_compile_gets_four_operators(device, name):
     experts = experts_of(pair(name, device, torch.bfloat16)[1]).requires_grad_(False)
     x, weights = (torch.randn(9, n).to(experts.down_proj) for n in (64, 2))
     index = torch.rand(9, 4, device=device).topk(2).indices
-    assert operators_in(experts, x, index, weights) == ["blasplan.matmul.default"] * 2
+    names = "route", "matmul", "matmul", "weighted_sum"
+    assert operators_in(experts, x, index, weights) == [f"blasplan.{x}.default" for x in names]
 
 
 @pytest.mark.parametrize(
     "former, tokens, count",
-    [("grouped_mm", 8, 0), ("grouped_mm", 9, 2), ("eager", 8, 2), ("blasplan", 8, 2)],
+    [("grouped_mm", 8, 0), ("grouped_mm", 9, 4), ("eager", 8, 4), ("blasplan", 8, 4)],
 )
 def test_compile_leaves_short_experts_their_grouped_product(
     device, monkeypatch, former, tokens, count

@@ -1,1 +1,1 @@
-"""The steps over whole rows, most of them for backward passes. A `shape` is `(rows, columns)`."""
+"""The steps over whole rows, for experts and backward passes. A `shape` is `(rows, columns)`."""

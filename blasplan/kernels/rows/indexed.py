@@ -7,15 +7,12 @@ import numpy as np
 from ...core.views import Shape, Views, ceil_div
 from ...steps.machine import Machine
 from ..common.kernel import Kernel, memory_time, sweep_text
-from ..common.launch import Grid, Launch, arrays, launch, row_accesses, striped_accesses
+from ..common.launch import Grid, Launch, arrays, launch, row_accesses
 from ..common.source import template
 from ..host.indices import gathered_rows, integers
 from ..host.memory import Memory
 from ..host.pieces import cut
 from ..passes import math_type
-
-MOST_INVERTED = 1 << 17, 1 << 15  # terms and rows; with more, a radix sort is faster
-_WARPS = 32  # of a block that inverts
 
 
 def _along_rows(name: str, shape: Shape, views: Views, count: int, *roles: str) -> Launch:
@@ -53,39 +50,6 @@ class Gather(Kernel):
             index = integers(piece.view(self.views["a_index"]), 0, piece.shape[0], memory)
             rows = gathered_rows(source, (self.gathered, self.shape[1]), index, wide, memory)
             memory.store(piece.view(self.views["out"]), piece.shape, rows)
-
-
-@dataclass
-class Invert(Kernel):
-    """Over `(rows, terms)`, find for each row the positions in "a_index" that name it.
-
-    "out" receives them in order, row after row, and "offsets" the `rows + 1` bounds between rows.
-    Both are contiguous int32. An index that names no row is left out.
-    """
-
-    kind = "invert"
-
-    def time(self, machine: Machine) -> float:
-        return machine.launch + machine.rates["pass"]["invert"] * self.shape[1]
-
-    def text(self) -> str:
-        rows, terms = self.shape
-        return f"invert {self.views['a_index'].slot}: {terms} indices of {rows} rows"
-
-    def launch(self) -> Launch:
-        (rows, terms), views = self.shape, self.views
-        call = template("invert", _WARPS, *arrays(views, "a_index", "offsets", "out"))
-        grid, accesses = Grid([None, 0], [rows + 1], k=terms), striped_accesses(views)
-        return launch("rows/invert", call, views, accesses, grid, threads=32 * _WARPS)
-
-    def run(self, memory: Memory) -> None:
-        rows, terms = self.shape
-        index = integers(self.views["a_index"], 0, terms, memory)
-        keys = np.where(index < 0, rows, index)
-        order = np.argsort(keys, kind="stable")
-        bounds = np.searchsorted(keys[order], np.arange(rows + 1))
-        for role, values in ("out", order), ("offsets", bounds):
-            memory.store(self.views[role].pick([0]), values.shape, values)
 
 
 @dataclass

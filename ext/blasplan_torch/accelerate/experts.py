@@ -5,16 +5,15 @@ The compiler traces this file. Nothing in it reads the routing on the host.
 
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 import blasplan as bp
 from blasplan.frontend import constant, when_imported
-from blasplan.frontend.gradients import add_rows
 
-from .. import policy
+from .. import mixture, policy
 from ..autograd.operators import FOLLOWED
 from ..nn.adapters import Factors, base_and_factors
 from ..nn.subclassing import forward_of, origin
@@ -85,37 +84,12 @@ def _as_before(experts: Any, x: Tensor, index: Tensor, weights: Tensor) -> Any:
     return ALL_EXPERTS_FUNCTIONS["grouped_mm" if former == "eager" else former](experts, *inputs)
 
 
-class _Sum(torch.autograd.Function):
-    """The sum of each token's rows. Its gradient is a gather, with no atomics."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, places: Tensor, bounds: Tensor, tokens: Tensor) -> Any:
-        ctx.save_for_backward(tokens)
-        return add_rows(rows, places, bounds)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad.index_select(0, *ctx.saved_tensors), None, None, None
-
-
-def _sum(rows: Tensor, order: Tensor, tokens: Tensor, numbers: Tensor, shape: torch.Size) -> Any:
-    """Over the choices of each token, whose rows are in this `order`."""
-    if torch.compiler.is_compiling() or not policy.is_unobserved() or not rows.numel():
-        unsorted = torch.empty_like(rows).index_copy(0, order, rows)
-        return unsorted.view(*shape, rows.shape[1]).sum(1)
-    places = torch.empty_like(order).scatter_(0, order, numbers)
-    bounds = numbers[: len(order) + 1 : shape[-1]]
-    if rows.requires_grad:
-        return _Sum.apply(rows, places, bounds, tokens)  # type: ignore[no-untyped-call]
-    return add_rows(rows, places, bounds)
-
-
 def _product(
     x: Tensor,
     weight: Any,
     factors: list[Factors],
     is_transposed: bool,
-    chosen: Tensor,
+    chosen: Callable[[], Tensor],
     **kwargs: Any,
 ) -> Any:
     """Each row by the matrix of its `chosen` expert, and by LoRA's factors beside that."""
@@ -131,7 +105,7 @@ def _product(
         columns = weight.columns
         if columns is not None and columns.ndim > 1:  # each expert has an order of its own
             x = FOLLOWED.gather_rows(x, kwargs.pop("a_index")) if "a_index" in kwargs else x
-            columns = columns[chosen.clamp(max=len(columns) - 1)]
+            columns = columns[chosen()]
             x = to_stored_order(x[:, None], weight.form.padding, columns)[:, 0]
         else:
             x = to_stored_order(x, weight.form.padding, columns)
@@ -157,32 +131,30 @@ def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
         getattr(experts, f"{name}_bias")[:, None] if experts.has_bias else None for name in names
     ]
 
-    unsigned = top_k_index & torch.iinfo(top_k_index.dtype).max  # so a negative one sorts last
-    chosen, order = unsigned.reshape(-1).sort(stable=True)
-    numbers = torch.arange(count + order.shape[0], device=order.device)
-    ends = torch.searchsorted(chosen, numbers[:count], right=True)
-    ragged: dict[str, Any] = {"offsets": ends, "compute": compute_for(x, experts)}
-    tokens = order // top_k_index.shape[-1]
-    routing = top_k_weights.reshape(-1, 1).index_select(0, order)
+    routing = mixture.route(top_k_index, count)
+    ragged: dict[str, Any] = {"offsets": routing.offsets, "compute": compute_for(x, experts)}
+
+    def chosen() -> Tensor:
+        """The expert of each row, or any for a row that has none."""
+        return top_k_index.reshape(-1)[routing.order].long().clamp(0, count - 1)
+
+    def second(h: Tensor, **more: Any) -> Any:
+        return _product(h, down, down_factors, experts.is_transposed, chosen, **more, **ragged)
 
     name = fused_activation(experts)
     is_gated = name is not None and experts.has_gate
     first = up, up_factors, experts.is_transposed, chosen
-    second = down, down_factors, experts.is_transposed, chosen
     h = _product(
-        x, *first, a_index=tokens, bias=biases[0], activation=name, gated=is_gated, **ragged
+        x, *first, a_index=routing.tokens, bias=biases[0], activation=name, gated=is_gated, **ragged
     )
     if name is None:
         h = experts._apply_gate(h) if experts.has_gate else experts.act_fn(h)
     has_norm = getattr(experts, "has_post_expert_norm", False)
-    if has_norm or experts.has_bias:
-        y = _product(h, *second, bias=biases[1], **ragged)
-        if has_norm:
-            y = experts._apply_post_expert_norm(y, chosen.clamp(max=count - 1))
-        y = y * routing
-    else:
-        y = _product(h, *second, alpha=routing, **ragged)
-    return _sum(y, order, tokens, numbers, top_k_index.shape).to(hidden_states.dtype)
+    if not (has_norm or experts.has_bias):
+        return mixture.mix(second, h, routing, top_k_weights).to(hidden_states.dtype)
+    y = second(h, bias=biases[1])
+    y = experts._apply_post_expert_norm(y, chosen()) if has_norm else y
+    return mixture.weighted_sum(y, routing, top_k_weights).to(hidden_states.dtype)
 
 
 def offer_experts() -> None:

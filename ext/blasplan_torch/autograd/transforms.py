@@ -20,7 +20,7 @@ def is_active() -> bool:
     return _private.are_transforms_active() or _private.is_forward_mode()
 
 
-def _in_turn(function: Callable[..., Any], size: int, dims: Any, inputs: Sequence[Any]) -> Any:
+def in_turn(function: Callable[..., Any], size: int, dims: Any, inputs: Sequence[Any]) -> Any:
     """One call for each index of the mapped axis. If there is none, zeros give the shapes."""
 
     def at(i: int, x: Any, dim: int | None) -> Any:
@@ -29,7 +29,7 @@ def _in_turn(function: Callable[..., Any], size: int, dims: Any, inputs: Sequenc
     results = [function(*map(functools.partial(at, i), inputs, dims)) for i in range(max(1, size))]
     if isinstance(results[0], Tensor):
         return torch.stack(results)[:size], 0
-    return tuple([torch.stack(x)[:size] for x in zip(*results, strict=True)]), (0, 0)
+    return tuple([torch.stack(x)[:size] for x in zip(*results, strict=True)]), 0
 
 
 def transformable(
@@ -64,7 +64,7 @@ def transformable(
 
     def vmap(info: Any, dims: Any, *inputs: Any) -> Any:
         found = mapped and mapped(info.batch_size, dims, list(inputs))
-        return found or _in_turn(made.apply, info.batch_size, dims, inputs)
+        return found or in_turn(made.apply, info.batch_size, dims, inputs)
 
     methods: dict[str, Any] = {"setup_context": setup_context, "jvp": jvp, "vmap": vmap}
     methods |= {"forward": lambda *inputs: forward(*inputs), "backward": backward}

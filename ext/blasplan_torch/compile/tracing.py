@@ -10,9 +10,10 @@ from torch import Tensor
 import blasplan as bp
 from blasplan.frontend import arguments, constant, contractions, unchecked
 from blasplan.frontend.arguments import INDICES, OPTIONS, PARTS, SCALARS, TERMS
+from blasplan.frontend.experts import layer
 from blasplan.frontend.lists import LISTS, GroupedPlan, entry_arguments
 
-from .. import _private, conversions, einsum, formulas, grouped, ops, policy
+from .. import _private, conversions, einsum, formulas, grouped, mixture, ops, policy
 from ..autograd import operators, transforms
 from ..tensors import operands
 from ..tensors.dtypes import BY_NAME, FLOATS, NAMES, result_name
@@ -24,6 +25,7 @@ from . import inductor
 _NUMBERS = int, float, complex
 
 torch.compiler.allow_in_graph(operators.transformed)
+torch.compiler.allow_in_graph(mixture.transformed_sum)
 _private.decompose_in_inductor(torch.ops.blasplan.matmul.default, inductor.as_launch)
 
 
@@ -265,6 +267,12 @@ def lists(a: Any, b: Any, passed: dict[str, Any], plan: GroupedPlan | None) -> A
     if plan is not None:
         passed = {name: x for name, x in passed.items() if name != "compute"}
     return outside_the_graph(bp.grouped_matmul if plan is None else plan, (a, b), passed)
+
+
+def experts(arrays: Any, options: dict[str, Any]) -> Any:
+    if torch.compiler.is_dynamo_compiling() and all(type(x) in BARE for x in arrays[3:]):
+        return layer(mixture.MIXER, arrays, **options)
+    return outside_the_graph(bp.experts, arrays, options)
 
 
 @constant
