@@ -1,4 +1,4 @@
-"""A mixture-of-experts layer with its router, in two ragged products."""
+"""A mixture-of-experts layer with its router."""
 
 from typing import Any
 
@@ -18,20 +18,8 @@ def route(scores: Any) -> tuple[Any, Any]:
     return experts, weights / weights.sum(1, keepdims=True)
 
 
-def layer(x: Any, w13: Any, w2: Any, experts: Any, weights: Any) -> Any:
-    """No step needs the groups' sizes on the host."""
-    order = xp.argsort(experts.ravel())  # the (token, choice) pairs, by expert
-    ends = xp.searchsorted(experts.ravel()[order], xp.arange(EXPERTS), side="right")
-    token, routing = order // CHOSEN, weights.ravel()[order]
-
-    up, down = bp.batched_transpose(w13), bp.batched_transpose(w2)
-    h = bp.matmul(x, up, offsets=ends, a_index=token, activation="silu", gated=True)
-    y = bp.matmul(h, down, offsets=ends, alpha=routing[:, None])
-    return y[xp.argsort(order)].reshape(TOKENS, CHOSEN, WIDTH).sum(1)
-
-
 def by_loop(x: Any, w13: Any, w2: Any, experts: Any, weights: Any) -> Any:
-    """The same on the host, one expert at a time."""
+    """What `bp.experts` computes, on the host, one expert at a time."""
     total = np.zeros_like(x)
     for expert in range(EXPERTS):
         tokens, choices = np.nonzero(experts == expert)
@@ -49,5 +37,5 @@ router = xp.asarray(rng.normal(size=(WIDTH, EXPERTS)) / WIDTH**0.5, "float32")
 
 arrays = [xp.asarray(array, "float32") for array in (x, w13, w2)]
 experts, weights = route(bp.matmul(arrays[0], router))
-found = layer(arrays[0], arrays[1], arrays[2], experts, weights)
+found = bp.experts(arrays[0], arrays[1], arrays[2], experts, weights, activation="silu")
 check(found, by_loop(x, w13, w2, np.array(experts.tolist()), np.array(weights.tolist())))
