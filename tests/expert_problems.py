@@ -9,7 +9,6 @@ from blasplan.arrays import routing
 
 from . import layouts
 from . import reference as ref
-from .backends import backend
 
 # The ids' shape and type, and the experts. A small block sorts them, a large one, a cluster, or
 # two launches; and there are several ranges of keys from 255 experts on.
@@ -97,22 +96,27 @@ class Layer:
         self.weights = ref.random(rng, (t, choices), "float64" if dtype == "float64" else "float32")
         self.weights[~self.is_expert] = np.nan
         self.scheme = scheme and getattr(bp.schemes, scheme)
+        if scheme:
+            self.matrices = [bp.quantize(w, self.scheme) for w in self.matrices]
 
     def arrays(self, lib):
-        x, *matrices, ids, weights = map(
-            lib.array, (self.x, *self.matrices, self.ids, self.weights)
-        )
-        matrices = [bp.quantize(w, self.scheme) if self.scheme else w for w in matrices]
-        return x, *matrices, ids, weights
+        def upload(w):
+            if not self.scheme:
+                return lib.array(w)
+            return bp.Quantized(lib.array(w.values), lib.array(w.scales), w.scheme, dtype=w.dtype)
+
+        x, ids, weights = map(lib.array, (self.x, self.ids, self.weights))
+        return x, *map(upload, self.matrices), ids, weights
 
     def run(self, *arrays):
         return bp.experts(*arrays, **self.options)
 
     def wide(self):
         """`x`, the numbers that the two weights stand for, and the routing weights."""
-        x, *matrices, _, weights = self.arrays(backend("numpy"))
-        matrices = [bp.dequantize(w.to(dtype="float64")) if self.scheme else w for w in matrices]
-        return [ref.wide(array) for array in (x, *matrices, weights)]
+        matrices = [
+            bp.dequantize(w.to(dtype="float64")) if self.scheme else w for w in self.matrices
+        ]
+        return [ref.wide(array) for array in (self.x, *matrices, self.weights)]
 
     def _terms(self, x, w_in, w_out, weights):
         """For each id that names an expert: its token, its term, and that term's error."""

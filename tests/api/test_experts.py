@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import blasplan as bp
+from blasplan.operands.libraries import element_strides
 
 from ..backends import backend
 from ..expert_problems import LAYERS, Layer
@@ -114,3 +115,21 @@ def test_the_options_reach_the_products():
         bp.experts(*arrays, activation="silu", compute="fastest")
     with pytest.raises(ValueError, match="activation is 'tanh'"):
         bp.experts(*arrays, activation="tanh")
+
+
+def test_another_library_is_served_unless_it_must_record_the_call():
+    class Tracked(np.ndarray):
+        is_tracked = False
+
+    bp.register_array_library(
+        Tracked,
+        view=lambda x: bp.ArrayView(x.ctypes.data, x.shape, element_strides(x), x.dtype, "cpu"),
+        empty=lambda like, shape, dtype, stream: np.empty(shape, dtype).view(Tracked),
+        interceptor=bp.Interceptor(lambda x: x.is_tracked, bool, None, None),
+    )
+    layer = Layer(SMALL, "float32")
+    arrays = [x.view(Tracked) for x in layer.arrays(backend("numpy"))]
+    layer.check(np.asarray(layer.run(*arrays)))
+    arrays[4].is_tracked = True
+    with pytest.raises(bp.UnsupportedError, match="cannot record experts"):
+        layer.run(*arrays)

@@ -9,6 +9,7 @@
 namespace blasplan {
 
 constexpr uint32 BINS = 256, RANGE = BINS - 1; // bin 0 counts the keys below the block's range
+constexpr int AHEAD = 4;                       // loads that a thread has in flight
 
 // What a launch does. BOTH needs the stretches of a range to be one block, or one cluster.
 enum Phase { COUNT, PLACE, BOTH };
@@ -17,7 +18,6 @@ enum Phase { COUNT, PLACE, BOTH };
 // that is no key gets the key after the last, and a lane that has no position gets ~0.
 template <class Ids, class Args>
 void each_key(const Args &args, uint32 first, uint32 end, auto visit) {
-    constexpr int AHEAD = 4; // ids that a thread asks for at once
     for (uint32 start = first; start < end; start += 32 * AHEAD) {
         const uint32 own = start + threadIdx.x % 32;
         uint64 ids[AHEAD];
@@ -103,10 +103,18 @@ void sort(const auto &args) {
         if constexpr (PHASE == BOTH)
             asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
         int others = 0, earlier = 0;
-#pragma unroll 4
-        for (uint32 i = own; i < stretches * BINS; i += 32 * WARPS) {
-            const int counted = table[i];
-            others += i / BINS != stretch ? counted : 0, earlier += i / BINS < stretch ? counted : 0;
+        constexpr uint32 STEP = 32 * WARPS / BINS; // so many threads share a bin
+        for (uint32 row = own / BINS; row < stretches; row += AHEAD * STEP) {
+            int counted[AHEAD];
+#pragma unroll
+            for (int i = 0; i < AHEAD; ++i)
+                counted[i] = table[min(row + i * STEP, stretches - 1) * BINS + own % BINS];
+#pragma unroll
+            for (int i = 0; i < AHEAD; ++i) {
+                const uint32 other = row + i * STEP;
+                others += counted[i] * (other != stretch && other < stretches);
+                earlier += counted[i] * (other < stretch);
+            }
         }
         atomicAdd(&elsewhere[own % BINS], others), atomicAdd(&starts[own % BINS], earlier);
         __syncthreads();
@@ -130,7 +138,7 @@ void sort(const auto &args) {
         if (is_own) {
             if (alike >> lane == 1) ranks[warp][bin] = rank + 1;
             const int place = starts[bin] + rank;
-            Order::data(args)[place] = key < keys ? position : -1;
+            Order::data(args)[place] = key < keys ? int(position) : -1;
             if constexpr (Tokens::present) Tokens::data(args)[place] = token;
             if constexpr (Places::present) Places::data(args)[position] = key < keys ? place : -1;
         }

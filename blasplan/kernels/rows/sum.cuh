@@ -16,31 +16,29 @@ void sum_rows(const Args &args) {
     const auto thread = global_thread<Args>();
     if (thread >= args.threads()) return;
     const auto at = Place<Args, 0>::template of_thread<V, false>(args, thread);
-    const uint32 count = args.axes[1].valid; // the rows of X
-    const auto term = [&]<class A>(A, int64 k) {
-        return offset_of<A, 1>(args, at) + min(k, args.k - 1) * A::stride(args, Args::K);
+    const uint32 terms = args.k, count = args.axes[1].valid; // the rows of X
+    const auto element = [&]<class A>(A, uint32 k) {
+        return A::data(args) + offset_of<A>(args, at) + k * A::stride(args, Args::K);
     };
     Math y[V] = {};
 #pragma unroll 1
-    for (int64 first = 0; first < args.k; first += AHEAD) {
+    for (uint32 first = 0; first < terms; first += AHEAD) {
         uint32 rows[AHEAD];
         Math weights[AHEAD];
         Piece x[AHEAD];
 #pragma unroll
         for (int i = 0; i < AHEAD; ++i) {
-            rows[i] = read<Indices, uint32>(args, term(Indices(), first + i));
+            const uint32 k = min(first + i, terms - 1);
+            rows[i] = *element(Indices(), k);
             if constexpr (!Weights::present) weights[i] = 1;
-            else weights[i] = read<Weights, Math>(args, term(Weights(), first + i));
+            else weights[i] = value_of<Weights, Math>(*element(Weights(), k));
         }
 #pragma unroll
-        for (int i = 0; i < AHEAD; ++i) {
-            const int64 row = rows[i] < count ? rows[i] : 0;
-            const int64 offset = offset_of<X>(args, at) + row * X::stride(args, Args::K);
-            x[i] = *reinterpret_cast<const Piece *>(X::data(args) + offset);
-        }
+        for (int i = 0; i < AHEAD; ++i)
+            x[i] = *reinterpret_cast<const Piece *>(element(X(), rows[i] < count ? rows[i] : 0));
 #pragma unroll
         for (int i = 0; i < AHEAD; ++i) {
-            const bool is_wanted = rows[i] < count && first + i < args.k;
+            const bool is_wanted = rows[i] < count && first + i < terms;
 #pragma unroll
             for (int j = 0; j < V; ++j) {
                 const Math sum = y[j] + weights[i] * value_of<X, Math>(x[i].elements[j]);

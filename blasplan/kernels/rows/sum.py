@@ -16,6 +16,7 @@ from ..host.pieces import cut
 from ..passes import math_type
 
 _MOST_AHEAD = 8  # terms that a thread asks for at once
+_BLOCKS_PER_SM = 4  # without a bound, the assembler puts loads off to save registers
 
 
 @dataclass
@@ -54,7 +55,7 @@ class SumRows(Kernel):
         call = template("sum_rows", width, ahead, self._math, *names)
         extents = [columns // width, rows]
         grid = Grid([1, 0, 2], extents, columns, self.terms, [extents[0], self.count])
-        return launch("rows/sum", call, views, accesses, grid)
+        return launch("rows/sum", call, views, accesses, grid, blocks_per_sm=_BLOCKS_PER_SM)
 
     def run(self, memory: Memory) -> None:
         source, wide = self.views["x"], self._math
