@@ -9,13 +9,18 @@ from pathlib import Path
 from . import perplexity
 from .peers import PEERS
 from .sections import SECTIONS, run
+from .specialists.experts import SPECIALISTS
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     usual = [name for name in SECTIONS if name not in ("float32-models", "quality", "fit")]
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=usual)
-    parser.add_argument("--without", nargs="+", choices=list(PEERS)[1:], default=[], help="peers")
+    optional = [*list(PEERS)[1:], *SPECIALISTS]
+    parser.add_argument("--without", nargs="+", choices=optional, default=[], help="peers")
+    parser.add_argument(
+        "--patience", type=float, default=600, help="seconds for the specialists to compile"
+    )
     parser.add_argument("--output", type=Path, default=Path("build"), help="for the chart and data")
     parser.add_argument("--shapes", type=int, default=180, help="in the sweep and the fit")
     parser.add_argument("--seed", type=int, default=0, help="of random shapes and lengths")

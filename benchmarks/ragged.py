@@ -26,9 +26,8 @@ GROUPED = {
 }
 GATED = (16, 8192, 2048), (512, 8192, 2048), (4096, 4096, 4096)  # the weights have 2N rows
 # The experts, those that a token visits, the model's width and theirs; and the tokens.
-LAYERS = {(128, 8, 2048, 768): (8, 64, 1024, 8192), (8, 2, 4096, 14336): (16, 4096)}
+LAYERS = {(128, 8, 2048, 768): (1024, 8192), (8, 2, 4096, 14336): (4096,)}
 _FEW_ROWS = 8  # in a group, up to which 4-bit experts are timed
-_BATCH = 1024  # tokens, from which a layer is trained
 T = bp.batched_transpose
 
 
@@ -142,7 +141,7 @@ def gates(options: Namespace) -> str:
         return _report("M, N, K", "torch", [row for shape in GATED for row in _gated(*shape)])
 
 
-def _layer(g: int, top: int, width: int, inner: int, tokens: int, seed: int) -> Iterator[Row]:
+def _layer(g: int, top: int, width: int, inner: int, tokens: int, seed: int) -> Row:
     """From the tokens to each visit's weighted result. Routing, and the last sum, are left out."""
     t, name = tokens * top, f"{g}, {top}, {width}, {inner}; {tokens}"
     x, routing, dy = _random(tokens, width), _random(t, 1), _random(t, width)
@@ -162,17 +161,15 @@ def _layer(g: int, top: int, width: int, inner: int, tokens: int, seed: int) -> 
         return torch.autograd.grad(forward(), leaves, dy)
 
     _agree(ours(), peer())
-    yield Row("forward", name, None, *_timed(peer, ours))
-    if tokens >= _BATCH:
-        for leaf in leaves:
-            leaf.requires_grad_()
-        for pair in zip(trained(ours), trained(peer), strict=True):
-            _agree(*pair)
-        yield Row("training", name, None, *_timed(partial(trained, peer), partial(trained, ours)))
+    for leaf in leaves:
+        leaf.requires_grad_()
+    for pair in zip(trained(ours), trained(peer), strict=True):
+        _agree(*pair)
+    return Row("training", name, None, *_timed(partial(trained, peer), partial(trained, ours)))
 
 
 def layers(options: Namespace) -> str:
     cases = [(*shape, tokens) for shape, counts in LAYERS.items() for tokens in counts]
     with side_stream():
-        rows = [row for x in progress("expert layers", cases) for row in _layer(*x, options.seed)]
+        rows = [_layer(*x, options.seed) for x in progress("expert layers", cases)]
     return _report("Experts, visited, widths; tokens", "`_grouped_mm`", rows)

@@ -37,6 +37,7 @@ from . import (
     structure,
     sweep,
 )
+from .specialists import dense, experts
 
 
 def under_jit(options: Namespace) -> str:
@@ -54,6 +55,8 @@ SECTIONS: dict[str, list[Part]] = {
     "fp8": [fp8.products, fp8.conversions],
     "packed": [packed.run, llama.run],
     "ragged": [ragged.products, ragged.gates, ragged.layers],
+    "dense-fp8": [dense.run],
+    "experts": [experts.run],
     "segments": [segments.run],
     "structure": [structure.run],
     "lists": [lists.run],
