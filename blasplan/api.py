@@ -49,7 +49,8 @@ def matmul(a: Any, b: Any, /, **arguments: Unpack[Arguments]) -> Any:
         a_sum, b_sum: Receive `a` or `b` summed over K.
         out_scale, amax: For an FP8 result: a last factor, and the largest magnitude before it.
         out_dtype: The result's type. By default that of `out`, or else of the operands.
-        compute: "f32", "f16x3", "tf32", "fast_f16", "fast_bf16", "bf16x9", "f16", "f64" or "i32".
+        compute: "f32", "f16x3", "tf32", "fast_f16", "fast_bf16", "bf16x9", "fp8", "f16", "f64"
+            or "i32".
         fast_accum: Trade accuracy for speed in FP8 sums.
         batch_invariant: Give a row the same bits whatever else is in the batch.
         strategy: The name of a strategy to pin.

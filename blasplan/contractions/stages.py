@@ -260,6 +260,8 @@ def _typed(stages: list[Stage], dtypes: Sequence[DType], options: Options) -> li
             raise UnsupportedError(
                 Refusal.DTYPE, f"operand {position} is {dtype}; convert it to a floating type"
             )
+    if options.compute == "fp8":  # a permission, of which no stage makes use
+        options = options._replace(compute=None)
     common = functools.reduce(promote, dtypes)
     result = result_type(
         functools.reduce(promote, dtypes[1:] or dtypes), dtypes[0], options.out_dtype

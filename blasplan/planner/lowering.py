@@ -193,9 +193,10 @@ def lower(problem: Problem, machine: Machine, one_call: bool) -> Lowered:
         if ragged == K:
             ragged = None
             del views["offsets"]
-    inputs = input_types(a.dtype, b.dtype, options.compute, machine.has("fp8"))
+    compute = "f32" if options.compute == "fp8" else options.compute
+    inputs = input_types(a.dtype, b.dtype, compute, machine.has("fp8"))
     p = Product(
-        *(shape, views, _epilogue(problem, views), options.compute, inputs, options.fast_accum),
+        *(shape, views, _epilogue(problem, views), compute, inputs, options.fast_accum),
         schemes=schemes,
         ragged=ragged,
         gathered=gathered,
@@ -203,6 +204,7 @@ def lower(problem: Problem, machine: Machine, one_call: bool) -> Lowered:
         may_unfuse=machine.is_gpu and not one_call,
         shares_operands=problem.shares_operands and shape[K] > 0,
         has_real_scalars=problem.has_real_scalars,
+        may_use_fp8=options.compute == "fp8",
     )
     return Lowered(before, (p if "out" in schemes else p.coalesced()).row_major(), sums, after)
 

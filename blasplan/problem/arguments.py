@@ -61,7 +61,7 @@ ACTIVATIONS = ("relu", "gelu", "gelu_erf", "silu")
 
 # Each compute mode, and the real type in which it sums.
 COMPUTE_MODES = dict.fromkeys(("f32", "f16x3", "tf32", "fast_f16", "fast_bf16", "bf16x9"), F32)
-COMPUTE_MODES |= {"f16": F16, "f64": F64, "i32": I32}
+COMPUTE_MODES |= {"fp8": F32, "f16": F16, "f64": F64, "i32": I32}
 
 _activation_names: dict[Callable[..., Any], str] = {}
 

@@ -79,6 +79,8 @@ def compute_mode(reading: Reading, inputs: DType) -> str:
         )
     if sums is F16 and _is_scaled(reading):  # cuBLASLt would round the scalars to float16 too
         return default
+    if mode == "fp8":
+        return mode if inputs.bits == 16 else default
     # The modes that narrow float32 inputs have nothing to do for inputs that are narrow already.
     return "f32" if sums is F32 and inputs.bits < 32 else mode
 

@@ -50,6 +50,7 @@ class Product(NamedTuple):
     may_unfuse: bool = False  # where cuBLASLt's own epilogue is less exact than a pass
     shares_operands: bool = False  # the slots of a and b are expected to have one address
     has_real_scalars: bool = False  # the Python numbers in its epilogue are known to be real
+    may_use_fp8: bool = False  # as `compute="fp8"` permits; `compute` itself is then "f32"
 
     @property
     def is_plain(self) -> bool:

@@ -20,6 +20,15 @@ template <class T> struct Pair;
             asm("fma.rn." name " %0, %1, %2, %3;" : "=r"(x) : "r"(x), "r"(y), "r"(z));             \
             return x;                                                                              \
         }                                                                                          \
+        static uint32 saturated(float low, float high) {                                           \
+            uint32 pair;                                                                           \
+            asm("cvt.rn.satfinite." name ".f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));   \
+            return pair;                                                                           \
+        }                                                                                          \
+        static uint32 larger_in_size(uint32 x, uint32 y) { /* with any sign; NaN is left out */    \
+            asm("max.xorsign.abs." name " %0, %1, %2;" : "=r"(x) : "r"(x), "r"(y));                \
+            return x;                                                                              \
+        }                                                                                          \
         static uint32 multiply(uint32 x, uint32 y) { return fma(x, y, 0x80008000); }               \
     }
 

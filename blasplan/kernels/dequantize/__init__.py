@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ...core.dtypes import E4M3, E5M2, F16, F32, F64
+from ...core.dtypes import E4M3, E5M2, F16, F32, F64, DType
 from ...core.views import Shape, View, Views, ceil_div, coalesce
 from ...operands.formats import Format
 from ...operands.schemes import QuantScheme
@@ -11,10 +11,21 @@ from ...steps.machine import Machine
 from ...steps.packed import as_packed, codes_alignment, packed_traffic, parts_of, segment_of
 from ..common.format import in_pieces, packed_operand
 from ..common.kernel import Kernel, array_text, memory_time
-from ..common.launch import HUGE, Grid, Launch, access, launch
+from ..common.launch import HUGE, Accesses, Grid, Launch, access, launch
 from ..common.source import template
 from ..host.decoding import decoded, whole_segments
 from ..host.memory import Memory
+
+
+def packed_accesses(views: Views, format: Format, length: int) -> Accesses:
+    """For `Decoding` in dequantize.cuh, along rows of `length` values."""
+    size = min(8, codes_alignment(views["codes"], format, length))
+    return {role: in_pieces(view, size if role == "codes" else 0) for role, view in views.items()}
+
+
+def decoding_type(views: Views) -> DType:
+    """A wide scale may take a value out of float32's range, and the global one bring it back."""
+    return F64 if "global" in views and views["scale"].dtype not in (F16, E4M3) else F32
 
 
 @dataclass
@@ -38,22 +49,19 @@ class Dequantize(Kernel):
     def launch(self) -> Launch:
         *outer, rows, columns = self.shape
         views, codes, out = self.views, self.views["codes"], self.views["out"]
-        accesses = {role: in_pieces(view, 0) for role, view in views.items()}
-        accesses["codes"] = in_pieces(codes, min(8, codes_alignment(codes, self.format, columns)))
+        accesses = packed_accesses(views, self.format, columns)
         accesses["out"] = access(out, -1, 8, coarse=math.prod(self.shape) < HUGE)
         axes: list[int | None] = [-1, -2, *(reversed(range(len(outer))) if outer else [None]), None]
         extents = [ceil_div(columns, 8), rows, *(reversed(outer) if outer else [1])]
         # To transpose, neighbouring threads follow the source.
         if lane := codes.strides[-2] == 1 and columns > 1:
             axes[:2], extents[:2] = axes[1::-1], extents[1::-1]
-        # A wide scale may take a value out of float32's range, and the global one bring it back.
-        needs_range = "global" in views and views["scale"].dtype not in (F16, E4M3)
         saturates = out.dtype is not F64 and self.format.value is not E5M2
         call = template(
             "dequantize",
             int(lane),
             out.dtype.largest * saturates,
-            F64 if out.dtype is F64 or needs_range else F32,
+            F64 if out.dtype is F64 else decoding_type(views),
             packed_operand(self.format, views, columns),
             "OUT",
         )

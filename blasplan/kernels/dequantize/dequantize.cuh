@@ -6,14 +6,13 @@
 
 namespace blasplan {
 
-// The results saturate at LIMIT, unless that is 0.
-template <int LANE, double LIMIT, class Math, class W, class Out, class Args> struct Dequantize {
+template <int LANE, class Math, class W, class Args, class At = Place<Args, LANE>> struct Decoding {
     using Index = Args::Index;
     using CodeArray = W::CodeArray;
     static constexpr int V = 8, ROW = 1 - LANE, UNIT = W::CODES.unit;
 
     const Args &args;
-    const Place<Args, LANE> at;
+    const At at;
 
     // The bytes that hold one plane of the thread's codes, lowest first.
     template <class P> uint64 bytes_of(const char *row) const {
@@ -71,7 +70,7 @@ template <int LANE, double LIMIT, class Math, class W, class Out, class Args> st
         }
     }
 
-    void run() const {
+    void decode(Math (&y)[V]) const {
         const char *row = args.data[CodeArray::slot] + offset_of<CodeArray, 2>(args, at) +
                           at.index[ROW] * CodeArray::stride(args, ROW);
         uint32 codes[V] = {};
@@ -83,25 +82,26 @@ template <int LANE, double LIMIT, class Math, class W, class Out, class Args> st
                 codes[j] |= (uint32(bytes >> j * (P::run > 1 ? 8 : P::bits)) & (1 << P::bits) - 1)
                             << P::low;
         });
-        Math y[V];
 #pragma unroll
         for (int j = 0; j < V; ++j) y[j] = flip<CodeArray>(W::value_of(codes[j], W::levels()));
         scale(y);
-        if constexpr (LIMIT > 0) {
-#pragma unroll
-            for (int j = 0; j < V; ++j) y[j] = clamp<Math>(y[j], -LIMIT, LIMIT);
-        }
-        store<Out>(y, args, at);
     }
 };
 
+// The results saturate at LIMIT, unless that is 0.
 template <int LANE, double LIMIT, class Math, class W, class Out, class Args>
 void dequantize(const Args &args) {
     pdl_wait();
     const auto thread = global_thread<Args>();
     if (thread >= args.threads()) return;
     const auto at = Place<Args, LANE>::template of_thread<8, false>(args, thread);
-    Dequantize<LANE, LIMIT, Math, W, Out, Args>{args, at}.run();
+    Math y[8];
+    Decoding<LANE, Math, W, Args>{args, at}.decode(y);
+    if constexpr (LIMIT > 0) {
+#pragma unroll
+        for (int j = 0; j < 8; ++j) y[j] = clamp<Math>(y[j], -LIMIT, LIMIT);
+    }
+    store<Out>(y, args, at);
 }
 
 } // namespace blasplan

@@ -106,6 +106,8 @@ class Workload:
             or problem.b.scheme
         )
         floor = 2**-6 if coarse or problem.a.dtype.is_fp8 else 2**-11
+        if problem.options.compute == "fp8":  # one may have rounded its operands to 4 bits
+            floor = 2**-3
         for name, values in x.items():
             first, second = values.astype(np.complex128), y[name].astype(np.complex128)
             if values.dtype.kind == "i":

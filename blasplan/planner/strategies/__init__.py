@@ -18,6 +18,7 @@ from . import (
     dequantize,
     direct,
     fold,
+    fp8,
     gate,
     gather,
     general,
@@ -34,6 +35,6 @@ _IRREGULAR = real_by_complex, grouped_split_k, dense, gate, gather
 _OURS = fold, small, split_k, medium, split, double
 _PLAIN = *_OURS, pad, direct, pointer_array, general, ordered
 STRATEGIES: dict[str, Strategy] = {
-    m.STRATEGY.name: m.STRATEGY for m in (*_QUANTIZED, *_IRREGULAR, *_PLAIN)
+    m.STRATEGY.name: m.STRATEGY for m in (fp8, *_QUANTIZED, *_IRREGULAR, *_PLAIN)
 }
 GENERAL, ORDERED = general.STRATEGY, ordered.STRATEGY

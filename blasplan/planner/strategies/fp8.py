@@ -1,0 +1,137 @@
+"""`fp8`: under `compute="fp8"`, round the operands to FP8 in scratch, and multiply those."""
+
+from collections.abc import Iterator
+
+from ...core.dtypes import E4M3, F32
+from ...core.errors import Refusal, UnsupportedError
+from ...core.views import K, M, N, Shape, View, Views, ceil_div, round_up, scratch_view, with_entry
+from ...kernels.quantize.fp8 import BLOCK, ToFp8
+from ...operands.formats import Format
+from ...operands.schemes import FP8_1x128, FP8_128x128
+from ...products.copies import closest_axis, is_aligned
+from ...products.folding import folded
+from ...products.product import FREE_AXIS, Product
+from ...products.proposal import Context, Proposal, Strategy
+from ...products.rewriting import Rewrite, for_speed
+from ...steps.epilogue import UP
+from ...steps.packed import as_packed, parts_of
+from ...steps.schedule import Builder
+from . import dequantize
+
+
+def _is_ready(p: Product, role: str) -> bool:
+    """Whether the tensor cores can take this operand as it is."""
+    values, scales = p.views[role], p.views.get(f"{role}_blocks")
+    if not (scales and scales.blocks and values.dtype.is_fp8) or f"{role}_zeros" in p.views:
+        return False
+    return (
+        values.strides[K] == 1
+        and is_aligned(values)
+        and not (values.blocks or values.neg)
+        and scales.dtype is F32
+        and scales.blocks[FREE_AXIS[role]] in (1, BLOCK)
+        and (scales.blocks[K] == BLOCK or not scales.strides[K])
+    )
+
+
+def _lies_along_k(p: Product, role: str) -> bool:
+    return (
+        closest_axis(p, role) == K if p.views[role].dtype.bits == 16 else p.is_packed_along_k(role)
+    )
+
+
+def _block_rows(p: Product, role: str) -> int:
+    """Squares are faster, and enough for weights. `b` holds none in a weight's gradient, where `a`
+    lies along M, or where its columns are grouped or gathered. No square may straddle a gate."""
+    is_weight = role == "b" and _lies_along_k(p, "a") and p.ragged != N and p.gathered_role != "b"
+    is_straddled = p.epilogue.is_gated and not p.has_halves_apart and p.shape[N] % (2 * BLOCK)
+    return BLOCK if is_weight and not is_straddled else 1
+
+
+def _scratch(name: str, shape: Shape, batch: list[int], free: int, rows: int) -> tuple[View, View]:
+    """For values and their scales. The scales of rows lie so that a batch can still be folded."""
+    blocks, count = ceil_div(shape[K], BLOCK), ceil_div(shape[free], rows)
+    padded = with_entry(shape, K, BLOCK * blocks)
+    values = scratch_view(f"FP8 copy of {name}", E4M3, padded, [*batch, free, K])
+    order = [*batch, free, K]
+    if rows == 1 and count > 1:
+        count, order = round_up(count, 4), [K, *batch, free]
+    grid = with_entry(with_entry(shape, K, blocks), free, count)
+    scales = scratch_view(f"scales of {name}", F32, grid, order)
+    sizes = with_entry(with_entry((1,) * len(shape), K, BLOCK), free, rows)
+    sizes = tuple([n if stride else 1 for n, stride in zip(sizes, scales.strides, strict=True)])
+    return values, scales._replace(blocks=sizes)
+
+
+def _pass_for(p: Product, role: str, source: Views) -> tuple[ToFp8, View, View]:
+    """`source` has the views of this operand, or of one half of it."""
+    free, values, shape, rows = FREE_AXIS[role], source[role], p.shape, _block_rows(p, role)
+    if p.gathered and role == p.gathered_role:
+        shape = with_entry(shape, free, p.gathered)
+    elif role + UP in p.views:
+        shape = with_entry(shape, N, shape[N] // 2)
+    batch = [
+        axis for axis in range(len(shape) + M) if any(x.strides[axis] for x in source.values())
+    ]
+    out, scales = _scratch(str(values.slot), shape, batch, free, rows)
+
+    is_along_k = _lies_along_k(p, role)
+    axes = [*batch, *((free, K) if is_along_k else (K, free))]
+    views = {name: x.pick(axes) for name, x in source.items()}
+    format = None
+    if values.dtype.bits == 16:
+        views = {"x": views[role]}
+    else:
+        format = p.schemes[role].format if role in p.schemes else Format(values.dtype)
+        views = as_packed(format, views, role)
+    views |= {"out": out.pick(axes), "out_blocks": scales.pick(axes)}
+    extents = tuple([shape[axis] for axis in axes])
+    return ToFp8(extents, views, format, p.inputs[0], rows, not is_along_k), out, scales
+
+
+def _rounded(p: Product) -> Rewrite:
+    steps, views, schemes = [], dict(p.views), dict(p.schemes)
+    for role in [role for role in FREE_AXIS if not _is_ready(p, role)]:
+        for half in ("", UP)[: 1 + (role + UP in views)]:
+            source = {x: views.pop(x + half) for x in parts_of(role) if x + half in views}
+            step, views[role + half], views[f"{role}_blocks{half}"] = _pass_for(p, role, source)
+            steps.append(step)
+        schemes[role] = FP8_1x128 if step.block_rows == 1 else FP8_128x128
+    # If they are dequantized again, as on the host, then in float32, which rounds no further.
+    core = p._replace(views=views, schemes=schemes, inputs=(F32, F32), may_use_fp8=False)
+    return Rewrite(steps, [core])
+
+
+def _refusal(p: Product, context: Context) -> tuple[Refusal, str] | None:
+    if not (p.may_use_fp8 and p.inputs[0].bits == 16):
+        return Refusal.COMPUTE, "it needs compute='fp8', and operands of 16 bits"
+    if not context.machine.has("fp8"):
+        return Refusal.DEVICE, "it needs compute capability 8.9"
+    if p.ragged == K or p.batch_invariant:
+        return Refusal.SHAPE, "it takes no groups along the sum, and no batch_invariant"
+    if _is_ready(p, "a") and _is_ready(p, "b"):
+        return Refusal.QUANTIZED, "both operands are in FP8 already"
+    return None
+
+
+def propose(p: Product, context: Context) -> Iterator[Proposal]:
+    refusal = _refusal(p, context)
+    if refusal and context.pinned:
+        raise UnsupportedError(*refusal)
+    if refusal or (p.is_gram and not context.pinned):  # which stays exactly symmetric
+        return
+    proposal = for_speed(p if "out" in p.schemes else folded(p), _rounded, context)
+
+    def build(builder: Builder) -> None:
+        start = len(builder.reasons)
+        proposal.build(builder)
+        route = [leg.strategy for leg, _ in builder.reasons[start:]]
+        if dequantize.STRATEGY.name in route and not context.pinned:
+            raise UnsupportedError(Refusal.NO_ALGORITHM, "no FP8 kernel takes this product")
+
+    yield Proposal(proposal.cost, build, "the operands are rounded to FP8, with block scales")
+
+
+STRATEGY = Strategy(
+    "fp8", propose, quantized="operands", takes_plain=True, irregular="also", is_for_gpus=True
+)
