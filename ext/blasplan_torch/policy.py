@@ -20,7 +20,7 @@ from blasplan.frontend.arguments import SCALARS, TERMS
 from . import _private, ops
 from ._private import is_any_autocast_enabled
 from .formulas import name_of
-from .tensors.dtypes import FLOATS, HALVES, NAMES, allows_tf32, autocast_dtype, compute_for
+from .tensors.dtypes import FLOATS, FP8, HALVES, NAMES, allows_tf32, autocast_dtype, compute_for
 from .tensors.operands import needs_gradient
 from .tensors.subclasses import BARE
 
@@ -100,6 +100,8 @@ def _verdict(
     times_in = functools.partial(estimate, _ordinal(device), NAMES[dtype], *product)
     times = times_in(compute, repeats)
     if times and mode not in (None, compute) and (own := times_in(mode, repeats)):
+        if mode == FP8:  # which the planner uses only for a clear gain
+            return bool(own.ours < min(times.ours, times.compiled))
         times = times._replace(ours=own.ours, steps=own.steps)
     return None if times is None else _favours_us(times, is_compiled, is_training)
 
@@ -144,7 +146,8 @@ def expects_gain(
 ) -> bool | None:
     """For `a @ b`, or `a @ b.mT`, in the type of `a`.
 
-    Both are given the same `compute`, unless blasplan has a `mode` of its own.
+    Both are given the same `compute`, unless blasplan has a `mode` of its own. For "fp8" the
+    answer is whether that mode gains.
     """
     get = kwargs.get
     arrays = a, b, get("c"), get("bias")
@@ -160,6 +163,7 @@ def expects_gain(
 @constant
 def is_torchs_arithmetic(dtype: torch.dtype, compute: str | None) -> bool:
     """Whether torch's switches give what `compute` asks for. A graph is guarded by them."""
+    compute = None if compute == FP8 else compute
     if dtype is torch.float32:
         return (compute or "f32") == ("tf32" if allows_tf32() else "f32")
     sums_in_float16 = dtype is torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
@@ -195,6 +199,10 @@ def _torch_is_no_slower(a: Any, b: Any, kwargs: dict[str, Any]) -> bool:
         # The compiler traces a backward pass under the autocast of its forward pass.
         and autocast_dtype(a) is a.dtype
         and expects_gain(a, b, kwargs) is False
+        and not (
+            kwargs.get("compute") == FP8
+            and expects_gain(a, b, kwargs | {"compute": None}, mode=FP8)
+        )
     )
 
 
@@ -292,11 +300,12 @@ def takes_layer(
     """
     if type(weight) not in BARE or type(x) not in BARE or len(shape := weight.shape) != 2:
         return False
-    # torch has the best kernel for aligned rows of 16 bits, at any length.
+    # torch has the best kernel for aligned rows of 16 bits, at any length. Only FP8 beats it.
     is_half = weight.dtype in HALVES
     is_aligned = not (shape[0] % ALIGNED or shape[1] % ALIGNED)
     is_tuned = is_aligned and (is_half or is_any_autocast_enabled())
-    if is_tuned and epilogue not in WORTH_FUSING:
+    is_torchs_best, mode = is_tuned and epilogue not in WORTH_FUSING, compute_for(x, layer)
+    if is_torchs_best and mode != FP8:
         return False
     width = (shape[0] if is_transposed else shape[1]) * (1 if is_half or is_tuned else _WIDE_COST)
     if _is_traced():
@@ -305,17 +314,18 @@ def takes_layer(
         is_left = not is_on_gpu(x)
     else:
         is_left = x.numel() * width < _least_work(x.device)
-    if is_left:
+    if is_left or x.is_nested:
         return False
-    is_training = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    if x.is_nested or (is_training and is_tuned and weight.requires_grad):
-        return False
-    # With nothing to record or to cast even a tie gains, as our call is the cheaper. Eagerly a
-    # fused epilogue saves no more than our autograd node costs, so it does not count.
-    if is_training or _is_traced() or is_any_autocast_enabled():
-        kwargs = {"compute": compute_for(x), "bias": bias if _is_traced() else None}
-        if not expects_gain(x, weight, kwargs, is_transposed, compute_for(x, layer)):
+    if not (mode == FP8 and expects_gain(x, weight, {}, is_transposed, FP8)):
+        is_training = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+        if is_torchs_best or (is_training and is_tuned and weight.requires_grad):
             return False
+        # With nothing to record or to cast even a tie gains, as our call is the cheaper. Eagerly a
+        # fused epilogue saves no more than our autograd node costs, so it does not count.
+        if is_training or _is_traced() or is_any_autocast_enabled():
+            kwargs = {"compute": compute_for(x), "bias": bias if _is_traced() else None}
+            if not expects_gain(x, weight, kwargs, is_transposed, None if mode == FP8 else mode):
+                return False
     is_plain = not _why_not_plain((x, weight) if bias is None else (x, weight, bias))
     return is_plain and functional.linear is _private.linear and is_unobserved()
 

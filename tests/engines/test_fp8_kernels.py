@@ -22,8 +22,8 @@ def sources(a, b, capability):
 
 
 def roomy(source):
-    """As the engine compiles one whose registers would not allow all its blocks."""
-    return source._replace(blocks_per_sm=2)
+    """The engine's last resort, for one whose registers would not allow all its blocks."""
+    return source._replace(blocks_per_sm=1)
 
 
 @pytest.mark.parametrize("side, dtype", [(256, "bfloat16"), (260, "float16"), (259, "bfloat16")])

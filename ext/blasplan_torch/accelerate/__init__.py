@@ -10,8 +10,8 @@ import blasplan as bp
 from ..nn.linear import Linear, watch_loading
 from ..nn.models import check_transformers, mark
 from ..nn.subclassing import may_change, original_class, subclass
-from ..tensors.dtypes import COMPUTE, check_compute
-from . import experts, layers, mlp, quantizing
+from ..tensors.dtypes import COMPUTE, FP8, check_compute
+from . import choosing, experts, layers, mlp, quantizing
 from .reporting import report
 
 __all__ = ["accelerate", "report"]
@@ -34,8 +34,9 @@ def accelerate(
     Args:
         weights: A scheme in which to quantize and freeze the weights of those layers and experts.
         skip: `fnmatch` patterns of the names of modules whose weights stay plain.
-        compute: A mode, such as "f16x3", that layers of 32-bit numbers may use where it gains, in
-            the backward pass too. "f32" takes back an earlier one.
+        compute: A mode that layers may use where it gains, in the backward pass too: "fp8" for
+            those of 16-bit numbers other than heads and routers, or one such as "f16x3" for those
+            of 32-bit numbers. "f32" takes back an earlier one.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
@@ -55,10 +56,8 @@ def accelerate(
         if may_change(module) and mlp.sites(module):
             module.__class__ = subclass(mlp.MLP, original_class(module))
     if compute is not None:
-        for module in (
-            *mixtures,
-            *[x for x in modules if layers.is_taken(x) or isinstance(x, Linear)],
-        ):
+        taken = {*mixtures, *[x for x in modules if layers.is_taken(x) or isinstance(x, Linear)]}
+        for module in taken - choosing.kept_in_16_bits(model) if compute == FP8 else taken:
             vars(module)[COMPUTE] = compute
     try:
         if weights is not None:

@@ -1,4 +1,5 @@
-"""Which of a model's weights `weights=` quantizes, and why each other one stays plain."""
+"""Which of a model's weights `weights=` quantizes, and why each other one stays plain; and which
+layers `compute="fp8"` leaves alone."""
 
 import fnmatch
 import re
@@ -39,13 +40,18 @@ def _joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def _spared(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    """The modules that stay plain by default, with all that is in them."""
-    language_heads = [
+def _language_heads(model: nn.Module) -> list[nn.Module]:
+    heads = [
         x.get_output_embeddings()  # type: ignore[operator]
         for x in model.modules()
         if hasattr(type(x), "get_output_embeddings")
     ]
+    return [x for x in heads if isinstance(x, nn.Module)]
+
+
+def _spared(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """The modules that stay plain by default, with all that is in them."""
+    language_heads = _language_heads(model)
     for owner in model.modules():
         if experts.is_experts(owner) and not experts.may_take(owner):
             yield owner, "its experts implementation reads plain weights"
@@ -62,6 +68,12 @@ def _spared(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
                 is_model = (hasattr(type(x), "base_model_prefix") for x in child.modules())
                 if not (any(is_model) or any(x in language_heads for x in child.modules())):
                     yield child, "it is a head"
+
+
+def kept_in_16_bits(model: nn.Module) -> set[nn.Module]:
+    """Heads and routers, whose results decide between close scores."""
+    roots = [*_language_heads(model), *[module for module, _ in _spared(model)]]
+    return {x for root in roots for x in root.modules()}
 
 
 def _obstacle(module: nn.Module, name: str, x: Tensor, scheme: bp.QuantScheme) -> str | None:

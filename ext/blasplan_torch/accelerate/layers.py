@@ -24,7 +24,7 @@ from ..nn.subclassing import (
     recipe_of,
 )
 from ..policy import ALIGNED
-from ..tensors.dtypes import HALVES, compute_for
+from ..tensors.dtypes import COMPUTE, FP8, HALVES, compute_for
 from ..tensors.quantized import QuantizedTensor, is_rearranged
 from ..tensors.subclasses import BARE
 from ..weights import products
@@ -36,8 +36,8 @@ _OUR_FORWARD = Linear.forward
 
 def _attempt(layer: Any, x: Tensor, b: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """The product, or None if blasplan refuses it."""
-    if x.itemsize > 2:
-        kwargs["compute"] = compute_for(x, layer)
+    if compute := compute_for(x, layer):
+        kwargs["compute"] = compute
     try:
         result: Tensor = bp.matmul(x, b, **kwargs)
     except policy.REFUSALS:
@@ -62,6 +62,7 @@ def _forward_for(base: Any, original: Any) -> Any:
             and weight.dtype in HALVES
             and not (state.get(inputs, 1) | state.get(outputs, 1)) % ALIGNED
             and "bias" in own
+            and state.get(COMPUTE) != FP8
             and not ("weight" in state or "bias" in state)
         ):
             if is_transposed or not torch.is_grad_enabled():  # autograd would record the transpose

@@ -16,7 +16,7 @@ from ..nn.adapters import base_and_factors
 from ..nn.linear import Linear
 from ..nn.models import is_conv1d
 from ..nn.subclassing import recipe_of
-from ..tensors.dtypes import COMPUTE, HALVES
+from ..tensors.dtypes import COMPUTE, FP8, HALVES
 from ..tensors.quantized import QuantizedTensor
 from ..tensors.subclasses import BARE
 from . import activations, experts, layers, mlp
@@ -44,8 +44,9 @@ def _schemes(weights: Any) -> str:
     return " and ".join({str(x.scheme): None for x in weights if type(x) is QuantizedTensor})
 
 
-def _has_32_bits(module: nn.Module) -> bool:
-    return any(x.dtype in (torch.float32, torch.complex64) for x in module.parameters())
+def _suits(module: nn.Module, compute: str) -> bool:
+    dtypes = HALVES if compute == FP8 else (torch.float32, torch.complex64)
+    return any(x.dtype in dtypes for x in module.parameters())
 
 
 def _of_experts(module: Any) -> tuple[str, str, str]:
@@ -82,6 +83,8 @@ def _of_layer(layer: Any, epilogue: str, words: str) -> tuple[str, str]:
         return "torch", "it is not on a GPU"
     if weight.dtype in HALVES and any(side * 2 % ALIGNMENT for side in weight.shape):
         return f"blasplan{fused}", "torch is slow on unaligned rows"
+    if weight.dtype in HALVES and vars(layer).get(COMPUTE) == FP8:
+        return f"blasplan{fused}", "faster arithmetic, for many rows"
     if weight.dtype in HALVES and epilogue not in policy.WORTH_FUSING:
         return "torch", "its kernel is the best for these widths"
     gain = "fewer launches" if fused else "planned for its shape"
@@ -106,7 +109,7 @@ def _of_model(model: nn.Module) -> list[tuple[str, ...]]:
         else:
             continue
         compute = vars(module).get(COMPUTE)
-        if compute and way != "torch" and _has_32_bits(module):
+        if compute and way != "torch" and _suits(module, compute):
             way += f", may use {compute}"
         if plain := vars(module).get(WHY_PLAIN):
             why += f"; not quantized, as {plain}"

@@ -19,6 +19,7 @@ HALVES = torch.bfloat16, torch.float16
 FLOATS = *HALVES, torch.float32, torch.float64
 COMPUTE = "_blasplan_compute"  # on a module: the mode that its products are permitted
 _PERMISSIONS = "f32", "bf16x9", "f16x3", "tf32", "fast_f16", "fast_bf16"  # the most exact first
+FP8 = "fp8"  # the one permission for 16 bits
 
 
 @functools.lru_cache(maxsize=256)
@@ -57,17 +58,21 @@ def allows_tf32() -> bool:
 
 
 def check_compute(compute: object) -> None:
-    if compute is not None and not (isinstance(compute, str) and compute in _PERMISSIONS):
-        modes = ", ".join(map(repr, _PERMISSIONS))
+    if compute is not None and not (isinstance(compute, str) and compute in (*_PERMISSIONS, FP8)):
+        modes = ", ".join(map(repr, (*_PERMISSIONS, FP8)))
         raise ValueError(f"compute is {compute!r}, but a layer takes one of {modes}")
 
 
 def compute_for(x: Tensor, module: Any = None) -> str | None:
     """The mode for `x` by another of its type: torch's, or the module's if that permits more."""
     dtype = x.dtype
+    mode: str = (module is not None and module.__dict__.get(COMPUTE)) or "f32"
+    if mode == FP8:
+        if dtype in HALVES or autocast_dtype(x) in HALVES:
+            return FP8
+        mode = "f32"
     if dtype is not torch.float32 and dtype is not torch.complex64:
         return None
-    mode: str = (module is not None and module.__dict__.get(COMPUTE)) or "f32"
     if x.is_cuda and allows_tf32() and _PERMISSIONS.index(mode) < _PERMISSIONS.index("tf32"):
         mode = "tf32"
     return mode if mode != "f32" and autocast_dtype(x) is dtype else None
