@@ -29,6 +29,7 @@ class Model(NamedTuple):
     sizes: dict[str, int]
     layers: int
     dtype: torch.dtype = torch.bfloat16
+    compute: str | None = None
 
 
 class Phase(NamedTuple):
@@ -70,6 +71,9 @@ FLOAT32 = {
     "BERT, float32": Model("BertForMaskedLM", {}, 12, torch.float32),
     "GPT-2, float32": Model("GPT2LMHeadModel", {}, 12, torch.float32),
 }
+_WIDE = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
+FP8 = {"Llama of width 4096": Model("LlamaForCausalLM", _HEADS | _WIDE, 4, compute="fp8")}
+_ALL = MODELS | FLOAT32 | FP8
 TEXT = (
     Phase("forward", 8, 1),
     Phase("forward", 8, 512),
@@ -86,7 +90,7 @@ _WARM_UP = 20  # calls, after which those that recur are replayed
 def build(name: str, layers: int | None = None) -> Any:
     import transformers
 
-    model = (MODELS | FLOAT32)[name]
+    model = _ALL[name]
     cls = getattr(transformers, model.architecture)
     config = cls.config_class(**model.sizes, num_hidden_layers=layers or model.layers)
     torch.manual_seed(0)
@@ -130,13 +134,15 @@ def _check(found: Tensor, expected: Tensor, tolerance: float) -> None:
         raise AssertionError(f"the logits differ by {errors.median():.3f}")
 
 
-def prepare(models: dict[str, Any], phase: Phase) -> dict[str, Step]:
+def prepare(models: dict[str, Any], phase: Phase, is_fp8: bool = False) -> dict[str, Step]:
     steps, logits = {}, []
     for way, model in models.items():
         steps[way] = step(model.train(phase.is_training), phase)
         logits.append(steps[way]())  # from the same seed, for dropout
+    # Random weights amplify FP8's rounding to about a quarter. Unrelated logits differ by 1.4.
+    tolerance = 1e-3 if logits[0].dtype == torch.float32 else 0.5 if is_fp8 else 0.05
     for found in logits[1:]:
-        _check(found, logits[0], 1e-3 if found.dtype == torch.float32 else 0.05)
+        _check(found, logits[0], tolerance)
     return steps
 
 
@@ -159,7 +165,8 @@ def race(steps: dict[str, Step], seconds: float = _SECONDS) -> dict[str, float]:
 
 def contenders(name: str, is_compiled: bool) -> dict[str, Any]:
     stock = build(name, _COMPILED_LAYERS if is_compiled else None)
-    models = {"stock": stock, "accelerated": blasplan_torch.accelerate(copy.deepcopy(stock))}
+    accelerated = blasplan_torch.accelerate(copy.deepcopy(stock), compute=_ALL[name].compute)
+    models = {"stock": stock, "accelerated": accelerated}
     if is_compiled:
         models = {way: torch.compile(x, dynamic=False) for way, x in models.items()}
     return models
@@ -170,12 +177,13 @@ def _measure(name: str, chosen: tuple[Phase, ...], is_compiled: bool, gate: Any)
     ready, turn = gate
     try:
         models = contenders(name, is_compiled)
-        steps = [prepare(models, phase) for phase in chosen]
+        steps = [prepare(models, phase, name in FP8) for phase in chosen]
         torch.cuda.empty_cache()
     finally:
         ready.wait()
     rows = []
     mode = ("compiled" if is_compiled else "eager") + ", float32" * (name in FLOAT32)
+    mode += ", FP8" * (name in FP8)
     with turn:
         for phase, each in zip(chosen, steps, strict=True):
             for model in models.values():
@@ -200,7 +208,7 @@ def _summary(rows: list[Row]) -> str:
     groups = {mode: [x for x in rows if x.mode == mode] for _, _, mode, *_ in rows}
     groups["all float32"] = [row for row in rows if row.model in FLOAT32]
     lines = []
-    for mode, group in groups.items():
+    for mode, group in filter(lambda x: x[1], groups.items()):
         speedups, worst = [row.speedup for row in group], min(group, key=lambda x: x.speedup)
         figures = geometric_mean(speedups), median(speedups), worst.speedup
         lines.append((mode, len(group), *figures, f"{worst.model}, {worst.phase}"))
@@ -230,6 +238,13 @@ def _float32_jobs() -> list[Job]:
 def float32(options: Namespace) -> str:
     """Those rows of `run` alone."""
     return _report(_in_processes(_float32_jobs(), options))
+
+
+def fp8(options: Namespace) -> str:
+    """Prefill and training with `compute="fp8"`."""
+    jobs: list[Job] = [(name, BATCHES, False) for name in FP8]
+    jobs += [(name, (phase,), True) for name in FP8 for phase in BATCHES]
+    return _report(_in_processes(jobs, options))
 
 
 def run(options: Namespace) -> str:

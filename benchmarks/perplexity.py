@@ -36,11 +36,11 @@ def add_options(parser: ArgumentParser) -> None:
     add("--context", type=int, default=1024, help="the tokens in a window")
 
 
-def _windows(options: Namespace) -> Tensor:
+def windows_of(options: Namespace, most: int) -> Tensor:
     text = options.text.read_text("utf-8") if options.text else "\n".join(topics.values())
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     tokens = tokenizer(text, return_tensors="pt", verbose=False).input_ids[0]
-    count = min(options.windows, len(tokens) // options.context)
+    count = min(most, len(tokens) // options.context)
     if count < 1:
         raise ValueError(f"the text has {len(tokens)} tokens, which fill no window")
     return tokens[: count * options.context].view(count, -1)
@@ -62,7 +62,7 @@ def _row(label: str, windows: Tensor, name: str, **options: Any) -> tuple[object
 
 
 def run(options: Namespace) -> str:
-    windows = _windows(options)
+    windows = windows_of(options, options.windows)
     dtype = "bfloat16" if torch.cuda.is_available() else "float32"
     rows = [_row("Plain", windows, options.model, dtype=dtype)]
     for name in options.schemes:

@@ -23,6 +23,7 @@ from . import (
     einsum,
     fit,
     fp8,
+    fp8_quality,
     lengths,
     lists,
     llama,
@@ -66,7 +67,8 @@ SECTIONS: dict[str, list[Part]] = {
     "programs": [programs.run],
     "models": [models.run],
     "float32-models": [models.float32],  # only if it is asked for, as "models" has its rows
-    "quality": [perplexity.run],  # only if it is asked for, as it downloads a model
+    "fp8-models": [models.fp8],
+    "quality": [perplexity.run, fp8_quality.run],  # only if asked for, as it downloads a model
     "fit": [fit.run],  # only if it is asked for
     # These two are last, as JAX keeps the memory that it has had.
     "precision": [precision.products, accuracy.errors, precision.beside_jax],
