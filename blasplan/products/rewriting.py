@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..core.errors import Refusal, UnsupportedError
+from ..core.limits import CHUNK_BYTES
 from ..core.views import K, Scratch, Shape, Slot, ceil_div, power_dividing, round_up, with_entry
 from ..steps.machine import Machine
 from ..steps.schedule import Builder, scratch_of
@@ -77,6 +78,15 @@ def for_speed(p: Product, prepare: Prepare, context: Context) -> Proposal:
     """A rewrite that is only for speed, and so must win clearly."""
     proposal = rewriting(p, prepare, context.solve, context.machine)
     return proposal._replace(cost=_MARGIN * proposal.cost + _HOST_TIME)
+
+
+def repeated_time(p: Product, prepare: Prepare, machine: Machine) -> float:
+    """What the steps before take more, where each chunk must run them again for one operand."""
+    if not machine.is_estimating:
+        return 0
+    tile = _tile(p, CHUNK_BYTES, lambda x: sum([y.nbytes for y in scratch_of(prepare(x).before)]))
+    each, once = (time_of(prepare(x).before, machine) for x in (p.over(tile, p.views), p))
+    return math.prod(map(ceil_div, p.shape, tile)) * each - once
 
 
 def _tile(p: Product, room: int, size_of: Callable[[Product], int]) -> Shape:

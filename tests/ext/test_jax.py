@@ -6,6 +6,7 @@ import pytest
 import blasplan as bp
 
 from .. import reference as ref
+from ..fp8_rounding import PINNED, rounded
 from ..processes import python
 
 jax = pytest.importorskip("jax", reason="JAX is not installed")
@@ -327,3 +328,14 @@ def test_numpy_arrays_are_constants(jax_lib, is_jitted):
         found = (jax_lib.jax.jit(function) if is_jitted else function)(jax_lib.array(x))
         assert found.devices() == {jax_lib.place}
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
+
+
+def test_fp8_reaches_the_product_and_both_gradients(new):
+    a, b = new(16, 272, dtype="bfloat16"), new(272, 24, dtype="bfloat16")
+    found = jax.jit(lambda a, b: bp.matmul(a, b, out_dtype="float32", **PINNED))(a, b)
+    check(found, rounded(a), rounded(b.T, 128).T, mode="fp8")
+    gradients = jax.grad(lambda a, b: bp.matmul(a, b, compute="fp8").sum(), (0, 1))
+    assert str(jax.make_jaxpr(gradients)(a, b)).count("compute=fp8") == 3
+    ones = np.ones((16, 24))
+    for found, factors in zip(gradients(a, b), [(ones, b.T), (a.T, ones)], strict=True):
+        check(found, *factors)

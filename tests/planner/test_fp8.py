@@ -242,6 +242,8 @@ UNUSED = {
     "few rows": ((9, 0), spec(16, 4096), T(spec(14336, 4096)), {}),
     "few rows, packed": ((9, 0), spec(64, 4096), T(packed(s.Q4_0, 14336, 4096)), {}),
     "small": ((9, 0), spec(512, 512), spec(512, 512), {}),
+    "little scratch": ((9, 0), spec(8192, 8192), spec(8192, 8192), {"max_workspace": 1 << 22}),
+    "many chunks": ((9, 0), T(spec(1 << 19, 4096)), spec(1 << 19, 4096), {}),
     "no FP8": ((8, 0), spec(8192, 8192), spec(8192, 8192), {}),
     "no kernel": ((8, 9), spec(8192, 8192), spec(8192, 8192), {}),
     "invariant": ((9, 0), spec(8192, 8192), spec(8192, 8192), {"batch_invariant": True}),

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/format.cuh"
+#include "common/pairs.cuh"
 
 namespace blasplan {
 
@@ -33,6 +34,30 @@ template <int LANE, class Math, class W, class Args, class At = Place<Args, LANE
                 bytes |= uint64(uint8(*place(i))) << 8 * i;
         }
         return bytes;
+    }
+
+    // That plane's bits of the first four codes or of the last four, each in a byte of its own.
+    template <class P> uint32 four_of(uint64 bytes, int half) const {
+        uint32 four = bytes >> half * (P::run > 1 ? 32 : 4 * P::bits);
+        if constexpr (P::run > 1) four >>= P::shift(at.index[LANE]);
+        else if constexpr (P::bits == 4) four = __byte_perm(four, four >> 4, 0x5140);
+        else if constexpr (P::bits == 1) four = (four & 15) * 0x204081;
+        else static_assert(P::bits == 8);
+        return (four & 0x01010101u * ((1 << P::bits) - 1)) << P::low;
+    }
+
+    static float value_of(uint32 four, int j) {
+        if constexpr (W::CODES.coding == INTEGERS) {
+            four ^= 0x01010101u * W::CODES.flip;
+            const uint32 whole = __byte_perm(four, in_register(word_of(WHOLE)), 0x7650 + j);
+            return from_word(whole) - (WHOLE + W::CODES.bias);
+        } else if constexpr (W::CODES.coding == E4M3 && __CUDA_ARCH__ >= 890) {
+            uint32 pair;
+            asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16(four >> j / 2 * 16)));
+            return widen(float16{uint16(pair >> j % 2 * 16)});
+        } else {
+            return W::value_of(four >> 8 * j & 255, W::levels());
+        }
     }
 
     template <class A> int64 entry_of(Index column) const {
@@ -73,17 +98,14 @@ template <int LANE, class Math, class W, class Args, class At = Place<Args, LANE
     void decode(Math (&y)[V]) const {
         const char *row = args.data[CodeArray::slot] + offset_of<CodeArray, 2>(args, at) +
                           at.index[ROW] * CodeArray::stride(args, ROW);
-        uint32 codes[V] = {};
+        uint32 codes[2] = {};
         unrolled<W::PLANES>([&](auto p) {
             using P = W::template PlaneAt<p>;
-            const uint64 bytes = bytes_of<P>(row) >> (P::run > 1 ? P::shift(at.index[LANE]) : 0);
-#pragma unroll
-            for (int j = 0; j < V; ++j)
-                codes[j] |= (uint32(bytes >> j * (P::run > 1 ? 8 : P::bits)) & (1 << P::bits) - 1)
-                            << P::low;
+            const uint64 bytes = bytes_of<P>(row);
+            codes[0] |= four_of<P>(bytes, 0), codes[1] |= four_of<P>(bytes, 1);
         });
 #pragma unroll
-        for (int j = 0; j < V; ++j) y[j] = flip<CodeArray>(W::value_of(codes[j], W::levels()));
+        for (int j = 0; j < V; ++j) y[j] = flip<CodeArray>(value_of(codes[j / 4], j % 4));
         scale(y);
     }
 };

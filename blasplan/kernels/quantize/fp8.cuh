@@ -5,7 +5,6 @@
 
 #pragma once
 
-#include "common/pairs.cuh"
 #include "dequantize/dequantize.cuh"
 #include "quantize/quantize.cuh"
 
@@ -78,7 +77,7 @@ template <ToFp8Config C, class Source, class Out, class Scales, class Args> stru
         at.index[0] = min(run, (at.end - 1) / WIDTH) * WIDTH;
         at.index[1] = min(line, Index(args.axes[1].valid - 1));
 #pragma unroll
-        for (int i = 0; i < WIDTH / 8; ++i, at.index[0] += 8)
+        for (int i = 0; i < WIDTH / 8; ++i, at.index[0] |= 8)
             Source::fetch(target + 4 * i, args, at);
     }
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ...core.dtypes import E4M3, F32
 from ...core.errors import Refusal, UnsupportedError
+from ...core.limits import CHUNK_BYTES
 from ...core.views import K, M, N, Shape, View, Views, ceil_div, round_up, scratch_view, with_entry
 from ...kernels.quantize.fp8 import BLOCK, ToFp8
 from ...operands.formats import Format
@@ -12,7 +13,7 @@ from ...products.copies import closest_axis, is_aligned
 from ...products.folding import folded
 from ...products.product import FREE_AXIS, Product
 from ...products.proposal import Context, Proposal, Strategy
-from ...products.rewriting import Rewrite, for_speed
+from ...products.rewriting import Rewrite, for_speed, repeated_time
 from ...steps.epilogue import UP
 from ...steps.packed import as_packed, parts_of
 from ...steps.schedule import Builder
@@ -120,16 +121,23 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
         raise UnsupportedError(*refusal)
     if refusal or (p.is_gram and not context.pinned):  # which stays exactly symmetric
         return
-    proposal = for_speed(p if "out" in p.schemes else folded(p), _rounded, context)
+    p = p if "out" in p.schemes else folded(p)
+    cost, build, *_ = for_speed(p, _rounded, context)
 
-    def build(builder: Builder) -> None:
+    def if_it_gains(builder: Builder) -> None:
+        """Otherwise the product is left to 16 bits."""
+        if builder.room() < min(_rounded(p).size(builder), CHUNK_BYTES):
+            raise UnsupportedError(Refusal.WORKSPACE, "in smaller chunks FP8 would not gain")
         start = len(builder.reasons)
-        proposal.build(builder)
-        route = [leg.strategy for leg, _ in builder.reasons[start:]]
-        if dequantize.STRATEGY.name in route and not context.pinned:
+        build(builder)
+        if any(leg.strategy == dequantize.STRATEGY.name for leg, _ in builder.reasons[start:]):
             raise UnsupportedError(Refusal.NO_ALGORITHM, "no FP8 kernel takes this product")
 
-    yield Proposal(proposal.cost, build, "the operands are rounded to FP8, with block scales")
+    yield Proposal(
+        cost + repeated_time(p, _rounded, context.machine),
+        build if context.pinned else if_it_gains,
+        "the operands are rounded to FP8, with block scales",
+    )
 
 
 STRATEGY = Strategy(
