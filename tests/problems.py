@@ -48,6 +48,10 @@ _SINGLES = [x for x in TYPES if {*x[:2]} <= {"float32", "complex64"} and x[3] !=
 TYPES_FOR = {
     "real_by_complex": REAL_BY_COMPLEX,
     "split": [*_SINGLES, *[(t, t, t, "f16x3") for t in ("float32", "complex64")] * 3],
+    "fp8": [
+        *[(t, t, t, "fp8") for t in ("float16", "bfloat16")] * 2,
+        *[(t, "bfloat16", "float32", "fp8") for t in ("bfloat16", "int8", E4M3)],
+    ],
     "double": [x for x in TYPES if x[1] in ("float32", "float64", "complex64", "complex128")],
 }
 

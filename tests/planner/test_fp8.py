@@ -1,6 +1,9 @@
 """`compute="fp8"`: how operands are rounded, which products take it, and where it is not used."""
 
+import contextlib
 import pickle
+import random
+import warnings
 from functools import partial
 
 import numpy as np
@@ -10,13 +13,15 @@ import blasplan as bp
 from blasplan import schemes as s
 from blasplan.frontend import gated_matmul
 
+from .. import quantized_problems
 from .. import reference as ref
 from ..backends import NumPy
 from ..fp8_rounding import PINNED, rounded, uneven
 from ..layouts import Maker, dense_strides
 from ..packed_weights import FORMATS, Weights, least_k
+from ..problems import RandomProblem
 from ..quantized_problems import assert_quantized, planning_for
-from ..ragged_problems import ragged_product
+from ..ragged_problems import RandomRaggedProblem, ragged_product
 
 T = bp.batched_transpose
 SINGLE_TERM = 2.0**-21  # the roundings of two scales and their product
@@ -89,7 +94,14 @@ def test_every_format_is_rounded_in_one_pass_or_kept(name):
 
 @pytest.mark.parametrize(
     "name, is_across",
-    [("Q4_0", False), ("Q4_0", True), ("FP8_128x128", True), ("Q4_K", False), ("uint8", False)],
+    [
+        ("Q4_0", False),
+        ("Q4_0", True),
+        ("FP8_128x128", True),
+        ("Q4_K", False),
+        ("uint8", False),
+        ("float8_e4m3fn", True),
+    ],
 )
 def test_packed_weights_on_a_gpu(cupy_gpu, name, is_across):
     assert not check_packed(cupy_gpu, name, is_across)
@@ -212,6 +224,40 @@ def test_other_lengths_and_a_pickle_give_the_same_rows(fresh_cache):
     for m in 193, 197, 199, 1:
         found = bp.matmul(x[:m], w.T, out_dtype="float32", **PINNED)
         ref.assert_within(found, left[:m] @ right, error_of(NumPy(), left[:m], right))
+
+
+class Rounded:
+    def _term_error(self):
+        return 2.0**-3 + 2.0**-6  # each factor has 4 bits
+
+
+class RandomRounded(Rounded, RandomProblem):
+    pass
+
+
+class RandomRoundedRagged(Rounded, RandomRaggedProblem):
+    pass
+
+
+@pytest.mark.parametrize("capability", [None, (9, 0)], ids=str)
+def test_random_problems_stay_near_the_unrounded_product(capability):
+    used = []
+    with planning_for(capability) if capability else contextlib.nullcontext():
+        for seed in range(100):
+            draw = random.Random(seed)
+            fixed = {"form": draw.choice(["M", "M", "N", None]), "invariant": False}
+            fixed["types"] = (*[draw.choice(["bfloat16", "float16"])] * 3, "fp8")
+            used.append(quantized_problems.run(RandomRounded(draw, NumPy(), "fp8")))
+            used.append(quantized_problems.run(RandomRoundedRagged(draw, NumPy(), "fp8", **fixed)))
+    assert used.count("fp8") > 0.8 * len(used)
+
+
+def test_tuning_finds_that_rounded_candidates_agree(engine, tuning_folder):
+    x, w = (engine.array(uneven(np.random.default_rng(n), (n, 256))) for n in (128, 256))
+    with warnings.catch_warnings(action="error"):
+        plan = bp.tune(x, T(w), compute="fp8")
+    left, right = ref.wide(engine.host(x)), ref.wide(engine.host(w)).T
+    ref.assert_within(engine.host(plan(x, T(w))), left @ right, 0.25 * np.sqrt(left**2 @ right**2))
 
 
 def spec(*shape, dtype="bfloat16"):

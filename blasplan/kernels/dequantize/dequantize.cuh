@@ -81,7 +81,7 @@ template <int LANE, class Math, class W, class Args, class At = Place<Args, LANE
 #pragma unroll
             for (int j = 0; j < V; ++j)
                 y[j] = W::HAS_MINIMA ? y[j] * by.scale + by.minimum : y[j] * by.scale;
-        } else {
+        } else if constexpr (Scale::present) {
             Math zero = 0, factor;
 #pragma unroll
             for (int j = 0; j < V; ++j) {

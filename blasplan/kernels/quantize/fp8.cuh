@@ -46,8 +46,10 @@ template <class T, class Math, class W> struct PackedSource {
     using Type = T;
 
     template <class Args, class At> static void fetch(uint32 *pairs, const Args &args, At at) {
-        Math y[8] = {};
+        Math y[8];
         if (at.has(0)) Decoding<0, Math, W, Args, At>{args, at}.decode(y);
+#pragma unroll
+        for (int j = 0; j < 8; ++j) y[j] = at.has(j) ? y[j] : 0;
         const auto pair = W::CODES.coding == E5M2 ? Pair<T>::of : Pair<T>::saturated;
 #pragma unroll
         for (int i = 0; i < 4; ++i) pairs[i] = pair(y[2 * i], y[2 * i + 1]);
