@@ -4,6 +4,7 @@ import contextlib
 import pickle
 import random
 import warnings
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -20,7 +21,7 @@ from ..fp8_rounding import PINNED, rounded, uneven
 from ..layouts import Maker, dense_strides
 from ..packed_weights import FORMATS, Weights, least_k
 from ..problems import RandomProblem
-from ..quantized_problems import assert_quantized, planning_for
+from ..quantized_problems import RandomQuantized, assert_quantized, planning_for
 from ..ragged_problems import RandomRaggedProblem, ragged_product
 
 T = bp.batched_transpose
@@ -105,6 +106,16 @@ def test_every_format_is_rounded_in_one_pass_or_kept(name):
 )
 def test_packed_weights_on_a_gpu(cupy_gpu, name, is_across):
     assert not check_packed(cupy_gpu, name, is_across)
+
+
+@pytest.mark.parametrize("scheme", [s.FP8_ROW, s.FP8_128x128], ids=str)
+def test_fp8_weights_with_16_bit_scales_are_not_rounded_again(engine, scheme):
+    w = RandomQuantized(
+        random.Random(0), engine, replace(scheme, scale="bfloat16"), (2, 144, 272), "bfloat16"
+    )
+    found, plan = run(engine, identity(engine, 272), T(w.array), (2, 272, 144))
+    assert len(passes(plan)) == 1
+    ref.assert_within(found.mT, w.numbers, SINGLE_TERM * abs(w.numbers))
 
 
 @pytest.mark.parametrize("orders", ["NT", "NN", "TN"])

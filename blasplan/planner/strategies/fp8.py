@@ -2,13 +2,28 @@
 
 from collections.abc import Iterator
 
-from ...core.dtypes import E4M3, F32
+from ...core.dtypes import BF16, E4M3, F16, F32
 from ...core.errors import Refusal, UnsupportedError
 from ...core.limits import CHUNK_BYTES
-from ...core.views import K, M, N, Shape, View, Views, ceil_div, round_up, scratch_view, with_entry
+from ...core.views import (
+    K,
+    M,
+    N,
+    Shape,
+    Slot,
+    View,
+    Views,
+    ceil_div,
+    memory_order,
+    round_up,
+    scratch_view,
+    with_entry,
+)
+from ...kernels import passes
 from ...kernels.quantize.fp8 import BLOCK, ToFp8
 from ...operands.formats import Format
 from ...operands.schemes import FP8_1x128, FP8_128x128
+from ...problem.storage import with_scales
 from ...products.copies import closest_axis, is_aligned
 from ...products.folding import folded
 from ...products.product import FREE_AXIS, Product
@@ -17,11 +32,12 @@ from ...products.rewriting import Rewrite, for_speed, repeated_time
 from ...steps.epilogue import UP
 from ...steps.packed import as_packed, parts_of
 from ...steps.schedule import Builder
+from ...steps.step import Step
 from . import dequantize
 
 
 def _is_ready(p: Product, role: str) -> bool:
-    """Whether the tensor cores can take this operand as it is."""
+    """Whether the tensor cores can take this operand's values as they are."""
     values, scales = p.views[role], p.views.get(f"{role}_blocks")
     if not (scales and scales.blocks and values.dtype.is_fp8) or f"{role}_zeros" in p.views:
         return False
@@ -29,16 +45,15 @@ def _is_ready(p: Product, role: str) -> bool:
         values.strides[K] == 1
         and is_aligned(values)
         and not (values.blocks or values.neg)
-        and scales.dtype is F32
+        and scales.dtype in (F32, F16, BF16)
         and scales.blocks[FREE_AXIS[role]] in (1, BLOCK)
         and (scales.blocks[K] == BLOCK or not scales.strides[K])
     )
 
 
 def _lies_along_k(p: Product, role: str) -> bool:
-    return (
-        closest_axis(p, role) == K if p.views[role].dtype.bits == 16 else p.is_packed_along_k(role)
-    )
+    is_packed = p.views[role].dtype.bits != 16
+    return p.is_packed_along_k(role) if is_packed else closest_axis(p, role) == K
 
 
 def _block_rows(p: Product, role: str) -> int:
@@ -49,55 +64,65 @@ def _block_rows(p: Product, role: str) -> int:
     return BLOCK if is_weight and not is_straddled else 1
 
 
-def _scratch(name: str, shape: Shape, batch: list[int], free: int, rows: int) -> tuple[View, View]:
-    """For values and their scales. The scales of rows lie so that a batch can still be folded."""
-    blocks, count = ceil_div(shape[K], BLOCK), ceil_div(shape[free], rows)
-    padded = with_entry(shape, K, BLOCK * blocks)
-    values = scratch_view(f"FP8 copy of {name}", E4M3, padded, [*batch, free, K])
-    order = [*batch, free, K]
-    if rows == 1 and count > 1:
-        count, order = round_up(count, 4), [K, *batch, free]
-    grid = with_entry(with_entry(shape, K, blocks), free, count)
-    scales = scratch_view(f"scales of {name}", F32, grid, order)
-    sizes = with_entry(with_entry((1,) * len(shape), K, BLOCK), free, rows)
-    sizes = tuple([n if stride else 1 for n, stride in zip(sizes, scales.strides, strict=True)])
-    return values, scales._replace(blocks=sizes)
-
-
-def _pass_for(p: Product, role: str, source: Views) -> tuple[ToFp8, View, View]:
-    """`source` has the views of this operand, or of one half of it."""
-    free, values, shape, rows = FREE_AXIS[role], source[role], p.shape, _block_rows(p, role)
+def _extents(p: Product, role: str) -> Shape:
+    """Over which the views of this operand, or of one half of it, lie."""
     if p.gathered and role == p.gathered_role:
-        shape = with_entry(shape, free, p.gathered)
-    elif role + UP in p.views:
-        shape = with_entry(shape, N, shape[N] // 2)
-    batch = [
-        axis for axis in range(len(shape) + M) if any(x.strides[axis] for x in source.values())
-    ]
-    out, scales = _scratch(str(values.slot), shape, batch, free, rows)
+        return with_entry(p.shape, FREE_AXIS[role], p.gathered)
+    return with_entry(p.shape, N, p.shape[N] // 2) if role + UP in p.views else p.shape
+
+
+def _scales(name: Slot, shape: Shape, blocks: Shape, order: list[int]) -> View:
+    view = scratch_view(f"scales of {name}", F32, tuple(map(ceil_div, shape, blocks)), order)
+    return view._replace(blocks=view.extents(blocks))
+
+
+def _widening(p: Product, role: str, scales: View) -> tuple[Step, View]:
+    """Checkpoints often have scales of 16 bits."""
+    assert scales.blocks
+    shape = _extents(p, role)
+    wide = _scales(p.views[role].slot, shape, scales.blocks, memory_order(scales))
+    grid = tuple(map(ceil_div, shape, scales.blocks))
+    return passes.copy(grid, scales._replace(blocks=None), wide._replace(blocks=None)), wide
+
+
+def _rounding(p: Product, role: str, source: Views) -> tuple[Step, View, View]:
+    """With the values and the scales that it writes."""
+    free, values = FREE_AXIS[role], source[role]
+    shape, rows = _extents(p, role), _block_rows(p, role)
+    batch = [i for i in range(len(shape) + M) if any(x.strides[i] for x in source.values())]
+    padded, order = with_entry(shape, K, round_up(shape[K], BLOCK)), [*batch, free, K]
+    out = scratch_view(f"FP8 copy of {values.slot}", E4M3, padded, order)
+    if rows == 1 and shape[free] > 1:  # aligned runs along the rows, in a batch that can be folded
+        padded, order = with_entry(shape, free, round_up(shape[free], 4)), [K, *batch, free]
+    blocks = with_entry(with_entry((1,) * len(shape), K, BLOCK), free, rows)
+    scales = _scales(values.slot, padded, blocks, order)
 
     is_along_k = _lies_along_k(p, role)
     axes = [*batch, *((free, K) if is_along_k else (K, free))]
-    views = {name: x.pick(axes) for name, x in source.items()}
-    format = None
-    if values.dtype.bits == 16:
-        views = {"x": views[role]}
-    else:
+    format, views = None, {"x": values.pick(axes)}
+    if values.dtype.bits != 16:
         format = p.schemes[role].format if role in p.schemes else Format(values.dtype)
-        views = as_packed(format, views, role)
+        views = as_packed(format, {name: x.pick(axes) for name, x in source.items()}, role)
     views |= {"out": out.pick(axes), "out_blocks": scales.pick(axes)}
     extents = tuple([shape[axis] for axis in axes])
     return ToFp8(extents, views, format, p.inputs[0], rows, not is_along_k), out, scales
 
 
-def _rounded(p: Product) -> Rewrite:
+def _in_fp8(p: Product) -> Rewrite:
     steps, views, schemes = [], dict(p.views), dict(p.schemes)
-    for role in [role for role in FREE_AXIS if not _is_ready(p, role)]:
-        for half in ("", UP)[: 1 + (role + UP in views)]:
+    for role, half in ("a", ""), ("b", ""), ("b", UP):
+        values, scales = role + half, f"{role}_blocks{half}"
+        if values not in views:
+            continue
+        if not _is_ready(p, role):
             source = {x: views.pop(x + half) for x in parts_of(role) if x + half in views}
-            step, views[role + half], views[f"{role}_blocks{half}"] = _pass_for(p, role, source)
+            step, views[values], views[scales] = _rounding(p, role, source)
+            schemes[role] = FP8_1x128 if _block_rows(p, role) == 1 else FP8_128x128
             steps.append(step)
-        schemes[role] = FP8_1x128 if step.block_rows == 1 else FP8_128x128
+        elif views[scales].dtype is not F32:
+            step, views[scales] = _widening(p, role, views[scales])
+            schemes[role] = with_scales(schemes[role], F32)
+            steps.append(step)
     # If they are dequantized again, as on the host, then in float32, which rounds no further.
     core = p._replace(views=views, schemes=schemes, inputs=(F32, F32), may_use_fp8=False)
     return Rewrite(steps, [core])
@@ -122,11 +147,11 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     if refusal or (p.is_gram and not context.pinned):  # which stays exactly symmetric
         return
     p = p if "out" in p.schemes else folded(p)
-    cost, build, *_ = for_speed(p, _rounded, context)
+    cost, build, *_ = for_speed(p, _in_fp8, context)
 
     def if_it_gains(builder: Builder) -> None:
         """Otherwise the product is left to 16 bits."""
-        if builder.room() < min(_rounded(p).size(builder), CHUNK_BYTES):
+        if builder.room() < min(_in_fp8(p).size(builder), CHUNK_BYTES):
             raise UnsupportedError(Refusal.WORKSPACE, "in smaller chunks FP8 would not gain")
         start = len(builder.reasons)
         build(builder)
@@ -134,7 +159,7 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
             raise UnsupportedError(Refusal.NO_ALGORITHM, "no FP8 kernel takes this product")
 
     yield Proposal(
-        cost + repeated_time(p, _rounded, context.machine),
+        cost + repeated_time(p, _in_fp8, context.machine),
         build if context.pinned else if_it_gains,
         "the operands are rounded to FP8, with block scales",
     )
