@@ -42,6 +42,6 @@ def test_packed_sources(number):
     name, dtype = FORMATS[number], ("bfloat16", "float16")[number // 2 % 2]
     k, capability = least_k(name, 300), CAPABILITIES[number % 7 % 4]
     w = Weights(NumPy(), name, (k, k), dtype).array
-    b = w if number % 2 or name.startswith("FP8") else T(w)
+    b = w if number % 2 or name.startswith(("FP8", "float8")) else T(w)
     _, source = sources(spec(8, k, dtype=dtype), b, capability)
     assert faults_of(roomy(source), capability) == []

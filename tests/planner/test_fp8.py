@@ -20,7 +20,7 @@ from ..backends import NumPy
 from ..fp8_rounding import PINNED, rounded, uneven
 from ..layouts import Maker, dense_strides
 from ..packed_weights import FORMATS, Weights, least_k
-from ..problems import RandomProblem
+from ..problems import E4M3, E5M2, RandomProblem
 from ..quantized_problems import RandomQuantized, assert_quantized, planning_for
 from ..ragged_problems import RandomRaggedProblem, ragged_product
 
@@ -88,7 +88,7 @@ def check_packed(lib, name, is_across):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_is_rounded_in_one_pass_or_kept(name):
-    is_ready = name in ("FP8_TENSOR", "FP8_MATRIX", "FP8_1x128", "FP8_128x128")
+    is_ready = name in ("FP8_TENSOR", "FP8_MATRIX", "FP8_1x128", "FP8_128x128", E4M3, E5M2)
     assert check_packed(NumPy(), name, False) == is_ready  # FP8_ROW is not aligned here
     assert not check_packed(NumPy(), name, True)
 
@@ -101,7 +101,7 @@ def test_every_format_is_rounded_in_one_pass_or_kept(name):
         ("FP8_128x128", True),
         ("Q4_K", False),
         ("uint8", False),
-        ("float8_e4m3fn", True),
+        (E4M3, True),
     ],
 )
 def test_packed_weights_on_a_gpu(cupy_gpu, name, is_across):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...core.dtypes import BF16, E4M3, F16, F32
+from ...core.dtypes import E4M3, F32
 from ...core.errors import Refusal, UnsupportedError
 from ...core.limits import CHUNK_BYTES
 from ...core.views import (
@@ -14,16 +14,13 @@ from ...core.views import (
     View,
     Views,
     ceil_div,
-    memory_order,
     round_up,
     scratch_view,
     with_entry,
 )
-from ...kernels import passes
 from ...kernels.quantize.fp8 import BLOCK, ToFp8
 from ...operands.formats import Format
 from ...operands.schemes import FP8_1x128, FP8_128x128
-from ...problem.storage import with_scales
 from ...products.copies import closest_axis, is_aligned
 from ...products.folding import folded
 from ...products.product import FREE_AXIS, Product
@@ -32,23 +29,26 @@ from ...products.rewriting import Rewrite, for_speed, repeated_time
 from ...steps.epilogue import UP
 from ...steps.packed import as_packed, parts_of
 from ...steps.schedule import Builder
-from ...steps.step import Step
 from . import dequantize
 
 
+def _cuts_squares(p: Product, role: str, rows: int) -> bool:
+    """Whether groups, indices or a gate would part so many rows that share a scale."""
+    is_joined = role == "b" and p.epilogue.is_gated and not p.has_halves_apart
+    is_parted = p.ragged == FREE_AXIS[role] or p.gathered_role == role
+    return rows > 1 and (is_parted or (is_joined and p.shape[N] // 2 % rows != 0))
+
+
 def _is_ready(p: Product, role: str) -> bool:
-    """Whether the tensor cores can take this operand's values as they are."""
+    """Whether the FP8 tensor cores can take this operand as it is."""
     values, scales = p.views[role], p.views.get(f"{role}_blocks")
-    if not (scales and scales.blocks and values.dtype.is_fp8) or f"{role}_zeros" in p.views:
+    if not values.dtype.is_fp8 or values.blocks or values.neg or f"{role}_zeros" in p.views:
         return False
-    return (
-        values.strides[K] == 1
-        and is_aligned(values)
-        and not (values.blocks or values.neg)
-        and scales.dtype in (F32, F16, BF16)
-        and scales.blocks[FREE_AXIS[role]] in (1, BLOCK)
-        and (scales.blocks[K] == BLOCK or not scales.strides[K])
-    )
+    if scales and scales.blocks:
+        is_narrow = scales.strides[K] and scales.blocks[K] % BLOCK
+        if is_narrow or _cuts_squares(p, role, scales.blocks[FREE_AXIS[role]]):
+            return False
+    return values.strides[K] == 1 and is_aligned(values)
 
 
 def _lies_along_k(p: Product, role: str) -> bool:
@@ -57,45 +57,32 @@ def _lies_along_k(p: Product, role: str) -> bool:
 
 
 def _block_rows(p: Product, role: str) -> int:
-    """Squares are faster, and enough for weights. `b` holds none in a weight's gradient, where `a`
-    lies along M, or where its columns are grouped or gathered. No square may straddle a gate."""
-    is_weight = role == "b" and _lies_along_k(p, "a") and p.ragged != N and p.gathered_role != "b"
-    is_straddled = p.epilogue.is_gated and not p.has_halves_apart and p.shape[N] % (2 * BLOCK)
-    return BLOCK if is_weight and not is_straddled else 1
+    """Squares are faster, and enough for weights. Where `a` lies along M, as in a weight's
+    gradient, `b` holds none."""
+    is_weight = role == "b" and _lies_along_k(p, "a")
+    return BLOCK if is_weight and not _cuts_squares(p, role, BLOCK) else 1
 
 
-def _extents(p: Product, role: str) -> Shape:
-    """Over which the views of this operand, or of one half of it, lie."""
-    if p.gathered and role == p.gathered_role:
-        return with_entry(p.shape, FREE_AXIS[role], p.gathered)
-    return with_entry(p.shape, N, p.shape[N] // 2) if role + UP in p.views else p.shape
-
-
-def _scales(name: Slot, shape: Shape, blocks: Shape, order: list[int]) -> View:
-    view = scratch_view(f"scales of {name}", F32, tuple(map(ceil_div, shape, blocks)), order)
-    return view._replace(blocks=view.extents(blocks))
-
-
-def _widening(p: Product, role: str, scales: View) -> tuple[Step, View]:
-    """Checkpoints often have scales of 16 bits."""
-    assert scales.blocks
-    shape = _extents(p, role)
-    wide = _scales(p.views[role].slot, shape, scales.blocks, memory_order(scales))
-    grid = tuple(map(ceil_div, shape, scales.blocks))
-    return passes.copy(grid, scales._replace(blocks=None), wide._replace(blocks=None)), wide
-
-
-def _rounding(p: Product, role: str, source: Views) -> tuple[Step, View, View]:
-    """With the values and the scales that it writes."""
-    free, values = FREE_AXIS[role], source[role]
-    shape, rows = _extents(p, role), _block_rows(p, role)
-    batch = [i for i in range(len(shape) + M) if any(x.strides[i] for x in source.values())]
+def _scratch(name: Slot, shape: Shape, batch: list[int], free: int, rows: int) -> tuple[View, View]:
+    """For an operand's values, and for their scales."""
     padded, order = with_entry(shape, K, round_up(shape[K], BLOCK)), [*batch, free, K]
-    out = scratch_view(f"FP8 copy of {values.slot}", E4M3, padded, order)
+    values = scratch_view(f"FP8 copy of {name}", E4M3, padded, order)
     if rows == 1 and shape[free] > 1:  # aligned runs along the rows, in a batch that can be folded
         padded, order = with_entry(shape, free, round_up(shape[free], 4)), [K, *batch, free]
     blocks = with_entry(with_entry((1,) * len(shape), K, BLOCK), free, rows)
-    scales = _scales(values.slot, padded, blocks, order)
+    scales = scratch_view(f"scales of {name}", F32, tuple(map(ceil_div, padded, blocks)), order)
+    return values, scales._replace(blocks=scales.extents(blocks))
+
+
+def _rounding(p: Product, role: str, source: Views) -> tuple[ToFp8, View, View]:
+    """Of this operand, or of one half of it. With the values and the scales that it writes."""
+    free, values, shape, rows = FREE_AXIS[role], source[role], p.shape, _block_rows(p, role)
+    if p.gathered and role == p.gathered_role:
+        shape = with_entry(shape, free, p.gathered)
+    elif role + UP in p.views:
+        shape = with_entry(shape, N, shape[N] // 2)
+    batch = [i for i in range(len(shape) + M) if any(x.strides[i] for x in source.values())]
+    out, scales = _scratch(values.slot, shape, batch, free, rows)
 
     is_along_k = _lies_along_k(p, role)
     axes = [*batch, *((free, K) if is_along_k else (K, free))]
@@ -110,19 +97,12 @@ def _rounding(p: Product, role: str, source: Views) -> tuple[Step, View, View]:
 
 def _in_fp8(p: Product) -> Rewrite:
     steps, views, schemes = [], dict(p.views), dict(p.schemes)
-    for role, half in ("a", ""), ("b", ""), ("b", UP):
-        values, scales = role + half, f"{role}_blocks{half}"
-        if values not in views:
-            continue
-        if not _is_ready(p, role):
+    for role in [role for role in FREE_AXIS if not _is_ready(p, role)]:
+        for half in ("", UP)[: 1 + (role + UP in views)]:
             source = {x: views.pop(x + half) for x in parts_of(role) if x + half in views}
-            step, views[values], views[scales] = _rounding(p, role, source)
-            schemes[role] = FP8_1x128 if _block_rows(p, role) == 1 else FP8_128x128
+            step, views[role + half], views[f"{role}_blocks{half}"] = _rounding(p, role, source)
             steps.append(step)
-        elif views[scales].dtype is not F32:
-            step, views[scales] = _widening(p, role, views[scales])
-            schemes[role] = with_scales(schemes[role], F32)
-            steps.append(step)
+        schemes[role] = FP8_1x128 if step.block_rows == 1 else FP8_128x128
     # If they are dequantized again, as on the host, then in float32, which rounds no further.
     core = p._replace(views=views, schemes=schemes, inputs=(F32, F32), may_use_fp8=False)
     return Rewrite(steps, [core])
