@@ -147,7 +147,7 @@ def test_the_compiler_keeps_a_product_that_does_not_gain(modelled):
 @pytest.mark.parametrize("make", [plain, packed])
 def test_a_large_layer_is_rounded_on_a_gpu(torch_gpu, make):
     if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("only Hopper has a kernel for FP8 with block scales")
+        pytest.skip("a gain at this size is known only for Hopper")
     torch.manual_seed(0)
     layer = make(4096, 4096).cuda()
     x = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16, requires_grad=True)

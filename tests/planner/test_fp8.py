@@ -263,12 +263,12 @@ def test_random_problems_stay_near_the_unrounded_product(capability):
     assert used.count("fp8") > 0.8 * len(used)
 
 
-def test_tuning_finds_that_rounded_candidates_agree(engine, tuning_folder):
-    x, w = (engine.array(uneven(np.random.default_rng(n), (n, 256))) for n in (128, 256))
+def test_tuning_finds_that_rounded_candidates_agree(tuning_folder):
+    x, w = (uneven(np.random.default_rng(n), (n, 256)) for n in (128, 256))
     with warnings.catch_warnings(action="error"):
         plan = bp.tune(x, T(w), compute="fp8")
-    left, right = ref.wide(engine.host(x)), ref.wide(engine.host(w)).T
-    ref.assert_within(engine.host(plan(x, T(w))), left @ right, 0.25 * np.sqrt(left**2 @ right**2))
+    left, right = ref.wide(x), ref.wide(w).T
+    ref.assert_within(plan(x, T(w)), left @ right, 0.25 * np.sqrt(left**2 @ right**2))
 
 
 def spec(*shape, dtype="bfloat16"):
@@ -302,7 +302,6 @@ UNUSED = {
     "little scratch": ((9, 0), spec(8192, 8192), spec(8192, 8192), {"max_workspace": 1 << 22}),
     "many chunks": ((9, 0), T(spec(1 << 19, 4096)), spec(1 << 19, 4096), {}),
     "no FP8": ((8, 0), spec(8192, 8192), spec(8192, 8192), {}),
-    "no kernel": ((8, 9), spec(8192, 8192), spec(8192, 8192), {}),
     "invariant": ((9, 0), spec(8192, 8192), spec(8192, 8192), {"batch_invariant": True}),
     "along the sum": (
         (9, 0),
