@@ -253,11 +253,11 @@ def test_a_plan_tells_quantized_from_bare_values(engine):
 
 
 FP8, INT8, BF16 = (f"the {name} tensor cores" for name in ("FP8", "int8", "bfloat16"))
-NATIVE, EXPANDED = "the tensor cores apply the block scales", "dequantized to bfloat16"
+NATIVE, EXPANDED = "one launch applies the scales", "dequantized to bfloat16"
 ROUTES = [  # on Ampere, Ada, Hopper and Blackwell
-    *[((x, x), (BF16, FP8, FP8, FP8)) for x in (s.FP8_TENSOR, s.FP8_MATRIX, s.FP8_ROW)],
-    ((SCHEMES["FP8_ROW-e5m2"], s.FP8_ROW), (BF16, FP8, FP8, FP8)),
-    ((SCHEMES["FP8_ROW-e5m2"],) * 2, (BF16,) * 4),
+    *[((x, x), (BF16, FP8, FP8, FP8)) for x in (s.FP8_TENSOR, s.FP8_MATRIX)],
+    *[((x, s.FP8_ROW), (BF16, FP8, NATIVE, FP8)) for x in (s.FP8_ROW, SCHEMES["FP8_ROW-e5m2"])],
+    ((SCHEMES["FP8_ROW-e5m2"],) * 2, (BF16, BF16, NATIVE, BF16)),
     ((s.INT8_ROW, s.INT8_ROW), (INT8,) * 4),
     *[((x, y), (EXPANDED, EXPANDED, NATIVE, EXPANDED)) for x in BLOCKS for y in BLOCKS],
     *[((x, x), (EXPANDED,) * 4) for x in (s.MXFP8, s.MXFP4, s.NVFP4, s.Q4_0, s.Q8_0, s.Q8_1)],
