@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("build"), help="for the chart and data")
     parser.add_argument("--shapes", type=int, default=180, help="in the sweep and the fit")
     parser.add_argument("--seed", type=int, default=0, help="of random shapes and lengths")
+    parser.add_argument("--every-length", action="store_true", help="in layers; it takes minutes")
     parser.add_argument("--candidates", type=int, default=1, help="plans to time for each shape")
     parser.add_argument(
         "--flood", type=int, default=100_000, help="lengths to flood the cache with"

@@ -101,8 +101,8 @@ def _solve(p: Product, variant: Variant, machine: Machine) -> Proposal:
         raise UnsupportedError(Refusal.SHAPE, "groups need whole sums")
     if tile.instruction == "wgmma" and not (p.gathered or suits_tma(views["a"])):
         raise UnsupportedError(Refusal.LAYOUT, "TMA cannot follow the activations")
-    fit = fitted(tile.gathering() if p.gathered else tile, decoder, views["a"].dtype, machine)
-    if not fit:
+    fit = fitted(tile.adapted(bool(p.gathered), is_stream_k), decoder, views["a"].dtype, machine)
+    if not fit or (decoder.has_many_scales and (p.gathered or is_stream_k)):
         raise UnsupportedError(Refusal.DEVICE, "its tile needs more shared memory or registers")
     if is_stream_k:
         views = views | stream_k.partials(p, tile.m, tile.n, blocks)

@@ -35,9 +35,14 @@ class Tile(NamedTuple):
         """Registers are reallocated between warpgroups."""
         return 32 * (self.consumers + max(4, self.loaders * self.loader_warps + self.a_warps))
 
-    def gathering(self) -> "Tile":
-        """With enough warps to copy its rows as fast as they are multiplied."""
-        return self._replace(a_warps=1 + (self.m >= 64))
+    def adapted(self, gathers: bool, is_stream_k: bool) -> "Tile":
+        """With enough warps to gather rows as fast as they are multiplied. That and stream-K each
+        take a few more registers, which a crowded block gets by having fewer loader warps."""
+        is_crowded = (gathers or is_stream_k) and self.m >= 32 and self.consumers >= 16
+        return self._replace(
+            loader_warps=1 if is_crowded else self.loader_warps,
+            a_warps=1 + (gathers and self.m >= 64),
+        )
 
     def row_step(self, is_ragged: bool) -> int:
         """To which the rows that it multiplies are rounded up. Fewer than 64 would save nothing,
@@ -63,8 +68,8 @@ TILES = (
     *(Tile("wgmma", 32, n, 2) for n in (64, 128)),
     Tile("wgmma", 48, 128, 2, loader_warps=1),  # any more warps would leave it too few registers
     Tile("wgmma", 64, 64, 2),
-    *(Tile("wgmma", m, 128) for m in (64, 96)),
-    *(Tile("wgmma", m, 128, loaders=1) for m in (128, 192, 256)),
+    Tile("wgmma", 64, 128),
+    *(Tile("wgmma", m, 128, loaders=1) for m in (96, 128, 192, 256)),
     *(Tile("fma", 8, n, 3, loader_warps=1) for n in (32, 64)),
 )
 
@@ -84,6 +89,11 @@ class Decoder(NamedTuple):
     def has_few_scales(self) -> bool:
         """So that one warp can keep up with those of a k-tile."""
         return self.tile_k <= 4 * self.group_k
+
+    @property
+    def has_many_scales(self) -> bool:
+        """So that they leave a consumer no registers to spare."""
+        return self.group_words * K_BLOCK > 8 * self.group_k
 
 
 def _pitch(size: int) -> int:
@@ -145,8 +155,8 @@ def fitted(
     tile: Tile, decoder: Decoder, inputs: DType, machine: Machine
 ) -> tuple[Tile, Pipeline] | None:
     """With as many of its K groups as a block has threads for, and shared memory has stages for."""
-    if tile.m >= 256 and decoder.group_words * K_BLOCK > 8 * decoder.group_k:
-        return None  # the accumulator leaves no registers for so many scales
+    if tile.m > 128 and decoder.has_many_scales:
+        return None
     tile = tile._replace(loader_warps=1) if decoder.has_few_scales and tile.loaders > 1 else tile
     for k_groups in range(tile.k_groups, 0, -1):
         pipeline = _pipeline(fewer := tile._replace(k_groups=k_groups), decoder, inputs, machine)
