@@ -8,14 +8,15 @@ namespace blasplan {
 
 // The consumers do this, in place, so that the producers never wait for memory.
 template <class Operand, int WARPGROUPS> struct Realigner {
-    static constexpr int ROUNDS = Operand::OVERHANGS / WARPGROUPS;
-    static_assert(Operand::OVERHANGS % WARPGROUPS == 0);
+    static constexpr int PANELS = Operand::OVERHANGS;
+    static constexpr int ROUNDS = (PANELS + WARPGROUPS - 1) / WARPGROUPS;
     uint32 skews = 0; // four bits for each round, of which the highest says that there is a panel
 
     Realigner(const Operand &operand, uint32 warp) {
 #pragma unroll
         for (int round = 0; round < ROUNDS; ++round)
-            if (const int panel = round * WARPGROUPS + warp / 4; operand.extent(panel) > 0)
+            if (const int panel = round * WARPGROUPS + warp / 4;
+                (PANELS % WARPGROUPS == 0 || panel < PANELS) && operand.extent(panel) > 0)
                 skews |= (8 + operand.source(panel, operand.work.start).skew()) << 4 * round;
     }
 
