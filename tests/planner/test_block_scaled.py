@@ -18,7 +18,7 @@ from ..quantized_problems import RandomQuantized, each
 from ..ragged_problems import ragged_product
 
 T = bp.batched_transpose
-BLOCKS, COLUMNS = (s.FP8_1x128, s.FP8_128x128), (s.FP8_1x128, s.FP8_1x128)
+BLOCKS, COLUMNS, ROWS = ((s.FP8_1x128, x) for x in (s.FP8_128x128, s.FP8_1x128, s.FP8_ROW))
 PAIRS = {
     "squares": BLOCKS,
     "columns": COLUMNS,
@@ -35,6 +35,7 @@ PAIRS = {
 }
 PLAIN = [name for name, x in VARIANTS.items() if name == x.tile.name]
 ENDS = [3, 3, 200, 264, 329]  # of 344
+GATE = {"activation": "silu", "gated": True}
 
 
 def operand(lib, scheme, shape, seed=0):
@@ -47,7 +48,7 @@ def term_error(lib, schemes):
 
 def multiply(variant, a, b, **arguments):
     plan = plan_of(a, b, variant, "block_scaled", **arguments)
-    plan(a, b, **{name: x for name, x in arguments.items() if name not in ("activation", "gated")})
+    plan(a, b, **{name: x for name, x in arguments.items() if name not in GATE})
     assert plan.route[0][0] == "block_scaled"
     return plan
 
@@ -65,8 +66,7 @@ def check(lib, schemes, variant, shape, dtype="bfloat16", batch=(2,), shift=0):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_variant_with_edges_inside_its_tiles(engine, variant):
     """There are more k-tiles than stages, and the last is short."""
-    schemes = COLUMNS if len(variant) % 3 == 0 else BLOCKS
-    plan = check(engine, schemes, variant, (200, 331, 1808))
+    plan = check(engine, BLOCKS, variant, (200, 331, 1808))
     assert (", multicast" in plan.explain()) == ("multicast" in variant)
 
 
@@ -80,15 +80,31 @@ def test_multicast_is_left_out_for_an_odd_number_of_tiles(engine):
     assert ", multicast" not in plan.explain()
 
 
-@pytest.mark.parametrize("variant", ["wgmma 128x256x1", "mma 64x128x1"])
+@pytest.mark.parametrize("variant", ["wgmma 128x128x1", "mma 64x128x1"])
 @pytest.mark.parametrize("schemes", each(PAIRS))
 def test_every_kind_of_scale(engine, schemes, variant):
     check(engine, schemes, variant, (150, 400, 912), "float32")
 
 
-@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize("rows", [1, 7, 9, 31])
 def test_few_rows(engine, rows):
     check(engine, BLOCKS, None, (rows, 264, 2048), batch=())
+
+
+def gated(product, error):
+    (gate, up), errors = np.split(product, 2, -1), np.split(error, 2, -1)
+    gate = ref.ACTIVATIONS["silu"](gate)
+    return gate * up, 1.2 * errors[0] * (abs(up) + errors[1]) + abs(gate) * errors[1]
+
+
+@pytest.mark.parametrize("variant", ["wgmma 128x128x1 multicast", "wgmma 64x128x1 in 2 parts"])
+@pytest.mark.parametrize("schemes", [COLUMNS, ROWS], ids=["columns", "rows"])
+def test_a_gate_in_a_cluster(engine, schemes, variant):
+    x, w = operand(engine, schemes[0], (200, 1040)), operand(engine, schemes[1], (400, 1040), 1)
+    out = Maker(engine).poisoned((200, 200), "bfloat16")
+    multiply(variant, x.array, T(w.array), out=out.array, **GATE)
+    error = term_error(engine, schemes) * (abs(x.numbers) @ abs(w.numbers.T))
+    ref.assert_within(out.read(), *gated(x.numbers @ w.numbers.T, error))
 
 
 def gated_experts(lib, schemes, half, k=400):
@@ -97,19 +113,17 @@ def gated_experts(lib, schemes, half, k=400):
     index = np.random.default_rng(2).integers(0, 50, 344)
     arguments = {"offsets": lib.array(ENDS, "int32"), "a_index": lib.array(index, "int64")}
     left, right = x.numbers[index], w.numbers.mT
-    (gate, up), sizes = (
-        np.split(ragged_product("M", *pair, ENDS), 2, -1)
-        for pair in ((left, right), (abs(left), abs(right)))
+    error = term_error(lib, schemes) * ragged_product("M", abs(left), abs(right), ENDS)
+    return (
+        x.array,
+        T(w.array),
+        arguments | GATE,
+        *gated(ragged_product("M", left, right, ENDS), error),
     )
-    errors = [term_error(lib, schemes) * size for size in sizes]
-    gate = ref.ACTIVATIONS["silu"](gate)
-    error = 1.2 * errors[0] * (abs(up) + errors[1]) + abs(gate) * errors[1]
-    arguments |= {"activation": "silu", "gated": True}
-    return x.array, T(w.array), arguments, gate * up, error
 
 
 @pytest.mark.parametrize("variant", [x for x in PLAIN if VARIANTS[x].tile.n >= 128])
-@pytest.mark.parametrize("schemes, half", [(BLOCKS, 384), (COLUMNS, 200)], ids=["squares", "rows"])
+@pytest.mark.parametrize("schemes, half", [(BLOCKS, 384), (ROWS, 200)], ids=["squares", "rows"])
 def test_gathered_and_gated_groups(engine, schemes, half, variant):
     a, b, arguments, expected, error = gated_experts(engine, schemes, half)
     out = Maker(engine).poisoned(expected.shape, "bfloat16")
@@ -119,7 +133,7 @@ def test_gathered_and_gated_groups(engine, schemes, half, variant):
 
 @pytest.mark.parametrize("variant", ["wgmma 128x256x1", "wgmma 64x256x1"])
 def test_a_gate_writes_its_result_quantized(engine, variant):
-    a, b, arguments, expected, error = gated_experts(engine, COLUMNS, 208)
+    a, b, arguments, expected, error = gated_experts(engine, ROWS, 208)
     out = RandomQuantized(
         random.Random(0), engine, s.FP8_1x128, expected.shape, "bfloat16", written=True
     )

@@ -131,13 +131,17 @@ class Panelled(Fused):
         memory = rates["traffic"] * self.traffic(shape) / machine.bandwidth
         return machine.launch + rates["start"] + bound(6, memory, busy)
 
+    def box_rows(self, role: str) -> int:
+        """That TMA loads of a K-major panel."""
+        return PANEL
+
     def _tensor_map(self, role: str) -> Mapped | None:
         loading, free = (self.loadings[0], M) if role == "a" else (self.loadings[1], N)
         if loading.method != "TMA":
             return None
         shape = with_entry(self.shape, N, self.shape[N] >> self.epilogue.is_gated)
         inner, outer = (free, K) if loading.is_mn_major else (K, free)
-        box = self.tile_k, self.tile_k if loading.is_mn_major else PANEL
+        box = self.tile_k, self.tile_k if loading.is_mn_major else self.box_rows(role)
         return tensor_map(self.views[role], shape, outer, shape[inner], box)
 
     def config(self, name: str, **fields: Value) -> Struct:

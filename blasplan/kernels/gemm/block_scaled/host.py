@@ -10,7 +10,7 @@ from ...host.memory import Array, Memory
 from ...host.product import HostProduct
 from ...quantize import quantize
 from ..panels import Panelled
-from .scales import SCALES, extent_of_block
+from .scales import SCALES, block_of
 
 
 class _Scaled(HostProduct):
@@ -18,16 +18,17 @@ class _Scaled(HostProduct):
         values = super()._operand(role, shape, views, first)
         if not (scales := views.get(name := SCALES[role])):
             return values
-        at = np.arange(first, first + shape[K]) // (extent_of_block(scales, K) or first + shape[K])
+        at = np.arange(first, first + shape[K]) // (block_of(views, role)[1] or first + shape[K])
         grid, plain = with_entry(shape, K, int(at[-1]) + 1), scales.restride(scales.strides)
         return np.asarray(values * super()._operand(name, grid, views | {name: plain}, 0)[..., at])
 
 
 def _by_row(scales: View, shape: Shape, free: int, memory: Memory) -> Array:
     """A copy in which no rows share a scale."""
-    grid = tuple(map(ceil_div, scales.extents(shape), scales.blocks or ()))
+    blocks = scales.blocks or ()
+    grid = tuple(map(ceil_div, scales.extents(shape), blocks))
     found = memory.load(scales.restride(scales.strides), grid, F32)
-    return found.take(np.arange(shape[free]) // extent_of_block(scales, free), free)
+    return found.take(np.arange(shape[free]) // blocks[free], free)
 
 
 def multiply(step: Panelled, memory: Memory) -> None:
@@ -46,7 +47,7 @@ def multiply(step: Panelled, memory: Memory) -> None:
         name,
     ) in SCALES.items():  # the host cuts a product into pieces without regard to blocks
         free, scales = FREE_AXIS[role[0]], views.get(name)
-        if scales and scales.blocks and extent_of_block(scales, free) > 1:
+        if scales and scales.blocks and block_of(views, role)[0] > 1:
             copy = view_of(_by_row(scales, shape, free, memory))
             views[name] = copy._replace(blocks=with_entry(scales.blocks, free, 1))
     result = (*((1,) if step.ragged else shape[:M]), *shape[M:K], 1)

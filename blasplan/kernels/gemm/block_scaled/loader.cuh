@@ -6,14 +6,19 @@
 
 namespace blasplan {
 
-// What shares a scale. Along an axis on which the scales do not vary, it may be any extent.
+// What shares a scale. An extent of 0 is the whole axis.
 struct ScaleBlock {
     int rows, k;
 };
 
-// A stage has a float32 scale for EVERY so many rows of the operand. The blocks of a cluster may take
-// the panels in turn, and MULTICAST each to all.
-template <class Operand, class Scales, ScaleBlock BLOCK, int EVERY, int MULTICAST = 1>
+template <int EXTENT> int64 block_of(uint32 index) {
+    if constexpr (EXTENT) return index / EXTENT;
+    else return 0;
+}
+
+// A stage has a float32 scale for EVERY so many rows of the operand. TMA loads so many ROWS of each
+// panel. The blocks of a cluster may take the panels in turn, and MULTICAST each to all.
+template <class Operand, class Scales, ScaleBlock BLOCK, int EVERY, int ROWS, int MULTICAST = 1>
 struct ScaledLoader : Loader<Operand, 4> {
     using Base = ScaledLoader::Loader;
     using Base::operand, Base::thread;
@@ -34,7 +39,7 @@ struct ScaledLoader : Loader<Operand, 4> {
                                                      : args.data[Scales::slot];
             const Scale *source = reinterpret_cast<const Scale *>(data) +
                                   offset_of<Scales, 2>(args, operand.work.corner) +
-                                  index / BLOCK.rows * Scales::stride(args, Operand::AXIS);
+                                  block_of<BLOCK.rows>(index) * Scales::stride(args, Operand::AXIS);
             sources[i] = row < operand.extent(panel) && index >= 0 ? source : nullptr;
         }
     }
@@ -45,7 +50,7 @@ struct ScaledLoader : Loader<Operand, 4> {
         if constexpr (Operand::METHOD != TMA) return Base::start(panels, maps, k, full);
         const int panel = Operand::AXIS ? producer : 3 - producer;
         if (panel >= Operand::COUNT || operand.extent(panel) <= 0 || !is_elected()) return;
-        full.expect(sizeof(Panel));
+        full.expect(ROWS * sizeof(Panel) / 64);
         if (panel % MULTICAST != blockIdx.x % MULTICAST) return;
         const TensorMap &map = !Operand::AXIS ? maps.a : Operand::is_up(panel) ? maps.b_up : maps.b;
         TmaMatrix<typename Operand::A>(operand.args, operand.work.corner)
@@ -54,11 +59,11 @@ struct ScaledLoader : Loader<Operand, 4> {
 
     // Only scales of another type have to pass through registers.
     void start_scales(float (&target)[COUNT], uint32 k) const {
-        const int64 offset = k / BLOCK.k * Scales::stride(operand.args, Operand::Args::K);
+        const int64 offset = block_of<BLOCK.k>(k) * Scales::stride(operand.args, Operand::Args::K);
 #pragma unroll
         for (int i = 0; i < TURNS; ++i) {
             const uint32 own = thread() + 128 * i;
-            if (COUNT < 128 && own >= COUNT) return;
+            if (COUNT % 128 && own >= COUNT) return;
             if constexpr (!Scales::present) target[own] = 1;
             else if constexpr (same<Scale, float> && !Scales::neg)
                 cp_async_if(sources[i], reinterpret_cast<char *>(target + own), sources[i] + offset);

@@ -14,6 +14,7 @@ struct BlockScaledConfig {
     Instruction instruction;
     int stages, producer_registers, consumer_registers;
     int multicast; // the blocks of a cluster, which lie along M and share the loading of `b`
+    int a_rows;    // of each panel that TMA loads, as it is slow to fill in those past the end
     ScaleBlock a_block, b_block;
     int experiment;
     Loading a, b;
@@ -27,11 +28,13 @@ struct BlockScaledMainloop {
     using Work = S::Work;
     using Core = TensorCore<typename A::Type, typename B::Type>;
     static constexpr bool SCALES_COLUMNS = C.b_block.rows % 64; // or else whole panels
+    static constexpr bool DEFERS_COLUMNS = SCALES_COLUMNS && C.b_block.k == 0; // to the end of K
+    static constexpr bool TAKES_TURNS = C.experiment & 1;
     using PanelsOfA = Panels<S, 0, A, AIndex, C.a>;
     using PanelsOfB = Panels<S, 1, B, BIndex, C.b>;
-    using LoaderOfA = ScaledLoader<PanelsOfA, AScales, C.a_block, 1>;
+    using LoaderOfA = ScaledLoader<PanelsOfA, AScales, C.a_block, 1, C.a_rows>;
     using LoaderOfB =
-        ScaledLoader<PanelsOfB, BScales, C.b_block, SCALES_COLUMNS ? 1 : 64, C.multicast>;
+        ScaledLoader<PanelsOfB, BScales, C.b_block, SCALES_COLUMNS ? 1 : 64, 64, C.multicast>;
 
     using Sum = float;
     static constexpr int WARPS = S::TILE.m / 16, ACCUMULATORS = S::TILE.n / 2, K_GROUPS = 1;
@@ -40,7 +43,7 @@ struct BlockScaledMainloop {
     static constexpr int CONSUMER_REGISTERS = C.consumer_registers;
 
     // The registers hold a partial sum for so many of a tile's panels.
-    static constexpr int PART = C.instruction == WGMMA && PanelsOfB::COUNT > 1 && C.experiment != 2 ? 2 : 1;
+    static constexpr int PART = C.instruction == WGMMA && PanelsOfB::COUNT > 1 ? 2 : 1;
     static constexpr int PARTS = PanelsOfB::COUNT / PART;
     using Partial = uint32[32 * PART];
 
@@ -82,17 +85,31 @@ struct BlockScaledMainloop {
     const uint32 warp;
     PipelineState<C.stages> state;
 
-    BlockScaledMainloop(uint32 warp) : warp(warp) {}
+    BlockScaledMainloop(uint32 warp) : warp(warp) {
+        if (TAKES_TURNS && warp / 4 == WARPS / 4 - 1) pass_turn();
+    }
+
+    // Otherwise the warpgroups would fall into step, and all promote at once.
+    void wait_turn() const {
+        if constexpr (TAKES_TURNS) asm volatile("bar.sync %0, 256;" ::"r"(2 + warp / 4));
+    }
+    void pass_turn() const {
+        if constexpr (TAKES_TURNS)
+            asm volatile("bar.arrive %0, 256;" ::"r"(2 + (warp / 4 + 1) % (WARPS / 4)));
+    }
 
     void start_wgmma(Partial &partial, Stage &stage, int part, const uint32 (&x)[4][4]) const {
         const uint64 a = wgmma_descriptor(in_shared(&stage.a[warp / 4])),
                      b = wgmma_descriptor(in_shared(stage.b)) + part * PART * sizeof(Panel) / 16;
+        wait_turn();
         wgmma_commit([&] {
             unrolled<4>([&](auto i) {
-                if constexpr (C.experiment) Core::template wgmma<64 * PART, i != 0>(partial, x[i], b + 2 * i);
+                if constexpr (C.experiment & 2) Core::template wgmma<64 * PART, i != 0>(partial, x[i], b + 2 * i);
                 else Core::template wgmma<64 * PART, i != 0>(partial, a + 2 * i, b + 2 * i);
+                if constexpr (i == 2 && C.experiment & 8) pass_turn();
             });
         });
+        if constexpr (!(C.experiment & 8)) pass_turn();
     }
 
     void by_mma(Partial &partial, Stage &stage, int part) const {
@@ -118,18 +135,33 @@ struct BlockScaledMainloop {
         else return from_word(sum);
     }
 
-    // `of_columns` gives the scales of a lane's two in every eight.
-    static void promote(float *total, const Partial &partial, float2 of_rows, auto of_columns) {
-#pragma unroll
-        for (int j = 0; j < 8 * PART; ++j) {
-            const float2 two = of_columns(j);
-#pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                const float scale = (i / 2 ? of_rows.y : of_rows.x) * (i % 2 ? two.y : two.x);
-                total[4 * j + i] = fmaf(as_float(partial[4 * j + i]), scale, total[4 * j + i]);
-            }
-        }
+    // Of a lane's two columns among these eight.
+    static float2 scales_of_columns(const Scales &scales, int eight) {
+        if constexpr (!SCALES_COLUMNS) return {scales.b[eight / 8], scales.b[eight / 8]};
+        else return reinterpret_cast<const float2 *>(scales.b)[4 * eight + lane() % 4];
     }
+
+    // The scale of each element of a partial sum, found while the tensor cores work on that.
+    struct Factors {
+        float of[32 * PART];
+
+        Factors(const Scales &scales, int part, uint32 warp) {
+            const float *upper = &scales.a[16 * warp + lane() / 4];
+#pragma unroll
+            for (int i = 0; i < 32 * PART; ++i) {
+                const float2 two = scales_of_columns(scales, 8 * PART * part + i / 4);
+                of[i] = upper[i / 2 % 2 * 8] * (DEFERS_COLUMNS ? 1 : i % 2 ? two.y : two.x);
+            }
+            if constexpr (SCALES_COLUMNS && !DEFERS_COLUMNS) pin(of);
+        }
+
+        void promote(float *totals, const Partial &partial) const {
+            auto &total = *reinterpret_cast<float(*)[32 * PART]>(totals);
+#pragma unroll
+            for (int i = 0; i < 32 * PART; ++i) total[i] = fmaf(as_float(partial[i]), of[i], total[i]);
+            pin(total); // or the next partial sum would need registers of its own
+        }
+    };
 
     static void release(Barrier &empty) {
         // A barrier does not order ldmatrix before TMA's next stores.
@@ -139,43 +171,64 @@ struct BlockScaledMainloop {
         if constexpr (C.multicast > 1) empty.arrive_in_block(blockIdx.x % 2 ^ 1, lane() == 0);
     }
 
+    void take_stage(uint32 (&x)[4][4]) {
+        storage().pipeline.wait_full(state);
+        if constexpr (C.instruction == WGMMA && (LoaderOfA::COPIES || LoaderOfB::COPIES))
+            fence_async_proxy();
+        if constexpr (C.experiment & 2) for (int i = 0; i < 4; ++i)
+            fragment<false>(x[i], storage().stages[state.stage].a[warp / 4], warp % 4 * 2 + lane() / 8 % 2, 2 * i + lane() / 16);
+    }
+
     void multiply(float (&total)[ACCUMULATORS], const Args &, const Work &, uint32 first,
                   uint32 last) {
 #pragma unroll
         for (float &x : total) x = 0;
+        if (first == last) return;
+        uint32 x[4][4];
+        if constexpr (C.experiment & 4) {
+            Partial even, odd;
+            const auto step = [&](Partial &now, Partial &next, auto has_next) {
+                const uint32 stage = state.stage;
+                const Factors factors(storage().scales[stage], 0, warp);
+                state.advance();
+                if constexpr (has_next) take_stage(x), start_wgmma(next, storage().stages[state.stage], 0, x);
+                wgmma_wait<has_next>(now);
+                release(storage().pipeline.empty[stage]);
+                factors.promote(total, now);
+            };
+            take_stage(x), start_wgmma(even, storage().stages[state.stage], 0, x);
+            uint32 left = last - first;
 #pragma unroll 1
-        for (uint32 number = first; number < last; ++number, state.advance()) {
-            Barrier &empty = storage().pipeline.wait_full(state);
-            Stage &stage = storage().stages[state.stage];
-            const Scales &scales = storage().scales[state.stage];
-            if constexpr (C.instruction == WGMMA && (LoaderOfA::COPIES || LoaderOfB::COPIES))
-                fence_async_proxy();
-            const float *upper = &scales.a[16 * warp + lane() / 4];
-            const float2 of_rows{upper[0], upper[8]};
-            uint32 x[4][4];
-            if constexpr (C.experiment) for (int i = 0; i < 4; ++i)
-                fragment<false>(x[i], stage.a[warp / 4], warp % 4 * 2 + lane() / 8 % 2, 2 * i + lane() / 16);
-            Partial partials[2];
-            if constexpr (C.experiment == 2) start_wgmma(partials[0], stage, 0, x);
+            for (; left > 2; left -= 2) step(even, odd, Int<1>()), step(odd, even, Int<1>());
+            if (left == 2) step(even, odd, Int<1>()), step(odd, even, Int<0>());
+            else step(even, odd, Int<0>());
+            return;
+        }
+        if constexpr (C.experiment & 2) take_stage(x);
+        uint32 stage;
+#pragma unroll 1
+        for (uint32 left = last - first; left; --left) {
+            if constexpr (!(C.experiment & 2)) take_stage(x);
+            stage = state.stage, state.advance();
             unrolled<PARTS>([&](auto part) {
-                Partial &partial = partials[C.experiment == 2 ? part % 2 : 0];
-                constexpr bool ahead = C.experiment == 2 && part < PARTS - 1;
-                if constexpr (ahead) start_wgmma(partials[(part + 1) % 2], stage, part + 1, x);
-                if constexpr (C.instruction == WGMMA && C.experiment != 2) start_wgmma(partial, stage, part, x);
-                if constexpr (C.instruction == MMA) by_mma(partial, stage, part);
-                const float *of_b = scales.b + part * LoaderOfB::COUNT / PARTS;
-                [[maybe_unused]] const float of_panels[] = {of_b[0], of_b[PART - 1]};
-                if constexpr (C.instruction == WGMMA) wgmma_wait<ahead>(partial);
-                if constexpr (!SCALES_COLUMNS && part == PARTS - 1) release(empty);
-                auto &own = *reinterpret_cast<float(*)[32 * PART]>(total + 32 * PART * part);
-                promote(own, partial, of_rows, [&](int j) {
-                    if constexpr (SCALES_COLUMNS)
-                        return reinterpret_cast<const float2 *>(of_b)[4 * j + lane() % 4];
-                    else return float2{of_panels[j / 8], of_panels[j / 8]};
-                });
-                pin(own); // or the next part would need registers of its own
+                Partial partial;
+                if constexpr (C.instruction == MMA) by_mma(partial, storage().stages[stage], part);
+                else start_wgmma(partial, storage().stages[stage], part, x);
+                const Factors factors(storage().scales[stage], part, warp);
+                if constexpr (C.instruction == WGMMA) wgmma_wait(partial);
+                if (part == PARTS - 1 && (!DEFERS_COLUMNS || left > 1))
+                    release(storage().pipeline.empty[stage]);
+                if (part == PARTS - 1 && C.experiment & 2 && left > 1) take_stage(x);
+                factors.promote(total + 32 * PART * part, partial);
             });
-            if constexpr (SCALES_COLUMNS) release(empty);
+        }
+        if constexpr (DEFERS_COLUMNS) {
+#pragma unroll
+            for (int i = 0; i < ACCUMULATORS; i += 2) {
+                const float2 two = scales_of_columns(storage().scales[stage], i / 4);
+                total[i] *= two.x, total[i + 1] *= two.y;
+            }
+            release(storage().pipeline.empty[stage]);
         }
     }
 };

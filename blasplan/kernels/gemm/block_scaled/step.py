@@ -3,18 +3,16 @@
 import math
 from dataclasses import dataclass
 
-from ....core.views import K, ceil_div
-from ....products.product import FREE_AXIS
+from ....core.views import M, ceil_div
 from ....steps.machine import Machine, bound
 from ...common.kernel import as_batch
-from ...common.launch import Launch, arrays
+from ...common.launch import Launch, arrays, power_of_two
 from ...common.source import Struct, struct
 from ...host.memory import Memory
 from ..launch import SWIZZLED, has_long_epilogue
 from ..panels import PANEL, Panelled
-from ..stream_k import PARTIALS, share_of
 from . import host
-from .scales import SCALES, extent_of_block
+from .scales import block_of, promotes_columns
 from .tiles import STAGED_COLUMNS, BlockScaledTile
 
 
@@ -29,26 +27,23 @@ class BlockScaled(Panelled):
     multicast: int  # the blocks along M that load `b` together
     stages: int
 
-    def _block(self, role: str) -> tuple[int, int]:
-        """The rows and the part of K that share a scale. Any will do where scales do not vary."""
-        scales, axes = self.views.get(SCALES[role]), (FREE_AXIS[role], K)
-        rows, k = (int((scales and extent_of_block(scales, axis)) or SWIZZLED) for axis in axes)
-        return rows, k
+    def box_rows(self, role: str) -> int:
+        return max(8, power_of_two(self.shape[M], PANEL)) if role == "a" else PANEL
 
     def time(self, machine: Machine) -> float:
         *batch, m, n, k = shape = as_batch(self.shape, self.ragged)
         tile, count, rates = self.tile, machine.multiprocessors, machine.rates["block_scaled"]
         count -= count // 11 * (self.parts > 2)  # large clusters leave some without a block
         tiles = self.parts * math.ceil(math.prod(batch) * self.tiles(m, n, tile.m, tile.n))
-        is_streamed, k_tiles = PARTIALS in self.views, ceil_div(k, SWIZZLED * self.parts)
+        k_tiles = ceil_div(k, SWIZZLED * self.parts)
 
         work = tile.m * tile.n * SWIZZLED / (rates[tile.instruction] * machine.tensor_speed)
-        promotion = tile.n * rates["promote_columns" if self._block("b")[0] % PANEL else "promote"]
+        promotion = tile.n * rates["promote_columns" if promotes_columns(self.views) else "promote"]
         wait = max(
             work * PANEL / tile.m + promotion + rates["turn"], rates["latency"] / self.stages
         )
         loaded = (min(m, tile.m) + tile.n / self.multicast) * SWIZZLED
-        busy = count if is_streamed else min(tiles, count)
+        busy = min(tiles, count)
         work = bound(4, work, loaded / min(rates["load"], rates["l2"] / busy))
         store = rates["store_start"] + rates["store"] * tile.n / 256 * (
             rates["long_epilogue"] if has_long_epilogue(self) else 1
@@ -56,18 +51,14 @@ class BlockScaled(Panelled):
         if self.parts > 1:
             store += rates["cluster"] + rates["split"] * self.parts * tile.m * tile.n / 128**2
         span = k_tiles * bound(6, work, wait)
-        if is_streamed:
-            share = share_of(tiles, k_tiles, tile.m * tile.n, machine)
-            time = share.tiles * span + share.stores * store + share.fix_up
-        else:
-            rounds = ceil_div(tiles, count * tile.blocks_per_sm)
-            time = max(ceil_div(tiles, count) * k_tiles * work + store, rounds * (span + store))
+        rounds = ceil_div(tiles, count * tile.blocks_per_sm)
+        time = max(ceil_div(tiles, count) * k_tiles * work + store, rounds * (span + store))
         memory = rates["traffic"] * self.traffic(shape) / machine.bandwidth + rates["tail"] * span
         return machine.launch + rates["start"] + bound(6, memory, time)
 
     def text(self) -> str:
         tile, parts = self.tile, f", K in {self.parts} parts" * (self.parts > 1)
-        parts += ", multicast" * (self.multicast > 1) + ", stream-K" * (PARTIALS in self.views)
+        parts += ", multicast" * (self.multicast > 1)
         return (
             f"block-scaled GEMM, {tile.instruction} on {self.tiles_text(tile.m, tile.n)}{parts}: "
             f"{self.product_text(self.ragged)}"
@@ -77,7 +68,7 @@ class BlockScaled(Panelled):
         host.multiply(self, memory)
 
     def _block_struct(self, role: str) -> Struct:
-        rows, k = self._block(role)
+        rows, k = map(int, block_of(self.views, role))
         return struct("ScaleBlock", rows=rows, k=k)
 
     def launch(self) -> Launch:
@@ -90,6 +81,7 @@ class BlockScaled(Panelled):
             producer_registers=producer,
             consumer_registers=consumer,
             multicast=self.multicast,
+            a_rows=self.box_rows("a"),
             a_block=self._block_struct("a"),
             b_block=self._block_struct("b"),
             experiment=tile.experiment,

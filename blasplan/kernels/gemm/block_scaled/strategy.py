@@ -14,14 +14,12 @@ from ....core.views import K, M, N, ceil_div
 from ....operands.schemes import FP8_1x128
 from ....products.copies import is_aligned
 from ....products.folding import folded
-from ....products.product import FREE_AXIS, Product
+from ....products.product import Product
 from ....products.proposal import Context, Proposal, Strategy, one_step
 from ....steps.machine import Machine
-from .. import stream_k
-from ..launch import SWIZZLED
 from ..panels import PANEL, loadings_of
 from ..wide import instructions
-from .scales import extent_of_block
+from .scales import promotes_columns, refusal_of
 from .step import BlockScaled
 from .tiles import TILES, BlockScaledTile
 
@@ -33,41 +31,22 @@ class Variant(NamedTuple):
     tile: BlockScaledTile
     parts: int = 1
     multicasts: bool = False
-    is_stream_k: bool = False
 
     @property
     def name(self) -> str:
         parts = f" in {self.parts} parts" * (self.parts > 1)
-        traits = " multicast" * self.multicasts + " stream-K" * self.is_stream_k
-        return f"{self.tile.name}{parts}{traits}"
+        return f"{self.tile.name}{parts}{' multicast' * self.multicasts}"
 
 
 def _forms(tile: BlockScaledTile) -> Iterator[Variant]:
     yield Variant(tile)
-    if tile.instruction == "wgmma" and tile.n <= 128:  # a wider one has no registers to add parts
-        yield from (Variant(tile, parts) for parts in (2, 4, 8))
+    if tile.instruction == "wgmma" and tile.m * tile.n <= 128 * 128 and tile.n <= 128:
+        yield from (Variant(tile, parts) for parts in (2, 4))
     if tile.instruction == "wgmma" and min(tile.m, tile.n) > PANEL:
-        yield from (Variant(tile, multicasts=True), Variant(tile, is_stream_k=True))
+        yield Variant(tile, multicasts=True)
 
 
 VARIANTS = {variant.name: variant for tile in TILES for variant in _forms(tile)}
-
-
-def _check_scales(p: Product, role: str) -> None:
-    if p.views[role].blocks or f"{role}_zeros" in p.views:
-        raise UnsupportedError(Refusal.QUANTIZED, "it needs bare values, without zero points")
-    if not (scales := p.views.get(f"{role}_blocks")):
-        return
-    free = FREE_AXIS[role]
-    rows, k = (extent_of_block(scales, axis) for axis in (free, K))
-    if k % SWIZZLED:
-        raise UnsupportedError(
-            Refusal.SCHEME, f"it needs blocks of a multiple of {SWIZZLED} along K"
-        )
-    is_joined = role == "b" and p.epilogue.is_gated and not p.has_halves_apart
-    is_cut = p.ragged == free or p.gathered_role == role
-    if rows > 1 and (is_cut or (is_joined and p.shape[N] // 2 % rows)):
-        raise UnsupportedError(Refusal.SCHEME, "groups, indices or a gate would cut its blocks")
 
 
 def _may_quantize(p: Product) -> bool:
@@ -97,28 +76,22 @@ def _prepared(p: Product, machine: Machine) -> Product:
         )
     p = folded(p.transposed() if p.ragged == N else p).coalesced()
     for role in "ab":
-        _check_scales(p, role)
-    if any(x.is_slow or x.is_mn_major for x in loadings_of(p, machine)):
-        raise UnsupportedError(Refusal.LAYOUT, "it needs aligned rows along K in both operands")
+        if refusal := refusal_of(p, role):
+            raise UnsupportedError(*refusal)
     return p.with_scales(p.views)
 
 
 def _proposal(p: Product, variant: Variant, machine: Machine) -> Proposal:
-    tile, views, loadings = variant.tile, p.twinned, loadings_of(p, machine)
+    tile, loadings = variant.tile, loadings_of(p, machine)
     blocks = tile.blocks_per_sm * machine.multiprocessors
-    if variant.is_stream_k:
-        views = views | stream_k.partials(p, tile.m, tile.n, blocks)
     # Both blocks of a cluster must have the same columns, and as many tiles.
     is_paired = variant.multicasts and not (blocks % 2 or ceil_div(p.shape[M], tile.m) % 2)
     step = BlockScaled(
-        *(p.shape, views, p.epilogue, p.ragged, p.gathered, loadings, False, blocks),
+        *(p.shape, p.twinned, p.epilogue, p.ragged, p.gathered, loadings, False, blocks),
         *(tile, variant.parts, 2 if is_paired else 1, tile.stages(machine)),
     )
-    cost, build, *_ = one_step(step, machine)
-    cost += machine.rates["stream_k"]["margin"] * variant.is_stream_k
-    return Proposal(
-        cost, build, "one launch applies the scales, and does all the rest", variant.name
-    )
+    why = "one launch applies the scales, and does all the rest"
+    return one_step(step, machine)._replace(why=why, variant=variant.name)
 
 
 def _possible(p: Product, context: Context) -> Iterator[Variant]:
@@ -130,14 +103,16 @@ def _possible(p: Product, context: Context) -> Iterator[Variant]:
     has_clusters = machine.has("clusters") and not p.ragged
     may_multicast = has_clusters and loadings_of(p, machine)[1].method == "TMA"
     for variant in [VARIANTS[name]] if name in VARIANTS else VARIANTS.values():
-        tile, parts, multicasts, is_stream_k = variant
+        tile, parts, multicasts = variant
         if tile.instruction not in instructions(context) or tile.n < least_n:
             continue
         if tile.m * tile.n > 128 * 128 and is_crowded:
             continue
-        if (parts > 1 and not has_clusters) or multicasts > may_multicast:
+        if promotes_columns(p.views) and (
+            tile.n > 128 or tile.m > 128 or tile.n * tile.blocks_per_sm > 128
+        ):
             continue
-        if is_stream_k and not (stream_k.may_stream(p) and (name or k >= 2 * _LEAST_PART)):
+        if (parts > 1 and not has_clusters) or multicasts > may_multicast:
             continue
         if tile.experiment and not name:
             continue
@@ -162,11 +137,7 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
         return
     p = _prepared(p, context.machine)
     found = [_proposal(p, variant, context.machine) for variant in _possible(p, context)]
-    found.sort(key=lambda x: x.cost)
-    offers = found[: _OFFERS if context.pinned else 1]
-    if all(VARIANTS[x.variant].is_stream_k for x in offers):  # there may be no room for scratch
-        offers += [x for x in found if not VARIANTS[x.variant].is_stream_k][:1]
-    yield from offers
+    yield from sorted(found, key=lambda x: x.cost)[: _OFFERS if context.pinned else 1]
 
 
 STRATEGY = Strategy(

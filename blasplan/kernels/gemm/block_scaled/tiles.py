@@ -34,9 +34,9 @@ class BlockScaledTile(NamedTuple):
         Producers need more where `cp.async` copies an operand."""
         consumers = self.m // 64
         share = _REGISTERS // ((consumers + 1) * self.blocks_per_sm) // 8 * 8
-        if self.instruction == "mma" or share >= self.n // 2 + min(self.n, 128) // 2 + 64:
+        if self.instruction == "mma" or share >= 192 + self.n // 4:
             return 0, 0
-        producer = 72 if copies else 40 if self.experiment else 56
+        producer = 72 if copies else 40 if self.experiment & 2 else 56
         return producer, (share * (consumers + 1) - producer) // consumers // 8 * 8
 
     def shared_bytes(self, stages: int) -> int:
@@ -50,19 +50,12 @@ class BlockScaledTile(NamedTuple):
 
 
 TILES = (
-    BlockScaledTile("wgmma", 128, 256),
-    BlockScaledTile("wgmma", 128, 256, 1, 1),
-    BlockScaledTile("wgmma", 128, 256, 1, 2),
-    BlockScaledTile("wgmma", 128, 128),
-    BlockScaledTile("wgmma", 128, 128, 1, 1),
-    BlockScaledTile("wgmma", 128, 128, 1, 2),
-    BlockScaledTile("wgmma", 128, 64),
+    *(BlockScaledTile("wgmma", 128, 256, 1, e) for e in (0, 1, 9, 2, 3, 11)),
+    *(BlockScaledTile("wgmma", 128, 128, 1, e) for e in (0, 1, 9, 4, 5)),
+    *(BlockScaledTile("wgmma", 192, 128, 1, e) for e in (0, 1)),
+    *(BlockScaledTile("wgmma", 64, n, 1, e) for e in (0, 4) for n in (64, 128)),
     BlockScaledTile("wgmma", 64, 256),
-    BlockScaledTile("wgmma", 64, 256, 1, 2),
-    BlockScaledTile("wgmma", 64, 128),
     BlockScaledTile("wgmma", 64, 128, 2),
-    BlockScaledTile("wgmma", 64, 64),
-    BlockScaledTile("wgmma", 64, 64, 2),
     BlockScaledTile("mma", 128, 128),
     BlockScaledTile("mma", 64, 128),
 )
