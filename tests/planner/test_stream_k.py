@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import blasplan as bp
+from blasplan.plan import cache
 
 from .. import reference as ref
+from ..backends import NumPy
 from ..layouts import Maker
 from ..packed_weights import Weights, check_gate, plan_of
 from ..quantized_problems import planning_for
@@ -87,6 +89,21 @@ def test_a_few_tiles_past_a_wave_are_shared_unless_there_is_no_scratch(a, b, opt
         free, bound = (bp.plan_matmul(a, T(b), max_workspace=x, **options) for x in (None, 0))
     assert streams(free)
     assert (bound.strategy, streams(bound), bound.workspace_size) == (free.strategy, False, 0)
+
+
+def test_new_lengths_of_gathered_rows_are_bound_without_planning(monkeypatch):
+    described, describe = [], cache.describe
+    monkeypatch.setattr(cache, "describe", lambda x: described.append(x) or describe(x))
+    w = Weights(NumPy(), "Q4_0", (256, 8192), "bfloat16")
+    x = ref.random(w.rng, (9, 8192), "bfloat16")
+    expected, size = ref.wide(x) @ w.numbers.T, abs(ref.wide(x)) @ abs(w.numbers.T)
+    with planning_for((8, 0)):  # which has no clusters to split K
+        for rows in 41, 43, 46:
+            index = w.rng.integers(9, size=rows)
+            found = bp.matmul(x, T(w.array), a_index=index)
+            ref.assert_within(found, expected[index], w.term_error("bfloat16") * size[index])
+        assert len(described) == 1
+        assert streams(bp.plan_matmul(x, T(w.array), a_index=index))
 
 
 @pytest.mark.parametrize("more", [{"batch_invariant": True}, {"offsets": bp.Spec(1, "int32")}])

@@ -91,10 +91,8 @@ class Dense(Panelled):
         rounds = ceil_div(tiles, count * tile.blocks_per_sm)
         busy = max(ceil_div(tiles, count) * cost, rounds * span, longest)
         if PARTIALS in self.views:
-            share, store = (
-                share_of(tiles, ceil_div(k, PANEL), tile.m * tile.n, machine),
-                self._store_time(rates),
-            )
+            share = share_of(tiles, ceil_div(k, PANEL), tile.m * tile.n, machine)
+            store = self._store_time(rates)
             busy = share.tiles * (span - store) + share.stores * store + share.fix_up
         factor = rates["traffic"] + rates["narrow_traffic"] * (tile.n != 2 * PANEL)
         idle = rates["tail"] * span + rates["uneven_tail"] * (longest - span)
@@ -103,9 +101,8 @@ class Dense(Panelled):
 
     def text(self) -> str:
         tile, parts = self.tile, f", K in {self.parts} parts" * (self.parts > 1)
-        parts += ", from two matrices each" * self.is_stacked + ", stream-K" * (
-            PARTIALS in self.views
-        )
+        parts += ", from two matrices each" * self.is_stacked
+        parts += ", stream-K" * (PARTIALS in self.views)
         return (
             f"dense GEMM, {tile.instruction} on {self.tiles_text(tile.m, tile.n)}{parts}: "
             f"{self.product_text(self.ragged)}"

@@ -7,9 +7,9 @@
 
 namespace blasplan {
 
-// `add` takes one block of K of the weights, and the panels of activations from `first` on, of which
-// so many rows count. It may return early, but then the block before is done with. After `wait` all
-// of them are.
+// `add` takes one block of K of the weights, and the panels of activations from `first` on, of
+// which so many rows count. It may return early, but then the block before is done with. After
+// `wait` all of them are.
 template <class L, Instruction = L::C.instruction> struct Multiplier;
 
 template <class L> struct Multiplier<L, MMA> {

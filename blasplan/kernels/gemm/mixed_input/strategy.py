@@ -92,7 +92,7 @@ def _packed(p: Product) -> tuple[Shape, Views, Epilogue, Format, int | None, int
 
 
 def _solve(p: Product, variant: Variant, machine: Machine) -> Proposal:
-    shape, views, epilogue, format, *rest = _packed(p)
+    _, views, _, format, *_ = fields = _packed(p)
     (tile, parts, is_stream_k), blocks = variant, machine.multiprocessors
     decoder = decoder_for(format, views)
     if decoder.group_k < LEAST_GROUP:
@@ -104,11 +104,9 @@ def _solve(p: Product, variant: Variant, machine: Machine) -> Proposal:
     fit = fitted(tile.adapted(bool(p.gathered), is_stream_k), decoder, views["a"].dtype, machine)
     if not fit or (decoder.has_many_scales and (p.gathered or is_stream_k)):
         raise UnsupportedError(Refusal.DEVICE, "its tile needs more shared memory or registers")
+    step = MixedInput(*fields, *fit, decoder, parts, blocks, machine.has("tma"))
     if is_stream_k:
-        views = views | stream_k.partials(p, tile.m, tile.n, blocks)
-    step = MixedInput(
-        shape, views, epilogue, format, *rest, *fit, decoder, parts, blocks, machine.has("tma")
-    )
+        step.views = views | stream_k.partials(p, tile.m, tile.n, blocks)
     found = one_step(step, machine)
     return found._replace(cost=found.cost + variant.margin(machine))
 
