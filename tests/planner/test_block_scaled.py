@@ -33,7 +33,7 @@ PAIRS = {
     "int8": (s.INT8_ROW, s.INT8_ROW),
     "int8 blocks": tuple(replace(x, value="int8") for x in BLOCKS),
 }
-PLAIN = [name for name, x in VARIANTS.items() if name == x.tile.name]
+PLAIN = [name for name, (_, parts) in VARIANTS.items() if parts == 1]
 ENDS = [3, 3, 200, 264, 329]  # of 344
 GATE = {"activation": "silu", "gated": True}
 
@@ -53,34 +53,38 @@ def multiply(variant, a, b, **arguments):
     return plan
 
 
-def check(lib, schemes, variant, shape, dtype="bfloat16", batch=(2,), shift=0):
+def check(lib, schemes, variant, shape, dtype="bfloat16", batch=(2,)):
     m, n, k = shape
     x, w = operand(lib, schemes[0], (*batch, m, k)), operand(lib, schemes[1], (*batch, n, k), 1)
-    out = Maker(lib).poisoned((*batch, m, n), dtype, None, shift)
-    plan = multiply(variant, x.array, T(w.array), out=out.array)
+    out = Maker(lib).poisoned((*batch, m, n), dtype)
+    multiply(variant, x.array, T(w.array), out=out.array)
     error = term_error(lib, schemes) * (abs(x.numbers) @ abs(w.numbers.mT))
     ref.assert_within(out.read(), x.numbers @ w.numbers.mT, error)
-    return plan
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_variant_with_edges_inside_its_tiles(engine, variant):
     """There are more k-tiles than stages, and the last is short."""
-    plan = check(engine, BLOCKS, variant, (200, 331, 1808))
-    assert (", multicast" in plan.explain()) == ("multicast" in variant)
+    check(engine, BLOCKS, variant, (200, 331, 1808))
 
 
-@pytest.mark.parametrize("variant", ["wgmma 128x256x1 multicast", "wgmma 64x128x2"])
+@pytest.mark.parametrize("variant", ["wgmma 128x256", "wgmma 64x64"])
 def test_a_block_takes_many_tiles(engine, variant):
     check(engine, BLOCKS, variant, (136, 392, 272), batch=(40,))
 
 
-def test_multicast_is_left_out_for_an_odd_number_of_tiles(engine):
-    plan = check(engine, BLOCKS, "wgmma 128x128x1 multicast", (300, 130, 256), "float32")
-    assert ", multicast" not in plan.explain()
+@pytest.mark.parametrize("variant", ["wgmma 128x128", "wgmma 128x128 in 4 parts", "mma 128x128"])
+def test_scales_that_are_loaded_four_at_a_time(engine, variant):
+    """A part of K begins inside such a four."""
+    check(engine, COLUMNS, variant, (140, 150, 2560), "float32")
 
 
-@pytest.mark.parametrize("variant", ["wgmma 128x128x1", "mma 64x128x1"])
+@pytest.mark.parametrize("k", [16, 256, 384, 512])
+def test_few_k_tiles(engine, k):
+    check(engine, ROWS, "wgmma 128x128", (140, 150, k))
+
+
+@pytest.mark.parametrize("variant", ["wgmma 128x128", "mma 64x128"])
 @pytest.mark.parametrize("schemes", each(PAIRS))
 def test_every_kind_of_scale(engine, schemes, variant):
     check(engine, schemes, variant, (150, 400, 912), "float32")
@@ -97,9 +101,9 @@ def gated(product, error):
     return gate * up, 1.2 * errors[0] * (abs(up) + errors[1]) + abs(gate) * errors[1]
 
 
-@pytest.mark.parametrize("variant", ["wgmma 128x128x1 multicast", "wgmma 64x128x1 in 2 parts"])
+@pytest.mark.parametrize("variant", ["wgmma 128x128", "wgmma 64x128 in 2 parts"])
 @pytest.mark.parametrize("schemes", [COLUMNS, ROWS], ids=["columns", "rows"])
-def test_a_gate_in_a_cluster(engine, schemes, variant):
+def test_a_gate(engine, schemes, variant):
     x, w = operand(engine, schemes[0], (200, 1040)), operand(engine, schemes[1], (400, 1040), 1)
     out = Maker(engine).poisoned((200, 200), "bfloat16")
     multiply(variant, x.array, T(w.array), out=out.array, **GATE)
@@ -122,7 +126,7 @@ def gated_experts(lib, schemes, half, k=400):
     )
 
 
-@pytest.mark.parametrize("variant", [x for x in PLAIN if VARIANTS[x].tile.n >= 128])
+@pytest.mark.parametrize("variant", [x for x in PLAIN if VARIANTS[x][0].n >= 128])
 @pytest.mark.parametrize("schemes, half", [(BLOCKS, 384), (ROWS, 200)], ids=["squares", "rows"])
 def test_gathered_and_gated_groups(engine, schemes, half, variant):
     a, b, arguments, expected, error = gated_experts(engine, schemes, half)
@@ -131,7 +135,7 @@ def test_gathered_and_gated_groups(engine, schemes, half, variant):
     ref.assert_within(out.read(), expected, error)
 
 
-@pytest.mark.parametrize("variant", ["wgmma 128x256x1", "wgmma 64x256x1"])
+@pytest.mark.parametrize("variant", ["wgmma 128x256", "wgmma 64x256"])
 def test_a_gate_writes_its_result_quantized(engine, variant):
     a, b, arguments, expected, error = gated_experts(engine, ROWS, 208)
     out = RandomQuantized(
@@ -142,9 +146,7 @@ def test_a_gate_writes_its_result_quantized(engine, variant):
     out.assert_holds(expected, error)
 
 
-@pytest.mark.parametrize(
-    "variant", ["wgmma 128x256x1", "wgmma 64x128x1 in 2 parts", "mma 64x128x1"]
-)
+@pytest.mark.parametrize("variant", ["wgmma 128x256", "wgmma 64x128 in 2 parts", "mma 64x128"])
 def test_a_quantized_result_has_the_bits_that_quantize_gives(engine, variant):
     """Also for rows that are zero, faint, infinite or NaN."""
     x, w = operand(engine, s.FP8_1x128, (2, 70, 1024)), operand(engine, s.FP8_128x128, (400, 1024))
@@ -169,7 +171,7 @@ def test_groups_with_weights_for_their_rows(engine):
     alpha, out = new.random((344, 1)), new.poisoned((344, 300), "bfloat16")
     offsets = engine.array(ENDS, "int64")
     multiply(
-        "wgmma 128x256x1", x.array, T(w.array), offsets=offsets, alpha=alpha.array, out=out.array
+        "wgmma 128x256", x.array, T(w.array), offsets=offsets, alpha=alpha.array, out=out.array
     )
     left, right = x.numbers * alpha.values, w.numbers.mT
     error = term_error(engine, BLOCKS) * ragged_product("M", abs(left), abs(right), ENDS)
@@ -221,7 +223,7 @@ def test_long_positive_sums_are_as_exact_as_cublaslts(gpu, k):
 def test_what_it_cannot_do_is_refused_by_name_and_done_otherwise(engine, schemes, k, words):
     x, w = operand(engine, schemes[0], (64, k)), operand(engine, schemes[1], (320, k))
     with pytest.raises(bp.UnsupportedError, match=words):
-        plan_of(x.array, T(w.array), "wgmma 128x128x1", "block_scaled")
+        plan_of(x.array, T(w.array), "wgmma 128x128", "block_scaled")
     assert bp.supported(x.array, T(w.array))
 
 

@@ -170,13 +170,6 @@ TENSOR_CORE(bfloat16, "k16", ".bf16.bf16");
                 : D4(0)                                                                            \
                 : IN_REGISTERS, "r"(b0), "r"(b1));                                                 \
         }                                                                                          \
-        template <int N, bool ADDS>                                                                \
-        static void wgmma(uint32 (&d)[N / 2], const uint32 (&a)[4], uint64 b) {                    \
-            WGMMA_FOR(64, 32, "k32" sum types, "{%32,%33,%34,%35}, %36, %37" signs,                \
-                      A_IN_REGISTERS);                                                             \
-            WGMMA_FOR(128, 64, "k32" sum types, "{%64,%65,%66,%67}, %68, %69" signs,               \
-                      A_IN_REGISTERS);                                                             \
-        }                                                                                          \
         template <int N, bool ADDS> static void wgmma(uint32 (&d)[N / 2], uint64 a, uint64 b) {    \
             WGMMA_FOR(64, 32, "k32" sum types, "%32, %33, %34" signs, K_MAJOR);                    \
             WGMMA_FOR(128, 64, "k32" sum types, "%64, %65, %66" signs, K_MAJOR);                   \

@@ -32,14 +32,6 @@ struct Barrier {
             "r"(uint32(does))
             : "memory");
     }
-    // At the same barrier of another block of the cluster.
-    void arrive_in_block(uint32 block, bool does) {
-        asm volatile("{ .reg .pred p; .reg .b32 at; setp.ne.u32 p, %2, 0;"
-                     "mapa.shared::cluster.u32 at, %0, %1;"
-                     "@p mbarrier.arrive.shared::cluster.b64 _, [at]; }" ::"r"(in_shared(this)),
-                     "r"(block), "r"(uint32(does))
-                     : "memory");
-    }
     // Once for the whole warp, or else for each of its lanes.
     template <bool ONCE = true> void arrive_as_warp(bool does = true) {
         __syncwarp(), arrive((!ONCE || is_elected()) && does);
@@ -81,11 +73,11 @@ template <int STAGES> struct PipelineState {
 template <int STAGES, bool ARRIVES_ONCE = false> struct Pipeline {
     Barrier full[STAGES], empty[STAGES];
 
-    // With the numbers of warps that fill a stage, that read it, and that read it in other blocks.
-    void init(int producers, int consumers, int others = 0) {
+    // With the numbers of warps that fill a stage and that read it.
+    void init(int producers, int consumers) {
         constexpr int EACH = ARRIVES_ONCE ? 1 : 32;
         for (int i = 0; i < STAGES; ++i)
-            full[i].init(EACH * producers), empty[i].init(EACH * consumers + others);
+            full[i].init(EACH * producers), empty[i].init(EACH * consumers);
     }
     static void arrive(Barrier &barrier, bool does = true) {
         barrier.arrive_as_warp<ARRIVES_ONCE>(does);

@@ -25,17 +25,12 @@ template <class A> struct TmaMatrix {
     TmaMatrix(const auto &args, const auto &corner) {
         for (int d = 2; d < 4; ++d) batch[d - 2] = A::stride(args, d) ? corner.index[d] : 0;
     }
-    // To the same place, and the same barrier, in so many blocks of the cluster.
-    template <int BLOCKS = 1>
     void load(const TensorMap &map, void *target, uint32 inner, uint32 outer, Barrier &full) const {
-#define TMA_LOAD(how, mask)                                                                        \
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" how \
-                 " [%0], [%1, {%2, %3, %4, %5}], [%6]" mask ";" ::"r"(in_shared(target)),          \
-                 "l"(&map), "r"(inner), "r"(outer), "r"(batch[0]), "r"(batch[1]),                  \
-                 "r"(in_shared(&full)), "n"((1 << BLOCKS) - 1)                                     \
-                 : "memory")
-        if constexpr (BLOCKS > 1) TMA_LOAD(".multicast::cluster", ", %7");
-        else TMA_LOAD("", "");
+        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(in_shared(target)),
+                     "l"(&map), "r"(inner), "r"(outer), "r"(batch[0]), "r"(batch[1]),
+                     "r"(in_shared(&full))
+                     : "memory");
     }
     void prefetch(const TensorMap &map, uint32 inner, uint32 outer) const {
         asm volatile(

@@ -9,6 +9,7 @@ namespace blasplan {
 // What shares a scale. An extent of 0 is the whole axis.
 struct ScaleBlock {
     int rows, k;
+    bool is_in_fours; // a row's scales, one for each k-tile, are aligned vectors of four
 };
 
 template <int EXTENT> int64 block_of(uint32 index) {
@@ -17,8 +18,8 @@ template <int EXTENT> int64 block_of(uint32 index) {
 }
 
 // A stage has a float32 scale for EVERY so many rows of the operand. TMA loads so many ROWS of each
-// panel. The blocks of a cluster may take the panels in turn, and MULTICAST each to all.
-template <class Operand, class Scales, ScaleBlock BLOCK, int EVERY, int ROWS, int MULTICAST = 1>
+// panel.
+template <class Operand, class Scales, ScaleBlock BLOCK, int EVERY, int ROWS>
 struct ScaledLoader : Loader<Operand, 4> {
     using Base = ScaledLoader::Loader;
     using Base::operand, Base::thread;
@@ -26,6 +27,7 @@ struct ScaledLoader : Loader<Operand, 4> {
     static constexpr int COUNT = 64 * Operand::COUNT / EVERY, TURNS = (COUNT + 127) / 128;
 
     const Scale *sources[TURNS]; // at the start of K, or null for a row that does not exist
+    mutable float4 ahead[TURNS] = {};
 
     ScaledLoader(const Operand &operand) : Base(operand) {
         const auto &args = operand.args;
@@ -51,23 +53,35 @@ struct ScaledLoader : Loader<Operand, 4> {
         const int panel = Operand::AXIS ? producer : 3 - producer;
         if (panel >= Operand::COUNT || operand.extent(panel) <= 0 || !is_elected()) return;
         full.expect(ROWS * sizeof(Panel) / 64);
-        if (panel % MULTICAST != blockIdx.x % MULTICAST) return;
         const TensorMap &map = !Operand::AXIS ? maps.a : Operand::is_up(panel) ? maps.b_up : maps.b;
         TmaMatrix<typename Operand::A>(operand.args, operand.work.corner)
-            .template load<MULTICAST>(map, panels + panel, k, operand.origin(panel), full);
+            .load(map, panels + panel, k, operand.origin(panel), full);
     }
 
-    // Only scales of another type have to pass through registers.
+    // A load from 32 rows takes 32 turns of the memory that wgmma reads too, so it should bring the
+    // scales of four k-tiles. The first few come singly, as nothing then waits for a register.
     void start_scales(float (&target)[COUNT], uint32 k) const {
         const int64 offset = block_of<BLOCK.k>(k) * Scales::stride(operand.args, Operand::Args::K);
+        const uint32 k_tile = k / 128;
 #pragma unroll
         for (int i = 0; i < TURNS; ++i) {
             const uint32 own = thread() + 128 * i;
             if (COUNT % 128 && own >= COUNT) return;
-            if constexpr (!Scales::present) target[own] = 1;
-            else if constexpr (same<Scale, float> && !Scales::neg)
-                cp_async_if(sources[i], reinterpret_cast<char *>(target + own), sources[i] + offset);
-            else target[own] = sources[i] ? value_of<Scales, float>(sources[i][offset]) : 0;
+            if constexpr (!Scales::present) {
+                target[own] = 1;
+            } else if constexpr (!same<Scale, float> || Scales::neg) {
+                target[own] = sources[i] ? value_of<Scales, float>(sources[i][offset]) : 0;
+            } else {
+                float4 &four = ahead[i];
+                if (BLOCK.is_in_fours && k_tile / 4 > operand.work.first / 4)
+                    target[own] = four.x, four = {four.y, four.z, four.w, 0};
+                else
+                    cp_async_if(sources[i], reinterpret_cast<char *>(target + own),
+                                sources[i] + offset);
+                const bool ends_four = k_tile % 4 == 3 && k_tile + 1 < operand.work.last;
+                if (BLOCK.is_in_fours && ends_four && sources[i])
+                    four = *reinterpret_cast<const float4 *>(sources[i] + k_tile + 1);
+            }
         }
     }
 

@@ -5,7 +5,6 @@ One launch serves a batch or groups, gathered rows, a gate and any other epilogu
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from ....core.dtypes import F32, I8
 from ....core.errors import Refusal, UnsupportedError
@@ -17,6 +16,7 @@ from ....products.folding import folded
 from ....products.product import Product
 from ....products.proposal import Context, Proposal, Strategy, one_step
 from ....steps.machine import Machine
+from ..launch import SWIZZLED
 from ..panels import PANEL, loadings_of
 from ..wide import instructions
 from .scales import promotes_columns, refusal_of
@@ -25,28 +25,12 @@ from .tiles import TILES, BlockScaledTile
 
 _OFFERS = 4  # for tuning
 _LEAST_PART = 512  # of K
-
-
-class Variant(NamedTuple):
-    tile: BlockScaledTile
-    parts: int = 1
-    multicasts: bool = False
-
-    @property
-    def name(self) -> str:
-        parts = f" in {self.parts} parts" * (self.parts > 1)
-        return f"{self.tile.name}{parts}{' multicast' * self.multicasts}"
-
-
-def _forms(tile: BlockScaledTile) -> Iterator[Variant]:
-    yield Variant(tile)
-    if tile.instruction == "wgmma" and tile.m * tile.n <= 128 * 128 and tile.n <= 128:
-        yield from (Variant(tile, parts) for parts in (2, 4))
-    if tile.instruction == "wgmma" and min(tile.m, tile.n) > PANEL:
-        yield Variant(tile, multicasts=True)
-
-
-VARIANTS = {variant.name: variant for tile in TILES for variant in _forms(tile)}
+# Each tile, with the number of blocks that share it.
+VARIANTS = {
+    tile.name + f" in {parts} parts" * (parts > 1): (tile, parts)
+    for tile in TILES
+    for parts in ((1, 2, 4) if tile.instruction == "wgmma" and not tile.is_wide else (1,))
+}
 
 
 def _may_quantize(p: Product) -> bool:
@@ -81,47 +65,37 @@ def _prepared(p: Product, machine: Machine) -> Product:
     return p.with_scales(p.views)
 
 
-def _proposal(p: Product, variant: Variant, machine: Machine) -> Proposal:
-    tile, loadings = variant.tile, loadings_of(p, machine)
-    blocks = tile.blocks_per_sm * machine.multiprocessors
-    # Both blocks of a cluster must have the same columns, and as many tiles.
-    is_paired = variant.multicasts and not (blocks % 2 or ceil_div(p.shape[M], tile.m) % 2)
+def _fits(p: Product, tile: BlockScaledTile, machine: Machine) -> bool:
+    is_crowded = p.epilogue.activation and not {"c", "aux"}.isdisjoint(p.epilogue.loads)
+    if tile.is_wide and (is_crowded or promotes_columns(p.views)):  # for want of registers
+        return False
+    least_n = (SWIZZLED if "out" in p.schemes else PANEL) << p.epilogue.is_gated
+    return tile.n >= least_n and tile.stages(machine) >= 2
+
+
+def _possible(p: Product, context: Context) -> Iterator[str]:
+    """Unless one is named, they look promising."""
+    machine, wanted, (*_, m, n, k) = context.machine, context.variant, p.shape
+    may_split = machine.has("clusters") and not p.ragged
+    for name in VARIANTS.keys() & {wanted} if wanted else VARIANTS:
+        tile, parts = VARIANTS[name]
+        if parts > 1 and not wanted:
+            blocks = parts * p.batch * ceil_div(m, tile.m) * ceil_div(n, tile.n)
+            if blocks > machine.multiprocessors or k < parts * _LEAST_PART:
+                continue
+        is_possible = tile.instruction in instructions(context) and (parts == 1 or may_split)
+        if is_possible and _fits(p, tile, machine):
+            yield name
+
+
+def _proposal(p: Product, name: str, machine: Machine) -> Proposal:
+    tile, parts = VARIANTS[name]
     step = BlockScaled(
-        *(p.shape, p.twinned, p.epilogue, p.ragged, p.gathered, loadings, False, blocks),
-        *(tile, variant.parts, 2 if is_paired else 1, tile.stages(machine)),
+        *(p.shape, p.twinned, p.epilogue, p.ragged, p.gathered, loadings_of(p, machine)),
+        *(False, machine.multiprocessors, tile, parts, tile.stages(machine)),
     )
     why = "one launch applies the scales, and does all the rest"
-    return one_step(step, machine)._replace(why=why, variant=variant.name)
-
-
-def _possible(p: Product, context: Context) -> Iterator[Variant]:
-    """Unless one is named, they look promising."""
-    machine, name, (*_, m, n, k) = context.machine, context.variant, p.shape
-    least_n = (2 * PANEL if "out" in p.schemes else PANEL) << p.epilogue.is_gated
-    # The largest tile would have no registers for such an epilogue.
-    is_crowded = p.epilogue.activation and not {"c", "aux"}.isdisjoint(p.epilogue.loads)
-    has_clusters = machine.has("clusters") and not p.ragged
-    may_multicast = has_clusters and loadings_of(p, machine)[1].method == "TMA"
-    for variant in [VARIANTS[name]] if name in VARIANTS else VARIANTS.values():
-        tile, parts, multicasts = variant
-        if tile.instruction not in instructions(context) or tile.n < least_n:
-            continue
-        if tile.m * tile.n > 128 * 128 and is_crowded:
-            continue
-        if promotes_columns(p.views) and (
-            tile.n > 128 or tile.m > 128 or tile.n * tile.blocks_per_sm > 128
-        ):
-            continue
-        if (parts > 1 and not has_clusters) or multicasts > may_multicast:
-            continue
-        if tile.experiment and not name:
-            continue
-        if parts > 1 and not name:
-            blocks = parts * p.batch * ceil_div(m, tile.m) * ceil_div(n, tile.n)
-            if blocks > tile.blocks_per_sm * machine.multiprocessors or k < parts * _LEAST_PART:
-                continue
-        if tile.stages(machine) >= 2:
-            yield variant
+    return one_step(step, machine)._replace(why=why, variant=name)
 
 
 def _may_gain(p: Product) -> bool:
@@ -136,7 +110,7 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     if not (p.is_irregular or context.pinned or _may_gain(p)):
         return
     p = _prepared(p, context.machine)
-    found = [_proposal(p, variant, context.machine) for variant in _possible(p, context)]
+    found = [_proposal(p, name, context.machine) for name in _possible(p, context)]
     yield from sorted(found, key=lambda x: x.cost)[: _OFFERS if context.pinned else 1]
 
 
