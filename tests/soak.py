@@ -42,6 +42,7 @@ _PINNING_TESTS = (
     "every_multiply or every_variant",
     "around_its_rows",
 )
+_SCALED_TESTS = "every_variant", "every_kind", "gate or quantized", "bad_indices or few or four"
 _WIDE_TESTS = "orientation", "groups or random", "mirrored or each_group", "special_values"
 
 
@@ -241,6 +242,7 @@ def sanitizer(options):
             f"stream_k_under_sanitizer({i}, 4)",
             f"tests_under_sanitizer({_PINNING_TESTS[i]!r})",
             f"tests_under_sanitizer({_WIDE_TESTS[i]!r}, ('wide', 'split'))",
+            f"tests_under_sanitizer({_SCALED_TESTS[i]!r}, ('block_scaled',))",
             f"groups_under_sanitizer({options.seed + 200 * i}, {count // 2})",
             f"spans_under_sanitizer({options.seed + 200 * i}, {count // 5})",
             f"experts_under_sanitizer({i}, 4)",

@@ -224,6 +224,7 @@ def _time(g: Gemm, machine: Machine) -> float:
     work = g.batch * round_up(wide, tile_m) * round_up(narrow, tile_n) * round_up(g.k, tile_k)
     speed = machine.double_speed if g.compute == "f64" else machine.speed
     arithmetic = work * (4 if g.scale_type.kind == "complex" else 1) / (rates["rate"] * speed)
+    arithmetic *= common["row_blocks"] ** (g.scale_modes or ()).count("VEC128_32F")
 
     serial = g.k * rates["latency"]
     if g.batch == 1 and family != "few_columns":  # cuBLASLt splits K for a single matrix

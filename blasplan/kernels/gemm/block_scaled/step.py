@@ -45,7 +45,6 @@ class BlockScaled(Panelled):
         store = rates["store"] * tile.n * (rates["long_epilogue"] if has_long_epilogue(self) else 1)
         store += rates["split"] * self.parts * tile.m * tile.n * (self.parts > 1)
         busy = ceil_div(tiles, count) * (main + rates["tile"] + store)
-        busy *= 1 + rates["throttle"] * min(tiles / count, 1) * busy / (busy + rates["heat"])
         memory = rates["traffic"] * self.traffic(shape) / machine.bandwidth
         return machine.launch + bound(6, memory, busy)
 
