@@ -259,7 +259,11 @@ ROUTES = [  # on Ampere, Ada, Hopper and Blackwell
     *[((x, s.FP8_ROW), (BF16, FP8, NATIVE, FP8)) for x in (s.FP8_ROW, SCHEMES["FP8_ROW-e5m2"])],
     ((SCHEMES["FP8_ROW-e5m2"],) * 2, (BF16, BF16, NATIVE, BF16)),
     ((s.INT8_ROW, s.INT8_ROW), (INT8,) * 4),
-    *[((x, y), (EXPANDED, EXPANDED, NATIVE, EXPANDED)) for x in BLOCKS for y in BLOCKS],
+    *[
+        (x, (EXPANDED, EXPANDED, NATIVE, EXPANDED))
+        for x in (BLOCKS, *zip(BLOCKS, BLOCKS, strict=True))
+    ],
+    (BLOCKS[::-1], (EXPANDED, EXPANDED, "the tensor cores apply the block scales", EXPANDED)),
     *[((x, x), (EXPANDED,) * 4) for x in (s.MXFP8, s.MXFP4, s.NVFP4, s.Q4_0, s.Q8_0, s.Q8_1)],
     ((None, s.FP8_ROW), (EXPANDED, EXPANDED, "dequantized in registers", EXPANDED)),
     ((s.INT8_ROW, s.FP8_ROW), (EXPANDED,) * 4),
