@@ -68,9 +68,12 @@ def _weigh(reading: Reading, _: None) -> Made:
     arrays = reading.arrays
     slots = {"x": "a", "a": "b", "alpha": "c", "out": "out", "aux": "aux", "dots": "a_sum"}
     views = {role: view(arrays, slot) for role, slot in slots.items() if slot in arrays}
-    if ends := arrays.get("offsets"):
+    shape, ends = arrays["a"].shape, arrays.get("offsets")
+    if ends and ends.shape == (0,):  # there is no last end to read, and no row is in a group
+        return shape, *[passes.clear(shape, views[x]) for x in ("out", "aux", "dots") if x in views]
+    if ends:
         views["offsets"] = view(arrays, "offsets").skip(0, ends.shape[0] - 1).restride((0, 0))
-    return arrays["a"].shape, Weigh(arrays["a"].shape, views)
+    return shape, Weigh(shape, views)
 
 
 def weigh(grad: Any, rows: Any, alpha: Any, offsets: Any, dots: Any, weighted: Any) -> None:

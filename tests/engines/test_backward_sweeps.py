@@ -57,6 +57,14 @@ def test_weighing_rows(engine, shape, dtype, is_ragged):
     close(engine, dots, (x * a).sum(1, keepdims=True), np.abs(x * a).sum(1, keepdims=True))
 
 
+def test_without_groups_no_row_is_weighed(engine):
+    grad, rows, weighted = (engine.poisoned((5, 8), "float32") for _ in range(3))
+    alpha, dots = (engine.poisoned((5, 1), "float32") for _ in range(2))
+    offsets = engine.array(np.full(3, 5, "int32"))[1:1]  # between numbers that own every row
+    backward.weigh(grad, rows, alpha, offsets, dots, weighted)
+    assert not any(engine.host(x).any() for x in (grad, dots, weighted))
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype"), [*CASES, ((1020, 300), "complex64"), ((20011, 8), "float32")]
 )
