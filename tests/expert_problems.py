@@ -10,10 +10,12 @@ from blasplan.arrays import routing
 from . import layouts
 from . import reference as ref
 
-# The ids' shape and type, and the experts. A small block sorts them, a large one, a cluster, or
-# two launches; and there are several ranges of keys from 255 experts on.
+# The ids' shape and type, and the experts. A warp sorts them, a small block, a large one, a cluster,
+# or two launches; and there are several ranges of keys from 255 experts on.
 ROUTINGS = [
     ((1, 8), "int64", 128),
+    ((8, 4), "int32", 600),
+    ((3, 7), "uint8", 3),
     ((37, 3), "int8", 5),
     ((64, 8), "uint8", 255),
     ((171, 3), "int32", 254),
@@ -28,7 +30,7 @@ ROUTINGS = [
 # The tokens, their choices and the columns; and the types of the rows and of the weights.
 SUMS = [
     ((1, 8, 2048), "bfloat16", "float32"),
-    ((70, 10, 264), "float16", "float16"),
+    ((170, 10, 264), "float16", "float16"),
     ((33, 17, 77), "float32", "float64"),
     ((300, 1, 1), "bfloat16", None),
     ((9, 2, 6), "float64", "bfloat16"),

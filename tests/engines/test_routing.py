@@ -57,7 +57,7 @@ def test_a_sort_is_one_launch_while_a_block_or_a_cluster_has_room():
 def test_the_kernels_compile_without_spills(capability):
     views = {role: View(role, BF16, (2048, 1)) for role in ("x", "out")}
     views |= {"a_index": View("a_index", I32, (8, 1)), "alpha": View("alpha", F32, (8, 1))}
-    steps = [step for tokens in (1, 512, 4096, 1 << 17) for step in _sort(tokens, capability)]
-    steps.append(SumRows((4096, 2048), views, 8, 32768))
+    steps = [step for tokens in (1, 8, 512, 4096, 1 << 17) for step in _sort(tokens, capability)]
+    steps += [SumRows((tokens, 2048), views, 8, 8 * tokens) for tokens in (1, 4096)]
     for source in {step.launch().source for step in steps}:
         assert faults_of(source, capability) == []

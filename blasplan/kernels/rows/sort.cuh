@@ -146,4 +146,32 @@ void sort(const auto &args) {
     });
 }
 
+// The same for at most 32 ids, which every warp reads. A thread counts those that come before its
+// own id, and those before its own end. There is no barrier, and little code to fetch.
+template <bool HAS_ZERO, class Ids, class Ends, class Order, class Tokens, class Places, class Args>
+void sort_few(const Args &args) {
+    const uint32 own = global_thread<Args>(), count = args.count, keys = args.columns;
+    Place<Args, 0> at;
+    at.unravel(args, min(own % 32, count - 1));
+    const int64 offset = offset_of<Ids>(args, at);
+    // Without this, the assembler would put the wait before the first fetch of the arguments.
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(Ids::data(args) + offset) : "memory");
+    pdl_wait();
+    const uint32 key = min(uint64(read<Ids, int64>(args, offset)), uint64(keys));
+    int place = 0, end = 0;
+#pragma unroll 1
+    for (uint32 first = 0; first < count; first += 8) {
+#pragma unroll
+        for (uint32 i = 0; i < 8; ++i) {
+            const uint32 other = __shfl_sync(~0u, own % 32 < count ? key : ~0u, first + i);
+            place += other < key + (first + i < own), end += other < own + !HAS_ZERO;
+        }
+    }
+    if (own < keys + HAS_ZERO) Ends::data(args)[own] = end;
+    if (own >= count) return;
+    Order::data(args)[place] = key < keys ? int(own) : -1;
+    if constexpr (Tokens::present) Tokens::data(args)[place] = at.index[Args::RANK - 1];
+    if constexpr (Places::present) Places::data(args)[own] = key < keys ? place : -1;
+}
+
 } // namespace blasplan

@@ -48,9 +48,13 @@ class Sort(Kernel):
         return f"{verb} {self.views['x'].slot}: {math.prod(self.shape)} ids of {self.keys} keys"
 
     def launch(self) -> Launch:
-        views, warps = self.views, _BINS // 32 if math.prod(self.shape) <= _FEW else 32
-        names = arrays(views, "x", "counts", "ends", "order", "tokens", "places")
-        call = template("sort", warps, self.phase, self.has_zero, *names)
+        views, count = self.views, math.prod(self.shape)
+        ids, counts, *results = arrays(views, "x", "counts", "ends", "order", "tokens", "places")
+        warps = _BINS // 32 if count <= _FEW else 32
+        if count <= 32:  # then the blocks have a thread for each end
+            call = template("sort_few", self.has_zero, ids, *results)
+        else:
+            call = template("sort", warps, self.phase, self.has_zero, ids, counts, *results)
         axes = range(len(self.shape))[::-1]
         grid = Grid([*axes, None], self.shape[::-1], self.keys, self.stretches)
         made = launch("rows/sort", call, views, striped_accesses(views), grid, threads=32 * warps)

@@ -1,6 +1,6 @@
 // `SumRows` in sum.py. Each thread has V elements of a row of the result, and asks for AHEAD terms
-// before it adds the first. So that no load waits behind a branch, one that is not wanted reads
-// row 0.
+// before it adds the first. So many neighbours share a row, and read one index and one weight each.
+// So that no load waits behind a branch, one that is not wanted reads row 0.
 
 #pragma once
 
@@ -8,45 +8,59 @@
 
 namespace blasplan {
 
-template <int V, int AHEAD, class Math, class X, class Indices, class Weights, class Out,
-          class Args>
+// A small sum spends its time waiting for an index and then for its row. So it GUESSES the indices
+// by reading them before the PDL wait, and afterwards asks for them and for those rows at once.
+template <int V, int AHEAD, bool GUESSES, class Math, class X, class Indices, class Weights,
+          class Out, class Args>
 void sum_rows(const Args &args) {
     using Piece = Vector<typename X::Type, V, X::align>;
-    pdl_wait();
     const auto thread = global_thread<Args>();
     if (thread >= args.threads()) return;
-    const auto at = Place<Args, 0>::template of_thread<V, false>(args, thread);
+    auto at = Place<Args, 0>::template of_thread<V, false>(args, thread);
+    const bool is_inside = at.has(0);
+    if (!is_inside) at.index[0] = 0;
     const uint32 terms = args.k, count = args.axes[1].valid; // the rows of X
+    const uint32 own = threadIdx.x % AHEAD, leader = threadIdx.x % 32 - own;
     const auto element = [&]<class A>(A, uint32 k) {
         return A::data(args) + offset_of<A>(args, at) + k * A::stride(args, Args::K);
     };
-    Math y[V] = {};
-#pragma unroll 1
-    for (uint32 first = 0; first < terms; first += AHEAD) {
-        uint32 rows[AHEAD];
-        Math weights[AHEAD];
-        Piece x[AHEAD];
-#pragma unroll
-        for (int i = 0; i < AHEAD; ++i) {
-            const uint32 k = min(first + i, terms - 1);
-            rows[i] = *element(Indices(), k);
-            if constexpr (!Weights::present) weights[i] = 1;
-            else weights[i] = value_of<Weights, Math>(*element(Weights(), k));
-        }
+    const auto index = [&](uint32 k) -> uint32 { // volatile keeps a guess out of the L1 cache
+        using Index = Either<GUESSES, volatile int, int>;
+        return *static_cast<Index *>(element(Indices(), min(k, terms - 1)));
+    };
+    const auto of_term = [](auto x, int i) { return __shfl_sync(~0u, x, i, AHEAD); };
+    Piece x[AHEAD];
+    const auto ask_for = [&](uint32 row) {
+        row = row < count ? row : 0;
 #pragma unroll
         for (int i = 0; i < AHEAD; ++i)
-            x[i] = *reinterpret_cast<const Piece *>(element(X(), rows[i] < count ? rows[i] : 0));
+            x[i] = *reinterpret_cast<const Piece *>(element(X(), of_term(row, i)));
+    };
+
+    const uint32 guess = GUESSES ? index(own) : 0;
+    pdl_wait();
+    Math y[V] = {};
+    uint32 first = 0;
+#pragma unroll 1
+    do {
+        const uint32 k = first + own, row = index(k);
+        Math weight = 1;
+        if constexpr (Weights::present)
+            weight = value_of<Weights, Math>(*element(Weights(), min(k, terms - 1)));
+        ask_for(GUESSES ? guess : row);
+        if (GUESSES && __any_sync(~0u, guess != row)) ask_for(row);
+        const uint32 wanted = __ballot_sync(~0u, row < count && k < terms) >> leader;
 #pragma unroll
         for (int i = 0; i < AHEAD; ++i) {
-            const bool is_wanted = rows[i] < count && first + i < terms;
+            const Math factor = of_term(weight, i);
 #pragma unroll
             for (int j = 0; j < V; ++j) {
-                const Math sum = y[j] + weights[i] * value_of<X, Math>(x[i].elements[j]);
-                y[j] = is_wanted ? sum : y[j];
+                const Math sum = y[j] + factor * value_of<X, Math>(x[i].elements[j]);
+                y[j] = wanted >> i & 1 ? sum : y[j];
             }
         }
-    }
-    store<Out>(y, args, at);
+    } while ((first += AHEAD) < terms);
+    if (is_inside) store<Out>(y, args, at);
 }
 
 } // namespace blasplan

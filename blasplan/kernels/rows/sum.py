@@ -6,9 +6,9 @@ import numpy as np
 
 from ...core.dtypes import I64, DType
 from ...core.limits import ALIGNMENT
-from ...core.views import ceil_div
+from ...core.views import round_up
 from ..common.kernel import Kernel, sweep_text
-from ..common.launch import Grid, Launch, access, arrays, launch, row_accesses
+from ..common.launch import Grid, Launch, access, arrays, launch, power_of_two, row_accesses
 from ..common.source import template
 from ..host.indices import gathered_rows
 from ..host.memory import Memory
@@ -16,6 +16,7 @@ from ..host.pieces import cut
 from ..passes import math_type
 
 _MOST_AHEAD = 8  # terms that a thread asks for at once
+_SMALL = 1 << 15  # elements of a result, up to which each has a thread of its own
 _BLOCKS_PER_SM = 4  # without a bound, the assembler puts loads off to save registers
 
 
@@ -47,13 +48,15 @@ class SumRows(Kernel):
         views["x"] = source.restride((0, *source.strides[::-1]))
         views["out"] = out.restride((*out.strides, 0))
         width = 8 * ALIGNMENT // source.dtype.bits
-        if columns % width or access(source, 1, width).align < ALIGNMENT:
+        is_small = rows * columns <= _SMALL
+        if is_small or columns % width or access(source, 1, width).align < ALIGNMENT:
             width = 1
         accesses, _ = row_accesses(views, 1, width, coarse=True)
-        ahead = ceil_div(self.terms, ceil_div(self.terms, _MOST_AHEAD))
+        ahead = power_of_two(self.terms, _MOST_AHEAD)
         names = arrays(views, "x", "a_index", "alpha", "out")
-        call = template("sum_rows", width, ahead, self._math, *names)
-        extents = [columns // width, rows]
+        guesses = is_small and self.terms <= ahead
+        call = template("sum_rows", width, ahead, guesses, self._math, *names)
+        extents = [round_up(columns // width, ahead), rows]
         grid = Grid([1, 0, 2], extents, columns, self.terms, [extents[0], self.count])
         return launch("rows/sum", call, views, accesses, grid, blocks_per_sm=_BLOCKS_PER_SM)
 
