@@ -1,5 +1,6 @@
 """Humming, which quantizes activations by row. Its experts use vLLM's sorting and gating."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation, apply_moe_activation
 from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
 
-from ..operands import BLOCK, FP8, Layer, Matrices, Product, Routing
+from ..operands import BLOCK, FP8, INT4, Layer, Matrices, Product, Routing
 
 _E4M3 = "float8e4m3"
 
@@ -41,7 +42,16 @@ def _configs(layer: HummingLayer, rows: int, gemm_type: str) -> dict[str, Any]:
 
 def product(w: Matrices) -> Product:
     layer = _repacked(w, _E4M3)
-    return lambda x: partial(layer, x.values, **_configs(layer, len(x.values), "dense"))
+
+    def on(x: Matrices) -> Callable[[], Tensor]:
+        configs = _configs(layer, len(x.values), "dense")
+        # In 0.1.6 a block multicasts its next tile into memory that its partner's epilogue may
+        # still be using. With 4-bit weights the results show it.
+        if w.kind == INT4:
+            configs["tuning_config"] = configs["tuning_config"] | {"multi_cast_size_a": 1}
+        return partial(layer, x.values, **configs)
+
+    return on
 
 
 def experts(w_in: Matrices, w_out: Matrices, activations: str = _E4M3) -> Layer:
