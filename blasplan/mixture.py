@@ -10,6 +10,7 @@ from .api import matmul
 from .arrays.routing import ID_TYPES, Routing, read_sum, route, sum_rows
 from .core.dtypes import name_of
 from .core.errors import Refusal, UnsupportedError
+from .hidden import first_product
 from .operands.hooks import Hook, peel, stored
 from .operands.libraries import TO_WATCH, device_index, device_name, library_of
 from .operands.tracing import constant, tracer, untraced
@@ -93,12 +94,14 @@ def layer(mixer: Mixer, arrays: Arrays, activation: Any, gated: bool, compute: s
     _check_types(arrays)
     routing = mixer.route(ids, _count_experts(arrays, gated))
     ragged: dict[str, Any] = {"offsets": routing.offsets, "compute": compute}
+    up, down = Oriented("T", w_in), Oriented("T", w_out)
 
     def second(h: Any, alpha: Any = None) -> Any:
-        return matmul(h, Oriented("T", w_out), alpha=alpha, **ragged)
+        return matmul(h, down, alpha=alpha, **ragged)
 
     first = {"a_index": routing.tokens, "activation": activation, "gated": gated}
-    return mixer.mix(second, matmul(x, Oriented("T", w_in), **first, **ragged), routing, weights)
+    h = first_product(x, up, down, weights, **first, **ragged)
+    return mixer.mix(second, h, routing, weights)
 
 
 def _memory_of(x: Any) -> Any:

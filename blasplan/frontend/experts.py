@@ -10,9 +10,10 @@ from ..arrays.routing import (
     row_summer,
     sum_rows,
 )
+from ..hidden import first_product
 from ..mixture import Mixer, layer, mixer_for
 
 __all__ = [
-    "ID_TYPES", "ROUTING_SLOTS", "Mixer", "Routing", "layer", "mixer_for", "route", "router",
-    "routing_shapes", "row_summer", "sum_rows",
+    "ID_TYPES", "ROUTING_SLOTS", "Mixer", "Routing", "first_product", "layer", "mixer_for",
+    "route", "router", "routing_shapes", "row_summer", "sum_rows",
 ]  # fmt: skip

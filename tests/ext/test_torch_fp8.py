@@ -7,10 +7,14 @@ import numpy as np
 import pytest
 
 import blasplan as bp
+from blasplan import hidden
 from blasplan.engines.host import HostEngine
+from blasplan.kernels.gemm.block_scaled.step import BlockScaled
 from blasplan.kernels.quantize.fp8 import ToFp8
 
 from .. import reference as ref
+from ..backends import backend
+from ..expert_problems import Layer
 from ..fp8_rounding import rounded
 from ..torch_helpers import compiled, operators_in, torch
 from .conftest import H100, forget_verdicts
@@ -98,6 +102,68 @@ def test_a_model_trains(gaining, monkeypatch, is_compiled):
     assert len(passes) == 7 * 3 * 2  # not for the head
     for name, x in expected.items():
         assert (found[name] - x).norm() < 0.15 * x.norm(), name
+
+
+@pytest.fixture
+def fusing(gaining, patch_gpu):
+    """And our kernel, which can round its result, beats cuBLASLt's."""
+    patch_gpu.setattr(BlockScaled, "time", lambda step, machine: 0)
+    patch_gpu.setattr(ToFp8, "time", lambda step, machine: 1)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3 moe"])
+def test_in_inference_a_gate_rounds_its_own_result(fusing, monkeypatch, name):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "moe_intermediate_size": 384}
+    model = build(name, dtype=torch.bfloat16, num_hidden_layers=1, **sizes)
+    model = accelerate(model, weights=bp.schemes.FP8_128x128, compute="fp8")
+    mlp, x = model.model.layers[0].mlp, torch.randn(2, 256, 256, dtype=torch.bfloat16)
+    passes = spy_on_passes(monkeypatch)
+    with torch.no_grad():
+        found = mlp(x).double()
+    assert [step.shape[-1] for step in passes] == [256]
+    expected = mlp(x.requires_grad_()).double()
+    assert passes[-1].shape[-1] > 256
+    assert (found - expected).norm() < 0.03 * expected.norm()
+
+
+def check_rounded_experts(lib, layer, arrays):
+    found = ref.wide(lib.host(bp.experts(*arrays, activation="silu", compute="fp8")))
+    some = slice(0, None, len(found) // 64)
+    layer.x, layer.ids, layer.weights, layer.is_expert = (
+        x[some] for x in (layer.x, layer.ids, layer.weights, layer.is_expert)
+    )
+    expected, _ = layer.expected(*layer.wide())
+    spread = np.sqrt(np.mean(expected**2, 1, keepdims=True))
+    assert np.isfinite(found).all() and (abs(found[some] - expected) <= 0.3 * spread).all()
+
+
+@pytest.mark.parametrize("name", ["numpy", "torch-cpu"])
+def test_experts_round_their_hidden_rows_without_a_pass(fusing, monkeypatch, name):
+    layer = Layer((257, 2, 2, 256, 384, 256), "bfloat16", scheme="FP8_128x128")
+    passes = spy_on_passes(monkeypatch)
+    check_rounded_experts(backend(name), layer, layer.arrays(backend(name)))
+    assert [step.shape for step in passes] == [(257, 256)]
+
+
+def test_experts_round_their_hidden_rows_on_a_gpu(gpu, monkeypatch):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("a gain at this size is known only for Hopper")
+    layer = Layer((4099, 2, 2, 2048, 1024, 2048), "bfloat16", scheme="FP8_128x128")
+    found, make = [], hidden.fp8_result
+    monkeypatch.setattr(hidden, "fp8_result", lambda *x: (found.append(make(*x)), found[-1])[1])
+    check_rounded_experts(gpu, layer, layer.arrays(gpu))
+    assert [type(x) for x in found] == [bp.Quantized]
+
+
+@pytest.mark.parametrize("trained", [0, 1, 2, 4])
+def test_experts_keep_every_gradient(fusing, monkeypatch, trained):
+    layer = Layer((256, 2, 2, 256, 384, 256), "bfloat16")
+    arrays, passes = layer.arrays(backend("torch-cpu")), spy_on_passes(monkeypatch)
+    arrays[trained].requires_grad_()
+    y = bp.experts(*arrays, activation="silu", compute="fp8")
+    assert (512, 384) in [step.shape for step in passes]
+    y.sum().backward()
+    assert arrays[trained].grad.any()
 
 
 @pytest.mark.parametrize("weights", [None, bp.schemes.Q4_0], ids=str)

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 import blasplan as bp
 from blasplan.frontend import constant, when_imported
+from blasplan.frontend.experts import first_product
 
 from .. import mixture, policy
 from ..autograd.operators import FOLLOWED
 from ..nn.adapters import Factors, base_and_factors
 from ..nn.subclassing import forward_of, origin
-from ..tensors.dtypes import compute_for
+from ..tensors.dtypes import FP8, compute_for
 from ..tensors.quantized import QuantizedTensor, is_rearranged
 from ..weights.copies import to_stored_order
 from ..weights.products import operand
@@ -84,6 +85,19 @@ def _as_before(experts: Any, x: Tensor, index: Tensor, weights: Tensor) -> Any:
     return ALL_EXPERTS_FUNCTIONS["grouped_mm" if former == "eager" else former](experts, *inputs)
 
 
+def _operand(weight: Any, is_transposed: bool, dtype: Any) -> Any:
+    if type(weight) is QuantizedTensor and weight.form.is_transposed == is_transposed:
+        return operand(weight, dtype)
+    return weight if is_transposed else bp.batched_transpose(weight)
+
+
+def _is_as_stored(weight: Any, is_transposed: bool) -> bool:
+    """Whether a product needs nothing done to its rows first."""
+    return type(weight) is not QuantizedTensor or (
+        weight.form.is_transposed == is_transposed and not is_rearranged(weight)
+    )
+
+
 def _product(
     x: Tensor,
     weight: Any,
@@ -99,9 +113,8 @@ def _product(
         inner = bp.matmul(x.to(down.dtype), down, a_index=kwargs.get("a_index"), **ragged)
         term = bp.matmul(inner, up, alpha=scale * kwargs.get("alpha", 1), **ragged)
         kwargs |= {"c": term + kwargs["c"] if "c" in kwargs else term, "beta": 1}
-    if type(weight) is not QuantizedTensor or weight.form.is_transposed != is_transposed:
-        return bp.matmul(x, weight if is_transposed else bp.batched_transpose(weight), **kwargs)
-    if is_rearranged(weight):
+    is_packed = type(weight) is QuantizedTensor and weight.form.is_transposed == is_transposed
+    if is_packed and is_rearranged(weight):
         columns = weight.columns
         if columns is not None and columns.ndim > 1:  # each expert has an order of its own
             x = FOLLOWED.gather_rows(x, kwargs.pop("a_index")) if "a_index" in kwargs else x
@@ -109,7 +122,7 @@ def _product(
             x = to_stored_order(x[:, None], weight.form.padding, columns)[:, 0]
         else:
             x = to_stored_order(x, weight.form.padding, columns)
-    return bp.matmul(x, operand(weight, x.dtype), **kwargs)
+    return bp.matmul(x, _operand(weight, is_transposed, x.dtype), **kwargs)
 
 
 def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
@@ -138,15 +151,22 @@ def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
         """The expert of each row, or any for a row that has none."""
         return top_k_index.reshape(-1)[routing.order].long().clamp(0, count - 1)
 
-    def second(h: Tensor, **more: Any) -> Any:
-        return _product(h, down, down_factors, experts.is_transposed, chosen, **more, **ragged)
+    name, is_transposed = fused_activation(experts), experts.is_transposed
+    first = {"a_index": routing.tokens, "bias": biases[0], "activation": name, **ragged}
+    first["gated"] = name is not None and experts.has_gate
+    # Then nothing lies between the products, and the first may round its result for the second.
+    is_bare = ragged["compute"] == FP8 and name and not (up_factors or down_factors)
+    if is_bare and all([_is_as_stored(w, is_transposed) for w in (up, down)]):
+        b, following = [_operand(w, is_transposed, x.dtype) for w in (up, down)]
+        h = first_product(x, b, following, top_k_weights, **first)
+    else:
+        h, following = _product(x, up, up_factors, is_transposed, chosen, **first), None
 
-    name = fused_activation(experts)
-    is_gated = name is not None and experts.has_gate
-    first = up, up_factors, experts.is_transposed, chosen
-    h = _product(
-        x, *first, a_index=routing.tokens, bias=biases[0], activation=name, gated=is_gated, **ragged
-    )
+    def second(h: Any, **more: Any) -> Any:
+        if type(h) is bp.Quantized:
+            return bp.matmul(h, following, **more, **ragged)
+        return _product(h, down, down_factors, is_transposed, chosen, **more, **ragged)
+
     if name is None:
         h = experts._apply_gate(h) if experts.has_gate else experts.act_fn(h)
     has_norm = getattr(experts, "has_post_expert_norm", False)

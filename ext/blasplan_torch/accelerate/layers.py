@@ -24,7 +24,7 @@ from ..nn.subclassing import (
     recipe_of,
 )
 from ..policy import ALIGNED
-from ..tensors.dtypes import COMPUTE, FP8, HALVES, compute_for
+from ..tensors.dtypes import BY_NAME, COMPUTE, FP8, HALVES, compute_for
 from ..tensors.quantized import QuantizedTensor, is_rearranged
 from ..tensors.subclasses import BARE
 from ..weights import products
@@ -140,14 +140,31 @@ def activated(layer: Any, kind: Kind, activation: Any, name: str, x: Any) -> Any
     return FUNCTIONS[name](y) if type(y) is Tensor and y.is_floating_point() else activation(y)
 
 
-def gated(gate: Any, up: Any, kinds: Any, activation: Any, name: str, x: Any) -> Any:
-    """`activation(gate(x)) * up(x)`, which in inference is one product."""
+def _following(layer: Any, x: Tensor) -> Any:
+    """The `b` of a quantized layer that may round its input to FP8, or else None."""
+    if not (kind := fusable(layer)) or type(weight_and_bias(layer)[0]) is not QuantizedTensor:
+        return None
+    taken = compute_for(x, layer) == FP8 and _taken(layer, kind, x, "")
+    return taken[0] if taken else None
+
+
+def on_rounded(layer: Any, h: bp.Quantized) -> Any:
+    """The layer that `gated` was told of, for an input that it has rounded."""
+    weight, bias = weight_and_bias(layer)
+    return bp.matmul(h, products.operand(weight, BY_NAME[h.dtype]), bias=bias, compute=FP8)
+
+
+def gated(gate: Any, up: Any, kinds: Any, activation: Any, name: str, x: Any, rest: Any) -> Any:
+    """`activation(gate(x)) * up(x)`, which in inference is one product. That may be a `Quantized`
+    for the first of the modules that follow."""
     is_inference = type(x) is Tensor and not (x.requires_grad and torch.is_grad_enabled())
     if is_inference and not is_any_autocast_enabled():
         first = _taken(gate, kinds[0], x, "gate")
         second = first and _taken(up, kinds[1], x, "gate")
         if first and second and (compute := compute_for(x, gate)) == compute_for(x, up):
             options: Any = {"biases": (first[1], second[1]), "compute": compute}
+            if compute == FP8 and rest:
+                options["following"] = _following(rest[0], x)
             try:
                 return frontend.gated_matmul(x, first[0], second[0], activation=name, **options)
             except policy.REFUSALS:

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from blasplan import Quantized
+
 from .. import policy
 from .._private import children_of, is_any_autocast_enabled, weight_and_bias
 from ..nn.subclassing import Kind, forward_of, has_plain_attributes, origin, original_class
@@ -98,8 +100,11 @@ def _forward_for(base: Any, original: Any) -> Any:
         kinds = layers.fusable(gate), layers.fusable(up)
         if not (kinds[0] and kinds[1] and (name := _replaceable(activation, members, at + 3))):
             return original(module, x)
-        x = layers.gated(gate, up, kinds, activation, name, _in_turn(members[:at], x) if at else x)
-        return _in_turn(members[at + 3 :], x)
+        x, rest = _in_turn(members[:at], x) if at else x, members[at + 3 :]
+        x = layers.gated(gate, up, kinds, activation, name, x, rest)
+        if type(x) is Quantized:
+            x, rest = layers.on_rounded(rest[0], x), rest[1:]
+        return _in_turn(rest, x)
 
     return forward
 
