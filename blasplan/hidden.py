@@ -19,7 +19,7 @@ from .operands.libraries import TO_WATCH, library_of
 from .operands.schemes import FP8_1x128
 from .operands.spec import Spec
 from .operands.tracing import tracer
-from .plan.cache import problem_of
+from .plan.cache import CACHE, problem_of
 from .plan.estimates import estimate, likely_steps
 from .planner.families import fixed_members
 from .problem.problem import Problem
@@ -81,25 +81,17 @@ def _form(read: Read, arguments: Arguments, following: Any, machine: Machine) ->
 
 
 def fp8_result(
-    read: Read, operands: tuple[Any, ...], arguments: Arguments, following: Any, factor: Any = None
+    first: Call, read: Read, arguments: Arguments, following: Any, factor: Any = None
 ) -> Quantized | None:
-    """An `out` for a product, if that gains. Its result is to be multiplied by `following`, with
-    the same `offsets` and `compute`, and then by `factor`."""
-    library = library_of(type(operands[0]))
-    if library is None or library.methods is None:  # its arrays may have no transpose
-        return None
+    """An `out` for the call `read(arguments)`, which no library records, if that gains. The result
+    is to be multiplied by `following`, with the same `offsets` and `compute`, and by `factor`."""
     try:
-        first, rest = read(arguments), _call.read_one(following, {"c": factor})
-        if is_recorded(first, *operands, arguments.get("bias")) or first.deferred:
-            return None
-        if is_recorded(rest, following, factor):
-            return None
-        machine = engine_for(first.device).machine
+        rest, machine = _call.read_one(following, {"c": factor}), engine_for(first.device).machine
         if (entry := _forms.get(key := (first.key(), rest.key(), machine))) is None:
             entry = _forms.add(key, _form(read, arguments, following, machine))
     except (TypeError, ValueError, UnsupportedError):  # for the products themselves to report
         return None
-    if entry.value is None:
+    if entry.value is None or is_recorded(rest, following, factor):
         return None
     shape, grid, dtype = entry.value
     values = first.allocate(shape, E4M3.name)
@@ -109,9 +101,20 @@ def fp8_result(
     return unchecked((values, scales, None, None), FP8_1x128, dtype, shape)
 
 
+@functools.lru_cache(maxsize=64)
+def _has_views(kind: type) -> bool:
+    return bool((library := library_of(kind)) and library.methods)
+
+
 def first_product(a: Any, b: Any, following: Any, factor: Any, **arguments: Any) -> Any:
     """`matmul`, but its result may be a `Quantized`. Compilers trace this function."""
-    if arguments["compute"] == "fp8" and not tracer():
-        read = functools.partial(_call.read, a, b)
-        arguments["out"] = fp8_result(read, (a, b), arguments, following, factor)
-    return matmul(a, b, **arguments)
+    if arguments["compute"] != "fp8" or tracer() or not _has_views(type(a)):
+        return matmul(a, b, **arguments)
+    read = functools.partial(_call.read, a, b)
+    call = read(arguments)
+    if call.deferred or is_recorded(call, a, b, arguments.get("bias")):
+        return matmul(a, b, **arguments)
+    out = fp8_result(call, read, arguments, following, factor)
+    if out is None and call.interceptor() is None:
+        return CACHE.router.run(call)  # a short product has no time to be read twice
+    return matmul(a, b, out=out, **arguments)

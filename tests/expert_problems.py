@@ -10,8 +10,8 @@ from blasplan.arrays import routing
 from . import layouts
 from . import reference as ref
 
-# The ids' shape and type, and the experts. A warp sorts them, a small block, a large one, a cluster,
-# or two launches; and there are several ranges of keys from 255 experts on.
+# The ids' shape and type, and the experts. A warp sorts them, a small block, a large one, a
+# cluster, or two launches; and there are several ranges of keys from 255 experts on.
 ROUTINGS = [
     ((1, 8), "int64", 128),
     ((8, 4), "int32", 600),

@@ -121,9 +121,11 @@ def test_in_inference_a_gate_rounds_its_own_result(fusing, monkeypatch, name):
     with torch.no_grad():
         found = mlp(x).double()
     assert [step.shape[-1] for step in passes] == [256]
+    with torch.no_grad():
+        traced = compiled(mlp)(x).double()
     expected = mlp(x.requires_grad_()).double()
     assert passes[-1].shape[-1] > 256
-    assert (found - expected).norm() < 0.03 * expected.norm()
+    assert max((y - expected).norm() for y in (found, traced)) < 0.03 * expected.norm()
 
 
 def check_rounded_experts(lib, layer, arrays):

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import blasplan as bp
+from blasplan.arrays import routing
+from blasplan.kernels.host.memory import Memory
 
 from .. import reference as ref
 from ..backends import backend
@@ -41,8 +43,14 @@ def test_routing_weights_of_any_floating_type(dtype):
     check(backend("torch-cpu"), layer, layer.run)
 
 
-@pytest.mark.parametrize("axis", range(3), ids=["T", "k", "G"])
-def test_gradients_with_an_empty_axis(torch_lib, axis):
+@pytest.mark.parametrize("axis", range(6), ids=["T", "k", "G", "K", "H", "N"])
+def test_gradients_with_an_empty_axis(torch_lib, axis, monkeypatch):
+    def array(memory, view, shape, original=Memory.array):
+        """An empty tensor's pointer is null, for which NumPy would make memory of its own."""
+        assert memory.pointers[view.slot] or 0 in shape
+        return original(memory, view, shape)
+
+    monkeypatch.setattr(Memory, "array", array)
     layer = Layer((*SMALL[:axis], 0, *SMALL[axis + 1 :]), "bfloat16")
     check(torch_lib, layer, layer.run)
 
@@ -114,3 +122,13 @@ def test_a_mistake_is_named_under_the_compiler():
     x, *rest = layer.arrays(backend("torch-cpu"))
     with pytest.raises(ValueError, match=r"x has \(10, 16\)"):
         compiled(layer.run, fullgraph=False)(x[1:], *rest)
+
+
+def test_a_sum_that_starts_before_the_sort_has_ended(torch_gpu):
+    """Behind a slow kernel the two overlap, and the sum's guesses are the last turn's places."""
+    x, ids = torch.randn(8, 2048, device="cuda"), torch.rand(20, 4, 2, device="cuda").argsort(1)
+    for turn in ids:
+        torch.cuda._sleep(1_000_000)
+        found = routing.sum_rows(x, routing.route(turn, 4).places)
+        places = turn.flatten().argsort(stable=True).argsort().view(4, 2)
+        assert torch.equal(found, x[places].sum(1))

@@ -13,6 +13,8 @@ from .pieces import pieces
 
 
 def integers(view: View, axis: int, count: int, memory: Memory) -> Array:
+    if count == 0:  # a view without a stride would still read one
+        return np.zeros(0, np.int64)
     return np.broadcast_to(memory.load(view.pick([axis]), (count,), I64), count)
 
 

@@ -156,7 +156,7 @@ def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     first["gated"] = name is not None and experts.has_gate
     # Then nothing lies between the products, and the first may round its result for the second.
     is_bare = ragged["compute"] == FP8 and name and not (up_factors or down_factors)
-    if is_bare and all([_is_as_stored(w, is_transposed) for w in (up, down)]):
+    if is_bare and _is_as_stored(up, is_transposed) and _is_as_stored(down, is_transposed):
         b, following = [_operand(w, is_transposed, x.dtype) for w in (up, down)]
         h = first_product(x, b, following, top_k_weights, **first)
     else:
