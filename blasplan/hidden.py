@@ -101,14 +101,13 @@ def fp8_result(
     return unchecked((values, scales, None, None), FP8_1x128, dtype, shape)
 
 
-@functools.lru_cache(maxsize=64)
-def _has_views(kind: type) -> bool:
-    return bool((library := library_of(kind)) and library.methods)
+def _has_views(x: Any) -> bool:
+    return bool((library := library_of(type(x))) and library.methods)
 
 
 def first_product(a: Any, b: Any, following: Any, factor: Any, **arguments: Any) -> Any:
     """`matmul`, but its result may be a `Quantized`. Compilers trace this function."""
-    if arguments["compute"] != "fp8" or tracer() or not _has_views(type(a)):
+    if arguments["compute"] != "fp8" or tracer() or not _has_views(a):
         return matmul(a, b, **arguments)
     read = functools.partial(_call.read, a, b)
     call = read(arguments)

@@ -18,10 +18,11 @@ from ...core.views import (
     scratch_view,
     with_entry,
 )
+from ...kernels.gemm.block_scaled.scales import cuts_blocks, is_readable
 from ...kernels.quantize.fp8 import BLOCK, ToFp8
 from ...operands.formats import Format
 from ...operands.schemes import FP8_1x128, FP8_128x128
-from ...products.copies import closest_axis, is_aligned
+from ...products.copies import closest_axis
 from ...products.folding import folded
 from ...products.product import FREE_AXIS, Product
 from ...products.proposal import Context, Proposal, Strategy
@@ -32,23 +33,9 @@ from ...steps.schedule import Builder
 from . import dequantize
 
 
-def _cuts_squares(p: Product, role: str, rows: int) -> bool:
-    """Whether groups, indices or a gate would part so many rows that share a scale."""
-    is_joined = role == "b" and p.epilogue.is_gated and not p.has_halves_apart
-    is_parted = p.ragged == FREE_AXIS[role] or p.gathered_role == role
-    return rows > 1 and (is_parted or (is_joined and p.shape[N] // 2 % rows != 0))
-
-
 def _is_ready(p: Product, role: str) -> bool:
     """Whether the FP8 tensor cores can take this operand as it is."""
-    values, scales = p.views[role], p.views.get(f"{role}_blocks")
-    if not values.dtype.is_fp8 or values.blocks or values.neg or f"{role}_zeros" in p.views:
-        return False
-    if scales and scales.blocks:
-        is_narrow = scales.strides[K] and scales.blocks[K] % BLOCK
-        if is_narrow or _cuts_squares(p, role, scales.blocks[FREE_AXIS[role]]):
-            return False
-    return values.strides[K] == 1 and is_aligned(values)
+    return p.views[role].dtype.is_fp8 and is_readable(p, role)
 
 
 def _lies_along_k(p: Product, role: str) -> bool:
@@ -60,7 +47,7 @@ def _block_rows(p: Product, role: str) -> int:
     """Squares are faster, and enough for weights. Where `a` lies along M, as in a weight's
     gradient, `b` holds none."""
     is_weight = role == "b" and _lies_along_k(p, "a")
-    return BLOCK if is_weight and not _cuts_squares(p, role, BLOCK) else 1
+    return BLOCK if is_weight and not cuts_blocks(p, role, BLOCK) else 1
 
 
 def _scratch(name: Slot, shape: Shape, batch: list[int], free: int, rows: int) -> tuple[View, View]:
