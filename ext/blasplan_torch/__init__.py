@@ -31,27 +31,27 @@ class _Tracer:
     """It imports late, because the compiler takes seconds to import."""
 
     def product(self, a: Any, b: Any, arguments: Any, plan: Any) -> Any:
-        from .compile.tracing import product
+        from .compile.products import product
 
         return product(a, b, arguments, plan)
 
     def contraction(self, request: Any, operands: Any, arguments: Any) -> Any:
-        from .compile.tracing import contraction
+        from .compile.contractions import contraction
 
         return contraction(request, operands, arguments)
 
     def grouped(self, a: Any, b: Any, arguments: Any, plan: Any) -> Any:
-        from .compile.tracing import lists
+        from .compile.lists import lists
 
         return lists(a, b, arguments, plan)
 
     def experts(self, arrays: Any, options: Any) -> Any:
-        from .compile.tracing import experts
+        from .compile.products import experts
 
         return experts(arrays, options)
 
     def conversion(self, x: Any, *scheme: Any) -> Any:
-        from .compile.tracing import conversion
+        from .compile.conversions import conversion
 
         return conversion(x, *scheme)
 
