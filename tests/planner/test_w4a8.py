@@ -150,7 +150,7 @@ def route_of(m, capability=(9, 0), scheme=bp.schemes.Q4_0, k=4096, **arguments):
 def test_it_is_used_only_where_it_is_allowed_and_gains():
     assert route_of(512, compute="fp8") == ["w4a8"]
     assert route_of(512) == route_of(64, compute="fp8") == ["tiled"]
-    assert "w4a8" not in route_of(512, compute="fp8", max_workspace=0)
+    assert "w4a8" not in route_of(512, compute="fp8", max_workspace=1 << 20)
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ struct RowScales<L> : RowScales<InFloat16<L>> {
                                                   : fmaf(middle, scale, offset);
             if constexpr (WORDS > 1) largest = fmaxf(largest, fabsf(centre) * 0.05f);
         }
-        constexpr float CUT = WORDS == 1 ? 1.0056f : 1; // makes up for the decoder's mean truncation
+        constexpr float CUT = WORDS == 1 ? 1.0056f : 1; // makes up for the decoder's truncation
         const float unit = fmaxf(largest / 16, LEAST_NORMAL), inverse = __fdividef(CUT, unit);
         Vector<uint32, COUNT / 4 * 4 + 4, 16> words{};
 #pragma unroll

@@ -3,17 +3,19 @@
 One pass rounds the activations, and gathers them if need be. The weights are never written out.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from ....core.dtypes import E4M3, F32, I4, U4
 from ....core.errors import Refusal, UnsupportedError
+from ....core.limits import CHUNK_BYTES
 from ....core.views import K, M, round_up, scratch_view, with_entry
 from ....products.product import Product
 from ....products.proposal import Context, Proposal, Strategy, one_step
 from ....products.rewriting import Rewrite, repeated_time, rewriting
 from ....steps.machine import Machine
 from ....steps.packed import block_of, codes_alignment
+from ....steps.schedule import Builder
 from .. import stream_k
 from ..launch import SWIZZLED, suits_tma
 from ..mixed_input.step import Variant
@@ -100,6 +102,12 @@ def _possible(p: Product, wanted: str | None) -> Iterator[Variant]:
             yield variant
 
 
+def _if_it_gains(p: Product, build: Callable[[Builder], None], builder: Builder) -> None:
+    if builder.room() < min(_rounded(p).size(builder), CHUNK_BYTES):
+        raise UnsupportedError(Refusal.WORKSPACE, "in smaller chunks FP8 would not gain")
+    build(builder)
+
+
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
     if not (p.may_use_fp8 or context.pinned):
         return
@@ -109,6 +117,7 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     for variant in _possible(p, context.variant):
         solve = partial(_solve, variant=variant, machine=machine)
         cost, build, *_ = rewriting(p, _rounded, solve, machine)
+        build = build if context.pinned else partial(_if_it_gains, p, build)
         found.append(Proposal(cost + extra, build, why, variant.name))
     yield from sorted(found, key=lambda x: x.cost)[: _OFFERS if context.pinned else 1]
 
