@@ -49,8 +49,6 @@ class W4A8(MixedInput):
             busy = share.tiles * span + share.stores * store + share.fix_up
         else:
             busy = ceil_div(tiles, machine.multiprocessors) * (span + store)
-        power = machine.rates["block_scaled"]  # whose limit slows any FP8 mainloop alike
-        busy *= 1 + power["throttle"] * busy / (busy + power["heat"])
         memory = self.traffic(shape) / machine.bandwidth
         return machine.launch + rates["start"] + bound(4, memory, busy)
 
