@@ -52,6 +52,8 @@ def _lengthening(problem: Problem) -> Callable[[int], int]:
     *rest, k = problem.a.oriented_shape
     rest += arrays["a_index"].shape if "a_index" in arrays else ()
     rows = rest[-1:] if problem.a.dtype.bits <= 16 and k > MAX_SIDE else []
+    if "offsets" in arrays:  # below eight, each row may bring another group's weights
+        rows = [n for n in rows if n >= 8]
 
     def lengthen(extent: int) -> int:
         if extent <= 1 or extent in tied or (extent <= MAX_SIDE and extent not in rows):

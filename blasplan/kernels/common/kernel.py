@@ -102,11 +102,11 @@ def memory_time(size: float, machine: Machine, factor: str = "traffic") -> float
 def as_batch(shape: Shape, ragged: int | None) -> Shape:
     """An even batch with as much work as a ragged product, whose groups only the device knows.
 
-    Where rows are few, some groups get none of them.
+    Where rows are few, some groups get none of them: as many as if each row drew its group.
     """
     if not ragged:
         return shape
     groups, total = max(shape[0], 1), shape[ragged]
     if ragged != K:
-        groups = max(1, ceil_div(groups * total, groups + total), min(groups, total // 4))
+        groups = max(1, round(groups * (1 - (1 - 1 / groups) ** total)))
     return with_entry((groups, *shape[1:]), ragged, ceil_div(total, groups))

@@ -41,6 +41,12 @@ class Scheduler(NamedTuple):
     raster_m: int = 0
     is_stacked: bool = False
     is_triangular: bool = False
+    is_first_short: bool = False
+
+
+def most_tiles(shape: Shape, tile_m: int) -> int:
+    """Down groups of rows. Each group may begin a new tile, and so may what is in none."""
+    return min(ceil_div(shape[M], tile_m) + shape[0], shape[M])
 
 
 def suits_tma(view: View) -> bool:
@@ -104,12 +110,14 @@ def launch_gemm(
     axis, whose valid extent is its number of rows.
     """
     (*outer, m, n, k), views, epilogue = step.shape, step.views, step.epilogue
-    (tile_m, tile_n, tile_k), split_k, blocks, ragged, gathered, raster_m, is_stacked, _ = scheduler
+    (tile_m, tile_n, tile_k), split_k, blocks, ragged, gathered, raster_m, is_stacked, *_ = (
+        scheduler
+    )
     spare = max(0, _TMA_BATCH_AXES - len(outer))  # one kernel serves the usual ranks
     rest = [*[1] * spare, *[gathered or 0] * (gathered is not None)]
     extents = [ceil_div(m, tile_m), ceil_div(n, tile_n), *reversed(outer), *[1] * len(rest)]
-    if ragged == M:  # each group may begin a new tile, and so may what is in none
-        extents[0], extents[2] = extents[0] + outer[0], 1
+    if ragged == M:
+        extents[0], extents[2] = most_tiles(step.shape, tile_m), 1
     if is_stacked:
         extents[0], extents[2] = ceil_div(2 * m, tile_m), ceil_div(outer[-1], 2)
     axes, columns = (
@@ -126,6 +134,7 @@ def launch_gemm(
         is_stacked=is_stacked,
         symmetry=_symmetry(views) if scheduler.is_triangular else "ASYMMETRIC",
         is_stream_k=PARTIALS in views,
+        is_first_short=scheduler.is_first_short,
     )
     tile = struct("TileShape", m=tile_m, n=tile_n, k=tile_k, is_gated=epilogue.is_gated)
     config = struct(

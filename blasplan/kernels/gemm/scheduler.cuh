@@ -24,6 +24,7 @@ struct SchedulerConfig {
     bool is_stacked; // a tile has half of its rows from each of two neighbours along axis 2
     Symmetry symmetry;
     bool is_stream_k;
+    bool is_first_short; // of the tiles down, and not the last: TMA is slow to fill rows past the end
 };
 
 template <TileShape T, SchedulerConfig C, class Offsets, class A> struct Scheduler {
@@ -88,6 +89,13 @@ template <TileShape T, SchedulerConfig C, class Offsets, class A> struct Schedul
                 rasterize(corner.index[0] + corner.index[1] * down, down, corner);
             if constexpr (C.ragged == GROUPS_ALONG_K) k = groups.group(corner.index[2]);
         }
+        if constexpr (C.is_first_short) {
+            // Every tile still starts at a multiple of 16, and so keeps its alignment.
+            const uint32 down = args.axes[0].extent;
+            const int spare = down > 1 ? (down * ROWS - rows.end) / 16 * 16 : 0;
+            if (corner.index[0]) rows.start = -spare;
+            else rows.end = min(rows.end, ROWS - spare);
+        }
         corner.index[0] = rows.start + corner.index[0] * ROWS, corner.index[1] *= COLUMNS;
         corner.index[2] <<= C.is_stacked;
         work.rows = min(uint32(rows.end - corner.index[0]), ROWS);
@@ -101,11 +109,12 @@ template <TileShape T, SchedulerConfig C, class Offsets, class A> struct Schedul
     static Work first_work(const Args &args) { return Scheduler(args).work_at(first_tile()); }
 
     // A block stays for many tiles, so that it loads the next while it stores the last. One in a
-    // cluster has only one tile. Each is visited with the arguments of its product.
+    // cluster has one tile at most. Each is visited with the arguments of its product.
     static void each_tile(const Args &args, auto visit) {
         Scheduler scheduler(args);
         if constexpr (C.split_k > 1) {
-            visit(args, scheduler.work_at(first_tile()));
+            const Work work = scheduler.work_at(first_tile());
+            if (C.ragged != GROUPS_ALONG_M || work.rows) visit(args, work);
         } else {
             for (Index tile = first_tile(); tile < Index(args.count); tile += gridDim.x) {
                 const Work work = scheduler.work_at(tile);

@@ -51,6 +51,7 @@ def share_of(tiles: int, k_tiles: int, elements: int, machine: Machine) -> Share
         straddles = k_tiles % each > 0
         writes, reads = 1 + straddles, ceil_div(k_tiles, each) + straddles - 1
         reads += reads > 1
-    fix_up = writes * (rates["arrive"] + size / rates["write"])
-    fix_up += reads * (rates["latency"] + size / rates["read"])
+    fix_up = (
+        writes * rates["write"] + reads * rates["read"] + (writes + reads) * size / rates["copy"]
+    )
     return Share(rates["slower"] * each / k_tiles, ceil_div(tiles, blocks), fix_up)

@@ -13,7 +13,6 @@ from ...host.memory import Memory
 from ...host.product import HostProduct
 from ..launch import has_long_epilogue
 from ..panels import PANEL, Panelled
-from ..stream_k import PARTIALS, share_of
 from .tiles import DenseTile
 
 
@@ -26,7 +25,7 @@ def dense_config(step: Panelled, instruction: str, stages: int) -> Struct:
 
 @dataclass
 class Dense(Panelled):
-    """It takes K in order, whatever the tile and the loadings, unless blocks share a tile."""
+    """It takes K in order, whatever the tile and the loadings, unless K is split."""
 
     kind = "dense"
     batch_invariant: bool
@@ -82,7 +81,7 @@ class Dense(Panelled):
             batch[-1], m = ceil_div(batch[-1], 2), 2 * m
         tiles = self.parts * max(1, math.ceil(math.prod(batch) * self.tiles(m, n, tile.m, tile.n)))
         sides = m / self.tiles_down(m, tile.m), n / ceil_div(n, tile.n)
-        used = count if PARTIALS in self.views else min(tiles, count)
+        used = min(tiles, count)
         cost, span = self._tile_times(sides, k, used, machine)
         is_uneven = self.ragged == K and batch[0] > 1
         longest = (
@@ -90,10 +89,9 @@ class Dense(Panelled):
         )
         rounds = ceil_div(tiles, count * tile.blocks_per_sm)
         busy = max(ceil_div(tiles, count) * cost, rounds * span, longest)
-        if PARTIALS in self.views:
-            share = share_of(tiles, ceil_div(k, PANEL), tile.m * tile.n, machine)
-            store = self._store_time(rates)
-            busy = share.tiles * (span - store) + share.stores * store + share.fix_up
+        if self.ragged == M and self.shape[M] < PANEL and self.loadings[0].method == "TMA":
+            k_tile = (PANEL - self.shape[M]) * rates["missing_row"] + tile.n * rates["row"]
+            busy = max(busy, ceil_div(tiles, count) * ceil_div(k, PANEL * self.parts) * k_tile)
         factor = rates["traffic"] + rates["narrow_traffic"] * (tile.n != 2 * PANEL)
         idle = rates["tail"] * span + rates["uneven_tail"] * (longest - span)
         memory = factor * self.traffic(shape) / machine.bandwidth + idle
@@ -102,7 +100,6 @@ class Dense(Panelled):
     def text(self) -> str:
         tile, parts = self.tile, f", K in {self.parts} parts" * (self.parts > 1)
         parts += ", from two matrices each" * self.is_stacked
-        parts += ", stream-K" * (PARTIALS in self.views)
         return (
             f"dense GEMM, {tile.instruction} on {self.tiles_text(tile.m, tile.n)}{parts}: "
             f"{self.product_text(self.ragged)}"
@@ -116,8 +113,10 @@ class Dense(Panelled):
 
     def launch(self) -> Launch:
         tile, producers = self.tile, self.loader_warps
+        scheduler = self.scheduler(tile.m, tile.n, self.parts, self.is_stacked)
+        is_regular = not (self.ragged or self.is_stacked or self.is_triangular)
         return self.launch_with(
-            self.scheduler(tile.m, tile.n, self.parts, self.is_stacked),
+            scheduler._replace(is_first_short=is_regular and self.loadings[0].method == "TMA"),
             "DenseMainloop",
             dense_config(self, tile.instruction, self.stages),
             shared_bytes=tile.shared_bytes(self.stages, self.loadings),

@@ -18,8 +18,8 @@ from ....products.product import Product
 from ....products.proposal import Context, Proposal, Strategy, one_step
 from ....products.rewriting import for_speed
 from ....steps.machine import Machine
-from .. import stream_k
 from ..copies import copied, may_copy
+from ..launch import most_tiles
 from ..panels import PANEL, loadings_of, may_mirror
 from .step import Dense
 from .tiles import DENSE_TILES, DenseTile
@@ -37,7 +37,6 @@ class Variant(NamedTuple):
     is_stacked: bool = False
     copies: bool = False  # unaligned operands, which each tile would otherwise realign
     is_triangular: bool = False
-    is_stream_k: bool = False
 
     @property
     def name(self) -> str:
@@ -46,7 +45,6 @@ class Variant(NamedTuple):
             " stacked" * self.is_stacked,
             " copied" * self.copies,
             " triangular" * self.is_triangular,
-            " stream-K" * self.is_stream_k,
         )
         return f"{self.tile.name}{parts}{''.join(traits)}"
 
@@ -61,7 +59,7 @@ VARIANTS = {
         : 1 + (parts == 1 and not (is_stacked or copies) and tile.may_halve)
     ]
     for variant in [Variant(tile, parts, is_stacked, copies, is_triangular)]
-} | {x.name: x for x in [Variant(t, is_stream_k=True) for t in DENSE_TILES if t.blocks_per_sm == 1]}
+}
 
 
 def _check(p: Product, machine: Machine) -> None:
@@ -89,22 +87,17 @@ def _in_one_launch(p: Product, variant: Variant, machine: Machine) -> Proposal:
     axis = _stacking_axis(p) if variant.is_stacked else None
     p = p if axis is None else _with_last(p, axis)
     tile, loadings = variant.tile, loadings_of(p, machine)
-    views, blocks = p.twinned, tile.blocks_per_sm * machine.multiprocessors
-    if variant.is_stream_k:
-        views = views | stream_k.partials(p, tile.m, tile.n, blocks)
     step = Dense(
-        *(p.shape, views, p.epilogue, p.ragged, p.gathered, loadings),
+        *(p.shape, p.twinned, p.epilogue, p.ragged, p.gathered, loadings),
         variant.is_triangular and may_mirror(p),
-        blocks,
+        tile.blocks_per_sm * machine.multiprocessors,
         p.batch_invariant,
         tile,
         variant.parts,
         axis is not None,
         tile.stages(loadings, machine),
     )
-    found = one_step(step, machine)
-    margin = machine.rates["stream_k"]["margin"] * variant.is_stream_k
-    return found._replace(cost=found.cost + margin)
+    return one_step(step, machine)
 
 
 def _possible(p: Product, context: Context) -> Iterator[Variant]:
@@ -113,24 +106,23 @@ def _possible(p: Product, context: Context) -> Iterator[Variant]:
     instructions = ["wgmma" if machine.has("wgmma") else "mma"]
     instructions += ["mma"] * (name is not None and not p.batch_invariant)
     loadings, (*_, m, n, k) = loadings_of(p, machine), p.shape
-    may_split = machine.has("clusters") and p.ragged != M and not p.batch_invariant
+    may_split = machine.has("clusters") and not p.batch_invariant
     would_copy = may_copy(p) and any(x.is_slow for x in loadings)
     may_stack = _stacking_axis(p) is not None and (name or 0 < m % (2 * PANEL) <= PANEL)
     for variant in [VARIANTS[name]] if name in VARIANTS else VARIANTS.values():
-        tile, parts, is_stacked, copies, is_triangular, is_stream_k = variant
+        tile, parts, is_stacked, copies, is_triangular = variant
         if (parts > 1 and not may_split) or (is_stacked and not may_stack) or copies > would_copy:
             continue
         if is_triangular and not may_mirror(p):
-            continue
-        if is_stream_k and not (stream_k.may_stream(p) and (name or k >= 2 * _LEAST_PART)):
             continue
         if tile.instruction not in instructions or (p.epilogue.is_gated and not tile.may_halve):
             continue
         if p.ragged and tile.n.bit_count() > 1 and not name:  # waves of groups are never whole
             continue
         if parts > 1 and not name:
-            blocks = parts * p.batch * ceil_div(m, tile.m) * ceil_div(n, tile.n)
-            most = (4 if p.ragged else 1) * tile.blocks_per_sm * machine.multiprocessors
+            down = most_tiles(p.shape, tile.m) if p.ragged == M else p.batch * ceil_div(m, tile.m)
+            blocks = parts * down * ceil_div(n, tile.n)
+            most = (4 if p.ragged == K else 1) * tile.blocks_per_sm * machine.multiprocessors
             if blocks > most or k < parts * _LEAST_PART:
                 continue
         if tile.stages(loadings, machine) >= 2:
@@ -162,11 +154,7 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     _check(p, machine)
     p = folded(p.transposed() if p.ragged == N else p)
     found = [_proposal(p, variant, machine) for variant in _possible(p, context)]
-    found.sort(key=lambda x: x.cost)
-    offers = found[: _OFFERS if context.pinned else 1]
-    if all(VARIANTS[x.variant].is_stream_k for x in offers):  # there may be no room for scratch
-        offers += [x for x in found if not VARIANTS[x.variant].is_stream_k][:1]
-    for each in offers:
+    for each in sorted(found, key=lambda x: x.cost)[: _OFFERS if context.pinned else 1]:
         least = 0 if VARIANTS[each.variant].copies else _LEAST_GAIN
         yield each if is_needed else each._replace(cost=_MARGIN * each.cost + least)
 

@@ -20,11 +20,7 @@ template <class S, MixedInputConfig C, class A, class Indices, class W> struct M
     static constexpr int WARPS = L::WARPS, ACCUMULATORS = L::TILE_M / 2, K_GROUPS = C.k_groups;
     using Sum = float;
     static constexpr bool IS_TRANSPOSED = true, IS_TALL = L::TILE_M > 128;
-    // Stream-K and four heights each take consumers a few more registers. Producers that gather can
-    // spare them only where scales are many, and so come in wide pieces.
-    static constexpr bool IS_TIGHT =
-        (S::CONFIG.is_stream_k || L::ROW_STEPS > 3) && (!Indices::present || C.group_k <= 16);
-    static constexpr int CONSUMER_REGISTERS = IS_TALL * (IS_TIGHT ? 216 : 208);
+    static constexpr int CONSUMER_REGISTERS = IS_TALL * (S::CONFIG.is_stream_k ? 216 : 208);
     static constexpr int PRODUCER_REGISTERS = IS_TALL * (3 * 168 - 2 * CONSUMER_REGISTERS);
     static constexpr bool USES_TMA = C.a_by_tma || C.codes_by_tma;
 

@@ -8,6 +8,7 @@ from ....core.dtypes import DType
 from ....core.limits import ALIGNMENT
 from ....core.views import K, M, N, Shape, View, ceil_div, power_dividing, round_up, with_entry
 from ....operands.formats import LEVELS
+from ....products.product import Product
 from ....steps.epilogue import UP
 from ....steps.machine import Machine, bound
 from ....steps.packed import block_of, codes_alignment, has_gaps
@@ -20,7 +21,7 @@ from ..stream_k import PARTIALS, share_of
 from .tiles import Decoder, Pipeline, Tile
 
 # Groups are taken to be spread evenly over these lengths, against their mean.
-_LENGTHS = [1 / 3 + (i + 0.5) / 6 for i in range(8)]
+_LENGTHS = [0.5 + (i + 0.5) / 8 for i in range(8)]
 
 
 class Variant(NamedTuple):
@@ -34,11 +35,11 @@ class Variant(NamedTuple):
         return f"{self.tile.instruction} {self.tile.m}x{self.tile.n}/{parts}"
 
     def margin(self, machine: Machine) -> float:
-        """By which it has to win. Heights and clusters between the powers of two suit only a few
-        lengths each, so a growing length would wait for many more kernels to be compiled."""
+        """By which it has to win. Heights between the powers of two suit only a few lengths each,
+        so a growing length would wait for many more kernels to be compiled."""
         if self.is_stream_k:
             return machine.rates["stream_k"]["margin"]
-        return machine.rates["mixed_input"]["margin"] * ((self.tile.m * self.parts).bit_count() > 1)
+        return machine.rates["mixed_input"]["margin"] * (self.tile.m.bit_count() > 1)
 
 
 def _heights(m: int, tile: Tile, is_ragged: bool) -> list[tuple[int, float]]:
@@ -50,25 +51,31 @@ def _heights(m: int, tile: Tile, is_ragged: bool) -> list[tuple[int, float]]:
     return [(tile.m, whole), *[(rest, weight) for _, rest in cuts if rest]]
 
 
-def busy_time(
-    shape: Shape, is_ragged: bool, bits: int, variant: Variant, machine: Machine
-) -> float:
-    """How long the busiest SM works, if memory keeps up with it."""
-    *batch, m, n, k = as_batch(shape, M if is_ragged else None)
-    (tile, parts, is_stream_k), rates = variant, machine.rates["mixed_input"]
-    k = round_up(ceil_div(k, parts), 256)
+def _index_time(rows: int, is_ragged: bool, bits: int, tile: Tile, machine: Machine) -> float:
+    """For one index of K, in a tile that has so many rows."""
+    rates, used = machine.rates[f"mixed_{tile.instruction}"], max(rows, 2.0)
+    if tile.instruction != "fma":
+        skipped = tile.m - round_up(rows, tile.row_step(is_ragged))
+        used = tile.m - skipped * machine.rates["mixed_input"]["skipping"]
     dequantize = (1 + 16 / (min(tile.consumers, 24) + 8)) / rates["dequantize"]
+    work = tile.n * math.hypot(dequantize, used / rates["rate"]) / machine.sm_speed
+    return math.hypot(work, (tile.n * bits / 8 + 2 * rows) / rates["load"])
+
+
+def busy_time(p: "Product | MixedInput", bits: int, variant: Variant, machine: Machine) -> float:
+    """How long the busiest SM works, if memory keeps up with it."""
+    *batch, m, n, k = as_batch(p.shape, p.ragged)
+    (tile, parts, is_stream_k), rates = variant, machine.rates["mixed_input"]
+    k, is_ragged = round_up(ceil_div(k, parts), 256), bool(p.ragged)
     slice_time = rates["store"] if parts == 1 else rates["split_store"] + rates["split"] * parts
     down = main = store = 0.0
     for rows, count in _heights(m, tile, is_ragged):
-        used = round_up(rows, tile.row_step(is_ragged))
-        used = max(rows, 2) if tile.instruction == "fma" else used
-        work = tile.n * math.hypot(dequantize, used / rates[tile.instruction]) / machine.sm_speed
-        loaded = (tile.n * bits / 8 + 2 * rows) / rates["load"]
-        main += count * k * math.hypot(work, loaded)
-        store += count * ceil_div(rows, 32) * slice_time
+        main += count * k * _index_time(rows, is_ragged, bits, tile, machine)
+        store += count * (ceil_div(rows, 32) * slice_time + rates["group"] * is_ragged)
         down += count
     main, store = main / down, store / down
+    if p.gathered:
+        main *= 1 + rates["gather"] * tile.m
     blocks = math.ceil(math.prod(batch) * down) * ceil_div(n, tile.n) * parts
     if is_stream_k:
         share = share_of(blocks, k // 256, tile.m * tile.n, machine)
@@ -104,8 +111,8 @@ class MixedInput(OnPackedWeights):
         memory = self.traffic(as_batch(self.shape, self.ragged)) / machine.bandwidth
         if codes_alignment(self.views["codes"], self.format, self.shape[K]) < 4:
             memory *= rates["unaligned_traffic"]
-        busy = busy_time(self.shape, bool(self.ragged), self.format.value.bits, variant, machine)
-        return machine.launch + bound(4, memory, busy * (rates["gather"] if self.gathered else 1))
+        busy = busy_time(self, self.format.value.bits, variant, machine)
+        return machine.launch + bound(4, memory, rates["start"] + busy)
 
     def text(self) -> str:
         tile, parts = self.tile, f", K in {self.parts} parts" * (self.parts > 1)
@@ -172,11 +179,15 @@ class MixedInput(OnPackedWeights):
             scale_pitch=decoder.scale_pitch,
             large_value=_large_value(self.format.value),
         )
+        blocks = self.blocks
+        if tile.row_step(bool(self.ragged)) < tile.m:  # else the same ones get all the low tiles
+            blocks = blocks - 1 | 1
         sides, names = (tile.m, tile.n, decoder.tile_k), arrays(self.views, "a", "a_index")
+        scheduler = Scheduler(sides, self.parts, blocks, self.ragged, self.gathered)
         return launch_gemm(
             self,
             "mixed_input",
-            Scheduler(sides, self.parts, self.blocks, self.ragged, self.gathered),
+            scheduler._replace(is_first_short=bool(maps[0]) and tile.m >= 64 and not self.ragged),
             lambda tiles: template("MixedInputMainloop", tiles, config, *names, self.weights),
             self._accesses(),
             maps,

@@ -11,7 +11,7 @@ from functools import partial
 from ....core.dtypes import BF16, F16, F32, I8, DType
 from ....core.errors import Refusal, UnsupportedError
 from ....core.limits import ALIGNMENT
-from ....core.views import K, M, N, Shape, Views, round_up, with_entry
+from ....core.views import K, M, N, Shape, Views, ceil_div, round_up, with_entry
 from ....operands.formats import Format
 from ....products.copies import copy_of, is_aligned
 from ....products.folding import folded
@@ -24,12 +24,13 @@ from ....steps.packed import as_packed, block_of
 from ... import gemv, passes
 from ...common.kernel import as_batch
 from .. import stream_k
-from ..launch import suits_tma
+from ..launch import most_tiles, suits_tma
 from .step import MixedInput, Variant, busy_time
 from .tiles import LEAST_GROUP, TILES, decoder_for, fitted
 
 _FEW_ROWS = 64  # up to which the weights are never written out, whatever the estimates say
 _LEAST_PART = 512  # of K
+_TALLEST_GATHERING = 128  # a taller tile would wait for its rows longer than a copy takes
 _WIDEST = max(tile.n for tile in TILES)
 _OFFERS = 3  # of each kind, for tuning
 GEMVS = {f"vector {warps}": warps for warps in gemv.WARPS}
@@ -97,8 +98,8 @@ def _solve(p: Product, variant: Variant, machine: Machine) -> Proposal:
     decoder = decoder_for(format, views)
     if decoder.group_k < LEAST_GROUP:
         raise UnsupportedError(Refusal.SCHEME, "it needs blocks that are a multiple of 8 along K")
-    if p.ragged and parts > 1:
-        raise UnsupportedError(Refusal.SHAPE, "groups need whole sums")
+    if p.gathered and tile.m > _TALLEST_GATHERING:
+        raise UnsupportedError(Refusal.SHAPE, "so tall a tile gathers no rows")
     if tile.instruction == "wgmma" and not (p.gathered or suits_tma(views["a"])):
         raise UnsupportedError(Refusal.LAYOUT, "TMA cannot follow the activations")
     fit = fitted(tile.adapted(bool(p.gathered), is_stream_k), decoder, views["a"].dtype, machine)
@@ -114,7 +115,7 @@ def _solve(p: Product, variant: Variant, machine: Machine) -> Proposal:
 @functools.cache
 def _variants(has_clusters: bool, has_wgmma: bool, is_single: bool) -> dict[str, Variant]:
     """Each tile that may serve, with each way for blocks to share it, by name."""
-    ways = [(parts, False) for parts in ((1, 2, 3, 4, 8) if has_clusters else (1,))]
+    ways = [(parts, False) for parts in ((1, 2, 4, 8) if has_clusters else (1,))]
     return {
         variant.name: variant
         for tile in TILES
@@ -128,21 +129,25 @@ def _ranked(p: Product, variants: dict[str, Variant], machine: Machine) -> list[
     lowest come last, for when no other fits shared memory."""
     rows, bits = p.shape[M], _format(p).value.bits
     if p.ragged:  # a group that is longer than its tile would have its weights decoded again
-        rows = min(rows, 2 * as_batch(p.shape, p.ragged)[M])
+        rows = min(rows, 2 * ceil_div(rows, max(p.shape[0], 1)))
     tiles = [tile for tile in TILES if tile.m.bit_count() == 1]
     heights = {tile.instruction: tile.m for tile in tiles}
     heights |= {tile.instruction: tile.m for tile in reversed(tiles) if tile.m >= rows}
     # With stream-K a few tiles serve any shape.
-    streamed = [x for x in TILES if x.n == _WIDEST and (x in tiles or x.m >= rows)]
-    most, ranks = p.shape[K] // _LEAST_PART * (not p.ragged), {}
+    streamed = [x for x in TILES if x.n == _WIDEST]
+    most, ranks = p.shape[K] // _LEAST_PART, {}
     for name, variant in variants.items():
         tile, parts, is_stream_k = variant
         height = heights[tile.instruction]
         is_low = tile.m < height and tile.m <= _FEW_ROWS // 2
         if is_stream_k and not (tile in streamed and stream_k.may_stream(p)):
             continue
+        if p.ragged and parts > 1:  # a cluster is launched for each tile that there may be
+            tiles_across = ceil_div(p.shape[N], tile.n)
+            if parts * most_tiles(p.shape, tile.m) * tiles_across > machine.multiprocessors:
+                continue
         if tile.m <= height and parts + is_stream_k <= max(1, most * (not is_low)):
-            time = busy_time(p.shape, bool(p.ragged), bits, variant, machine)
+            time = busy_time(p, bits, variant, machine)
             ranks[name] = is_low, time + variant.margin(machine)
     return sorted(ranks, key=ranks.__getitem__)
 

@@ -46,8 +46,8 @@ class Tile(NamedTuple):
 
     def row_step(self, is_ragged: bool) -> int:
         """To which the rows that it multiplies are rounded up. Fewer than 64 would save nothing,
-        as dequantizing then takes longer."""
-        return 64 if is_ragged and self.m >= 128 else self.m
+        as dequantizing then takes longer, and the tallest tile has too few stages to gain."""
+        return 64 if is_ragged and self.m in (128, 192) else self.m
 
     @property
     def store_bytes(self) -> int:
