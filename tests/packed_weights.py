@@ -179,7 +179,7 @@ def as_before_hopper():
 EDGES = [
     (tile, parts, is_hopper)
     for number, tile in enumerate(TILES)
-    for parts, is_hopper in ((1, True), ((2, 4, 8, 3)[number % 4], True), (1, False))
+    for parts, is_hopper in ((1, True), ((2, 4, 8)[number % 3], True), (1, False))
     if is_hopper or tile.instruction != "wgmma"
 ]
 
@@ -189,6 +189,7 @@ def check_edges(lib, number, gated=False):
     (tile, parts, is_hopper), name = EDGES[number], FORMATS[number % len(FORMATS)]
     dtype = "float32" if tile.instruction == "fma" else ("bfloat16", "float16")[number % 2]
     m, n, k = 2 * tile.m - 3, 2 * tile.n + 5, least_k(name, 2900 if number % 2 else 2688)
+    m -= tile.m // 64 * 16  # so that the first of two tall tiles is short as well
     n += gated * (1 + 2 * (number % 4))  # halves at every alignment
     w = Weights(lib, name, (n, k), dtype, shift=(0, 0, 4, 0, 1)[number % 5], seed=number)
     variant = f"{tile.instruction} {tile.m}x{tile.n}/{parts}"

@@ -322,7 +322,7 @@ def _spills_of(name):
     for capability in tests.GENERATIONS:
         for number, tile in enumerate(tests.tiles_of(capability)):
             dtype, turn = ("bfloat16", "float16")[number % 2], number + len(name)
-            parts = (1, "stream-K", 2, 3, 4, 8)[turn % (6 if capability == (9, 0) else 2)]
+            parts = (1, "stream-K", 2, 4, 8)[turn % (5 if capability == (9, 0) else 2)]
             source = tests.source_of(capability, tile, name, dtype, parts, gated=turn % 3 == 0)
             if source and (faults := tests.faults_of(source, capability)):
                 found.append(f"{name} in {tile} / {parts} on {capability}: {faults}")

@@ -5,15 +5,13 @@ import re
 import numpy as np
 
 import blasplan as bp
-from blasplan.kernels.gemm.dense import strategy as dense
 
 from . import reference as ref
 from .layouts import Maker
 from .packed_weights import KINDS, Weights, least_k, plan_of
 
-# Each with the format of its weights, if they are packed.
+# Each with the format of its weights.
 VARIANTS = [(f"{tile}/stream-K", name) for tile, name in KINDS]
-VARIANTS += [(name, None) for name, x in dense.VARIANTS.items() if x.is_stream_k]
 # The batch, the tiles down and across, and K. No extent is a whole number of tiles.
 CUTS = {
     "many parts, and idle blocks": (1, 1, 2, 2600),
@@ -31,17 +29,13 @@ def check(lib, number, cut, calls=1):
         across * width - 8,
         "float32" if "fma" in variant else "float16",
     )
-    if name:
-        w = Weights(lib, name, (n, least_k(name, k)), dtype)
-        b, right, error = w.array, w.numbers.T, w.term_error(dtype)
-    else:
-        w = new.random((n, k), dtype)
-        b, right, error = w.array, ref.wide(w.values).T, ref.TERM_ERROR["f32"]
+    w = Weights(lib, name, (n, least_k(name, k)), dtype)
+    b, right, error = w.array, w.numbers.T, w.term_error(dtype)
     k = len(right)
     x = new.random((batch, m, k), dtype, ((m + 1) * k, k, 1))  # a gap, so that it is not folded
     bias, out = new.random((n,), "float32"), new.poisoned((batch, m, n), "float32")
     operands, given = (x.array, bp.transpose(b)), {"bias": bias.array, "out": out.array}
-    plan = plan_of(*operands, variant, "tiled" if name else "dense", **given)
+    plan = plan_of(*operands, variant, **given)
     assert plan.route[0][1] == variant
     noise = np.frombuffer(new.rng.bytes(plan.workspace_size), np.uint8)
     workspace, results = new.of(noise), []

@@ -3,7 +3,6 @@
 import pytest
 
 import blasplan as bp
-from blasplan.kernels.gemm.dense.strategy import VARIANTS
 from blasplan.kernels.gemm.dense.tiles import DENSE_TILES
 
 from ..packed_weights import plan_of
@@ -50,13 +49,13 @@ def test_every_tile_compiles_without_spills(capability, use):
         assert faults_of(step.launch().source, capability) == [], tile
 
 
-@pytest.mark.parametrize("name", [name for name, x in VARIANTS.items() if x.is_stream_k])
-def test_stream_k_compiles_without_spills(name):
-    tile, a, b = VARIANTS[name].tile, spec((512, 1024)), T(spec((512, 1024)))
-    capability = (9, 0) if tile.instruction == "wgmma" else (8, 0)
-    with planning_for(capability):
-        plan = plan_of(a, b, name, "dense", activation="silu", gated=tile.may_halve)
-    assert faults_of(plan._compiled.schedule.steps[-1].launch().source, capability) == []
+@pytest.mark.parametrize("use", ["gate", "weighted"])
+def test_parts_of_k_for_groups_of_rows_compile_without_spills(use):
+    a, b, arguments = USES[use]
+    for tile in [x for x in DENSE_TILES if x.may_split and x.may_halve]:
+        with planning_for((9, 0)):
+            plan = plan_of(a, b, f"{tile.name} in 2 parts", "dense", **arguments)
+        assert faults_of(plan._compiled.schedule.steps[-1].launch().source, (9, 0)) == [], tile
 
 
 def test_a_growing_length_meets_few_kernels():

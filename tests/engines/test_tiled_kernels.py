@@ -27,7 +27,8 @@ def source_of(capability, tile, name, dtype, parts=1, gated=False, are_experts=F
     lib, dtype = NumPy(), "float32" if tile.instruction == "fma" else dtype
     w = bp.batched_transpose(Weights(lib, name, (2,) * are_experts + (256, 1536), dtype).array)
     x, bias = (lib.poisoned(shape, dtype) for shape in ((tile.m, 1536), (256,)))
-    given = {"offsets": bp.Spec(2, "int32"), "a_index": bp.Spec(99, "int64")} if are_experts else {}
+    given = {"offsets": bp.Spec(2, "int32")} if are_experts else {}
+    given |= {"a_index": bp.Spec(99, "int64")} if are_experts and tile.may_gather else {}
     with planning_for(capability):
         try:
             variant = f"{tile.instruction} {tile.m}x{tile.n}/{parts}"
@@ -73,6 +74,12 @@ def test_stream_k_and_gathered_rows_compile_without_spills(number, use):
     for capability in [(9, 0)] + [(8, 0)] * (tile.instruction != "wgmma"):
         source = source_of(capability, tile, name, "bfloat16", gated=number % 2 == 0, **use)
         assert faults_of(source, capability) == []
+
+
+@pytest.mark.parametrize("tile", [x for x in TILES if x.m <= 32 and x.n == 128], ids=str)
+def test_parts_of_k_for_experts_compile_without_spills(tile):
+    source = source_of((9, 0), tile, "FP8_128x128", "bfloat16", 2, True, are_experts=True)
+    assert faults_of(source, (9, 0)) == []
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

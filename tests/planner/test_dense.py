@@ -18,8 +18,7 @@ from ..ragged_problems import RandomRaggedProblem, ragged_product, run
 
 T = bp.batched_transpose
 ENDS = [3, 3, 200, 264, 329]  # of 344
-# test_wide and test_stream_k have the rest.
-WHOLE = {name: x for name, x in VARIANTS.items() if not (x.is_triangular or x.is_stream_k)}
+WHOLE = {name: x for name, x in VARIANTS.items() if not x.is_triangular}  # test_wide has the rest
 every_tile = pytest.mark.parametrize("tile", DENSE_TILES, ids=lambda tile: tile.name)
 
 
@@ -88,6 +87,29 @@ def test_parts_of_groups_of_terms(engine, name, count):
     ref.assert_within(
         out.read(), ragged_product("K", left, right, ends), ref.TERM_ERROR["f32"] * size
     )
+
+
+@pytest.mark.parametrize("name", ["wgmma 64x128x1 in 2 parts", "wgmma 64x128x2 in 4 parts"])
+@pytest.mark.parametrize("ends, rows", [([0, 1, 1, 2], 2), ([0, 0, 3, 3], 5), (ENDS, 344)])
+def test_parts_of_k_for_groups_of_rows(engine, name, ends, rows):
+    """Each row has a tile, or some clusters have none; and some rows are in no group."""
+    new = Maker(engine)
+    x, w = (new.random(shape, "bfloat16") for shape in ((rows, 840), (len(ends), 264, 840)))
+    out = new.poisoned((rows, 264), "bfloat16")
+    given = {"offsets": engine.array(ends, "int32"), "out": out.array}
+    plan_of(x.array, T(w.array), name, "dense", **given)(x.array, T(w.array), **given)
+    left, right = ref.wide(x.values), ref.wide(w.values).swapaxes(1, 2)
+    error = ref.TERM_ERROR["f32"] * ragged_product("M", abs(left), abs(right), ends)
+    ref.assert_within(out.read(), ragged_product("M", left, right, ends), error)
+
+
+@pytest.mark.parametrize("scheme", [None, bp.schemes.Q4_0])
+def test_two_rows_in_groups_get_blocks_for_most_of_the_gpu(scheme):
+    x, w = bp.Spec((2, 8192), "bfloat16"), bp.Spec((8, 4096, 8192), "bfloat16", scheme=scheme)
+    with planning_for((9, 0)):
+        plan = bp.plan_matmul(x, T(w), offsets=bp.Spec(8, "int32", device="cpu"))
+    step = plan._compiled.schedule.steps[-1]
+    assert 2 * (4096 // step.tile.n) * step.parts == step.launch().grid == 128
 
 
 @every_tile

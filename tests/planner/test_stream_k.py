@@ -1,4 +1,4 @@
-"""The stream-K scheduler, under both mainloops that offer it."""
+"""The stream-K scheduler."""
 
 import numpy as np
 import pytest
@@ -25,6 +25,13 @@ def streams(plan):
     return "stream-K" in plan.route[-1][1]
 
 
+def assert_product(found, a, w, plus=0):
+    """The roundings of the weights are independent, so they add up as a root of squares."""
+    left, right = ref.wide(a.values), w.numbers.T
+    error = 2 * w.term_error("bfloat16") * np.sqrt(left**2 @ right**2)
+    ref.assert_within(found, left @ right + plus, error)
+
+
 @pytest.mark.parametrize("number", range(len(VARIANTS)))
 def test_every_variant(engine, number):
     """The host shares no tiles, so one cut is enough there."""
@@ -40,21 +47,20 @@ def test_a_gate_sees_only_whole_sums(engine, variant):
 
 
 def test_an_epilogue_in_place_runs_once_on_a_long_sum(engine):
-    new = Maker(engine)
-    a, b, c = (new.random(x, "bfloat16") for x in ((70, 300_000), (24, 300_000), (70, 24)))
+    new, w = Maker(engine), Weights(engine, "Q8_0", (24, 300_032), "bfloat16")
+    a, c = (new.random(x, "bfloat16") for x in ((70, 300_032), (70, 24)))
     out = new.of(c.values.astype("float32"))
     given = {"c": out.array, "out": out.array}
-    plan = plan_of(a.array, T(b.array), "wgmma 128x128x1 stream-K", "dense", **given)
-    plan(a.array, T(b.array), **given)
-    ref.assert_product(out.read(), a.values, b.values.T, plus=c.values, mode="f32")
+    plan_of(a.array, T(w.array), "wgmma 128x128/stream-K", **given)(a.array, T(w.array), **given)
+    assert_product(out.read(), a, w, ref.wide(c.values))
 
 
 def test_the_bits_are_the_same_in_graphs_and_beside_other_streams(cupy_gpu):
     """Each kernel asks for the whole GPU, so its blocks start whenever the others' end."""
     lib, new = cupy_gpu, Maker(cupy_gpu)
-    a, b = new.random((200, 4096), "bfloat16"), new.random((1500, 4096), "bfloat16")
+    a, b = new.random((200, 4096), "bfloat16"), Weights(lib, "Q4_0", (1500, 4096), "bfloat16")
     outs = [lib.poisoned((200, 1500), "float32") for _ in range(61)]
-    plan = plan_of(a.array, T(b.array), "wgmma 128x128x1 stream-K", "dense", out=outs[0])
+    plan = plan_of(a.array, T(b.array), "wgmma 128x128/stream-K", out=outs[0])
 
     def work(some):
         for out in some:
@@ -73,20 +79,14 @@ def test_the_bits_are_the_same_in_graphs_and_beside_other_streams(cupy_gpu):
                 work(outs[30 + number : 60 : 3])
     lib.synchronize()
     expected = lib.host(outs[-1])
-    ref.assert_product(expected, a.values, b.values.T, mode="f32")
+    assert_product(expected, a, b)
     assert all(np.array_equal(lib.host(out), expected) for out in outs)
 
 
-@pytest.mark.parametrize(
-    "a, b, options",
-    [
-        (spec(1024, 8192), spec(17 * 128, 8192, **Q4_0), {}),
-        (spec(512, 8192), spec(34 * 256, 8192), {"activation": "silu", "gated": True}),
-    ],
-)
-def test_a_few_tiles_past_a_wave_are_shared_unless_there_is_no_scratch(a, b, options):
+def test_a_few_tiles_past_a_wave_are_shared_unless_there_is_no_scratch():
+    a, b = spec(1024, 8192), spec(34 * 128, 8192, **Q4_0)
     with planning_for((9, 0)):
-        free, bound = (bp.plan_matmul(a, T(b), max_workspace=x, **options) for x in (None, 0))
+        free, bound = (bp.plan_matmul(a, T(b), max_workspace=x) for x in (None, 0))
     assert streams(free)
     assert (bound.strategy, streams(bound), bound.workspace_size) == (free.strategy, False, 0)
 
@@ -106,10 +106,10 @@ def test_new_lengths_of_gathered_rows_are_bound_without_planning(monkeypatch):
         assert streams(bp.plan_matmul(x, T(w.array), a_index=index))
 
 
-@pytest.mark.parametrize("more", [{"batch_invariant": True}, {"offsets": bp.Spec(1, "int32")}])
-def test_it_is_never_batch_invariant_or_ragged(more):
-    a, b = spec(512, 8192), spec(1, 8192, 34 * 256)
+def test_it_is_never_ragged():
+    a, b = spec(1024, 8192), bp.batched_transpose(spec(1, 34 * 128, 8192, **Q4_0))
+    more = {"offsets": bp.Spec(1, "int32")}
     with planning_for((9, 0)):
         assert not streams(bp.plan_matmul(a, b, **more))
         with pytest.raises(bp.UnsupportedError):
-            plan_of(a, b, "wgmma 128x256x1 stream-K", "dense", **more)
+            plan_of(a, b, "wgmma 256x128/stream-K", **more)

@@ -31,6 +31,7 @@ from ..ragged_problems import ragged_product
 
 GENERATIONS = (8, 0), (8, 9), (9, 0), (10, 0), (12, 0)
 ENDS = np.cumsum([0, 1, 64, 65, 0, 128, 129, 192, 193, 256 + 70]).tolist()
+TALL = "wgmma 192x128", "wgmma 256x128"  # which gather no rows
 
 
 @pytest.mark.parametrize("dtype, m", [("bfloat16", 3), ("float16", 40), ("float32", 2)])
@@ -87,16 +88,22 @@ def test_batches(engine, left, right, m):
     check(engine, w, ref.random(w.rng, (*left, m, 1280), "bfloat16"))
 
 
-@pytest.mark.parametrize("number", range(len(KINDS)))
+@pytest.mark.parametrize("number", [i for i, x in enumerate(KINDS) if x[0] not in TALL])
 def test_gathered_rows_of_groups_of_every_height(engine, number):
     (tile, name), dtype = KINDS[number], ("bfloat16", "float16")[number // 2 % 2]
     plan = check_gathered(engine, f"{tile}/1", name, ENDS, number % 2 == 0, dtype)
     assert plan.workspace_size == 0
 
 
-@pytest.mark.parametrize("variant", ["mma 16x48/2", "wgmma 256x128/1", "wgmma 64x64/stream-K"])
+@pytest.mark.parametrize("variant", ["mma 16x48/2", "wgmma 128x128/1", "wgmma 64x64/stream-K"])
 def test_gathered_rows_without_groups(engine, variant):
     check_gathered(engine, variant, "Q4_0")
+
+
+@pytest.mark.parametrize("variant", ["mma 8x128/2", "wgmma 32x128/2"])
+def test_parts_of_k_for_gathered_rows_of_groups(engine, variant):
+    """Some clusters have no tile."""
+    check_gathered(engine, variant, "Q4_0", [0, 1, 1, 3, 40], gated=True)
 
 
 @pytest.mark.parametrize("height", [128, 192, 256])
@@ -205,10 +212,11 @@ def test_up_to_64_rows_no_gpu_writes_the_weights_out(kind, dtype):
                 assert (plan.strategy, plan.workspace_size) == ("tiled", 0), (capability, m)
 
 
-@pytest.mark.parametrize("m", [1, 64, 4096])
-def test_packed_experts_write_no_halves_and_copy_no_rows(m):
+@pytest.mark.parametrize("m, room", [(1, None), (64, None), (4096, 0)])
+def test_packed_experts_write_no_halves_and_need_copy_no_rows(m, room):
     x, w = bp.Spec((m, 2048), "bfloat16"), bp.Spec((16, 1536, 2048), "bfloat16", scheme=s.Q4_0)
     given = {"offsets": bp.Spec(16, "int32"), "a_index": bp.Spec(2 * m, "int64", device="cpu")}
+    given["max_workspace"] = room
     with planning_for((9, 0)):
         plan = bp.plan_matmul(x, bp.batched_transpose(w), activation="silu", gated=True, **given)
     assert (plan.strategy, len(plan.steps), plan.workspace_size) == ("tiled", 1, 0)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ....core.dtypes import DType
 from ....core.limits import ALIGNMENT
-from ....core.views import K, M, N, Shape, View, ceil_div, power_dividing, round_up, with_entry
+from ....core.views import K, M, N, View, ceil_div, power_dividing, round_up, with_entry
 from ....operands.formats import LEVELS
 from ....products.product import Product
 from ....steps.epilogue import UP
@@ -112,6 +112,8 @@ class MixedInput(OnPackedWeights):
         if codes_alignment(self.views["codes"], self.format, self.shape[K]) < 4:
             memory *= rates["unaligned_traffic"]
         busy = busy_time(self, self.format.value.bits, variant, machine)
+        if self.tile.instruction == "wgmma":
+            busy *= 1 + rates["throttling"] * busy / (busy + rates["throttling_time"])
         return machine.launch + bound(4, memory, rates["start"] + busy)
 
     def text(self) -> str:

@@ -30,7 +30,6 @@ from .tiles import LEAST_GROUP, TILES, decoder_for, fitted
 
 _FEW_ROWS = 64  # up to which the weights are never written out, whatever the estimates say
 _LEAST_PART = 512  # of K
-_TALLEST_GATHERING = 128  # a taller tile would wait for its rows longer than a copy takes
 _WIDEST = max(tile.n for tile in TILES)
 _OFFERS = 3  # of each kind, for tuning
 GEMVS = {f"vector {warps}": warps for warps in gemv.WARPS}
@@ -98,7 +97,7 @@ def _solve(p: Product, variant: Variant, machine: Machine) -> Proposal:
     decoder = decoder_for(format, views)
     if decoder.group_k < LEAST_GROUP:
         raise UnsupportedError(Refusal.SCHEME, "it needs blocks that are a multiple of 8 along K")
-    if p.gathered and tile.m > _TALLEST_GATHERING:
+    if p.gathered and not tile.may_gather:
         raise UnsupportedError(Refusal.SHAPE, "so tall a tile gathers no rows")
     if tile.instruction == "wgmma" and not (p.gathered or suits_tma(views["a"])):
         raise UnsupportedError(Refusal.LAYOUT, "TMA cannot follow the activations")

@@ -35,6 +35,11 @@ class Tile(NamedTuple):
         """Registers are reallocated between warpgroups."""
         return 32 * (self.consumers + max(4, self.loaders * self.loader_warps + self.a_warps))
 
+    @property
+    def may_gather(self) -> bool:
+        """A taller one would wait for its rows longer than it takes to copy them."""
+        return self.m <= 128
+
     def adapted(self, gathers: bool, is_stream_k: bool) -> "Tile":
         """With enough warps to gather rows as fast as they are multiplied. That and stream-K each
         take a few more registers, which a crowded block gets by having fewer loader warps."""
