@@ -120,6 +120,8 @@ def _possible(p: Product, context: Context) -> Iterator[Variant]:
         if p.ragged and tile.n.bit_count() > 1 and not name:  # waves of groups are never whole
             continue
         if parts > 1 and not name:
+            if p.ragged == M and parts * tile.blocks_per_sm > 2:  # which suit too few lengths
+                continue
             down = most_tiles(p.shape, tile.m) if p.ragged == M else p.batch * ceil_div(m, tile.m)
             blocks = parts * down * ceil_div(n, tile.n)
             most = (4 if p.ragged == K else 1) * tile.blocks_per_sm * machine.multiprocessors

@@ -141,9 +141,9 @@ def _ranked(p: Product, variants: dict[str, Variant], machine: Machine) -> list[
         is_low = tile.m < height and tile.m <= _FEW_ROWS // 2
         if is_stream_k and not (tile in streamed and stream_k.may_stream(p)):
             continue
-        if p.ragged and parts > 1:  # a cluster is launched for each tile that there may be
-            tiles_across = ceil_div(p.shape[N], tile.n)
-            if parts * most_tiles(p.shape, tile.m) * tiles_across > machine.multiprocessors:
+        if p.ragged and parts > 1:  # a pair is launched for each tile that there may be
+            blocks = parts * most_tiles(p.shape, tile.m) * ceil_div(p.shape[N], tile.n)
+            if parts > 2 or blocks > machine.multiprocessors:
                 continue
         if tile.m <= height and parts + is_stream_k <= max(1, most * (not is_low)):
             time = busy_time(p, bits, variant, machine)
