@@ -126,7 +126,9 @@ def gated_experts(lib, schemes, half, k=400):
     )
 
 
-@pytest.mark.parametrize("variant", [x for x in PLAIN if VARIANTS[x][0].n >= 128])
+@pytest.mark.parametrize(
+    "variant", [*(x for x in PLAIN if VARIANTS[x][0].n >= 128), "wgmma 64x128 in 2 parts"]
+)
 @pytest.mark.parametrize("schemes, half", [(BLOCKS, 384), (ROWS, 200)], ids=["squares", "rows"])
 def test_gathered_and_gated_groups(engine, schemes, half, variant):
     a, b, arguments, expected, error = gated_experts(engine, schemes, half)

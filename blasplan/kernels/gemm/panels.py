@@ -17,6 +17,7 @@ from .launch import SWIZZLED, Mapped, Scheduler, launch_gemm, suits_tma, tensor_
 PANEL = 64  # of M or N, that are loaded together
 BARRIERS = 256  # bytes of shared memory
 WIDE_STAGING = 72  # likewise for each row of a tile, if its results have over 16 bits
+_LOW_BOXES = 8, 32  # rows
 _RASTER_ROWS = 2048  # whose tiles run together
 
 
@@ -25,6 +26,7 @@ class Loading(NamedTuple):
 
     method: Literal["TMA", "CP_ASYNC", "REALIGNED", "SCALAR"]
     is_mn_major: bool
+    rows: int = PANEL
 
     @property
     def is_slow(self) -> bool:
@@ -54,7 +56,9 @@ def _loading(role: str, p: Product, machine: Machine) -> Loading:
         and (strides[other] != 0 or shape[other] == 1)
         and suits_tma(view.restride((*strides[:M], strides[other], 0, 1)))
     )
-    return Loading("TMA" if by_tma else "CP_ASYNC", is_mn_major)
+    is_low = by_tma and role == "a" and view.dtype.bits <= 16 and not is_mn_major
+    rows = next((rows for rows in _LOW_BOXES if is_low and shape[M] <= rows), PANEL)
+    return Loading("TMA" if by_tma else "CP_ASYNC", is_mn_major, rows)
 
 
 def loadings_of(p: Product, machine: Machine) -> Loadings:
@@ -131,17 +135,13 @@ class Panelled(Fused):
         memory = rates["traffic"] * self.traffic(shape) / machine.bandwidth
         return machine.launch + rates["start"] + bound(6, memory, busy)
 
-    def box_rows(self, role: str) -> int:
-        """That TMA loads of a K-major panel."""
-        return PANEL
-
     def _tensor_map(self, role: str) -> Mapped | None:
         loading, free = (self.loadings[0], M) if role == "a" else (self.loadings[1], N)
         if loading.method != "TMA":
             return None
         shape = with_entry(self.shape, N, self.shape[N] >> self.epilogue.is_gated)
         inner, outer = (free, K) if loading.is_mn_major else (K, free)
-        box = self.tile_k, self.tile_k if loading.is_mn_major else self.box_rows(role)
+        box = self.tile_k, self.tile_k if loading.is_mn_major else loading.rows
         return tensor_map(self.views[role], shape, outer, shape[inner], box)
 
     def config(self, name: str, **fields: Value) -> Struct:
@@ -150,9 +150,11 @@ class Panelled(Fused):
         return struct(name, **fields, a=a, b=b)
 
     def scheduler(self, m: int, n: int, split_k: int = 1, is_stacked: bool = False) -> Scheduler:
+        is_quick = self.loadings[0].method == "TMA" and self.views["a"].dtype.bits <= 16
+        is_regular = not (self.ragged or is_stacked or self.is_triangular)
         return Scheduler(
             *((m, n, self.tile_k), split_k, self.blocks, self.ragged, self.gathered),
-            *(_RASTER_ROWS // m, is_stacked, self.is_triangular),
+            *(_RASTER_ROWS // m, is_stacked, self.is_triangular, is_quick and is_regular),
         )
 
     def launch_with(

@@ -17,9 +17,8 @@ template <int EXTENT> int64 block_of(uint32 index) {
     else return 0;
 }
 
-// A stage has a float32 scale for EVERY so many rows of the operand. TMA loads so many ROWS of each
-// panel.
-template <class Operand, class Scales, ScaleBlock BLOCK, int EVERY, int ROWS>
+// A stage has a float32 scale for EVERY so many rows of the operand.
+template <class Operand, class Scales, ScaleBlock BLOCK, int EVERY>
 struct ScaledLoader : Loader<Operand, 4> {
     using Base = ScaledLoader::Loader;
     using Base::operand, Base::thread;
@@ -52,7 +51,7 @@ struct ScaledLoader : Loader<Operand, 4> {
         if constexpr (Operand::METHOD != TMA) return Base::start(panels, maps, k, full);
         const int panel = Operand::AXIS ? producer : 3 - producer;
         if (panel >= Operand::COUNT || operand.extent(panel) <= 0 || !is_elected()) return;
-        full.expect(ROWS * sizeof(Panel) / 64);
+        full.expect(Operand::TMA_BYTES);
         const TensorMap &map = !Operand::AXIS ? maps.a : Operand::is_up(panel) ? maps.b_up : maps.b;
         TmaMatrix<typename Operand::A>(operand.args, operand.work.corner)
             .load(map, panels + panel, k, operand.origin(panel), full);

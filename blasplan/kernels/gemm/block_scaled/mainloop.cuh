@@ -12,7 +12,6 @@ namespace blasplan {
 struct BlockScaledConfig {
     Instruction instruction;
     int stages;
-    int a_rows; // of each panel that TMA loads, as it is slow to fill in those past the end
     ScaleBlock a_block, b_block;
     Loading a, b;
 };
@@ -28,8 +27,8 @@ struct BlockScaledMainloop {
     static constexpr bool BY_COLUMN = C.b_block.rows % 64, DEFERS = BY_COLUMN && C.b_block.k == 0;
     using PanelsOfA = Panels<S, 0, A, AIndex, C.a>;
     using PanelsOfB = Panels<S, 1, B, BIndex, C.b>;
-    using LoaderOfA = ScaledLoader<PanelsOfA, AScales, C.a_block, 1, C.a_rows>;
-    using LoaderOfB = ScaledLoader<PanelsOfB, BScales, C.b_block, BY_COLUMN ? 1 : 64, 64>;
+    using LoaderOfA = ScaledLoader<PanelsOfA, AScales, C.a_block, 1>;
+    using LoaderOfB = ScaledLoader<PanelsOfB, BScales, C.b_block, BY_COLUMN ? 1 : 64>;
     static constexpr bool IS_ASYNC = C.instruction == WGMMA;
     static constexpr bool USES_TMA = C.a.method == TMA || C.b.method == TMA;
     static constexpr bool COPIES = LoaderOfA::COPIES || LoaderOfB::COPIES;

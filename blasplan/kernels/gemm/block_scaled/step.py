@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 
 from ....core.limits import ALIGNMENT
-from ....core.views import K, M, ceil_div
+from ....core.views import K, ceil_div
 from ....steps.machine import Machine, bound
 from ...common.kernel import as_batch
-from ...common.launch import Launch, arrays, power_of_two
+from ...common.launch import Launch, arrays
 from ...common.source import Struct, struct
 from ...host.memory import Memory
 from ..launch import SWIZZLED, has_long_epilogue
@@ -58,9 +58,6 @@ class BlockScaled(Panelled):
     def run(self, memory: Memory) -> None:
         host.multiply(self, memory)
 
-    def box_rows(self, role: str) -> int:
-        return max(8, power_of_two(self.shape[M], PANEL)) if role == "a" else PANEL
-
     def _is_in_fours(self, role: str) -> bool:
         """Producers that copy, or that feed a low tile, have no time to wait for such a load."""
         if block_of(self.views, role) != (1, SWIZZLED):
@@ -83,7 +80,6 @@ class BlockScaled(Panelled):
             "BlockScaledConfig",
             instruction=tile.instruction.upper(),
             stages=self.stages,
-            a_rows=self.box_rows("a"),
             a_block=self._block("a"),
             b_block=self._block("b"),
         )

@@ -16,7 +16,7 @@ from ....products.folding import folded
 from ....products.product import Product
 from ....products.proposal import Context, Proposal, Strategy, one_step
 from ....steps.machine import Machine
-from ..launch import SWIZZLED
+from ..launch import SWIZZLED, most_tiles
 from ..panels import PANEL, loadings_of
 from ..wide import instructions
 from .scales import promotes_columns, refusal_of
@@ -76,15 +76,14 @@ def _fits(p: Product, tile: BlockScaledTile, machine: Machine) -> bool:
 def _possible(p: Product, context: Context) -> Iterator[str]:
     """Unless one is named, they look promising."""
     machine, wanted, (*_, m, n, k) = context.machine, context.variant, p.shape
-    may_split = machine.has("clusters") and not p.ragged
     for name in VARIANTS.keys() & {wanted} if wanted else VARIANTS:
         tile, parts = VARIANTS[name]
         if parts > 1 and not wanted:
-            blocks = parts * p.batch * ceil_div(m, tile.m) * ceil_div(n, tile.n)
+            down = most_tiles(p.shape, tile.m) if p.ragged else p.batch * ceil_div(m, tile.m)
+            blocks = parts * down * ceil_div(n, tile.n)
             if blocks > machine.multiprocessors or k < parts * _LEAST_PART:
                 continue
-        is_possible = tile.instruction in instructions(context) and (parts == 1 or may_split)
-        if is_possible and _fits(p, tile, machine):
+        if tile.instruction in instructions(context) and _fits(p, tile, machine):
             yield name
 
 

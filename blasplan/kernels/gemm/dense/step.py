@@ -90,7 +90,8 @@ class Dense(Panelled):
         rounds = ceil_div(tiles, count * tile.blocks_per_sm)
         busy = max(ceil_div(tiles, count) * cost, rounds * span, longest)
         if self.ragged == M and self.shape[M] < PANEL and self.loadings[0].method == "TMA":
-            k_tile = (PANEL - self.shape[M]) * rates["missing_row"] + tile.n * rates["row"]
+            missing = self.loadings[0].rows - self.shape[M]
+            k_tile = missing * rates["missing_row"] + tile.n * rates["row"]
             busy = max(busy, ceil_div(tiles, count) * ceil_div(k, PANEL * self.parts) * k_tile)
         factor = rates["traffic"] + rates["narrow_traffic"] * (tile.n != 2 * PANEL)
         idle = rates["tail"] * span + rates["uneven_tail"] * (longest - span)
@@ -113,10 +114,8 @@ class Dense(Panelled):
 
     def launch(self) -> Launch:
         tile, producers = self.tile, self.loader_warps
-        scheduler = self.scheduler(tile.m, tile.n, self.parts, self.is_stacked)
-        is_regular = not (self.ragged or self.is_stacked or self.is_triangular)
         return self.launch_with(
-            scheduler._replace(is_first_short=is_regular and self.loadings[0].method == "TMA"),
+            self.scheduler(tile.m, tile.n, self.parts, self.is_stacked),
             "DenseMainloop",
             dense_config(self, tile.instruction, self.stages),
             shared_bytes=tile.shared_bytes(self.stages, self.loadings),
