@@ -59,7 +59,7 @@ template <class Operand, int PRODUCER_WARPS> struct Loader {
         int count = 0;
 #pragma unroll
         for (int i = 0; i < PANELS; ++i) count += operand.extent(i) > 0;
-        full.expect(count * Operand::TMA_BYTES);
+        full.expect(count * operand.tma_bytes());
 #pragma unroll
         for (int i = 0; i < PANELS; ++i, matrix.batch[0] += Operand::IS_STACKED) {
             const TensorMap &map = !AXIS ? maps.a : Operand::is_up(i) ? maps.b_up : maps.b;

@@ -27,7 +27,6 @@ enum Method { TMA, CP_ASYNC, REALIGNED, SCALAR };
 struct Loading {
     Method method;
     bool is_mn_major;
-    int rows; // of a panel that TMA loads; it is slow to fill in those past the end of an array
 };
 
 // A row that starts past a boundary reaches into a ninth piece of 16 bytes.
@@ -65,7 +64,6 @@ template <class S, int AXIS_, class A_, class Indices_, Loading L> struct Panels
     static_assert(TILE_K * A::bits == 8 * 128);
     static constexpr int PIECE = 16 / sizeof(Element), BOXES = L.is_mn_major ? 64 / TILE_K : 1;
     static constexpr Method METHOD = L.method;
-    static constexpr int TMA_BYTES = 128 * L.rows; // of each panel
     // TMA stops only at the end of an array, so the end of a group is left to cp.async.
     static constexpr bool BY_TMA_ALONE = METHOD == TMA && S::CONFIG.ragged != GROUPS_ALONG_K;
     static constexpr bool IS_MN_MAJOR = L.is_mn_major;
@@ -91,6 +89,12 @@ template <class S, int AXIS_, class A_, class Indices_, Loading L> struct Panels
     int extent(int panel) const {
         if constexpr (IS_STACKED) return work.of_matrix(panel, args).rows;
         else return (AXIS ? work.columns : work.rows) - panel % EACH * 64;
+    }
+
+    // Of a panel. TMA is slow to fill in rows past the end, so a low `a` has a box to suit.
+    int tma_bytes() const {
+        if constexpr (AXIS || IS_MN_MAJOR || A::bits > 16) return sizeof(Panel);
+        else return 128 << 32 - __clz(min(uint32(args.axes[0].valid), 64) - 1);
     }
 
     // The operand's row that stands at this place, or -1. The last axis has their number. Without

@@ -10,14 +10,13 @@ from ...products.product import FREE_AXIS, Product
 from ...steps.epilogue import UP
 from ...steps.machine import Machine, bound
 from ..common.kernel import LONGEST_GROUP, Fused, as_batch, interleaving
-from ..common.launch import Launch, access, arrays
+from ..common.launch import Launch, access, arrays, power_of_two
 from ..common.source import Struct, Value, struct, template
 from .launch import SWIZZLED, Mapped, Scheduler, launch_gemm, suits_tma, tensor_map
 
 PANEL = 64  # of M or N, that are loaded together
 BARRIERS = 256  # bytes of shared memory
 WIDE_STAGING = 72  # likewise for each row of a tile, if its results have over 16 bits
-_LOW_BOXES = 8, 32  # rows
 _RASTER_ROWS = 2048  # whose tiles run together
 
 
@@ -26,7 +25,6 @@ class Loading(NamedTuple):
 
     method: Literal["TMA", "CP_ASYNC", "REALIGNED", "SCALAR"]
     is_mn_major: bool
-    rows: int = PANEL
 
     @property
     def is_slow(self) -> bool:
@@ -56,9 +54,7 @@ def _loading(role: str, p: Product, machine: Machine) -> Loading:
         and (strides[other] != 0 or shape[other] == 1)
         and suits_tma(view.restride((*strides[:M], strides[other], 0, 1)))
     )
-    is_low = by_tma and role == "a" and view.dtype.bits <= 16 and not is_mn_major
-    rows = next((rows for rows in _LOW_BOXES if is_low and shape[M] <= rows), PANEL)
-    return Loading("TMA" if by_tma else "CP_ASYNC", is_mn_major, rows)
+    return Loading("TMA" if by_tma else "CP_ASYNC", is_mn_major)
 
 
 def loadings_of(p: Product, machine: Machine) -> Loadings:
@@ -141,7 +137,9 @@ class Panelled(Fused):
             return None
         shape = with_entry(self.shape, N, self.shape[N] >> self.epilogue.is_gated)
         inner, outer = (free, K) if loading.is_mn_major else (K, free)
-        box = self.tile_k, self.tile_k if loading.is_mn_major else loading.rows
+        is_low = role == "a" and self.views[role].dtype.bits <= 16  # see `tma_bytes` in panels.cuh
+        rows = power_of_two(shape[M], PANEL) if is_low else PANEL
+        box = self.tile_k, self.tile_k if loading.is_mn_major else rows
         return tensor_map(self.views[role], shape, outer, shape[inner], box)
 
     def config(self, name: str, **fields: Value) -> Struct:

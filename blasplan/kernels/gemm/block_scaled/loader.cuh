@@ -51,7 +51,7 @@ struct ScaledLoader : Loader<Operand, 4> {
         if constexpr (Operand::METHOD != TMA) return Base::start(panels, maps, k, full);
         const int panel = Operand::AXIS ? producer : 3 - producer;
         if (panel >= Operand::COUNT || operand.extent(panel) <= 0 || !is_elected()) return;
-        full.expect(Operand::TMA_BYTES);
+        full.expect(operand.tma_bytes());
         const TensorMap &map = !Operand::AXIS ? maps.a : Operand::is_up(panel) ? maps.b_up : maps.b;
         TmaMatrix<typename Operand::A>(operand.args, operand.work.corner)
             .load(map, panels + panel, k, operand.origin(panel), full);

@@ -89,10 +89,6 @@ class Dense(Panelled):
         )
         rounds = ceil_div(tiles, count * tile.blocks_per_sm)
         busy = max(ceil_div(tiles, count) * cost, rounds * span, longest)
-        if self.ragged == M and self.shape[M] < PANEL and self.loadings[0].method == "TMA":
-            missing = self.loadings[0].rows - self.shape[M]
-            k_tile = missing * rates["missing_row"] + tile.n * rates["row"]
-            busy = max(busy, ceil_div(tiles, count) * ceil_div(k, PANEL * self.parts) * k_tile)
         factor = rates["traffic"] + rates["narrow_traffic"] * (tile.n != 2 * PANEL)
         idle = rates["tail"] * span + rates["uneven_tail"] * (longest - span)
         memory = factor * self.traffic(shape) / machine.bandwidth + idle
