@@ -292,8 +292,7 @@ def test_it_is_used_where_it_gains(scheme):
     forward, backward = (spec(4096, 4096), T(w)), (spec(4096, 14336), w)
     for a, b in forward, backward, (T(spec(4096, 14336)), spec(4096, 4096)):
         text = steps_on((9, 0), a, b, compute="fp8")
-        names = ("fp8", "w4a8") if scheme is s.Q4_0 and b is forward[1] else ("fp8",)
-        assert text.split()[1] in names and "dequantize" not in text
+        assert "strategy: fp8" in text and "dequantize" not in text
 
 
 UNUSED = {

@@ -93,7 +93,6 @@ inline void mma(double *re, double *im, double2 upper, double2 lower, double2 b)
 #define D32(i) D16(i), D16(i + 16)
 #define D48(i) D32(i), D16(i + 32)
 #define D64(i) D32(i), D32(i + 32)
-#define D72(i) D64(i), D8(i + 64)
 #define D96(i) D64(i), D32(i + 64)
 #define D128(i) D64(i), D64(i + 64)
 
@@ -105,7 +104,6 @@ inline void mma(double *re, double *im, double2 upper, double2 lower, double2 b)
 #define R48 R24 ",%24,%25,%26,%27,%28,%29" TEN(3) ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define R96 R48 ",%48,%49" TEN(5) TEN(6) TEN(7) TEN(8) ",%90,%91,%92,%93,%94,%95"
 #define R64 R32 ",%32,%33,%34,%35,%36,%37,%38,%39" TEN(4) TEN(5) ",%60,%61,%62,%63"
-#define R72 R64 ",%64,%65,%66,%67,%68,%69,%70,%71"
 #define R128                                                                                       \
     R64 ",%64,%65,%66,%67,%68,%69" TEN(7) TEN(8) TEN(9) TEN(10)                                    \
         TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
@@ -171,15 +169,6 @@ TENSOR_CORE(bfloat16, "k16", ".bf16.bf16");
                 "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                    \
                 : D4(0)                                                                            \
                 : IN_REGISTERS, "r"(b0), "r"(b1));                                                 \
-        }                                                                                          \
-        template <int N, bool ADDS>                                                                \
-        static void wgmma(uint32 (&d)[N / 2], const uint32 (&a)[4], uint64 b) {                    \
-            WGMMA_FOR(96, 48, "k32" sum types, "{%48,%49,%50,%51}, %52, %53" signs,                \
-                      A_IN_REGISTERS);                                                             \
-            WGMMA_FOR(128, 64, "k32" sum types, "{%64,%65,%66,%67}, %68, %69" signs,               \
-                      A_IN_REGISTERS);                                                             \
-            WGMMA_FOR(144, 72, "k32" sum types, "{%72,%73,%74,%75}, %76, %77" signs,               \
-                      A_IN_REGISTERS);                                                             \
         }                                                                                          \
         template <int N, bool ADDS> static void wgmma(uint32 (&d)[N / 2], uint64 a, uint64 b) {    \
             WGMMA_FOR(64, 32, "k32" sum types, "%32, %33, %34" signs, K_MAJOR);                    \

@@ -8,7 +8,6 @@ from ...kernels.gemm.dense import strategy as dense
 from ...kernels.gemm.double import strategy as double
 from ...kernels.gemm.mixed_input import strategy as tiled
 from ...kernels.gemm.split import strategy as split
-from ...kernels.gemm.w4a8 import strategy as w4a8
 from ...kernels.medium import strategy as medium
 from ...kernels.simt import strategy as ordered
 from ...kernels.small import strategy as small
@@ -31,7 +30,7 @@ from . import (
     split_k,
 )
 
-_QUANTIZED = block_scaled, scaled, blockwise, quantize, tiled, w4a8, dequantize
+_QUANTIZED = block_scaled, scaled, blockwise, quantize, tiled, dequantize
 _IRREGULAR = real_by_complex, grouped_split_k, dense, gate, gather
 _OURS = fold, small, split_k, medium, split, double
 _PLAIN = *_OURS, pad, direct, pointer_array, general, ordered

@@ -1,1 +1,0 @@
-"""The mainloop for 4-bit weights and FP8 activations, and the pass that rounds those."""
