@@ -125,7 +125,7 @@ def test_a_mistake_is_named_under_the_compiler():
 
 
 def test_a_sum_that_starts_before_the_sort_has_ended(torch_gpu):
-    """Behind a slow kernel the two overlap, and the sum's guesses are the last turn's places."""
+    """Behind a slow kernel the two overlap, while the last turn's places are still in memory."""
     x, ids = torch.randn(8, 2048, device="cuda"), torch.rand(20, 4, 2, device="cuda").argsort(1)
     for turn in ids:
         torch.cuda._sleep(1_000_000)

@@ -8,10 +8,7 @@
 
 namespace blasplan {
 
-// A small sum spends its time waiting for an index and then for its row. So it GUESSES the indices
-// by reading them before the PDL wait, and afterwards asks for them and for those rows at once.
-template <int V, int AHEAD, bool GUESSES, class Math, class X, class Indices, class Weights,
-          class Out, class Args>
+template <int V, int AHEAD, class Math, class X, class Indices, class Weights, class Out, class Args>
 void sum_rows(const Args &args) {
     using Piece = Vector<typename X::Type, V, X::align>;
     const auto thread = global_thread<Args>();
@@ -24,31 +21,21 @@ void sum_rows(const Args &args) {
     const auto element = [&]<class A>(A, uint32 k) {
         return A::data(args) + offset_of<A>(args, at) + k * A::stride(args, Args::K);
     };
-    const auto index = [&](uint32 k) -> uint32 { // volatile keeps a guess out of the L1 cache
-        using Index = Either<GUESSES, volatile int, int>;
-        return *static_cast<Index *>(element(Indices(), min(k, terms - 1)));
-    };
     const auto of_term = [](auto x, int i) { return __shfl_sync(~0u, x, i, AHEAD); };
-    Piece x[AHEAD];
-    const auto ask_for = [&](uint32 row) {
-        row = row < count ? row : 0;
-#pragma unroll
-        for (int i = 0; i < AHEAD; ++i)
-            x[i] = *reinterpret_cast<const Piece *>(element(X(), of_term(row, i)));
-    };
 
-    const uint32 guess = GUESSES ? index(own) : 0;
     pdl_wait();
     Math y[V] = {};
     uint32 first = 0;
 #pragma unroll 1
     do {
-        const uint32 k = first + own, row = index(k);
+        const uint32 k = first + own, row = *element(Indices(), min(k, terms - 1));
         Math weight = 1;
         if constexpr (Weights::present)
             weight = value_of<Weights, Math>(*element(Weights(), min(k, terms - 1)));
-        ask_for(GUESSES ? guess : row);
-        if (GUESSES && __any_sync(~0u, guess != row)) ask_for(row);
+        Piece x[AHEAD];
+#pragma unroll
+        for (int i = 0; i < AHEAD; ++i)
+            x[i] = *reinterpret_cast<const Piece *>(element(X(), of_term(row < count ? row : 0, i)));
         const uint32 wanted = __ballot_sync(~0u, row < count && k < terms) >> leader;
 #pragma unroll
         for (int i = 0; i < AHEAD; ++i) {

@@ -54,8 +54,7 @@ class SumRows(Kernel):
         accesses, _ = row_accesses(views, 1, width, coarse=True)
         ahead = power_of_two(self.terms, _MOST_AHEAD)
         names = arrays(views, "x", "a_index", "alpha", "out")
-        guesses = is_small and self.terms <= ahead
-        call = template("sum_rows", width, ahead, guesses, self._math, *names)
+        call = template("sum_rows", width, ahead, self._math, *names)
         extents = [round_up(columns // width, ahead), rows]
         grid = Grid([1, 0, 2], extents, columns, self.terms, [extents[0], self.count])
         return launch("rows/sum", call, views, accesses, grid, blocks_per_sm=_BLOCKS_PER_SM)

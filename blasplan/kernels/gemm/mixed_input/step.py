@@ -22,6 +22,7 @@ from .tiles import Decoder, Pipeline, Tile
 
 # Groups are taken to be spread evenly over these lengths, against their mean.
 _LENGTHS = [0.5 + (i + 0.5) / 8 for i in range(8)]
+_BOUND_BY_DECODING = 64  # rows of a tile, at most
 
 
 class Variant(NamedTuple):
@@ -112,6 +113,8 @@ class MixedInput(OnPackedWeights):
         if codes_alignment(self.views["codes"], self.format, self.shape[K]) < 4:
             memory *= rates["unaligned_traffic"]
         busy = busy_time(self, self.format.value.bits, variant, machine)
+        if self.format.value.is_fp8 and self.tile.m <= _BOUND_BY_DECODING:
+            busy *= rates["fp8_codes"]
         if self.tile.instruction == "wgmma":
             busy *= 1 + rates["throttling"] * busy / (busy + rates["throttling_time"])
         return machine.launch + bound(4, memory, rates["start"] + busy)
