@@ -31,10 +31,7 @@ template <class Offsets, class Args> struct Groups {
         const int lane = threadIdx.x % 32, end_before = __shfl_sync(~0u, end, 31);
         const uint32 tiles_before = __shfl_sync(~0u, tiles, 31);
         first += 32;
-        const int group = first + lane, ahead = 32 + 4 * lane; // which saves later round trips
-        if (first == 0 && ahead < count)
-            asm volatile("prefetch.global.L1 [%0];" ::"l"(Offsets::data(args) +
-                                                          ahead * Offsets::stride(args, 2)));
+        const int group = first + lane;
         const int64 given =
             group < count ? read<Offsets, int64>(args, group * Offsets::stride(args, 2)) : total;
         end = given < end_before ? end_before : given > total ? total : int(given);

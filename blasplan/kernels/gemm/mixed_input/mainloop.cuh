@@ -49,7 +49,7 @@ template <class S, MixedInputConfig C, class A, class Indices, class W> struct M
                 ScaleLoader<L>::prefetch(args, ahead, ahead.first + loader + i * C.loaders);
             CodeLoader<L>::prefetch(args, maps, ahead, ahead.first + loader);
         } else if constexpr (C.codes_by_tma) {
-            maps.b.prefetch(), maps.b_up.prefetch();
+            if (loader == 0) maps.b.prefetch(), maps.b_up.prefetch();
         }
         pdl_wait();
         const auto global = [&](int half) -> float {
