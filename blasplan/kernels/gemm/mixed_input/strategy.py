@@ -102,7 +102,8 @@ def _solve(p: Product, variant: Variant, machine: Machine) -> Proposal:
     if tile.instruction == "wgmma" and not (p.gathered or suits_tma(views["a"])):
         raise UnsupportedError(Refusal.LAYOUT, "TMA cannot follow the activations")
     fit = fitted(tile.adapted(bool(p.gathered), is_stream_k), decoder, views["a"].dtype, machine)
-    if not fit or (decoder.has_many_scales and (p.gathered or is_stream_k)):
+    is_tight = is_stream_k and tile.k_groups > 2 and decoder.group_k <= 16
+    if not fit or is_tight or (decoder.has_many_scales and (p.gathered or is_stream_k)):
         raise UnsupportedError(Refusal.DEVICE, "its tile needs more shared memory or registers")
     step = MixedInput(*fields, *fit, decoder, parts, blocks, machine.has("tma"))
     if is_stream_k:

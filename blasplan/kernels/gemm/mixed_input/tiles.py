@@ -68,7 +68,7 @@ class Tile(NamedTuple):
 # little to do while it waits for shared memory, so there are as many as the registers allow.
 TILES = (
     *(Tile("mma", m, n, 4) for m in (8, 16) for n in range(32, 129, 16)),
-    *(Tile("mma", 32, n, 2) for n in (64, 128)),
+    *(Tile("mma", 32, n, 2, loader_warps=128 // n) for n in (64, 128)),
     *(Tile("mma", 64, n, 128 // n, loader_warps=1) for n in (64, 128)),
     *(Tile("wgmma", 32, n, 2) for n in (64, 128)),
     Tile("wgmma", 48, 128, 2, loader_warps=1),  # any more warps would leave it too few registers
