@@ -217,8 +217,8 @@ def test_a_large_layer_is_rounded_on_a_gpu(torch_gpu, make):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("a gain at this size is known only for Hopper")
     torch.manual_seed(0)
-    layer = make(4096, 4096).cuda()
-    x = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    layer = make(8192, 8192).cuda()  # so wide that the gradient of the weight gains too
+    x = torch.randn(4096, 8192, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     y = layer(x)
     y.backward(grad := torch.randn_like(y))
     weight = (layer.weight.dequantize() if make is packed else layer.weight).double()
