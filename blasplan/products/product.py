@@ -147,6 +147,7 @@ class Product(NamedTuple):
     def may_cut(self, axis: int) -> bool:
         """Whether a part along this axis is a product of the same kind."""
         whole = [-4, self.ragged] if self.ragged else []
+        whole += [x.axis for x in self.epilogue.reductions]
         if self.epilogue.is_gated:
             whole.append(N)
         if (role := self.gathered_role) and role in self.schemes:
@@ -185,7 +186,7 @@ class Product(NamedTuple):
         return Product(
             tuple([self.shape[axis] for axis in axes]),
             {_MIRRORED.get(role, role): view.pick(axes) for role, view in self.views.items()},
-            self.epilogue.with_scales(scales) if scales else self.epilogue,
+            (self.epilogue.with_scales(scales) if scales else self.epilogue).transposed(),
             self.compute,
             self.inputs[::-1],
             self.fast_accum,
@@ -197,7 +198,7 @@ class Product(NamedTuple):
 
     def row_major(self) -> "Product":
         """Transposed if need be, so that N is the axis along which the result lies closest."""
-        if self.epilogue.is_gated or self.batch_invariant:
+        if self.epilogue.is_gated or self.epilogue.reductions or self.batch_invariant:
             return self
         rows, columns = map(abs, self.views["out"].strides[M:K])
         flip = (0 < rows < columns or (rows == 1 and not columns)) and "out" not in self.schemes

@@ -9,6 +9,7 @@ from ..core.dtypes import DType
 from ..problem.arguments import ACTIVATIONS
 from .expressions import ACCUMULATOR, Expr, load, nodes_of, rewritten, store
 from .operations import gradients, in_primitives
+from .reductions import Reduction
 
 SCALES = "a_scale", "a_global", "b_scale", "b_global"  # of the operands, where they can wait
 UP = "_up"  # ends the role of a view that has the second half of a gate's columns
@@ -21,6 +22,7 @@ class Epilogue:
 
     math: DType  # the type of its arithmetic
     effects: tuple[Expr, ...]
+    reductions: tuple[Reduction, ...] = ()  # of some of its stores
 
     @functools.cached_property
     def nodes(self) -> list[Expr]:
@@ -40,7 +42,8 @@ class Epilogue:
     @functools.cached_property
     def roles(self) -> list[str]:
         """Of all the arrays that it names."""
-        return [*self.loads, *self.stores, *["amax"] * bool(self._named("amax"))]
+        others = [x.other for x in self.reductions if x.other]
+        return [*self.loads, *self.stores, *others, *["amax"] * bool(self._named("amax"))]
 
     @functools.cached_property
     def activation(self) -> str | None:
@@ -64,7 +67,13 @@ class Epilogue:
         return heads[0][1:] if heads else ()
 
     def _replacing(self, replacements: dict[Expr, Expr]) -> "Epilogue":
-        return _shared(self.math, tuple([rewritten(x, replacements.get) for x in self.effects]))
+        effects = tuple([rewritten(x, replacements.get) for x in self.effects])
+        return _shared(self.math, effects, self.reductions)
+
+    def transposed(self) -> "Epilogue":
+        if not self.reductions:
+            return self
+        return _shared(self.math, self.effects, tuple([x.transposed() for x in self.reductions]))
 
     def with_factors(self, factors: Iterable[Expr]) -> "Epilogue":
         old, new = _scaled(self.factors), _scaled(factors)
@@ -80,7 +89,8 @@ class Epilogue:
         assert self.halved is not None
         halves = {Expr("first", self.halved): ACCUMULATOR, Expr("second", self.halved): load("up")}
         rest = tuple([x for x in self.effects if self.halved not in x.args])
-        return storing(self.math, self.halved), _shared(self.math, rest)._replacing(halves)
+        second = _shared(self.math, rest, self.reductions)._replacing(halves)
+        return storing(self.math, self.halved), second
 
     @functools.cached_property
     def program(self) -> list[Expr]:
@@ -115,7 +125,7 @@ _shared = functools.cache(Epilogue)  # so that what is derived from one is deriv
 
 def storing(math: DType, x: Expr = ACCUMULATOR) -> Epilogue:
     """One that only stores `x` to "out"."""
-    return _shared(math, (store("out", x),))
+    return _shared(math, (store("out", x),), ())
 
 
 def _scaled(factors: Iterable[Expr]) -> Expr:
@@ -177,7 +187,7 @@ def _built(arguments: Builtin) -> Epilogue:
         y *= value("out_scale")
     if limit:
         y = Expr("clamp", y, -limit, limit)
-    return _shared(math, (*effects, store("out", y)))
+    return _shared(math, (*effects, store("out", y)), ())
 
 
 def gate(activation: str, first: Expr, second: Expr) -> Expr:
