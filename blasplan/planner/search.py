@@ -10,7 +10,7 @@ from ..products.product import Product
 from ..products.proposal import Context, Proposal, Strategy
 from ..steps.machine import Machine
 from ..steps.schedule import Builder, Leg, Route
-from .strategies import ORDERED, STRATEGIES
+from .strategies import ORDERED, REDUCE, STRATEGIES
 
 
 def _takes_plain(strategy: Strategy) -> bool:
@@ -19,6 +19,7 @@ def _takes_plain(strategy: Strategy) -> bool:
 
 _IRREGULAR = [strategy for strategy in STRATEGIES.values() if strategy.irregular]
 _REGULAR = [strategy for strategy in STRATEGIES.values() if strategy.irregular != "only"]
+_REGULAR.remove(REDUCE)
 _QUANTIZED = [strategy for strategy in _REGULAR if strategy.quantized]
 _PLAIN = [strategy for strategy in _REGULAR if _takes_plain(strategy)]
 _FOLLOWING = {strategy.name: _PLAIN[i + 1 :] for i, strategy in enumerate(_PLAIN)}
@@ -44,6 +45,10 @@ def first_of(proposals: Iterator[Proposal]) -> Proposal:
 def _may_see(strategy: Strategy, p: Product) -> bool:
     """So packed bytes are never read as numbers, and no output is left unwritten."""
     if (p.has_sums or p.has_mask) and not (strategy.leads_to_cublaslt and p.shape[K]):
+        return False
+    if strategy is REDUCE:
+        return p.reduces != "parts"
+    if p.reduces not in ("", strategy.reduces):
         return False
     if p.is_irregular and not strategy.irregular:
         return False
@@ -94,7 +99,11 @@ class Search:
     def _eligible(
         self, p: Product, plain: Sequence[Strategy], pin: Strategy | None
     ) -> list[Strategy]:
-        if p.is_irregular:
+        if p.reduces == "whole" and pin and pin.is_one_call:
+            raise UnsupportedError(Refusal.EPILOGUE, "cuBLASLt fuses no reduction")
+        if p.reduces == "whole" or pin is REDUCE:
+            asked = [REDUCE]
+        elif p.is_irregular:
             asked = _for_irregular(p, pin)
         elif not p.is_plain:
             asked = [pin, *(s for s in _QUANTIZED if _leads_to(pin, s, p))] if pin else _QUANTIZED

@@ -70,6 +70,8 @@ class Product(NamedTuple):
         """
         if not (self.shares_operands and self.is_plain) or self.gathered or self.epilogue.is_gated:
             return False
+        if self.epilogue.reductions:
+            return False
         a, b = self.views["a"], self.views["b"]
         is_copied = isinstance(a.slot, Scratch) or isinstance(b.slot, Scratch)
         return not is_copied and self.ragged in (None, K) and are_mirrored(self.shape, a, b)
@@ -83,6 +85,12 @@ class Product(NamedTuple):
         """The extents of `out`: groups of rows or columns share one matrix, and a gate halves N."""
         shape = with_entry(self.shape, 0, 1) if self.ragged in (M, N) else self.shape
         return with_entry(shape, N, shape[N] // 2) if self.epilogue.is_gated else shape
+
+    @property
+    def reduces(self) -> str:
+        """If it has reductions, whether they are "whole", or cut into "parts" for a kernel."""
+        first = self.epilogue.reductions[:1]
+        return "" if not first else "parts" if self.views[first[0].role].blocks else "whole"
 
     @property
     def has_sums(self) -> bool:
@@ -105,7 +113,8 @@ class Product(NamedTuple):
             return self.views
         views = dict(self.views)
         loads = [x.args[0] for x in nodes_of([halved]) if x.name == "load"]
-        for role in {*parts_of("b"), *loads, "aux"} & views.keys():
+        saves = [x.args[0] for x in self.epilogue.effects if halved in x.args]
+        for role in {*parts_of("b"), *loads, *saves} & views.keys():
             twin = views.get(role + UP) or views[role].skip(N, self.shape[N] // 2)
             align = min(views[role].alignment(), twin.alignment())
             views[role], views[role + UP] = (x._replace(align=align) for x in (views[role], twin))
@@ -147,7 +156,9 @@ class Product(NamedTuple):
     def may_cut(self, axis: int) -> bool:
         """Whether a part along this axis is a product of the same kind."""
         whole = [-4, self.ragged] if self.ragged else []
-        whole += [x.axis for x in self.epilogue.reductions]
+        whole += [
+            x.axis for x in self.epilogue.reductions if not self.views[x.role].strides[x.axis]
+        ]
         if self.epilogue.is_gated:
             whole.append(N)
         if (role := self.gathered_role) and role in self.schemes:

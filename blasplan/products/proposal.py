@@ -48,6 +48,8 @@ class Strategy(NamedTuple):
     # Whether it is shown ragged, gathered, gated and batch-invariant products; and if "only", it is
     # shown no others unless it is pinned. For a batch-invariant one, the first to propose wins.
     irregular: Literal["", "also", "only"] = ""
+    # Whether it is shown products with reductions: as they come, or once they are cut into parts.
+    reduces: Literal["", "whole", "parts"] = ""
     hands_on: bool = False  # it leaves a plainer product to the strategies that follow
     adds_no_step: bool = False  # so it may lead to a strategy that is pinned to one call
     is_one_call: bool = False  # pinning it rules out every copy, and every pass that can be fused

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..core.errors import Refusal, UnsupportedError
 from ..core.limits import CHUNK_BYTES
-from ..core.views import K, Scratch, Shape, Slot, ceil_div, power_dividing, round_up, with_entry
+from ..core.views import K, M, Scratch, Shape, Slot, ceil_div, power_dividing, round_up, with_entry
 from ..steps.machine import Machine
 from ..steps.schedule import Builder, scratch_of
 from ..steps.step import Step, time_of
@@ -38,8 +38,15 @@ Prepare = Callable[[Product], Rewrite]
 
 
 def rewriting(
-    p: Product, prepare: Prepare, solve: Solve, machine: Machine, *, chunks: bool = True
+    p: Product,
+    prepare: Prepare,
+    solve: Solve,
+    machine: Machine,
+    *,
+    chunks: bool = True,
+    squares: bool = False,
 ) -> Proposal:
+    """Chunks are near to `squares` if the scratch is for results, which any cut makes fewer."""
     whole = prepare(p)
     solved = [solve(core) for core in whole.cores]
     cost = time_of((*whole.before, *whole.after), machine)
@@ -59,7 +66,7 @@ def rewriting(
         if not chunks or whole.size(builder) <= room:
             emit(builder, whole, solved)
         else:
-            tile = _tile(p, room, lambda chunk: prepare(chunk).size(builder))
+            tile = _tile(p, room, lambda chunk: prepare(chunk).size(builder), squares)
             in_tiles(p, tile, builder, emit_chunk)
 
     def build(builder: Builder) -> None:
@@ -89,13 +96,15 @@ def repeated_time(p: Product, prepare: Prepare, machine: Machine) -> float:
     return math.prod(map(ceil_div, p.shape, tile)) * each - once
 
 
-def _tile(p: Product, room: int, size_of: Callable[[Product], int]) -> Shape:
+def _tile(p: Product, room: int, size_of: Callable[[Product], int], squares: bool = False) -> Shape:
     """Halve whichever axis saves most, until a chunk's scratch fits or nothing is left to halve."""
     size = size_of(p)
     while size > room:
         smaller = [
             p.take(axis, 0, half) for axis in range(len(p.shape) - 1) if (half := _half(p, axis))
         ]
+        if squares:
+            smaller = sorted(smaller, key=lambda x: x.batch * sum(x.shape[M:K]))[:1]
         sizes = [size_of(chunk) for chunk in smaller]
         if not smaller or (min(sizes) >= size and len(smaller) == 1):
             break
@@ -111,8 +120,9 @@ def _half(p: Product, axis: int) -> int | None:
     extent = p.shape[axis]
     in_matrix = axis >= len(p.shape) - 3
     unit = 1 if not in_matrix else 128 if extent > 256 else 16 if extent > 16 else 1
-    for view in p.views.values():
-        if view.blocks:
+    taken = [x.other for x in p.epilogue.reductions if x.kind == "take"]
+    for role, view in p.views.items():
+        if view.blocks and role not in taken:
             unit = math.lcm(unit, view.blocks[axis])
         if view.strides[axis] * view.dtype.bits % 8:
             unit = math.lcm(unit, 8)

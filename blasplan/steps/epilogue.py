@@ -14,6 +14,9 @@ from .reductions import Reduction
 SCALES = "a_scale", "a_global", "b_scale", "b_global"  # of the operands, where they can wait
 UP = "_up"  # ends the role of a view that has the second half of a gate's columns
 UP_ACCUMULATOR = Expr("accumulator", UP)
+_INSTRUCTIONS = dict.fromkeys(("accumulator", "scalar", "store"), 0)
+_INSTRUCTIONS |= dict.fromkeys(("exp", "sigmoid", "sqrt", "divide"), 8)
+_INSTRUCTIONS |= dict.fromkeys(("log", "tanh", "erf", "normal_cdf", "sin", "cos", "power"), 24)
 
 
 @dataclass(frozen=True)
@@ -71,9 +74,40 @@ class Epilogue:
         return _shared(self.math, effects, self.reductions)
 
     def transposed(self) -> "Epilogue":
-        if not self.reductions:
-            return self
-        return _shared(self.math, self.effects, tuple([x.transposed() for x in self.reductions]))
+        flipped = [x.transposed() for x in self.reductions]
+        return self.with_reductions(flipped) if flipped else self
+
+    def with_reductions(self, reductions: Iterable[Reduction]) -> "Epilogue":
+        effects = sorted(self.effects, key=lambda x: x.args[0] == "out")
+        return _shared(self.math, tuple(effects), tuple(reductions))
+
+    def keeping(self, roles: Collection[str]) -> "Epilogue":
+        """With just these stores. Its "amax" goes with "out"."""
+        kept = [x for x in self.effects if (x.args[0] if x.name == "store" else "out") in roles]
+        return _shared(
+            self.math, tuple(kept), tuple([x for x in self.reductions if x.role in roles])
+        )
+
+    def ending_in(self, role: str) -> "Epilogue":
+        """With that store as the one to "out"."""
+        effects = [store("out", x.args[1]) if x.args[0] == role else x for x in self.effects]
+        reductions = [x._replace(role="out") if x.role == role else x for x in self.reductions]
+        return Epilogue(self.math, tuple(effects)).with_reductions(reductions)
+
+    @functools.cached_property
+    def instructions(self) -> int:
+        """About how many it takes for each element."""
+        own = sum([_INSTRUCTIONS.get(x.name, 1) for x in self.program])
+        return own + sum([2 * x.width if x.kind == "matmul" else 4 for x in self.reductions])
+
+    @functools.cached_property
+    def state_words(self) -> int:
+        """About the registers in which one of four lanes keeps the reductions of a row."""
+        own = {"argmax": 10, "argmin": 10, "logsumexp": 2, "take": 2}
+        words = [
+            x.width // 2 + 3 if x.is_topk else own.get(x.kind, x.width) for x in self.reductions
+        ]
+        return sum(words) * self.math.bits // 32
 
     def with_factors(self, factors: Iterable[Expr]) -> "Epilogue":
         old, new = _scaled(self.factors), _scaled(factors)
@@ -120,7 +154,7 @@ class Epilogue:
         return found if found.epilogue() == self else None
 
 
-_shared = functools.cache(Epilogue)  # so that what is derived from one is derived once
+_shared = functools.lru_cache(maxsize=4096)(Epilogue)  # so that what follows from one is kept
 
 
 def storing(math: DType, x: Expr = ACCUMULATOR) -> Epilogue:

@@ -2,9 +2,10 @@
 
 from typing import Literal, NamedTuple
 
-from ..core.views import M, N
+from ..core.views import M, N, Shape, Views
 
 MAX_TOPK = 32
+INDICES = "indices"  # the role of those that earlier parts have found, each within its own
 
 Kind = Literal[
     "sum", "max", "min", "logsumexp", "argmax", "argmin", "largest", "smallest", "take", "matmul"
@@ -25,6 +26,9 @@ class Reduction(NamedTuple):
     The view's stride along K steps through the `width`. NaN is both the largest and the smallest
     value, and ties go to the first. A negative index counts from the end, and one that is out of
     range takes NaN, or an integer 0.
+
+    A kernel is given views with `blocks` along the axis, and reduces each such part by itself.
+    An index to take is one block of the whole axis.
     """
 
     role: str
@@ -36,7 +40,11 @@ class Reduction(NamedTuple):
     @property
     def is_ranking(self) -> bool:
         """Whether it gives indices."""
-        return self.kind in ("argmax", "argmin", "largest", "smallest")
+        return self.is_topk or self.kind in ("argmax", "argmin")
+
+    @property
+    def is_topk(self) -> bool:
+        return self.kind in ("largest", "smallest")
 
     @property
     def roles(self) -> list[str]:
@@ -44,3 +52,8 @@ class Reduction(NamedTuple):
 
     def transposed(self) -> "Reduction":
         return self._replace(axis=M + N - self.axis)
+
+
+def span_of(reduction: Reduction, views: Views, shape: Shape) -> int:
+    """The length of its parts."""
+    return (views[reduction.role].blocks or shape)[reduction.axis]

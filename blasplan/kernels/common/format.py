@@ -73,8 +73,9 @@ class OnPackedWeights(Fused):
 
     def traffic(self, shape: Shape) -> int:
         """`shape` is an even batch for the weights."""
-        plain = {role: x for role, x in self.views.items() if role not in PACKED_ROLES}
-        return packed_traffic(shape, self.views, self.format) + traffic(self.shape, plain)
+        plain = {role: x for role, x in self.unreduced.items() if role not in PACKED_ROLES}
+        rest = traffic(self.shape, plain) + self.reduced_traffic(self.shape)
+        return packed_traffic(shape, self.views, self.format) + rest
 
     def weights_text(self) -> str:
         a, codes = array_text(self.views["a"]), self.views["codes"].slot

@@ -51,6 +51,26 @@ class Fused(Kernel):
 
     epilogue: Epilogue
 
+    @property
+    def unreduced(self) -> Views:
+        """The views that no reduction names."""
+        named = [role for x in self.epilogue.reductions for role in x.roles]
+        return {r: x for r, x in self.views.items() if r not in named} if named else self.views
+
+    def reduced_traffic(self, shape: Shape) -> int:
+        """The bytes of the others."""
+        total = 0
+        for x in self.epilogue.reductions:
+            for view in [self.views[role] for role in x.roles]:
+                extents = view.extents(with_entry(shape, K, x.width))
+                total += view.dtype.nbytes(
+                    math.prod(map(ceil_div, extents, view.blocks or [1] * len(shape)))
+                )
+        return total
+
+    def moved(self, shape: Shape) -> int:
+        return traffic(shape, self.unreduced) + self.reduced_traffic(shape)
+
     def epilogue_text(self) -> str:
         views, epilogue = self.views, self.epilogue
         read = [role for role in ("weight", *epilogue.loads) if role in views and role != "aux"]
@@ -59,6 +79,7 @@ class Fused(Kernel):
             names.append(epilogue.activation + "'" * ("aux" in epilogue.loads))
         names += [role for role in ("aux", "amax") if role in views]
         names += ["a gate"] * (epilogue.is_gated or bool("up" in views and epilogue.activation))
+        names += [f"{x.kind} along {'MN'[x.axis - M]}" for x in epilogue.reductions]
         return f", with {', '.join(names)}" if names else ""
 
     def product_text(self, ragged: int | None = None, operands: str = "") -> str:
@@ -74,7 +95,9 @@ def array_text(view: View) -> str:
 
 def sweep_text(views: Views) -> str:
     source = array_text(views["x"]) if "x" in views else "a constant"
-    return f"{source} -> {array_text(views.get('out') or views['amax'])}"
+    return (
+        f"{source} -> {array_text(views.get('out') or views.get('amax') or [*views.values()][-1])}"
+    )
 
 
 def traffic(shape: Shape, views: Views) -> int:

@@ -77,7 +77,7 @@ void gemm(const auto &args, const TensorMap &a, const TensorMap &b, const Tensor
             asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Mainloop::CONSUMER_REGISTERS));
         const uint32 group = CONSUMERS > WARPS ? own / WARPS : 0, number = own - group * WARPS;
         Mainloop mainloop(own);
-        typename Epilogue::Amax amax;
+        typename Output::State state;
         pdl_wait();
         Mainloop::Scheduler::each_tile(args, [&](const auto &args, const auto &work) {
             typename Output::Accumulator accumulator;
@@ -88,11 +88,11 @@ void gemm(const auto &args, const TensorMap &a, const TensorMap &b, const Tensor
                 if (!Mainloop::Scheduler::template fix_up<WARPS>(accumulator, args, work, number))
                     return;
             if constexpr (Mainloop::Scheduler::CONFIG.symmetry == ASYMMETRIC)
-                Output::run(accumulator, args, work, number, buffer, amax);
-            else store_both_triangles<Output>(accumulator, args, work, number, buffer, amax);
+                Output::run(accumulator, args, work, number, buffer, state);
+            else store_both_triangles<Output>(accumulator, args, work, number, buffer, state);
         });
         Reduction::close();
-        amax.close();
+        state.close();
     }
 }
 

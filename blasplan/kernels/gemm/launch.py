@@ -21,6 +21,8 @@ from ..common.launch import (
 )
 from ..common.source import Template, Value, struct, template
 from ..quantize.scales import scale_rule
+from ..reduce.launch import PARAMETER, with_parts
+from .reducing import in_tiles, run_of
 from .stream_k import PARTIALS, blocks_for
 
 SWIZZLED = 128  # the bytes of a row that are permuted together
@@ -75,7 +77,8 @@ def has_long_epilogue(step: Fused, bits: int = 16) -> bool:
     """Whether it reads more than a factor and a bias, stores anything but rows of elements with so
     many bits, or has an activation in float64."""
     epilogue = step.epilogue
-    stored = [step.views[x] for x in epilogue.stores if f"{x}_blocks" not in step.views]
+    views = step.unreduced
+    stored = [views[x] for x in epilogue.stores if x in views and f"{x}_blocks" not in views]
     return (
         not {*epilogue.loads} <= {"alpha", "bias"}
         or not all(x.dtype.bits == bits and x.strides[N] == 1 and not x.neg for x in stored)
@@ -116,6 +119,8 @@ def launch_gemm(
     spare = max(0, _TMA_BATCH_AXES - len(outer))  # one kernel serves the usual ranks
     rest = [*[1] * spare, *[gathered or 0] * (gathered is not None)]
     extents = [ceil_div(m, tile_m), ceil_div(n, tile_n), *reversed(outer), *[1] * len(rest)]
+    if run := run_of(epilogue, views, step.shape, lane):
+        extents[1] = ceil_div(n >> epilogue.is_gated, run)
     if ragged == M:
         extents[0], extents[2] = most_tiles(step.shape, tile_m), 1
     if is_stacked:
@@ -145,7 +150,10 @@ def launch_gemm(
         long_k=long_k * (k > long_k * split_k),
         shared_bytes=shared_bytes,
     )
-    tiles = template("Scheduler", tile, order, *arrays(views, "offsets"), "Args")
+    args = PARAMETER if epilogue.reductions else "Args"
+    tiles = template("Scheduler", tile, order, *arrays(views, "offsets"), args)
+    if run:
+        tiles = template("RunScheduler", tiles)
     if scheduler.is_triangular:
         tiles = template("TriangularScheduler", tiles, "A", "B")
     if PARTIALS in views:
@@ -155,7 +163,6 @@ def launch_gemm(
         rule = struct("ScaleRule", **scale_rule(views["out"].dtype, scales.dtype)._asdict())
         ending = template("Quantizing", ending, "OUT_BLOCKS", rule)
         source["more_headers"] = ("gemm/quantizing",)
-    call = template("gemm", config, mainloop(tiles), ending)
     accesses = striped_accesses(views, lane, 8)
     for role, view in views.items():
         if role.removesuffix(UP) in epilogue.stores:
@@ -164,8 +171,14 @@ def launch_gemm(
             accesses[role] = access(view)
         elif role in epilogue.loads and view.strides[lane] == 1:  # its offsets take no registers
             accesses[role] = accesses[role]._replace(mode="STRIPED")
+    if epilogue.reductions:
+        ending, own = in_tiles(epilogue, views, lane)
+        operands, source["more_headers"] = operands | own, ("gemm/reducing",)
+    call = template("gemm", config, mainloop(tiles), ending)
     source |= {"name": name, "epilogue": epilogue, "tensor_maps": len(maps)}
     found = launch(f"gemm/{name}/mainloop", call, views, accesses | operands, grid, **source)
+    if epilogue.reductions:
+        found = with_parts(found, epilogue, views, run or 0)
     count = blocks_for(found.grid, blocks) if PARTIALS in views else min(found.grid, blocks)
     return found._replace(
         grid=found.grid * split_k if split_k > 1 else count,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from ...core.limits import ALIGNMENT
-from ...core.views import K, M, N, Shape, ceil_div, with_entry
+from ...core.views import K, M, N, Shape, ceil_div, round_up, with_entry
 from ...products.product import FREE_AXIS, Product
 from ...steps.epilogue import UP
 from ...steps.machine import Machine, bound
@@ -13,6 +13,7 @@ from ..common.kernel import LONGEST_GROUP, Fused, as_batch, interleaving
 from ..common.launch import Launch, access, arrays, power_of_two
 from ..common.source import Struct, Value, struct, template
 from .launch import SWIZZLED, Mapped, Scheduler, launch_gemm, suits_tma, tensor_map
+from .reducing import run_of
 
 PANEL = 64  # of M or N, that are loaded together
 BARRIERS = 256  # bytes of shared memory
@@ -96,8 +97,8 @@ class Panelled(Fused):
 
     def traffic(self, shape: Shape) -> int:
         """Over an even batch, along which the views of a ragged axis vary as well."""
-        total = 0
-        for role, view in self.views.items():
+        total = self.reduced_traffic(shape)
+        for role, view in self.unreduced.items():
             if not role.endswith((UP, "_blocks")) and not (role == "b" and self.is_triangular):
                 extents = view.extents(shape)
                 is_cut = self.ragged and view.strides[self.ragged]
@@ -112,10 +113,36 @@ class Panelled(Fused):
     def tiles(self, m: int, n: int, tile_m: int, tile_n: int) -> float:
         """Of one matrix. A triangle is counted in squares."""
         whole, side = self.tiles_down(m, tile_m) * ceil_div(n, tile_n), max(tile_m, tile_n)
+        if run := run_of(self.epilogue, self.views, self.shape):  # as if no block were idle
+            batch = math.prod(as_batch(self.shape, self.ragged)[:M])
+            runs = math.ceil(batch * self.tiles_down(m, tile_m)) * ceil_div(
+                n, run << self.epilogue.is_gated
+            )
+            each = ceil_div(min(n, run << self.epilogue.is_gated), tile_n)
+            return (runs if each == 1 else round_up(runs, self.blocks)) * each / batch
         if not self.is_triangular:
             return whole
         squares = ceil_div(m, side) * (ceil_div(m, side) + 1) / 2
         return min(whole, squares * side / min(tile_m, tile_n))
+
+    @property
+    def stores_whole(self) -> bool:
+        return len(self.epilogue.stores) > len(self.epilogue.reductions)
+
+    def reducing_time(self, tile: tuple[int, int], machine: Machine) -> float:
+        """What a tile's reductions cost its SM."""
+        if not (reductions := self.epilogue.reductions):
+            return 0
+        rates = machine.rates["reduce"]
+        each = self.epilogue.instructions + sum(
+            [rates["across"] for x in reductions if x.axis == M]
+        )
+        return (
+            min(tile[0], round_up(self.shape[M], 64))
+            * tile[1]
+            * each
+            / (rates["tile"] * machine.sm_speed)
+        )
 
     def time_in_waves(
         self, tile: tuple[int, int], k_tile: float, rates: dict[str, float], machine: Machine
@@ -124,7 +151,8 @@ class Panelled(Fused):
         *batch, m, n, k = shape = as_batch(self.shape, self.ragged)
         tiles = math.ceil(math.prod(batch) * self.tiles(m, n, *tile))
         stored = self.views["out"].dtype.nbytes(math.prod(tile)) << self.is_triangular
-        each = ceil_div(k, self.tile_k) * k_tile + rates["tile"] + stored / rates["store"]
+        each = ceil_div(k, self.tile_k) * k_tile + rates["tile"] + self.reducing_time(tile, machine)
+        each += stored / rates["store"] * self.stores_whole
         busy = ceil_div(tiles, machine.multiprocessors) * each
         if self.ragged == K and batch[0] > 1:
             busy = max(busy, LONGEST_GROUP * each)

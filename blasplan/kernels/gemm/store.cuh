@@ -23,6 +23,7 @@ template <class Mainloop, class Epilogue, StoreConfig C, bool IS_MIRROR = false>
     using Sum = Mainloop::Sum;
     using Math = Epilogue::Math;
     using Accumulator = PartOf<Sum>[Mainloop::ACCUMULATORS];
+    using State = Epilogue::Amax; // that a thread keeps from tile to tile
     using Mirror = Store<Mainloop, Epilogue, C, true>;
     using W = Writers<Slices<Mainloop, Math, IS_MIRROR>, Math, C.bits, C.columns>;
     using Slice = W::Slice;

@@ -14,6 +14,7 @@ from ...products.rewriting import for_speed
 from ...steps.machine import Machine
 from .copies import copied, may_copy, unreadable, worth_copying
 from .panels import may_mirror
+from .reducing import check_reductions
 
 Instruction = Literal["wgmma", "mma"]
 
@@ -52,7 +53,9 @@ def _prepared(p: Product, types: Collection[DType], machine: Machine) -> Product
         raise UnsupportedError(Refusal.EPILOGUE, "it needs the gate taken off groups of columns")
     if unreadable(p) and not may_copy(p):
         raise UnsupportedError(Refusal.DTYPE, "it needs two aligned operands of one type here")
-    return folded(p.transposed() if p.ragged == N else p)
+    p = folded(p.transposed() if p.ragged == N else p)
+    check_reductions(p)
+    return p
 
 
 def cheapest(

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ...core.views import K, N, Shape, View, Views, with_entry
 from ...steps.epilogue import Epilogue
 from .memory import Array, Memory, numbers
 from .pieces import pieces
+from .reductions import Reducer
 
 
 def integers(view: View, axis: int, count: int, memory: Memory) -> Array:
@@ -24,9 +26,10 @@ def group_bounds(offsets: View, groups: int, total: int, memory: Memory) -> list
     return [0, *np.maximum.accumulate(ends).tolist()]
 
 
-def _clear(shape: Shape, view: View, memory: Memory) -> None:
-    for piece in pieces(shape, view):
-        memory.store(piece.view(view), piece.shape, np.zeros((), np.int8))
+def _clear(epilogue: Epilogue, memory: Memory, shape: Shape, views: Views) -> None:
+    for view in [views[x.args[0]] for x in epilogue.program if x.name == "store"]:
+        for piece in pieces(shape, view):
+            memory.store(piece.view(view), piece.shape, np.zeros((), np.int8))
 
 
 def by_groups(
@@ -42,18 +45,19 @@ def by_groups(
     Under a gate, `multiply` is given the shape of one half.
     """
     shape = with_entry(shape, N, shape[N] >> epilogue.is_gated)
+    reduced = Reducer(epilogue, memory).run
     if axis is None:
-        multiply(shape, views)
+        reduced(shape, views, multiply)
         return
     bounds = group_bounds(views["offsets"], shape[0], shape[axis], memory)
     for group, (start, end) in enumerate(itertools.pairwise(bounds)):
         if end > start or axis == K:
             own = {role: view.skip(0, group).skip(axis, start) for role, view in views.items()}
-            multiply(with_entry((1, *shape[1:]), axis, end - start), own)
+            reduced(with_entry((1, *shape[1:]), axis, end - start), own, multiply)
     if axis != K and (rest := shape[axis] - bounds[-1]):
         _, m, n, _ = with_entry(shape, axis, rest)
-        for role in [x.args[0] for x in epilogue.program if x.name == "store"]:
-            _clear((1, m, n, 1), views[role].skip(axis, bounds[-1]), memory)
+        own = {role: view.skip(axis, bounds[-1]) for role, view in views.items()}
+        reduced((1, m, n, 1), own, partial(_clear, epilogue, memory))
 
 
 def gathered_rows(matrix: View, shape: Shape, index: Array, dtype: DType, memory: Memory) -> Array:

@@ -8,9 +8,10 @@ from ...core.views import K, M, N, ceil_div, round_up, with_entry
 from ...steps.machine import Machine, bound
 from ..common.kernel import LONG_K, Fused, interleaving, traffic
 from ..common.launch import Grid, Launch, access, launch
-from ..common.source import Struct, struct, template
+from ..common.source import Struct, Value, struct, template
 from ..host.memory import Memory
 from ..host.product import HostProduct
+from ..reduce.launch import reducing, with_parts
 from .tiles import MediumTile, Multiply, Panel, odd_multiple, panel_of
 
 LONGEST_STRIDE = 1 << 23  # within a matrix, so that offsets in a panel take 32 bits
@@ -50,7 +51,11 @@ class Medium(Fused):
         tile as the one run that it is."""
         n, out = self.shape[N], self.views["out"]
         is_run = n <= self.tile.n and out.strides[M:K] == (n, 1)
-        return is_run and out.dtype.bits <= 16 and not self._has_aligned_rows
+        return (
+            is_run
+            and out.dtype.bits <= 16
+            and not (self._has_aligned_rows or self.epilogue.reductions)
+        )
 
     @property
     def shared_bytes(self) -> int:
@@ -64,7 +69,11 @@ class Medium(Fused):
     def _registers(self) -> int:
         """That the threads of one tile may have."""
         own = self.tile.registers(self.epilogue.math, self.multiply)
-        return 32 * self.tile.warps * (own + _SPARE[self.tile.stages > 1])
+        return (
+            32
+            * self.tile.warps
+            * (max(own, self.epilogue.state_words) + _SPARE[self.tile.stages > 1])
+        )
 
     def _tile_time(self, machine: Machine) -> float:
         """What a tile costs its SM."""
@@ -90,9 +99,9 @@ class Medium(Fused):
         waits = rates["first_stage"] + rates["next_stage"] * (ceil_div(k, tile.k) - 1)
         span = waits + rates["alone"] * each * (4 / min(tile.warps, 4)) ** 1.3
         rounds = ceil_div(share, max(1, at_once))
-        shape, views = self.shape, self.views.items()
+        shape, views = self.shape, self.unreduced.items()
         moved = sum([traffic(shape, {role: x}) * interleaving(shape, role, x) for role, x in views])
-        memory = rates["traffic"] * moved / machine.bandwidth
+        memory = rates["traffic"] * (moved + self.reduced_traffic(shape)) / machine.bandwidth
         return machine.launch + bound(3.3, share * each, rounds * span, memory)
 
     def text(self) -> str:
@@ -135,17 +144,23 @@ class Medium(Fused):
             role: access(view, axis, 1 if role in "ab" else width, striped=not in_rows, coarse=True)
             for role, view in views.items()
         }
+        ending: Value = "Epilogue"
+        if reduces := bool(self.epilogue.reductions):  # whose lines may lie along either axis
+            accesses = {role: access(view) for role, view in views.items()}
+            ending = reducing(self.epilogue, views)
         spare = max(0, _BATCH_AXES - len(batch))
         outer = [*reversed(batch), *[1] * spare]
         axes = [M, N, *reversed(range(len(batch))), *[None] * spare, K]
         extents = [ceil_div(m, tile.m), ceil_div(n, tile.n), *outer]
-        return launch(
+        found = launch(
             "medium/medium",
-            template("medium", self._config(width), "A", "B", "Epilogue"),
+            template("medium", self._config(width), "A", "B", ending),
             views,
             accesses,
             Grid(axes, extents, n, k, [m, n, *outer], tile.per_block),
             epilogue=self.epilogue,
             threads=32 * tile.warps * tile.per_block,
             blocks_per_sm=max(1, min(16, _REGISTERS // (tile.per_block * self._registers))),
+            more_headers=("medium/reducing",) * reduces,
         )._replace(shared_bytes=self.shared_bytes)
+        return with_parts(found, self.epilogue, views, 0) if reduces else found

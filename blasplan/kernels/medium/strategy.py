@@ -11,6 +11,7 @@ from ...core.views import K, M
 from ...products.product import Product
 from ...products.proposal import Context, Proposal, Strategy, one_step
 from ...steps.machine import Machine
+from ...steps.reductions import span_of
 from ..small.step import Small
 from .step import LONGEST_STRIDE, Medium
 from .tiles import TILE_SIDE, TILE_SIDES, MediumTile, Multiply, tile_for
@@ -27,6 +28,11 @@ def _check(p: Product, machine: Machine) -> None:
             raise UnsupportedError(Refusal.LAYOUT, "it needs complex numbers aligned as a whole")
         if max(map(abs, view.strides[M:])) > LONGEST_STRIDE:
             raise UnsupportedError(Refusal.LAYOUT, f"it takes strides up to {LONGEST_STRIDE}")
+    if any(
+        min(span_of(x, p.views, p.shape), TILE_SIDE) < p.shape[x.axis]
+        for x in p.epilogue.reductions
+    ):
+        raise UnsupportedError(Refusal.EPILOGUE, f"it reduces whole lines of up to {TILE_SIDE}")
     if not machine.has("mma"):
         raise UnsupportedError(Refusal.DEVICE, "it needs compute capability 8.0")
 
@@ -72,7 +78,7 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     _check(p, machine)
     multiplies = _multiplies(p, machine)[: 2 if context.pinned else 1]
     found: dict[tuple[Multiply, MediumTile], str] = {}
-    for multiply, sides in itertools.product(multiplies, TILE_SIDES):
+    for multiply, sides in itertools.product(multiplies, TILE_SIDES[: 1 if p.reduces else None]):
         if context.variant in (None, name := "{} {}x{}".format(multiply, *sides)):
             tile = tile_for(p.shape, sides, p.epilogue.math, multiply)
             found.setdefault((multiply, tile), name)
@@ -83,4 +89,4 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
             yield Proposal(_MARGIN * cost + _LEAST_GAIN, build, why, name)
 
 
-STRATEGY = Strategy("medium", propose, is_for_gpus=True)
+STRATEGY = Strategy("medium", propose, reduces="parts", is_for_gpus=True)

@@ -10,6 +10,7 @@ from ...products.copies import is_aligned
 from ...products.product import Product
 from ...products.proposal import Context, Proposal, Strategy, one_step
 from ...steps.cublaslt import rates_for
+from .reducing import SmallReducing
 from .step import Small
 
 _WORTH_COMPILING = 4.0  # microseconds that cuBLASLt must spend just on starting tiles
@@ -31,7 +32,17 @@ def _streams(p: Product) -> bool:
     return thin and k % 8 == 0 and tall.strides[K] == 1 and is_aligned(tall)
 
 
+def _reducing(p: Product, context: Context) -> Proposal:
+    if p.shape[K] > MAX_SIDE or any(x.axis != N for x in p.epilogue.reductions):
+        raise UnsupportedError(Refusal.SHAPE, "it needs K to be at most 32, and reduces one axis")
+    step = SmallReducing(p.shape, p.views, p.epilogue)
+    return one_step(step, context.machine)._replace(why="K is too short for tensor cores to gain")
+
+
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
+    if p.reduces:
+        yield _reducing(p, context)
+        return
     *_, m, n, k = p.shape
     if (k > MAX_SIDE and not _streams(p)) or min(m, n) > MAX_SIDE:
         raise UnsupportedError(Refusal.SHAPE, "it needs K, and M or N, to be at most 32")
@@ -48,4 +59,4 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     yield one_step(Small(p.shape, p.views, p.epilogue), context.machine)._replace(why=why)
 
 
-STRATEGY = Strategy("small", propose, is_for_gpus=True)
+STRATEGY = Strategy("small", propose, reduces="parts", is_for_gpus=True)

@@ -26,6 +26,7 @@ from . import (
     pointer_array,
     quantize,
     real_by_complex,
+    reduce,
     scaled,
     split_k,
 )
@@ -35,6 +36,6 @@ _IRREGULAR = real_by_complex, grouped_split_k, dense, gate, gather
 _OURS = fold, small, split_k, medium, split, double
 _PLAIN = *_OURS, pad, direct, pointer_array, general, ordered
 STRATEGIES: dict[str, Strategy] = {
-    m.STRATEGY.name: m.STRATEGY for m in (fp8, *_QUANTIZED, *_IRREGULAR, *_PLAIN)
+    m.STRATEGY.name: m.STRATEGY for m in (fp8, *_QUANTIZED, *_IRREGULAR, *_PLAIN, reduce)
 }
-GENERAL, ORDERED = general.STRATEGY, ordered.STRATEGY
+GENERAL, ORDERED, REDUCE = general.STRATEGY, ordered.STRATEGY, reduce.STRATEGY

@@ -41,4 +41,6 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     )
 
 
-STRATEGY = Strategy("dequantize", propose, quantized="operands", irregular="also", hands_on=True)
+STRATEGY = Strategy(
+    "dequantize", propose, quantized="operands", irregular="also", reduces="parts", hands_on=True
+)

@@ -133,5 +133,11 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
 
 
 STRATEGY = Strategy(
-    "fp8", propose, quantized="operands", takes_plain=True, irregular="also", is_for_gpus=True
+    "fp8",
+    propose,
+    quantized="operands",
+    takes_plain=True,
+    irregular="also",
+    reduces="parts",
+    is_for_gpus=True,
 )

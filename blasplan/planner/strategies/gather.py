@@ -42,5 +42,11 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
 
 
 STRATEGY = Strategy(
-    "gather", propose, quantized="operands", takes_plain=True, irregular="only", hands_on=True
+    "gather",
+    propose,
+    quantized="operands",
+    takes_plain=True,
+    irregular="only",
+    reduces="parts",
+    hands_on=True,
 )

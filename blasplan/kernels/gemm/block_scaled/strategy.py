@@ -18,6 +18,7 @@ from ....products.proposal import Context, Proposal, Strategy, one_step
 from ....steps.machine import Machine
 from ..launch import SWIZZLED, most_tiles
 from ..panels import PANEL, loadings_of
+from ..reducing import check_reductions
 from ..wide import instructions
 from .scales import promotes_columns, refusal_of
 from .step import BlockScaled
@@ -59,6 +60,7 @@ def _prepared(p: Product, machine: Machine) -> Product:
             Refusal.SHAPE, "it takes no batch_invariant, groups along the sum or gated columns"
         )
     p = folded(p.transposed() if p.ragged == N else p).coalesced()
+    check_reductions(p)
     for role in "ab":
         if refusal := refusal_of(p, role):
             raise UnsupportedError(*refusal)
@@ -78,6 +80,8 @@ def _possible(p: Product, context: Context) -> Iterator[str]:
     machine, wanted, (*_, m, n, k) = context.machine, context.variant, p.shape
     for name in VARIANTS.keys() & {wanted} if wanted else VARIANTS:
         tile, parts = VARIANTS[name]
+        if p.reduces and (parts > 1 or tile.is_wide):  # which leaves a reduction no registers
+            continue
         if parts > 1 and not wanted:
             down = most_tiles(p.shape, tile.m) if p.ragged else p.batch * ceil_div(m, tile.m)
             blocks = parts * down * ceil_div(n, tile.n)
@@ -106,7 +110,7 @@ def _may_gain(p: Product) -> bool:
 
 
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
-    if not (p.is_irregular or context.pinned or _may_gain(p)):
+    if not (p.is_irregular or p.reduces or context.pinned or _may_gain(p)):
         return
     p = _prepared(p, context.machine)
     found = [_proposal(p, name, context.machine) for name in _possible(p, context)]
@@ -119,5 +123,6 @@ STRATEGY = Strategy(
     quantized="operands",
     takes_plain=True,
     irregular="also",
+    reduces="parts",
     is_for_gpus=True,
 )

@@ -1,6 +1,6 @@
 // The mainloop for two operands of one 16-bit type, which are multiplied from shared memory. A
-// warpgroup takes each 64 rows. Every accumulator takes K in order, 16 at a time, so every tile
-// and layout gives the same bits.
+// warpgroup takes each 64 rows. Every accumulator takes K in order, 16 at a time, so every tile and
+// layout gives the same bits.
 
 #pragma once
 
@@ -14,6 +14,8 @@ namespace blasplan {
 struct DenseConfig {
     Instruction instruction;
     int stages, producer_warps;
+    // Warpgroups take turns to start a tile, so that one's epilogue runs beside another's wgmma.
+    int lead; // the k-tiles after which it is the next one's turn, or 0 if they do not
     Loading a, b;
 };
 
@@ -41,7 +43,13 @@ struct DenseMainloop {
     using Sum = float;
     static constexpr int WARPS = S::TILE.m / 16, ACCUMULATORS = TILE_N / 2, K_GROUPS = 1;
     static constexpr bool IS_TRANSPOSED = false, IS_LARGE = S::TILE.m * TILE_N > 128 * 128;
-    static constexpr int PRODUCER_REGISTERS = 104 * IS_LARGE, CONSUMER_REGISTERS = 200 * IS_LARGE;
+    static constexpr bool HAS_RUNS = requires(Work work) { work.ends_run; };
+    static constexpr int GROUPS = WARPS / 4;
+    static constexpr int PRODUCER_REGISTERS = IS_LARGE * (!C.lead ? 104 : GROUPS == 2 ? 40 : 32);
+    static constexpr int CONSUMER_REGISTERS = IS_LARGE * (!C.lead       ? 200
+                                                          : GROUPS == 2 ? 232
+                                                          : GROUPS == 3 ? 160
+                                                                        : 112);
 
     template <Method M> static constexpr bool USES = C.a.method == M || C.b.method == M;
     static constexpr bool COPIES = LoaderOfA::COPIES || LoaderOfB::COPIES;
@@ -61,6 +69,17 @@ struct DenseMainloop {
         if constexpr (USES<TMA>) fence_async_proxy();
     }
 
+    // Along a run `a` stays the same. If its k-tiles divide the stages, each stays in its own.
+    static bool holds_a(const Work &work) {
+        if constexpr (!HAS_RUNS || C.a.method == REALIGNED) return false;
+        else
+            return work.position / S::COLUMNS * work.last >= C.stages &&
+                   divisors(C.stages) >> min(work.last, 31) & 1;
+    }
+    static constexpr uint32 divisors(int n, int d = 1) {
+        return d > n ? 0 : (n % d == 0) << d | divisors(n, d + 1);
+    }
+
     static void produce(const Args &args, const TensorMaps &maps, uint32 producer) {
         if (producer >= C.producer_warps) return;
         PipelineState<C.stages> state;
@@ -68,9 +87,11 @@ struct DenseMainloop {
             Barrier &full = storage().pipeline.wait_empty(state);
             Stage &stage = storage().stages[state.stage];
             b.start(stage.b, maps, k, full, stage.overhangs(1));
-            a.start(stage.a, maps, k, full, stage.overhangs(0));
+            const bool loads_a = !holds_a(a.operand.work);
+            if (loads_a) a.start(stage.a, maps, k, full, stage.overhangs(0));
             if (a.copies(k) || b.copies(k)) full.expect_cp_async();
-            a.complete(stage.a, k), b.complete(stage.b, k);
+            if (loads_a) a.complete(stage.a, k);
+            b.complete(stage.b, k);
             if constexpr (USES<SCALAR> && C.instruction == WGMMA) fence_async_proxy();
             full.arrive();
             state.advance();
@@ -80,18 +101,29 @@ struct DenseMainloop {
     const uint32 warp;
     PipelineState<C.stages> state;
 
-    DenseMainloop(uint32 warp) : warp(warp) {}
+    DenseMainloop(uint32 warp) : warp(warp) { pass_turn(warp / 4 == GROUPS - 1); }
 
-    void by_wgmma(float (&accumulator)[ACCUMULATORS], Stage &stage) const {
+    void take_turn() const {
+        if constexpr (C.lead) asm volatile("bar.sync %0, 256;" ::"r"(2 + warp / 4));
+    }
+    // A branch would make wgmma synchronous.
+    void pass_turn(bool does) const {
+        if constexpr (C.lead)
+            asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p bar.arrive %0, 256; }" ::"r"(
+                             2 + (warp / 4 + 1) % GROUPS),
+                         "r"(uint32(does)));
+    }
+
+    template <bool ADDS> void by_wgmma(float (&accumulator)[ACCUMULATORS], Stage &stage) const {
         if constexpr (COPIES && !USES<REALIGNED>) fence_async_proxy();
         const uint64 a = wgmma_descriptor(in_shared(&stage.a[warp / 4])),
                      b = wgmma_descriptor(in_shared(stage.b));
         wgmma_group([&] {
-#pragma unroll
-            for (int i = 0; i < 4; ++i)
-                Core::template wgmma<TILE_N, C.a.is_mn_major, C.b.is_mn_major>(
-                    accumulator, a + i * (C.a.is_mn_major ? 128 : 2),
-                    b + i * (C.b.is_mn_major ? 128 : 2));
+            unrolled<4>([&]<int I>(Int<I>) {
+                Core::template wgmma<TILE_N, C.a.is_mn_major, C.b.is_mn_major, ADDS || I>(
+                    accumulator, a + I * (C.a.is_mn_major ? 128 : 2),
+                    b + I * (C.b.is_mn_major ? 128 : 2));
+            });
         });
     }
 
@@ -117,15 +149,18 @@ struct DenseMainloop {
     void multiply(float (&accumulator)[ACCUMULATORS], const Args &args, const Work &work,
                   uint32 first, uint32 last) {
         constexpr bool is_async = C.instruction == WGMMA;
+        // Where the epilogue is the bound, even clearing the accumulator counts.
+        constexpr bool overwrites = C.lead && S::CONFIG.ragged == NO_GROUPS;
+        if constexpr (!overwrites) {
 #pragma unroll
-        for (float &x : accumulator) x = 0;
-        if constexpr (is_async) pin(accumulator);
+            for (float &x : accumulator) x = 0;
+            if constexpr (is_async) pin(accumulator);
+        }
         const Realigner<PanelsOfA, WARPS / 4> a({args, work}, warp);
         const Realigner<PanelsOfB, WARPS / 4> b({args, work}, warp);
         const uint32 count = last - first;
         Barrier *running = storage().pipeline.empty; // released once the next stage has started
-#pragma unroll 1
-        for (uint32 number = 0; number < count; ++number, state.advance()) {
+        const auto step = [&]<int ADDS>(Int<ADDS>, uint32 number) {
             Barrier &empty = storage().pipeline.wait_full(state);
             Stage &stage = storage().stages[state.stage];
             if constexpr (USES<REALIGNED>) {
@@ -134,10 +169,16 @@ struct DenseMainloop {
                 if constexpr (is_async) fence_async_proxy();
                 sync_consumers<WARPS>();
             }
-            if constexpr (is_async) by_wgmma(accumulator, stage), running->arrive(number);
+            if constexpr (is_async) by_wgmma<ADDS>(accumulator, stage), running->arrive(number);
             else by_mma(accumulator, stage), empty.arrive();
             running = &empty;
-        }
+            pass_turn(number + 1 == min(count, C.lead));
+        };
+        take_turn(), pass_turn(!overwrites && count == 0);
+        if constexpr (overwrites) step(Int<false>(), 0), state.advance();
+#pragma unroll 1
+        for (uint32 number = overwrites; number < count; ++number, state.advance())
+            step(Int<true>(), number);
         if constexpr (is_async) wgmma_wait(accumulator), running->arrive(count);
     }
 };

@@ -20,9 +20,10 @@ from ....products.rewriting import for_speed
 from ....steps.machine import Machine
 from ..copies import copied, may_copy
 from ..launch import most_tiles
-from ..panels import PANEL, loadings_of, may_mirror
+from ..panels import PANEL, Loadings, loadings_of, may_mirror
+from ..reducing import RUN, check_reductions
 from .step import Dense
-from .tiles import DENSE_TILES, DenseTile
+from .tiles import DENSE_TILES, REDUCING_TILES, DenseTile
 
 _OFFERS = 4  # for tuning
 # Where cuBLASLt can serve too, the kernel has to win clearly, as it must first be compiled.
@@ -51,7 +52,7 @@ class Variant(NamedTuple):
 
 VARIANTS = {
     variant.name: variant
-    for tile in DENSE_TILES
+    for tile in (*DENSE_TILES, *REDUCING_TILES)
     for parts, is_stacked in ((1, False), (2, False), (4, False), (8, False), (1, True))
     for copies in (False, True)
     if (parts == 1 or tile.may_split) and (not is_stacked or tile.m == 2 * PANEL)
@@ -100,6 +101,19 @@ def _in_one_launch(p: Product, variant: Variant, machine: Machine) -> Proposal:
     return one_step(step, machine)
 
 
+def _suits_epilogue(p: Product, variant: Variant, loadings: Loadings) -> bool:
+    """Reductions need a whole tile in one block, and registers for their state."""
+    tile, epilogue = variant.tile, p.epilogue
+    if not epilogue.reductions:
+        return not tile.is_reducing
+    if variant.parts > 1 or variant.is_stacked or RUN % tile.n:
+        return False
+    if len(epilogue.stores) > len(epilogue.reductions) or tile.instruction != "wgmma":
+        return not tile.is_reducing and tile.n <= 128 and tile.blocks_per_sm == 1
+    is_by_tma = {x.method for x in loadings} == {"TMA"} and p.ragged != K
+    return tile.is_reducing and (is_by_tma or tile[1:4] == (128, 128, 1))
+
+
 def _possible(p: Product, context: Context) -> Iterator[Variant]:
     """Unless one is named, they have the GPU's best instruction, and look promising."""
     machine, name = context.machine, context.variant
@@ -113,7 +127,7 @@ def _possible(p: Product, context: Context) -> Iterator[Variant]:
         tile, parts, is_stacked, copies, is_triangular = variant
         if (parts > 1 and not may_split) or (is_stacked and not may_stack) or copies > would_copy:
             continue
-        if is_triangular and not may_mirror(p):
+        if (is_triangular and not may_mirror(p)) or not _suits_epilogue(p, variant, loadings):
             continue
         if tile.instruction not in instructions or (p.epilogue.is_gated and not tile.may_halve):
             continue
@@ -150,15 +164,16 @@ def _may_gain(p: Product) -> bool:
 
 
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
-    machine, is_needed = context.machine, p.is_irregular
+    machine, is_needed = context.machine, p.is_irregular or p.reduces
     if not (is_needed or context.pinned or _may_gain(p)):
         return
     _check(p, machine)
     p = folded(p.transposed() if p.ragged == N else p)
+    check_reductions(p)
     found = [_proposal(p, variant, machine) for variant in _possible(p, context)]
     for each in sorted(found, key=lambda x: x.cost)[: _OFFERS if context.pinned else 1]:
         least = 0 if VARIANTS[each.variant].copies else _LEAST_GAIN
         yield each if is_needed else each._replace(cost=_MARGIN * each.cost + least)
 
 
-STRATEGY = Strategy("dense", propose, irregular="also", is_for_gpus=True)
+STRATEGY = Strategy("dense", propose, irregular="also", reduces="parts", is_for_gpus=True)

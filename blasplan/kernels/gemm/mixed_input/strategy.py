@@ -25,6 +25,7 @@ from ... import gemv, passes
 from ...common.kernel import as_batch
 from .. import stream_k
 from ..launch import most_tiles, suits_tma
+from ..reducing import check_reductions
 from .step import MixedInput, Variant, busy_time
 from .tiles import LEAST_GROUP, TILES, decoder_for, fitted
 
@@ -57,6 +58,7 @@ def _weights_second(p: Product) -> Product:
         raise UnsupportedError(Refusal.SHAPE, "it needs one packed matrix for each group")
     if not p.is_packed_along_k("b"):
         raise UnsupportedError(Refusal.LAYOUT, "it needs weights that are packed along K")
+    check_reductions(p, is_transposed=True)
     return p
 
 
@@ -162,13 +164,15 @@ def _as_gemv(p: Product, warps: int, machine: Machine) -> Proposal:
 def _ways(p: Product, inputs: DType, context: Context) -> Iterator[tuple[str, str, Solve]]:
     """The name, the kind and the solver of each variant to try. Each kind's best come first."""
     machine, wanted = context.machine, context.variant
-    if p.shape[M] == 1:
+    if p.shape[M] == 1 and not p.reduces:
         names = [name for name in GEMVS if wanted in (None, name)]
         if wanted is None:
             names.sort(key=lambda name: gemv.busy_time(p.shape, GEMVS[name], machine))
         for name in names:
             yield name, "gemv", partial(_as_gemv, warps=GEMVS[name], machine=machine)
     variants = _variants(machine.has("clusters"), machine.has("wgmma"), inputs is F32)
+    if p.reduces:  # which needs a whole tile in one block
+        variants = {name: x for name, x in variants.items() if x == Variant(x.tile)}
     for name in _ranked(p, variants, machine) if wanted is None else variants.keys() & {wanted}:
         variant = variants[name]  # stream-K is a kind of its own, as there may be no scratch
         kind = "stream-K" if variant.is_stream_k else variant.tile.instruction
@@ -199,5 +203,11 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
 
 
 STRATEGY = Strategy(
-    "tiled", propose, quantized="operands", takes_plain=True, irregular="also", is_for_gpus=True
+    "tiled",
+    propose,
+    quantized="operands",
+    takes_plain=True,
+    irregular="also",
+    reduces="parts",
+    is_for_gpus=True,
 )

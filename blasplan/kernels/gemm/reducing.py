@@ -1,0 +1,52 @@
+"""Which reductions a mainloop can take, and what they add to its source. See reducing.cuh."""
+
+from ...core.errors import Refusal, UnsupportedError
+from ...core.views import M, N, Shape, Views, with_entry
+from ...products.product import Product
+from ...steps.epilogue import UP, Epilogue
+from ...steps.reductions import span_of
+from ..common.launch import Accesses, access
+from ..common.source import Template, template
+from ..reduce.launch import reducing
+
+RUN = 256  # columns; a run of tiles has a multiple of them
+WARP_ROWS = 16
+_LONG = 48  # instructions for each element, past which they are in the code only once
+_WIDEST_ACROSS = 2
+
+
+def check_reductions(p: Product, is_transposed: bool = False) -> None:
+    """A lane follows its rows for a run of tiles, and a warp reduces its columns at once."""
+    for x in p.epilogue.reductions:
+        span = span_of(x, p.views, p.shape)
+        if x.axis == (N if is_transposed else M):
+            is_gated = is_transposed and p.epilogue.is_gated
+            fits = span == WARP_ROWS and not (x.is_topk or x.width > _WIDEST_ACROSS or is_gated)
+        else:
+            fits = span % RUN == 0 and not is_transposed
+        if not fits or x.axis == p.ragged or "amax" in p.views:
+            raise UnsupportedError(Refusal.EPILOGUE, "it cannot fuse these reductions")
+
+
+def run_of(epilogue: Epilogue, views: Views, shape: Shape, lane: int = N) -> int | None:
+    """The columns that a block takes one after the other, if it does."""
+    spans = [span_of(x, views, shape) for x in epilogue.reductions if x.axis == N]
+    return spans[0] if spans and lane == N else None
+
+
+def in_tiles(epilogue: Epilogue, views: Views, lane: int) -> tuple[Template, Accesses]:
+    """What stands for "Epilogue", and how its arrays are reached. Columns lie along `lane`."""
+    weights = [x.other for x in epilogue.reductions if x.kind == "matmul"]
+    accesses = {role: access(views[role]) for x in epilogue.reductions for role in x.roles}
+    by_column = []
+    for role, view in views.items():
+        if role.removesuffix(UP) in (*epilogue.loads, *weights):
+            if view.strides[lane] == 1:  # two neighbours at a time, if they are aligned
+                pair = view.dtype.nbytes(2)
+                is_paired = view.alignment(*with_entry(view.strides, lane, 0)) >= pair
+                accesses[role] = access(view)._replace(mode="STRIPED", align=pair * is_paired)
+            if not view.strides[M + N - lane]:
+                by_column.append(role.upper())
+    shared = template("ArrayList", *sorted(by_column))
+    is_long = epilogue.instructions > _LONG
+    return template("InTiles", reducing(epilogue, views), shared, is_long), accesses

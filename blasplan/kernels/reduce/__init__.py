@@ -1,0 +1,1 @@
+"""What all kernels that reduce share, and the one that does nothing else."""

@@ -1,0 +1,85 @@
+"""The step that runs an epilogue with reductions on a product that lies in memory."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...core.views import K, M, N, Shape, Views, ceil_div
+from ...steps.machine import Machine
+from ...steps.reductions import span_of
+from ..common.kernel import Fused, memory_time, sweep_text
+from ..common.launch import Accesses, Grid, Launch, access, arrays, launch, striped_accesses
+from ..common.source import THREADS, Value, struct, template
+from ..host.epilogue import finish
+from ..host.memory import Memory
+from ..host.reductions import Reducer
+from .launch import reducing, with_parts
+
+WIDTH = 8  # elements that a lane takes at a time
+_BATCH_AXES = 2  # one kernel serves up to so many
+
+
+def launch_sweep(
+    step: Fused,
+    name: str,
+    header: str,
+    sweep: tuple[int, int, int],
+    arguments: Sequence[Value],
+    operands: Accesses,
+    unit: int = 1,
+    may_contract: bool = True,
+) -> Launch:
+    """See sweep.cuh. `sweep` has its lanes, lines and width. All its reductions are along N."""
+    (*batch, m, n, k), views, epilogue = step.shape, step.views, step.epilogue
+    (lanes, lines, width), span = sweep, span_of(epilogue.reductions[0], views, step.shape)
+    config = struct("SweepConfig", axis=1, lanes=lanes, lines=lines, width=width, stores=True)
+    accesses = striped_accesses(views, N, width)
+    accesses |= {role: access(views[role]) for x in epilogue.reductions for role in x.roles}
+    spare = max(0, _BATCH_AXES - len(batch))
+    outer = [*reversed(batch), *[1] * spare]
+    axes = [M, N, *reversed(range(len(batch))), *[None] * spare, K]
+    extents = [ceil_div(m, lines), ceil_div(n, span), *outer]
+    grid = Grid(axes, extents, n, k, [m, n, *outer], THREADS // lanes)
+    call = template(name, config, *arguments, reducing(epilogue, views))
+    found = launch(
+        header, call, views, accesses | operands, grid, epilogue=epilogue, may_contract=may_contract
+    )
+    return with_parts(found, epilogue, views, span, unit)
+
+
+@dataclass
+class Reduce(Fused):
+    """Its accumulator is the view "x", or else zero, over `(*batch, m, n, 1)`. It reduces rows."""
+
+    kind = "reduce"
+    lanes: int  # that share a row
+    unit: int = 1  # the columns of the product for which an element stands
+    may_contract: bool = True
+
+    def time(self, machine: Machine) -> float:
+        rates, reductions = machine.rates["reduce"], self.epilogue.reductions
+        length = min(self.shape[N], span_of(reductions[0], self.views, self.shape))
+        serial = rates["latency"] * ceil_div(length, WIDTH * self.lanes)
+        work = math.prod(self.shape) * (rates["sweep"] + self.epilogue.instructions)
+        busy = max(serial, work / (rates["issue"] * machine.speed))
+        return max(memory_time(self.moved(self.shape), machine), machine.launch + busy)
+
+    def text(self) -> str:
+        count = f"{math.prod(self.shape)} elements{self.epilogue_text()}"
+        return f"reduction: {sweep_text(self.views)}, {count}"
+
+    def launch(self) -> Launch:
+        sweep, rest = (self.lanes, 1, WIDTH), (self.unit, self.may_contract)
+        return launch_sweep(
+            self, "reduce", "reduce/sweep", sweep, arrays(self.views, "x"), {}, *rest
+        )
+
+    def run(self, memory: Memory) -> None:
+        def compute(shape: Shape, views: Views) -> None:
+            wide = self.epilogue.math
+            x = memory.load(views["x"], shape, wide) if "x" in views else np.zeros((), wide.numpy)
+            finish(self.epilogue, shape, views, memory, x)
+
+        Reducer(self.epilogue, memory, self.unit).run(self.shape, self.views, compute)
