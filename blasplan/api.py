@@ -48,6 +48,8 @@ def matmul(a: Any, b: Any, /, **arguments: Unpack[Arguments]) -> Any:
         bias_grad: With `activation_grad`, receives the result summed over M.
         a_sum, b_sum: Receive `a` or `b` summed over K.
         out_scale, amax: For an FP8 result: a last factor, and the largest magnitude before it.
+        epilogue, epilogue_args: Return `epilogue(z, *epilogue_args)`, where `z` is what the call
+            would otherwise return, unrounded. The function is traced and compiled into the kernel.
         out_dtype: The result's type. By default that of `out`, or else of the operands.
         compute: "f32", "f16x3", "tf32", "fast_f16", "fast_bf16", "bf16x9", "fp8", "f16", "f64"
             or "i32".
@@ -66,7 +68,7 @@ def matmul(a: Any, b: Any, /, **arguments: Unpack[Arguments]) -> Any:
 def plan_matmul(a: Any, b: Any, /, **arguments: Unpack[Arguments]) -> Plan:
     """Plan what `matmul` would do with these arguments. A `Spec` may stand in for any array."""
     call = _call.read(a, b, arguments)
-    return Plan(_cache.compiled(call), call.has_out, call.scalars)
+    return Plan(_cache.compiled(call), call.has_out, call.scalars, call.traced)
 
 
 @untraced
@@ -88,7 +90,7 @@ def plan_candidates(
         raise ValueError(f"count is {count}; it must be 1 or more")
     call = _call.read(a, b, arguments)
     found = itertools.islice(candidates(problem_of(call)), count)
-    return [Plan(compiled, call.has_out, call.scalars) for compiled in found]
+    return [Plan(compiled, call.has_out, call.scalars, call.traced) for compiled in found]
 
 
 @untraced
@@ -102,10 +104,12 @@ def tune(a: Any, b: Any, /, *, budget: float = 2.0, **arguments: Unpack[Argument
         raise ValueError(f"budget is {budget}; it must be a positive number of seconds")
     call = _call.read(a, b, arguments)
     problem = problem_of(call)
-    result = trial.run(problem, call.stream_in_use(), budget)
+    result = trial.run(
+        problem, call.stream_in_use(), budget, call.traced.numbers if call.traced else ()
+    )
     store.save(result)
     _cache.forget(problem)
-    return Plan(result.winner, call.has_out, call.scalars)
+    return Plan(result.winner, call.has_out, call.scalars, call.traced)
 
 
 def einsum(

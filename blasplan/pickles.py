@@ -21,6 +21,7 @@ from .core import errors
 from .core.dtypes import BY_NAME, name_of
 from .core.importing import when_imported
 from .core.views import Layout
+from .functions.traced import Function, Traced
 from .lists.plan import GroupedPlan
 from .operands.extensions import load_if_jax
 from .operands.hooks import Packed, stored
@@ -76,7 +77,15 @@ def _plan_fields(plan: Plan) -> Fields:
     assert isinstance(choice.algorithms, tuple)
     described = {name: _typed(getattr(problem, name)) for name in ("a", "b", "out", "options")}
     described["arrays"] = {name: _typed(layout) for name, layout in problem.arrays}
+    traced, function = plan._traced, {}
+    del described["options"]["epilogue"]
+    if traced:
+        numbers = [[x.real, x.imag] if isinstance(x, complex) else x for x in traced.numbers]
+        function = {"epilogue": (traced.function.text(), numbers, traced.fixed)}
+    else:
+        del described["options"]["epilogue_args"]
     return {
+        **function,
         "problem": problem._asdict() | described,
         "strategy": choice.strategy,
         "variant": choice.variant,
@@ -94,10 +103,18 @@ def _plan(
     route: list[tuple[str, str]],
     has_out: bool,
     scalars: dict[str, tuple[float, float]],
+    epilogue: tuple[str, list[Any], tuple[int, ...]] | None = None,
     **rest: Any,
 ) -> Plan:
+    traced = None
+    if epilogue:
+        text, values, fixed = epilogue
+        values = [complex(*x) if isinstance(x, list) else x for x in values]
+        traced = Traced(Function.parse(text), tuple(values), fixed)
     described = {name: _untyped(Operand, problem[name]) for name in ("a", "b", "out")}
-    described["options"] = _untyped(Options, problem["options"])
+    described["options"] = _untyped(
+        Options, problem["options"] | {"epilogue": traced and traced.function}
+    )
     described["arrays"] = tuple((n, _untyped(Layout, x)) for n, x in problem["arrays"].items())
     choice = Choice(
         algorithms=tuple(None if x is None else Algorithm(**x) for x in algorithms),
@@ -105,7 +122,7 @@ def _plan(
         **rest,
     )
     numbers = {name: complex(*parts) for name, parts in scalars.items()}
-    return restored(Problem(**problem | described), choice, has_out, numbers)
+    return restored(Problem(**problem | described), choice, has_out, numbers, traced)
 
 
 def _einsum_fields(plan: EinsumPlan) -> Fields:

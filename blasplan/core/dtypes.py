@@ -54,6 +54,9 @@ I64 = DType("int64", "raw", 64, np.dtype(np.int64), 0)
 E8M0 = DType("float8_e8m0fnu", "raw", 8, np.dtype(ml_dtypes.float8_e8m0fnu), 14)
 U8 = DType("uint8", "raw", 8, np.dtype(np.uint8), 1)
 U32 = DType("uint32", "raw", 32, np.dtype(np.uint32), 1)
+I16 = DType("int16", "raw", 16, np.dtype(np.int16), 0)
+BOOL = DType("bool", "raw", 8, np.dtype(np.bool_), 6)
+POSITION = DType("position", "raw", 8, U8.numpy, None)  # not in memory: each is its own address
 POINTER = DType("uint64", "raw", 64, np.dtype(np.uint64), None)
 E2M1 = DType("float4_e2m1fn", "float", 4, np.dtype(ml_dtypes.float4_e2m1fn), None)
 I4 = DType("int4", "int", 4, np.dtype(ml_dtypes.int4), None)  # stored plus 8, as GGUF does
@@ -63,9 +66,10 @@ I3, I5, I6 = (DType(f"int{bits}", "raw", bits, U8.numpy, None) for bits in (3, 5
 U2, U4, U5 = (DType(f"uint{bits}", "raw", bits, U8.numpy, None) for bits in (2, 4, 5))
 NF4, IQ4 = (DType(name, "raw", 4, U8.numpy, None) for name in ("nf4", "iq4"))
 
+EXACT = I64, I16, BOOL  # only indices, and the arrays of an epilogue function, may have these
 ALL = (
     F16, BF16, F32, F64, C64, C128, I8, I32, E4M3, E5M2, E8M0, U8, U32, POINTER, E2M1, I4, BIT,
-    I3, I5, I6, U2, U4, U5, NF4, IQ4, I64,
+    I3, I5, I6, U2, U4, U5, NF4, IQ4, POSITION, *EXACT,
 )  # fmt: skip
 BY_NAME = {dtype.name: dtype for dtype in ALL}
 REAL = {C64: F32, C128: F64}  # the type of each complex type's parts
@@ -90,13 +94,14 @@ def name_of(dtype: Any) -> str:
         return name
 
 
-def as_dtype(dtype: Any, owner: str, are_indices: bool = False) -> DType:
-    """The type of an array's elements. `owner` names the array in the error."""
+def as_dtype(dtype: Any, owner: str, exact: tuple[DType, ...] | None = None) -> DType:
+    """The type of an array's elements. `owner` names the array in the error, and `exact` has
+    those of `EXACT` that it may have."""
     found = _OF_ARRAYS.get(dtype) or _OF_ARRAYS.get(name_of(dtype))
-    if found is None or (found is I64 and not are_indices):
+    if found is None or (found in EXACT and found not in (exact or ())):
         types = [d for d in ALL if d.kind != "raw" and d.dlpack is not None]
         types = [d for d in types if d is not I32 or owner in _MAY_BE_INT32]
-        usable = ", ".join(map(str, (I32, I64) if are_indices else types))
+        usable = ", ".join(map(str, (I32, I64) if exact == (I64,) else [*types, *(exact or ())]))
         raise UnsupportedError(
             Refusal.DTYPE, f"{owner} has dtype {name_of(dtype)}; convert it to one of {usable}"
         )

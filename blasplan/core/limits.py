@@ -12,6 +12,11 @@ MAX_LONG_ROW, MAX_LONG_ROW_COLUMNS = 128, 8
 # Past this K, a float32 sum that is neither split nor promoted loses digits that torch keeps.
 MAX_UNSPLIT_K = 1 << 16
 
+# Of an epilogue function. One that an extension derives, such as a gradient, may be longer.
+MAX_OPERATIONS, MAX_DERIVED_OPERATIONS = 256, 2048
+MAX_EXTRAS, MAX_RESULTS = 16, 8  # its `epilogue_args`, and the arrays that it returns
+MAX_TOPK = 32
+
 # Pointers are told apart up to this alignment, which is all that the fastest kernels ask for.
 ALIGNMENT = 16
 SCRATCH_ALIGNMENT = 256  # cuBLASLt enforces this for its workspace

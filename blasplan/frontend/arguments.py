@@ -23,7 +23,8 @@ SCALARS = tuple(name for name in roles.SCALARS if roles.ROLES[name].is_trainable
 DIFFERENTIABLE = ("a", "b", *TERMS, *SCALARS)
 NUMBERS = roles.SCALARS  # those two and out_scale, in the order in which a routine takes them
 INDICES, ARRAYS = roles.INDICES, tuple(roles.ROLES)
-OPTIONS = tuple(name for name in Options._fields if name != "activation_grad")
+FUNCTION = "epilogue", "epilogue_args"
+OPTIONS = tuple(name for name in Options._fields if name not in ("activation_grad", *FUNCTION))
 PARTS = roles.PARTS  # after an operand's name, these name its values, scales and so on
 dtype_name = name_of  # of a type in any library's spelling
 

@@ -14,7 +14,7 @@ from ..runtime._binding import Binder, later
 from ..runtime._call import Call, Routine
 from ..runtime._symbols import Tape, UnrecordableError
 from ..steps.schedule import Schedule
-from .compiled import by_family
+from .compiled import by_family, routine_fields
 
 
 def _narrowed(symbolic: Layout, actual: Layout, lengths: Collection[int]) -> Layout:
@@ -41,8 +41,8 @@ def record(
             return None
 
         def finish(schedule: Schedule) -> Routine:
-            program, out = engine_for(problem.device).load(schedule, later), problem.out
-            return later(Routine, program, out.shape, out.dtype.name, schedule.workspace_size)
+            program = engine_for(problem.device).load(schedule, later)
+            return later(Routine, program, *routine_fields(problem, schedule))
 
         if (template := by_family(problem, finish)) is not None:
             return Binder(tape, template)

@@ -45,7 +45,12 @@ def problem_of(call: Call) -> Problem:
     reading = call.reading()
     if reading.device == ANY_DEVICE:
         reading = reading._replace(device=default_device())
-    return describe(reading)
+    try:
+        return describe(reading)
+    except (TypeError, ValueError, UnsupportedError) as error:
+        if call.traced:
+            call.traced.locate(error)
+        raise
 
 
 class PlanCache:

@@ -3,14 +3,16 @@
 import functools
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..core.errors import UnsupportedError
+from ..core.views import Shape
 from ..engines import engine_for
 from ..planner import planning
 from ..planner.families import fixed_members
 from ..planner.planning import Choice
 from ..planner.strategies import GENERAL, STRATEGIES
+from ..problem.function import results_of
 from ..problem.problem import Problem
 from ..runtime._call import Routine
 from ..steps.schedule import Schedule
@@ -18,13 +20,16 @@ from ..steps.schedule import Schedule
 T = TypeVar("T")
 
 
+def routine_fields(problem: Problem, schedule: Schedule) -> tuple[Shape, str, int, Any]:
+    """Those after its program."""
+    return problem.out.shape, problem.out.dtype.name, schedule.workspace_size, results_of(problem)
+
+
 class Compiled(Routine):
     def __init__(self, problem: Problem, choice: Choice, schedule: Schedule) -> None:
         """Call this while the engine is planning."""
         program = engine_for(problem.device).load(schedule)
-        super().__init__(
-            program, problem.out.shape, problem.out.dtype.name, schedule.workspace_size
-        )
+        super().__init__(program, *routine_fields(problem, schedule))
         self.problem, self.schedule = problem, schedule
         workspaces = tuple([call.kernel.workspace for call in schedule.calls if call.kernel])
         self.choice = Choice(

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from ..core.limits import ALIGNMENT, MAX_SIDE
 from ..core.views import Layout, power_dividing, round_up, with_entry
+from ..problem.function import graph_of
 from ..problem.problem import Problem
 from ..problem.roles import OPERANDS
 from ..runtime._signature import longest_like
@@ -17,7 +18,7 @@ _GAP = 256  # elements; a multiple of every alignment that counts
 
 def _tied_extents(problem: Problem) -> list[int]:
     """Those that fix other extents: what is packed or scaled in blocks, and the columns of a mask
-    or a gate. The number of groups is no length either."""
+    or a gate. The number of groups is no length either, nor is what a function slices."""
     arrays = dict(problem.arrays)
     tied: list[int] = []
     for name in OPERANDS:
@@ -33,6 +34,8 @@ def _tied_extents(problem: Problem) -> list[int]:
         tied += problem.out.shape[-1], problem.b.oriented_shape[-1]
     if "offsets" in arrays:
         tied += arrays["offsets"].shape
+    if problem.options.epilogue:
+        tied += graph_of(problem).tied
     return tied
 
 

@@ -22,9 +22,10 @@ from ..core.views import (
 from ..engines.host.check import Check
 from ..kernels import passes
 from ..kernels.passes.step import Pass
+from ..problem.function import site_in
 from ..problem.irregular import ragged_axis
 from ..problem.problem import ZERO_ALPHA, Operand, Problem
-from ..problem.roles import ROLES, SUMS
+from ..problem.roles import FUNCTION_SLOTS, ROLES, SUMS
 from ..problem.storage import packed_views
 from ..products.product import Product, accumulator, input_types
 from ..steps.epilogue import SCALES, UP, Builtin, Epilogue
@@ -37,6 +38,7 @@ class Lowered(NamedTuple):
     product: Product | None  # None when the result is empty
     sums: list[Pass]  # that do the product's sums afterwards, if no call fuses them
     after: list[Pass]  # whatever the strategy
+    slots: Views = {}  # noqa: RUF012  # the arrays of an epilogue function, over their own axes
 
 
 def view_of(slot: Slot, layout: Layout) -> View:
@@ -129,9 +131,20 @@ def _checks(problem: Problem) -> list[Step]:
 
 
 def lower(problem: Problem, machine: Machine, one_call: bool) -> Lowered:
-    """`one_call` says that the caller prefers that to the last digits of an epilogue."""
-    a, b, out, options = problem.a, problem.b, problem.out, problem.options
+    """`one_call` says that the caller prefers that to the last digits of an epilogue.
+
+    Under an epilogue function, the product is one that would store z, with all its axes.
+    """
     snapshots, arrays = _snapshots(problem)
+    slots = {}
+    if problem.options.epilogue:
+        slots = {name: view_of(*x) for name, x in arrays.items() if name in FUNCTION_SLOTS}
+        z = problem.out._replace(dtype=site_in(problem).dtype)
+        problem, arrays["out"] = (
+            problem._replace(out=z),
+            ("out", Layout(z.dtype, z.shape, (0,) * len(z.shape))),
+        )
+    a, b, out, options = problem.a, problem.b, problem.out, problem.options
     before = [*([] if machine.is_gpu else _checks(problem)), *snapshots]
     rows, columns = len(a.shape) > 1, len(b.shape) > 1
     present = {"M": (M,) * rows, "N": (N,) * columns, "K": (K,)}
@@ -178,7 +191,7 @@ def lower(problem: Problem, machine: Machine, one_call: bool) -> Lowered:
             after.append(passes.clear(shape, views["out_blocks"]))
         if "out_global" in views:
             after.append(passes.clear(shape, views["out_global"]))
-        return Lowered(before, None, sums, after)
+        return Lowered(before, None, sums, after, slots)
 
     assert options.compute is not None
     schemes = {n: x.scheme for n, x in (("a", a), ("b", b), ("out", out)) if x.scheme}
@@ -206,6 +219,8 @@ def lower(problem: Problem, machine: Machine, one_call: bool) -> Lowered:
         has_real_scalars=problem.has_real_scalars,
         may_use_fp8=options.compute == "fp8",
     )
+    if options.epilogue:
+        return Lowered(before, p, sums, after, slots)
     return Lowered(before, (p if "out" in schemes else p.coalesced()).row_major(), sums, after)
 
 

@@ -12,6 +12,7 @@ from ..core.views import K
 from ..engines import Engine
 from ..kernels import mask
 from ..problem.arguments import one_of
+from ..problem.function import graph_of
 from ..problem.problem import ZERO_ALPHA, Problem
 from ..problem.roles import SUMS
 from ..products.product import Product
@@ -21,6 +22,7 @@ from ..steps.cublaslt import Algorithm, Gemm, VettedAlgorithm
 from ..steps.schedule import Builder, Leg, Pick, Route, Schedule
 from ..steps.step import time_of
 from .lowering import Lowered, lower
+from .phases import Phases
 from .search import Follower, Search, first_of
 from .strategies import GENERAL, STRATEGIES
 
@@ -88,7 +90,10 @@ def _schedule(
         raise UnsupportedError(Refusal.LAYOUT, f"one call is not enough, because {cause}")
     builder = Builder(pick, problem.options.max_workspace)
     builder.add(*lowered.before)
-    if lowered.product is None:
+    if problem.options.epilogue:
+        phases = Phases(graph_of(problem), lowered.slots, lowered.product, solver)
+        builder.attempt(phases.proposal(pin is not None and pin.is_one_call).build)
+    elif lowered.product is None:
         builder.reasons.append((Leg((pin or GENERAL).name, ""), "the result is empty"))
     else:
         builder.attempt(_proposal(lowered, solver, pin).build)

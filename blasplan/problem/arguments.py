@@ -2,10 +2,11 @@
 
 import functools
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 from ..core.dtypes import F16, F32, F64, I32, DType, as_dtype
+from ..functions.traced import Function, Traced
 from ..operands.extensions import load_extension
 
 
@@ -25,6 +26,7 @@ class CallArguments(TypedDict, total=False):
     b_sum: Any
     out_scale: Any
     amax: Any
+    epilogue_args: Sequence[Any]
     stream: Any
     workspace: Any
 
@@ -41,6 +43,7 @@ class Arguments(CallArguments, total=False):
     max_workspace: int | None
     gated: bool
     batch_invariant: bool
+    epilogue: Callable[..., Any] | Traced | None
 
 
 class Options(NamedTuple):
@@ -55,6 +58,8 @@ class Options(NamedTuple):
     max_workspace: int | None = None
     gated: bool = False
     batch_invariant: bool = False
+    epilogue: Function | None = None
+    epilogue_args: tuple[str, ...] = ()  # the kind of each
 
 
 ACTIVATIONS = ("relu", "gelu", "gelu_erf", "silu")

@@ -4,18 +4,21 @@ import math
 
 from ..core.dtypes import I32, REAL, promote
 from ..core.errors import Refusal, UnsupportedError
-from ..core.limits import MAX_BATCH, MAX_BYTES
-from ..core.views import Layout, Shape, contiguous_strides
+from ..core.limits import MAX_BATCH
+from ..core.views import Shape
+from ..functions.values import Site
 from .epilogue import check_epilogue
+from .function import default_type, site_for, with_function
 from .irregular import check_halves, check_irregular, gated_shape, length_of, product_shape
 from .overlap import overlapped_inputs
 from .problem import ZERO_ALPHA, Operand, Problem, Reading
-from .result import compute_mode, result_type
+from .result import compute_mode, new_layout, result_type
 from .storage import check_packed
 
 
-def describe(reading: Reading) -> Problem:
-    arrays, options = dict(reading.arrays), reading.options
+def _shapes(reading: Reading) -> tuple[Operand, Operand, Shape, Shape]:
+    """The operands, and the shape of their product ahead of any gate, and after it."""
+    arrays, options = reading.arrays, reading.options
     a, b = _operand("a", reading, reading.trans[0]), _operand("b", reading, reading.trans[1])
     groups, rows = [length_of(name, arrays.get(name)) for name in ("offsets", "a_index")]
     shape = product = product_shape(a, b, groups, rows)
@@ -27,15 +30,25 @@ def describe(reading: Reading) -> Problem:
         else:
             shape = gated_shape(product, b.shape)
     _check_batch(a, b, shape)
-    out = _result(a, b, shape, reading)
-    if "out" not in arrays:
-        if (size := out.dtype.nbytes(math.prod(shape))) > MAX_BYTES:
-            raise UnsupportedError(
-                Refusal.LIMIT,
-                f"the result has {size:.3g} bytes, and the limit is {MAX_BYTES}; split the product",
-            )
-        strides = (0,) * len(shape) if 0 in shape else contiguous_strides(shape)
-        arrays = {"out": Layout(out.dtype, shape, strides), **arrays}
+    return a, b, product, shape
+
+
+def site_of(reading: Reading) -> Site:
+    """What a call's epilogue function is given. `reading` need not have that function yet."""
+    a, b, _, shape = _shapes(reading)
+    z = Operand(shape, default_type(a, b, reading.options))
+    return site_for(a, b, z, reading.options, reading.arrays)
+
+
+def describe(reading: Reading) -> Problem:
+    arrays, options = reading.arrays, reading.options
+    a, b, product, shape = _shapes(reading)
+    if options.epilogue:
+        out, arrays = with_function(reading, a, b, shape)
+    else:
+        out = _result(a, b, shape, reading)
+        if "out" not in arrays:
+            arrays = {"out": new_layout(out.dtype, shape), **arrays}
     check_irregular(reading, a, b, out)
     if len(arrays) > 3 or reading.scalars or options.activation or options.activation_grad:
         check_epilogue(reading, {"a": a, "b": b, "out": out._replace(shape=product)})
@@ -49,8 +62,11 @@ def describe(reading: Reading) -> Problem:
         _host_scalars(reading, compute),
         overlapped_inputs(reading),
         options._replace(out_dtype=out.dtype, compute=compute),
-        reading.shares_operands and not (options.gated or options.batch_invariant or rows),
-        (a.dtype in REAL) != (b.dtype in REAL) and "complex" not in reading.scalars.values(),
+        reading.shares_operands
+        and not (options.gated or options.batch_invariant or "a_index" in arrays),
+        (a.dtype in REAL) != (b.dtype in REAL)
+        and "complex" not in reading.scalars.values()
+        and not options.epilogue,
     )
 
 

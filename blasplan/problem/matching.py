@@ -5,6 +5,7 @@ from collections.abc import Collection
 from ..core.errors import PlanMismatchError
 from ..operands.libraries import ANY_DEVICE, device_name
 from .problem import Problem, Reading
+from .roles import EXTRAS, RESULTS
 from .storage import with_scales
 
 _FIX = "make another plan, or call blasplan.matmul"
@@ -40,8 +41,12 @@ def check_arrays(
             )
     expected = dict(planned.arrays)
     for name in expected.keys() - reading.arrays.keys():
-        if name != "out" or has_out:
+        if has_out or name not in ("out", *RESULTS):
             raise PlanMismatchError(f"the plan was made with an array as {name}; pass one")
+    kinds = zip(reading.options.epilogue_args, planned.options.epilogue_args, strict=True)
+    for name, (mine, theirs) in zip(EXTRAS, kinds, strict=False):
+        if (mine == "none") != (theirs == "none"):
+            raise PlanMismatchError(f"{name} is {mine}, but the plan was made for {theirs}; {_FIX}")
     if "out_scale" in reading.scalars and "out_scale" not in scalars:
         raise PlanMismatchError(f"the plan was made without out_scale; {_FIX}")
     for name, found in reading.arrays.items():
@@ -59,6 +64,7 @@ def is_served_by(problem: Problem, planned: Problem) -> bool:
     """Whether the planned steps are right for a problem with the same arrays."""
     return (
         problem.options.compute == planned.options.compute
+        and problem.options.epilogue_args == planned.options.epilogue_args
         and set(problem.overlapped) <= set(planned.overlapped)
         and set(problem.host_scalars) <= set(planned.host_scalars)
         and problem.has_real_scalars >= planned.has_real_scalars

@@ -48,8 +48,10 @@ class Problem(NamedTuple):
     device: int
     a: Operand
     b: Operand
-    out: Operand
-    arrays: tuple[tuple[str, Layout], ...]  # by slot; `out` is always among them
+    out: Operand  # under an epilogue function, the z that it is given
+    arrays: tuple[
+        tuple[str, Layout], ...
+    ]  # by slot; `out` is among them, or else a function's results
     host_scalars: tuple[str, ...]  # the Python numbers that matter: alpha or ZERO_ALPHA, out_scale
     overlapped: tuple[str, ...]  # the inputs that share memory with an output
     options: Options  # with out_dtype and compute filled in

@@ -1,8 +1,11 @@
 """What the product of two operands is: its shape, its type, and the type of its sums."""
 
+import math
+
 from ..core.dtypes import F16, F32, F64, I8, I32, DType, promote
 from ..core.errors import Refusal, UnsupportedError
-from ..core.views import Shape
+from ..core.limits import MAX_BYTES
+from ..core.views import Layout, Shape, contiguous_strides
 from .arguments import COMPUTE_MODES
 from .problem import Operand, Reading
 
@@ -36,6 +39,16 @@ def result_shape(a: Operand, b: Operand) -> Shape:
             )
         batch.append(x if y == 1 else y)
     return (*batch, *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))
+
+
+def new_layout(dtype: DType, shape: Shape) -> Layout:
+    """Of a result that blasplan allocates."""
+    if (size := dtype.nbytes(math.prod(shape))) > MAX_BYTES:
+        raise UnsupportedError(
+            Refusal.LIMIT,
+            f"the result has {size:.3g} bytes, and the limit is {MAX_BYTES}; split the product",
+        )
+    return Layout(dtype, shape, (0,) * len(shape) if 0 in shape else contiguous_strides(shape))
 
 
 # The kinds of types and of Python's scalars, from the narrowest.

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from ..core.dtypes import DType
+from ..core.dtypes import EXACT, I64, DType
+from ..core.limits import MAX_EXTRAS, MAX_RESULTS
 from .arguments import Options
 
 
@@ -71,15 +72,21 @@ OPERANDS, SCALARS, SUMS, INDICES = (
 # apart, "up" and "bias_up" have that of b and of the bias; only extensions can give those.
 PARTS = "", "_scales", "_global", "_zeros"
 _OWNERS = {f"{name}{part}": name for part in PARTS for name in (*OPERANDS, "up")}
-SLOTS = (*_OWNERS | ROLES, "bias_up")
+# The arrays of an epilogue function come last. It has no "out", and `NULL` is always at address 0.
+EXTRAS = tuple(f"epilogue_args[{i}]" for i in range(MAX_EXTRAS))
+RESULTS = tuple(f"out[{i}]" for i in range(MAX_RESULTS))
+NULL = "null"
+FUNCTION_SLOTS = *EXTRAS, *RESULTS, NULL
+SLOTS = (*_OWNERS | ROLES, "bias_up", *FUNCTION_SLOTS)
+EXACT_TYPES = dict.fromkeys(INDICES, (I64,)) | dict.fromkeys(FUNCTION_SLOTS, EXACT)
 
-_WRITTEN = {name for name, role in ROLES.items() if role.is_written}
+_WRITTEN = {name for name, role in ROLES.items() if role.is_written} | {*RESULTS}
 _FORWARD = frozenset(slot for slot in SLOTS if _OWNERS.get(slot, slot) in _WRITTEN)
 _BACKWARDS = _FORWARD - {name for name, role in ROLES.items() if role.form == "saved"}
 
 # An einsum takes these of a product's arguments. Its operands go in the other slots that are read.
 UPDATE = "alpha", "beta", "c"
-EINSUM_SLOTS = tuple(slot for slot in SLOTS if slot not in (*_FORWARD, *UPDATE))
+EINSUM_SLOTS = tuple(slot for slot in SLOTS if slot not in (*_FORWARD, *UPDATE, *FUNCTION_SLOTS))
 
 
 def written_slots(options: Options) -> frozenset[str]:

@@ -13,6 +13,7 @@ cdef class Routine:
     cdef readonly tuple shape
     cdef readonly str dtype
     cdef readonly int64_t workspace_size
+    cdef readonly object results
 
 
 @cython.final
@@ -28,9 +29,17 @@ cdef class Call(Signature):
     cdef readonly object applied_a, applied_b  # `Applied`, for an operand that went by its hooks
     cdef bint is_tracked, is_for_planning
     cdef readonly bint has_spec
+    cdef readonly object traced  # its epilogue function, with this call's numbers
+    cdef object extras  # its `epilogue_args`
+    cdef bytes numbers
 
     cdef int read(self, a, b, dict arguments, tuple planned) except -1
     cdef int _keywords(self, dict arguments, bint is_planned) except -1
+    cdef int _results(self, out) except -1
+    cdef tuple _extras(self)
+    cdef int _trace(self, function, tuple kinds, tuple numbers, bint is_planned) except -1
+    cdef object _allocate(self, int slot, tuple shape, str dtype)
+    cdef object _allocate_results(self, results)
     cdef int _operand(self, int slot, x, planned) except -1
     cdef int _contents(self, int slot, x, Reader reader) except -1
     cdef int _plain(self, int slot, x) except -1

@@ -1,6 +1,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..functions.traced import Traced
 from ..operands.hooks import Applied
 from ..operands.libraries import Deferred, Interceptor
 from ._program import Program
@@ -12,12 +13,18 @@ class Routine:
     @property
     def workspace_size(self) -> int: ...
     def __init__(
-        self, program: Program, shape: tuple[int, ...], dtype: str, workspace_size: int
+        self,
+        program: Program,
+        shape: tuple[int, ...],
+        dtype: str,
+        workspace_size: int,
+        results: Any = None,
     ) -> None: ...
 
 class Call(Signature):
     applied_a: Applied | None
     applied_b: Applied | None
+    traced: Traced | None
     @property
     def has_spec(self) -> bool: ...
     @property

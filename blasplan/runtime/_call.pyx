@@ -7,6 +7,7 @@ A call whose signature is known builds no Python description of itself.
 cimport cython
 from libc.stdint cimport int64_t, uintptr_t
 
+from ._launch cimport give_numbers, pack_numbers
 from ._reader cimport ANY_DEVICE, DL_CUDA, HOST, Array, qualified, reader_of
 from ._signature cimport NAMES, WORKSPACE, WRITTEN_SLOTS
 
@@ -16,13 +17,20 @@ import numpy as np
 
 from ..core import dtypes, limits
 from ..core.errors import Refusal, UnsupportedError
+from ..functions import tracing
 from ..operands import foreign, hooks, libraries
 from ..problem.arguments import Options, options_of
-from ..problem.roles import EINSUM_SLOTS, INDICES, OPERANDS, ROLES, SCALARS, SLOTS, written_slots
+from ..problem.describe import site_of
+from ..problem.roles import (
+    EINSUM_SLOTS, EXACT_TYPES, EXTRAS, OPERANDS, RESULTS, ROLES, SCALARS, SLOTS, written_slots,
+)
 
 cdef enum:
-    STREAM = 100  # among the slots' numbers, as is OPTION
+    STREAM = 100  # among the slots' numbers, as are the next three
     OPTION = 101
+    FUNCTION = 102
+    FUNCTION_ARGUMENTS = 103
+    MAX_SITES = 1024
 
 assert SLOTS[:3] == OPERANDS
 
@@ -31,7 +39,8 @@ cdef int OUT = 2, AUX = SLOTS.index("aux")
 cdef int SCALES = SLOTS.index("a_scales"), GLOBAL = SLOTS.index("a_global")
 cdef int ZEROS = SLOTS.index("a_zeros")
 cdef int ALPHA = SLOTS.index(SCALARS[0])
-cdef int INT64 = dtypes.ALL.index(dtypes.I64)
+cdef int EXTRA = SLOTS.index(EXTRAS[0]), RESULT = SLOTS.index(RESULTS[0])
+cdef int FIRST_EXACT = dtypes.ALL.index(dtypes.EXACT[0])
 cdef uintptr_t SCRATCH_ALIGNMENT = limits.SCRATCH_ALIGNMENT
 cdef tuple FLAGS = hooks.FLAGS
 cdef tuple FOR_EINSUM = tuple([SLOTS.index(name) for name in EINSUM_SLOTS])
@@ -41,8 +50,13 @@ cdef dict KEYWORDS = {
     **{name: slot for slot, name in enumerate(NAMES) if name in ROLES and slot >= OUT},
     "workspace": WORKSPACE,
     **dict.fromkeys(Options._fields, OPTION),
+    "epilogue": FUNCTION,
+    "epilogue_args": FUNCTION_ARGUMENTS,
     "stream": STREAM,
 }
+cdef object NO_OPTIONS = Options()
+cdef int FIELDS = Options._fields.index("epilogue")  # those of a function come last
+cdef dict sites = {}  # by signature
 
 
 cdef object not_an_array(str name, x):
@@ -78,11 +92,16 @@ cdef uintptr_t stream_handle(stream) except? 0:
 
 @cython.no_gc
 cdef class Routine:
-    """What a signature leads to: a program, and the result to allocate for it."""
+    """What a signature leads to: a program, and the result to allocate for it.
 
-    def __init__(self, Program program, tuple shape, str dtype, int64_t workspace_size):
+    Of an epilogue function it has the `results` instead: what makes one object of them all, and
+    the shape and the dtype of each.
+    """
+
+    def __init__(self, Program program, tuple shape, str dtype, int64_t workspace_size,
+                 results=None):
         self.program, self.shape, self.dtype = program, shape, dtype
-        self.workspace_size = workspace_size
+        self.workspace_size, self.results = workspace_size, results
 
 
 @cython.final
@@ -100,6 +119,7 @@ cdef class Call(Signature):
     cdef int _keywords(self, dict arguments, bint is_planned) except -1:
         cdef int slot
         cdef dict options = None
+        function = self.traced  # a plan's
         for name, value in arguments.items():
             slot = KEYWORDS.get(name, -1)
             if slot < 0:
@@ -108,8 +128,15 @@ cdef class Call(Signature):
                 continue
             if slot == OUT:
                 self.out = value
-                self._contents(OUT, value, reader_of(value))
-            elif slot == OPTION:
+                if function is None and arguments.get("epilogue") is None:
+                    self._contents(OUT, value, reader_of(value))
+                else:
+                    self._results(value)
+            elif slot == FUNCTION and not is_planned:
+                function = value
+            elif slot == FUNCTION_ARGUMENTS:
+                self.extras = value
+            elif slot == OPTION or slot == FUNCTION:
                 if is_planned:
                     raise TypeError(f"{name} is fixed in a plan; give it to plan_matmul instead")
                 if options is None:
@@ -119,6 +146,10 @@ cdef class Call(Signature):
                 self.stream = stream_handle(value)
             elif not (ALPHA <= slot < ALPHA + 3 and self._number(slot, value)):
                 self._plain(slot, value)
+        if function is not None:
+            kinds, numbers = self._extras()
+        elif self.extras is not None and not (type(self.extras) is tuple and not self.extras):
+            raise ValueError("epilogue_args was given, but it needs epilogue")
         if self.stream is not None and self.device == HOST:
             raise ValueError("a stream was given, but the arrays are on the host; leave it out")
         if options is not None:
@@ -130,7 +161,51 @@ cdef class Call(Signature):
             self._check_deferred()
         if self.exports is not None and self.device == ANY_DEVICE:  # they are all empty
             self.device = libraries.device_index("cuda")
-        return self.finish()
+        self.finish()
+        return 0 if function is None else self._trace(function, kinds, numbers, is_planned)
+
+    cdef int _results(self, out) except -1:
+        cdef int position = 0
+        for x in out if isinstance(out, (tuple, list)) else (out,):
+            if position == len(RESULTS):
+                raise ValueError(f"out has {len(out)} arrays, which is more than a function gives")
+            if not reader_of(x).is_bare and hooks.is_exotic(x):
+                raise UnsupportedError(
+                    Refusal.QUANTIZED, "an epilogue function cannot write a quantized out")
+            self._plain(RESULT + position, x)
+            position += 1
+        if not position:
+            raise ValueError("out is empty; give an array for each result, or leave it out")
+        return 0
+
+    cdef tuple _extras(self):
+        """Read the arrays among `epilogue_args`, and give the kind and the number of each."""
+        cdef int position = 0
+        cdef tuple found = tracing.sorted_out(() if self.extras is None else self.extras)
+        for kind in found[0]:
+            if kind == "array":
+                self._plain(EXTRA + position, self.extras[position])
+            position += 1
+        return found
+
+    cdef int _trace(self, function, tuple kinds, tuple numbers, bint is_planned) except -1:
+        library = None if self.reader is None else self.reader.library.array_type.__module__
+        self.traced = tracing.trace(function, kinds, numbers, self.site, library == "torch")
+        self.numbers = pack_numbers(self.traced.numbers)
+        give_numbers(&self.frame, self.numbers)
+        own = None if is_planned else self.traced.function
+        self.options = tuple.__new__(Options, (*(self.options or NO_OPTIONS)[:FIELDS], own, kinds))
+        return 0
+
+    def site(self):
+        """The shapes and types that an epilogue function is called with."""
+        key = self.key()
+        found = sites.get(key)
+        if found is None:
+            if len(sites) >= MAX_SITES:
+                sites.clear()
+            found = sites[key] = site_of(self.reading())
+        return found
 
     cdef int _check_deferred(self) except -1:
         written = written_slots(self.options or Options())
@@ -247,8 +322,8 @@ cdef class Call(Signature):
         cdef Array array
         array.shape = self.words + self.length + 1
         reader.read(x, &array, name)
-        if array.dtype == INT64:
-            dtypes.as_dtype("int64", name, name in INDICES)
+        if array.dtype >= FIRST_EXACT:
+            dtypes.as_dtype(dtypes.ALL[array.dtype].name, name, EXACT_TYPES.get(name))
         if array.device != self.device and array.device != ANY_DEVICE and not is_anywhere:
             if self.device != ANY_DEVICE:
                 raise ValueError(
@@ -312,14 +387,20 @@ cdef class Call(Signature):
 
     cpdef object allocate(self, tuple shape, str dtype):
         """A new array of the call's library, on its device."""
+        return self._allocate(OUT, shape, dtype)
+
+    cdef object _allocate(self, int slot, tuple shape, str dtype):
         if self.has_spec:
             raise TypeError("a Spec has no elements, so it can only be used for planning")
         if self.stream is None and self.reader.empty_strided is not None:
             result = self.reader.empty_strided(self.like, shape, dense_strides(shape), dtype)
         else:
             result = self.reader.empty(self.like, shape, dtype, self.stream)
-        self.frame.slots[OUT] = reader_of(result).address_of_new(result, self.device)
+        self.frame.slots[slot] = reader_of(result).address_of_new(result, self.device)
         return result
+
+    cdef object _allocate_results(self, results):
+        return [self._allocate(RESULT + i, x[0], x[1]) for i, x in enumerate(results[1])]
 
     cpdef object run(self, Routine routine):
         cdef uintptr_t start = <uintptr_t>self.low[WORKSPACE]
@@ -335,8 +416,10 @@ cdef class Call(Signature):
             self.frame.workspace = <char *>(start + (0 - start) % SCRATCH_ALIGNMENT)
         self.frame.stream = <void *>self.stream_in_use()
         result = self.out
-        if result is None:
-            result = self.allocate(routine.shape, routine.dtype)
+        if result is None and routine.results is None:
+            result = self._allocate(OUT, routine.shape, routine.dtype)
+        elif result is None:
+            result = self._allocate_results(routine.results)
         if self.exports is None or self.device == HOST:
             routine.program.execute(&self.frame)
         else:
@@ -348,9 +431,17 @@ cdef class Call(Signature):
                 self.outputs = (*(self.outputs or ()), self.aux)
             if self.outputs is not None:
                 self.reader.written(self.outputs)
-        if not routine.shape and self.out is None and hasattr(result, "__array_interface__"):
-            return result[()]  # as NumPy gives for two vectors
-        return result
+        if self.out is not None:
+            return result
+        if routine.results is None:
+            return result if routine.shape else as_scalar(result)
+        each = zip(result, routine.results[1])
+        return routine.results[0]([x if form[0] else as_scalar(x) for x, form in each])
+
+
+cdef object as_scalar(x):
+    """A 0-d result, as NumPy gives it for two vectors."""
+    return x[()] if hasattr(x, "__array_interface__") else x
 
 
 cdef tuple dense_strides(tuple shape):

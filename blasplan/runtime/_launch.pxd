@@ -4,11 +4,19 @@ from libc.stdint cimport int64_t
 from ._driver cimport Functions
 
 cdef enum:
-    MAX_SLOTS = 256
+    MAX_SLOTS = 288
+
+# One of the numbers of an epilogue function.
+cdef struct Number:
+    double real, imaginary
+    int64_t whole  # of an integer, and else 0
 
 # What differs between two calls of one plan.
 cdef struct Frame:
     double scalars[6]  # alpha, beta and out_scale, each as a real and an imaginary part
+    bint has_function  # without an epilogue function, its slots and the next two are not in use
+    Number *numbers
+    int number_count
     void *stream
     bint is_in_other_context  # than the primary one
     char *workspace
@@ -29,6 +37,15 @@ cdef struct Address:
 
 cdef inline char *resolve(Frame *frame, Address *address) noexcept nogil:
     return NULL if address.slot < 0 else frame.slots[address.slot] + address.offset
+
+
+cdef bytes pack_numbers(numbers)
+
+
+cdef inline void give_numbers(Frame *frame, bytes packed) noexcept:
+    """`packed` must outlive the frame's use."""
+    frame.has_function, frame.numbers = True, <Number *><char *>packed
+    frame.number_count = len(packed) // sizeof(Number)
 
 
 @cython.no_gc

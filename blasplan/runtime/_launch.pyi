@@ -17,6 +17,7 @@ class KernelLaunch(Launchable):
         cluster: Sequence[int] = (),
         structs: Sequence[tuple[bytes, tuple[int, int] | None]] = (),
         table: tuple[int, int] | None = None,
+        numbers: Sequence[tuple[int, str]] = (),
     ) -> None: ...
 
 class Repeat(Launchable):

@@ -2,6 +2,7 @@
 """Steps in the form that launches: everything is decided, and only addresses are filled in."""
 
 cimport cython
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy, memset
@@ -15,7 +16,38 @@ cdef enum:
     CLUSTER_DIMENSION = 4  # a CUlaunchAttributeID, as is the next
     PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
+cdef enum:  # the forms in which a kernel may take a number
+    FLOAT32, FLOAT64, INT64, IMAGINARY32, IMAGINARY64
+
+cdef tuple FORMS = ("float32", "float64", "int64", "imaginary float32", "imaginary float64")
+
 SLOT_LIMIT = MAX_SLOTS
+
+
+cdef bytes pack_numbers(numbers):
+    cdef bytes packed = PyBytes_FromStringAndSize(NULL, len(numbers) * sizeof(Number))
+    cdef Number *number = <Number *><char *>packed
+    for x in numbers:
+        if isinstance(x, int):
+            number[0] = Number(x, 0, x)
+        else:
+            number[0] = Number(x.real, x.imag, 0)
+        number += 1
+    return packed
+
+
+cdef inline void write_number(int64_t *word, Frame *frame) noexcept nogil:
+    """In place of a word that says which number is wanted there, and in which form."""
+    cdef Number *number = frame.numbers + word[0] // 8
+    cdef int form = word[0] % 8
+    cdef double wide = number.imaginary if form > INT64 else number.real
+    cdef float narrow = <float>wide
+    if form == INT64:
+        word[0] = number.whole
+    elif form == FLOAT32 or form == IMAGINARY32:
+        memcpy(word, &narrow, sizeof(narrow))
+    else:
+        memcpy(word, &wide, sizeof(wide))
 
 
 cdef void *allocate(size_t size) except NULL:
@@ -58,6 +90,7 @@ cdef class KernelLaunch(Launchable):
     the address that it is to describe. `grid`, `block` and `cluster` have up to three extents.
 
     `table` is the slot and the size of host memory, with which each call ends the first parameter.
+    Or it ends in a word for each of `numbers`: the index of one of a call's, and one of `FORMS`.
     """
 
     cdef void *_function
@@ -66,11 +99,11 @@ cdef class KernelLaunch(Launchable):
     cdef char *_parameters  # all but what a call fills in
     cdef size_t _size
     cdef size_t _struct_starts[MAX_STRUCTS]
-    cdef int _struct_count, _table_slot
+    cdef int _struct_count, _table_slot, _first_number, _number_count
     cdef size_t _table_size
 
     def __init__(self, uintptr_t function, grid, block, addresses, words, bint starts_early,
-                 unsigned shared_bytes=0, cluster=(), structs=(), table=None):
+                 unsigned shared_bytes=0, cluster=(), structs=(), table=None, numbers=()):
         cdef LaunchAttribute *attribute = self._attributes
         cdef bytes content
         cdef int i, first_word = 6 + len(addresses)
@@ -90,6 +123,9 @@ cdef class KernelLaunch(Launchable):
         self._config.attribute_count = attribute - self._attributes
         self._config.shared_bytes = shared_bytes
 
+        self._first_number, self._number_count = first_word + len(words), len(numbers)
+        if numbers:
+            words = [*words, *[8 * index + FORMS.index(form) for index, form in numbers]]
         self._size, self._struct_count = 8 * (first_word + len(words)), len(structs)
         assert self._struct_count <= MAX_STRUCTS
         for i in range(self._struct_count):
@@ -118,6 +154,8 @@ cdef class KernelLaunch(Launchable):
         cdef int i, status, direct = self._count - self._struct_count
         memcpy(first, self._parameters, self._size)
         memcpy(first, run.frame.scalars, 48)
+        for i in range(self._number_count):
+            write_number(<int64_t *>first + self._first_number + i, run.frame)
         if self._table_size:
             memcpy(first + self._size, run.frame.slots[self._table_slot], self._table_size)
         for i in range(direct):

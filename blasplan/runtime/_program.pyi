@@ -7,7 +7,11 @@ from ._replay import Recorder
 
 class Program:
     def run(
-        self, pointers: dict[str, int], stream: int = 0, scalars: Sequence[complex] = ...
+        self,
+        pointers: dict[str, int],
+        stream: int = 0,
+        scalars: Sequence[complex] = ...,
+        numbers: Sequence[complex] = ...,
     ) -> None: ...
 
 class HostProgram(Program):

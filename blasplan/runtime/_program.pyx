@@ -7,12 +7,12 @@ from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport memset
 
 from ._driver cimport CAPTURE_RELAXED, OUT_OF_MEMORY, Driver, Functions
-from ._launch cimport MAX_SLOTS, Frame, Run, Launchable
+from ._launch cimport MAX_SLOTS, Frame, Launchable, Number, Run, give_numbers, pack_numbers
 from ._replay cimport Recorder
 
-from ..problem.roles import SLOTS
+from ..problem.roles import FUNCTION_SLOTS, SLOTS
 
-cdef int NAMED = len(SLOTS)
+cdef int NAMED = len(SLOTS), ORDINARY = NAMED - len(FUNCTION_SLOTS)
 cdef uint64_t programs_made = 0
 
 
@@ -28,10 +28,13 @@ cdef class Program:
         called[0] = b"a launch of the host's program"
         return -1
 
-    def run(self, dict pointers, uintptr_t stream=0, scalars=(1, 1, 1)):
-        """Run on raw addresses, given by slot, with these values of alpha, beta and out_scale."""
+    def run(self, dict pointers, uintptr_t stream=0, scalars=(1, 1, 1), numbers=()):
+        """Run on raw addresses, given by slot, with these values of alpha, beta and out_scale,
+        and these numbers for an epilogue function."""
         cdef Frame frame
+        cdef bytes packed = pack_numbers(numbers)
         memset(&frame, 0, sizeof(frame))
+        give_numbers(&frame, packed)
         frame.stream = <void *>stream
         for name, pointer in pointers.items():
             frame.slots[SLOTS.index(name)] = <char *><uintptr_t>pointer
@@ -41,7 +44,7 @@ cdef class Program:
 
 
 cdef class HostProgram(Program):
-    """Calls `interpret(pointers, scalars, workspace)`."""
+    """Calls `interpret(pointers, scalars, workspace)`. A function's numbers follow the scalars."""
 
     cdef object _interpret
 
@@ -49,9 +52,13 @@ cdef class HostProgram(Program):
         self._interpret = interpret
 
     cdef int execute(self, Frame *frame) except -1:
+        cdef int i, count = NAMED if frame.has_function else ORDINARY
+        cdef Number x
+        scalars = [complex(frame.scalars[2 * i], frame.scalars[2 * i + 1]) for i in range(3)]
+        for x in frame.numbers[:frame.number_count]:
+            scalars.append(<object>x.whole or complex(x.real, x.imaginary))
         self._interpret(
-            {SLOTS[i]: <uintptr_t>frame.slots[i] for i in range(NAMED)},
-            [complex(frame.scalars[2 * i], frame.scalars[2 * i + 1]) for i in range(3)],
+            {SLOTS[i]: <uintptr_t>frame.slots[i] for i in range(count)}, scalars,
             <uintptr_t>frame.workspace)
         return 0
 

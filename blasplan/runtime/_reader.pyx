@@ -9,7 +9,7 @@ from ..core import dtypes, limits
 from ..core.errors import Refusal, UnsupportedError
 from ..operands import hooks, libraries, wrappers
 from ..operands.spec import Spec
-from ..problem.roles import INDICES
+from ..problem.roles import EXACT_TYPES, RESULTS
 
 assert (RANK, HOST, ANY_DEVICE) == (limits.MAX_RANK, libraries.HOST, libraries.ANY_DEVICE)
 
@@ -71,7 +71,7 @@ cdef class Reader:
         if rank > RANK:
             raise past_limit(name, f"{rank} axes", RANK)
         array.pointer = <char *><uintptr_t>view.pointer
-        array.dtype = NUMBER_OF[dtypes.as_dtype(view.dtype, name, name in INDICES).numpy]
+        array.dtype = NUMBER_OF[dtypes.as_dtype(view.dtype, name, EXACT_TYPES.get(name)).numpy]
         array.device = libraries.device_index(view.device)
         array.rank = rank
         array.flags = CONJ * bool(view.conj) + NEG * bool(view.neg) + READONLY * bool(view.readonly)
@@ -93,7 +93,7 @@ cdef class Reader:
             array.device = tensor.device_id if tensor.device_type == DL_CUDA else HOST
         else:
             array.shape = extents
-            self.read(x, &array, "the result")
+            self.read(x, &array, RESULTS[0])  # which may have any type
         if <uintptr_t>array.pointer % ALIGNMENT or array.device != device:
             raise UnsupportedError(
                 Refusal.LAYOUT,

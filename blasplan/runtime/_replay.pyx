@@ -11,20 +11,19 @@ from libc.stdint cimport uintptr_t
 from libc.string cimport memcmp, memcpy, memset
 
 from ._driver cimport CAPTURE_RELAXED, Functions
-from ._launch cimport Frame
+from ._launch cimport Frame, Number
 
-from ..problem.roles import SLOTS
+from ..problem.roles import FUNCTION_SLOTS, SLOTS
 
 cdef enum:
-    MAX_KEY = 48
+    MAX_KEY = 320
     MAX_LAUNCHES = 32  # bounds the memory of one recording
     # A call scores a point each time it comes again, and loses one now and then to a stranger.
     # Recording costs as much as about 20 calls.
     RECORD_AT = 16
     TOP_SCORE = 32
 
-cdef int NAMED = len(SLOTS)
-assert NAMED + 10 <= MAX_KEY
+cdef int NAMED = len(SLOTS), ORDINARY = NAMED - len(FUNCTION_SLOTS)
 cdef bint replay_enabled = True
 
 
@@ -73,15 +72,18 @@ cdef class Recorder:
         if not (replay_enabled and 0 < steps.launches <= MAX_LAUNCHES):
             return steps
         cdef Frame *frame = run.frame
-        if frame.is_in_other_context:
+        cdef int slots = NAMED if frame.has_function else ORDINARY
+        cdef int i, capture = 0, length = 10 + slots + frame.number_count * sizeof(Number) // 8
+        if frame.is_in_other_context or length > MAX_KEY:
             return steps
         cdef uint64_t key[MAX_KEY]
         cdef uint64_t digest = 0
-        cdef int i, length = NAMED + 10, capture = 0
         key[0], key[1], key[2] = serial, <uintptr_t>frame.stream, <uintptr_t>scratch
         key[3] = PyThread_get_thread_ident()  # two threads may not launch one graph at once
         memcpy(key + 4, frame.scalars, 48)
-        memcpy(key + 10, frame.slots, 8 * NAMED)
+        memcpy(key + 10, frame.slots, 8 * slots)
+        if frame.number_count:
+            memcpy(key + 10 + slots, frame.numbers, frame.number_count * sizeof(Number))
         for i in range(length):
             digest = (digest ^ key[i] ^ digest >> 29) * 0x9E3779B97F4A7C15ULL
         cdef int place = self._count_sighting(digest)
@@ -95,7 +97,9 @@ cdef class Recorder:
             graph = None if self._is_confined(<uintptr_t>frame.stream) else self._record(steps, run)
             recording = (<char *>key)[:8 * length], graph
             self._recordings[place] = recording
-        if recording[1] is None or memcmp(<char *><bytes>recording[0], key, 8 * length):
+        cdef bytes recorded = recording[0]
+        if recording[1] is None or len(recorded) != 8 * length or memcmp(
+                <char *>recorded, key, 8 * length):
             return steps
         self.replays += 1
         return recording[1]

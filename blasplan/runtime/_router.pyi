@@ -1,6 +1,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from ..functions.traced import Traced
 from ..problem.arguments import Options
 from ._call import Call, Routine
 from ._table import Table
@@ -17,6 +18,8 @@ class Router:
         planned: tuple[str, str] | None = None,
         options: Options | None = None,
         defaults: dict[str, complex] = ...,
+        traced: Traced | None = None,
+        extras: tuple[Any, ...] | None = None,
     ) -> None: ...
     def routine(self, call: Call) -> Routine: ...
     def run(self, call: Call) -> Any: ...

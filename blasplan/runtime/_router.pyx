@@ -16,12 +16,15 @@ cdef class Router:
     """Leads calls to routines. `miss(call)` finds those that the table neither has nor binds."""
 
     cdef Table _table
-    cdef object _miss, _options
+    cdef object _miss, _options, _traced, _extras
     cdef tuple _planned
     cdef double _defaults[6]
 
-    def __init__(self, Table table, miss, tuple planned=None, options=None, dict defaults={}):
-        """The last three are a plan's flags, options and scalars."""
+    def __init__(self, Table table, miss, tuple planned=None, options=None, dict defaults={},
+                 traced=None, extras=None):
+        """From `planned` on, these are a plan's: its flags, options, scalars, epilogue function,
+        and the `epilogue_args` of a call that gives none."""
+        self._traced, self._extras = traced, extras
         self._table, self._miss = table, miss
         self._planned, self._options = planned, options
         for i, name in enumerate(SCALARS):
@@ -38,6 +41,7 @@ cdef class Router:
     cpdef object call(self, a, b, dict arguments, plan=None):
         cdef Call call = Call.__new__(Call)
         cdef int i
+        call.traced, call.extras = self._traced, self._extras
         try:
             call.read(a, b, arguments, self._planned)
         except UnsupportedError as error:
@@ -48,6 +52,8 @@ cdef class Router:
         if interceptor is not None:  # it must go on with what the hooks gave
             a = a if call.applied_a is None else call.applied_a
             b = b if call.applied_b is None else call.applied_b
+            if call.traced is not None and plan is None:
+                arguments = arguments | {"epilogue": call.traced}
         if interceptor is not None and plan is None:
             return interceptor.call(a, b, arguments, None)
         routine = self._table.routine_for(call)

@@ -1,13 +1,13 @@
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int64_t, uint64_t
 
 from ._reader cimport Array
 
 cdef enum:
-    NAMED = 30  # room for SLOTS, and the workspace after them
+    NAMED = 56  # room for SLOTS, and the workspace after them
 
 cdef tuple NAMES
 cdef int WORKSPACE
-cdef uint32_t WRITTEN_SLOTS
+cdef uint64_t WRITTEN_SLOTS
 
 
 cdef class Signature:
@@ -16,7 +16,7 @@ cdef class Signature:
     cdef char *first[NAMED]
     cdef char *low[NAMED]
     cdef char *high[NAMED]
-    cdef uint32_t present
+    cdef uint64_t present
     cdef readonly int device
     cdef int trans[4]  # by slot
     cdef int scalar_kinds[3]

@@ -24,12 +24,13 @@ from ..problem.problem import Reading
 from ..problem.roles import SCALARS, SLOTS, written_slots
 
 cdef enum:
-    MAX_WORDS = NAMED * (2 * RANK + 1) + 3 * NAMED * NAMED
+    MAX_WRITTEN = 20  # of the slots
+    MAX_WORDS = NAMED * (2 * RANK + 1) + 2 * MAX_WRITTEN * NAMED + 1
     SHARED = 1 << 21  # in the last word
 
-assert len(SLOTS) < NAMED
+assert len(SLOTS) < NAMED and len(written_slots(Options())) <= MAX_WRITTEN
 NAMES, WORKSPACE = (*SLOTS, "workspace"), len(SLOTS)
-WRITTEN_SLOTS = sum([1 << SLOTS.index(name) for name in written_slots(Options())])
+WRITTEN_SLOTS = sum([<uint64_t>1 << <int>SLOTS.index(name) for name in written_slots(Options())])
 
 cdef int64_t MAX_EXTENT = limits.MAX_EXTENT, MAX_BYTES = limits.MAX_BYTES
 cdef uintptr_t ALIGNMENT = limits.ALIGNMENT
@@ -113,7 +114,7 @@ cdef class Signature:
                 raise UnsupportedError(
                     Refusal.LAYOUT, f"{NAMES[slot]} is not aligned to its elements; pass a copy")
             align = ITEM_ALIGNMENTS[array.dtype]  # NumPy copes, and mapped files are often so
-        self.present |= 1 << slot
+        self.present |= <uint64_t>1 << slot
         self.first[slot] = array.pointer
         if count and is_real:
             self.low[slot] = array.pointer + <int64_t>below * size
@@ -147,10 +148,10 @@ cdef class Signature:
 
     cdef int finish(self) except -1:
         """Add each output and other array whose spans meet; planning decides if they overlap."""
-        cdef uint32_t written = self.present & (WRITTEN_SLOTS | 1 << WORKSPACE)
+        cdef uint64_t written = self.present & (WRITTEN_SLOTS | <uint64_t>1 << WORKSPACE)
         cdef int slot, other
         self.arrays_end = self.length
-        for slot in range(WORKSPACE + 1):
+        for slot in range(WORKSPACE + 1 if written else 0):
             if not written >> slot & 1:
                 continue
             for other in range(WORKSPACE):
@@ -193,7 +194,7 @@ cdef class Signature:
 
     def repeats(self):
         """The pairs of inputs, by their slots, that begin at one address."""
-        cdef uint32_t inputs = self.present & ~(WRITTEN_SLOTS | 1 << WORKSPACE)
+        cdef uint64_t inputs = self.present & ~(WRITTEN_SLOTS | <uint64_t>1 << WORKSPACE)
         cdef int slot, other
         cdef tuple pairs = ()
         for slot in range(1, WORKSPACE):

@@ -4,7 +4,11 @@ from ._program import Program
 
 class Loaded:
     def __init__(
-        self, program: Program, slots: Sequence[str], scalars: Sequence[complex]
+        self,
+        program: Program,
+        slots: Sequence[str],
+        scalars: Sequence[complex],
+        numbers: Sequence[complex] = (),
     ) -> None: ...
 
 def handlers(loader: Callable[[bytes, int], Loaded]) -> dict[str, object]: ...

@@ -16,7 +16,7 @@ from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t, uintptr_t
 from libc.stdio cimport snprintf
 from libc.string cimport memcmp, memcpy, memset
 
-from ._launch cimport MAX_SLOTS, Frame
+from ._launch cimport MAX_SLOTS, Frame, Number, pack_numbers
 from ._program cimport Program
 from ._reader cimport HOST
 
@@ -154,16 +154,21 @@ for number in range(PLACES):
 @cython.final
 @cython.no_gc
 cdef class Loaded:
-    """A program, the slot of each of a call's arguments and results, and the Python scalars."""
+    """A program, the slot of each of a call's arguments and results, the Python scalars, and the
+    numbers of an epilogue function."""
 
     cdef Program program
     cdef double scalars[6]
     cdef int slots[MAX_SLOTS]
-    cdef int count
+    cdef int count, number_count
+    cdef Number *numbers
+    cdef bytes packed  # which holds those
 
-    def __init__(self, Program program not None, slots, scalars):
+    def __init__(self, Program program not None, slots, scalars, numbers=()):
         assert len(slots) <= MAX_SLOTS and len(scalars) == 3
         self.program, self.count = program, len(slots)
+        self.packed, self.number_count = pack_numbers(numbers), len(numbers)
+        self.numbers = <Number *><char *>self.packed
         for i, name in enumerate(slots):
             self.slots[i] = WORKSPACE if name == "workspace" else SLOTS.index(name)
         for i, value in enumerate(scalars):
@@ -177,6 +182,8 @@ cdef class Loaded:
             return error(call, INVALID_ARGUMENT, "blasplan: the call has other arrays than it says")
         memset(frame, 0, sizeof(Frame))
         memcpy(frame.scalars, self.scalars, sizeof(self.scalars))
+        frame.has_function, frame.numbers = True, self.numbers
+        frame.number_count = self.number_count
         for i in range(self.count):
             data = (call.arguments.items[i] if i < given else call.results.items[i - given]).data
             if <uintptr_t>data % alignment:

@@ -2,13 +2,13 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.dtypes import F32
-from .expressions import Expr, nodes_of, rewritten
+from ..core.dtypes import BOOL, C64, C128, F32, F64, REAL, DType
+from .expressions import Expr, nodes_of
 
 
 class Primitive(NamedTuple):
@@ -16,17 +16,34 @@ class Primitive(NamedTuple):
     numpy: Callable[..., Any]
 
 
+def _call(name: str, arity: int, cuda: str = "") -> Primitive:
+    """NumPy's function of that name."""
+    return Primitive(f"{cuda or name}({'{0}, {1}' if arity == 2 else '{0}'})", getattr(np, name))
+
+
+def _each(function: Callable[[float], float], x: Any) -> Any:
+    """For what NumPy lacks. This makes one Python float at a time."""
+    return np.fromiter(map(function, np.ravel(x).data), x.dtype, x.size).reshape(x.shape)
+
+
 def _normal_cdf(x: Any) -> Any:
-    """NumPy has no erfc. This makes one Python float at a time."""
-    arguments = np.ravel(-x / math.sqrt(2)).data
-    return np.fromiter(map(math.erfc, arguments), x.dtype, x.size).reshape(x.shape) / 2
+    return _each(math.erfc, -x / math.sqrt(2)) / 2
+
+
+def _power(x: Any, y: Any) -> Any:
+    """An integer to a negative power is rounded towards zero, as in torch."""
+    return x**y if x.dtype.kind == "f" else np.where((y < 0) & (abs(x) != 1), 0, x ** abs(y))
+
+
+def _complex(real: Any, imaginary: Any) -> Any:
+    return np.stack([real, imaginary], -1).view(np.result_type(real, 1j))[..., 0]
 
 
 PRIMITIVES = {
     "add": Primitive("{0} + {1}", operator.add),
     "subtract": Primitive("{0} - {1}", operator.sub),
     "multiply": Primitive("{0} * {1}", operator.mul),
-    "minimum": Primitive("fmin({0}, {1})", np.fmin),
+    "fmin": Primitive("fmin({0}, {1})", np.fmin),
     "clamp": Primitive("clamp({0}, {1}, {2})", np.clip),
     "exp": Primitive("exp({0})", np.exp),
     "sigmoid": Primitive("sigmoid({0})", lambda x: 1 / (1 + np.exp(-x))),
@@ -34,7 +51,31 @@ PRIMITIVES = {
     "step": Primitive("{0} >= 0", lambda x: x >= 0),
     "relu": Primitive("{0} < 0 ? 0 : {0}", lambda x: np.maximum(x, 0)),
     "relu_grad": Primitive("{1} <= 0 ? 0 : {0}", lambda grad, x: np.where(x <= 0, 0, grad)),
+    # The rest are only in epilogue functions.
+    **{name: _call(name, 2) for name in ("divide", "floor_divide", "maximum", "minimum")},
+    **{name: _call(name, 1) for name in ("expm1", "log", "log1p", "tanh", "sign", "invert")},
+    **{name: _call(name, 1) for name in ("floor", "ceil", "trunc", "rint", "conj", "real", "imag")},
+    **{name: _call(name, 1, f"fast_{name}") for name in ("sqrt", "sin", "cos")},
+    "fast_exp": Primitive("fast_exp({0})", np.exp),
+    "rsqrt": Primitive("rsqrt({0})", lambda x: 1 / np.sqrt(x)),
+    "erf": Primitive("erf({0})", lambda x: _each(math.erf, x)),
+    "abs": _call("abs", 1, "magnitude"),
+    "remainder": _call("remainder", 2, "modulo"),
+    "power": Primitive("power({0}, {1})", _power),
+    "negative": Primitive("-{0}", operator.neg),
+    "less": Primitive("{0} < {1}", operator.lt),
+    "less_equal": Primitive("{0} <= {1}", operator.le),
+    "equal": Primitive("{0} == {1}", operator.eq),
+    "not_equal": Primitive("!({0} == {1})", operator.ne),
+    "bitwise_and": Primitive("{0} & {1}", operator.and_),
+    "bitwise_or": Primitive("{0} | {1}", operator.or_),
+    "bitwise_xor": Primitive("{0} ^ {1}", operator.xor),
+    "where": Primitive("{0} ? {1} : {2}", np.where),
+    "complex": Primitive("{{{0}, {1}}}", _complex),
+    "fill": Primitive("{0}", lambda x, like: x),
+    "grouped": Primitive("{0}", lambda x: x),
 }
+_COMPARISONS = "less", "less_equal", "equal", "not_equal"
 
 _GELU_SCALE = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_SCALE
@@ -51,7 +92,7 @@ def _gelu_argument(x: Expr) -> Expr:
 def _gelu_grad(grad: Expr, x: Expr) -> Expr:
     """Where the square overflows, the sigmoid has long been flat."""
     largest = F32.largest
-    steepness = Expr("minimum", x * (3 * _GELU_CUBIC) * x + _GELU_SCALE, largest)
+    steepness = Expr("fmin", x * (3 * _GELU_CUBIC) * x + _GELU_SCALE, largest)
     argument = _gelu_argument(x)
     return grad * (Expr("sigmoid", argument) + x * (_sigmoid_slope(argument) * steepness))
 
@@ -72,10 +113,42 @@ COMPOSITES: dict[str, Callable[..., Expr]] = {
 
 
 def in_primitives(x: Expr) -> Expr:
-    def expanded(y: Expr) -> Expr | None:
-        return in_primitives(COMPOSITES[y.name](*y.args)) if y.name in COMPOSITES else None
+    new: dict[Any, Any] = {}
+    for y in nodes_of([x]):
+        args = [new.get(z, z) for z in y.args]
+        new[y] = COMPOSITES[y.name](*args) if y.name in COMPOSITES else Expr(y.name, *args)
+    return new[x]  # type: ignore[no-any-return]
 
-    return rewritten(x, expanded)
+
+def operation(name: str, operands: Sequence[Expr], dtype: DType) -> Expr:
+    """One of an epilogue function, on operands of this type. Where it completes the formula of an
+    activation or a gate, it is written as the built-in argument would write it."""
+    x, y = operands[0], operands[-1]
+    if name == "multiply":
+        for one, other in (x, y), (y, x):
+            if other is Expr("sigmoid", one):
+                return Expr("silu", one)
+        if x.name == "second":
+            return y * x
+    if name == "divide" and dtype not in REAL:
+        if y is Expr("fast_exp", Expr("negative", x)) + Expr("constant", 1.0, dtype):
+            return Expr("silu", x)
+    return Expr("fast_exp" if name == "exp" else name, *operands)
+
+
+def types_of(nodes: Iterable[Expr], math: DType) -> dict[Expr, DType]:
+    """That of each node of an epilogue whose own type is `math`."""
+    types: dict[Expr, DType] = {}
+    for x in nodes:
+        operands = [types[y] for y in x.args if isinstance(y, Expr)]
+        named = [y for y in x.args if isinstance(y, DType) and x.name != "round"]
+        dtype = (named or operands[x.name == "where" :] or [math])[0]
+        if x.name in ("abs", "real", "imag"):
+            dtype = REAL.get(dtype, dtype)
+        elif x.name == "complex":
+            dtype = C128 if dtype is F64 else C64
+        types[x] = BOOL if x.name in _COMPARISONS else dtype
+    return types
 
 
 def gradients(result: Expr, grad: Expr, inputs: Sequence[Expr]) -> list[Expr]:

@@ -45,7 +45,8 @@ def _interpret(
     base = workspace or round_up(own.ctypes.data, SCRATCH_ALIGNMENT)
     pointers.update({buffer: base + offset for buffer, offset in schedule.offsets.items()})
     with np.errstate(all="ignore"):  # as on a GPU, overflow gives infinity and says nothing
-        _run(schedule.steps, Memory(pointers, dict(zip(SCALARS, scalars, strict=True))))
+        names = *SCALARS, *map(str, range(len(scalars) - len(SCALARS)))  # of a function's numbers
+        _run(schedule.steps, Memory(pointers, dict(zip(names, scalars, strict=True))))
 
 
 class _HostBench:

@@ -31,6 +31,24 @@ template <int ARRAYS, int AXES, bool IS_WIDE> struct Arguments {
     }
 };
 
+// With the numbers of an epilogue function. The launcher writes each in the type that is read.
+template <class Arguments, int COUNT> struct WithNumbers : Arguments {
+    union {
+        float narrow;
+        double wide;
+        int64 whole;
+    } numbers[COUNT];
+
+    template <class T> T number(int i) const {
+        if constexpr (same<T, float>) return numbers[i].narrow;
+        else if constexpr (same<T, double>) return numbers[i].wide;
+        else return numbers[i].whole;
+    }
+};
+
+// The type of an array that is not in memory. Each element is its own address.
+struct position { uint8 unused; };
+
 // How a thread's several elements of an array lie: all at one address, a stride apart, spread over
 // a contiguous row, or side by side and aligned to ALIGN bytes.
 enum Mode { BROADCAST, STRIDED, STRIPED, VECTOR };
@@ -118,7 +136,8 @@ template <class A, class W> W unpack(uint8 byte, uint32 position) {
 }
 
 template <class A, class W> W read(const auto &args, int64 offset) {
-    if constexpr (A::bits >= 8) return value_of<A, W>(A::data(args)[offset]);
+    if constexpr (same<typename A::Type, position>) return W(int64(args.data[A::slot]) + offset);
+    else if constexpr (A::bits >= 8) return value_of<A, W>(A::data(args)[offset]);
     else return unpack<A, W>(args.data[A::slot][offset * A::bits >> 3], offset & 7);
 }
 

@@ -68,7 +68,7 @@ template <class Epilogue, class Held, bool STORES, class Args, class Place> stru
     }
 
     // Unless it `is_wanted`, nothing is read, and all is zero. Past the end, values may be any.
-    template <class A, int V> void load(A, Math (&values)[V], bool is_wanted = true) const {
+    template <class A, class W, int V> void load(A, W (&values)[V], bool is_wanted = true) const {
         Place own = at;
         own.end = is_wanted ? at.end : 0;
         blasplan::load<A>(values, args, own);

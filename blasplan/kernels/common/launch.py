@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ...core.dtypes import POSITION
 from ...core.limits import ALIGNMENT
 from ...core.views import Shape, Slot, View, Views, ceil_div, with_entry
 from ...steps.epilogue import UP
@@ -92,7 +93,7 @@ def access(
     """The best way to reach `width` elements along `axis`: neighbours, unless they are striped."""
     strides = view.strides
     mode, align = "STRIDED" if width == 1 or strides[axis] else "BROADCAST", 0
-    if not striped and width > 1 and strides[axis] == 1:
+    if not striped and width > 1 and strides[axis] == 1 and view.dtype is not POSITION:
         align = _alignment(view, with_entry(strides, axis, 0), width, coarse)
         mode = "VECTOR" if align else mode
     return Access(view.dtype, mode, align, view.conj, view.neg)

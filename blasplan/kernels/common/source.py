@@ -3,6 +3,7 @@
 Only names from blasplan's own tables, and numbers, ever reach its text.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple, Union
 
@@ -10,7 +11,7 @@ from ...core.dtypes import DType
 from ...problem.roles import SCALARS
 from ...steps.epilogue import UP_ACCUMULATOR, Epilogue
 from ...steps.expressions import ACCUMULATOR, Expr
-from ...steps.operations import PRIMITIVES
+from ...steps.operations import PRIMITIVES, types_of
 
 THREADS = 256  # in a block, unless a kernel says otherwise
 
@@ -67,6 +68,11 @@ class Source(NamedTuple):
         return "\n".join(_lines(self))
 
 
+def numbers_of(epilogue: Epilogue | None) -> list[Expr]:
+    """Those of an epilogue function that end a kernel's first parameter, in order."""
+    return [x for x in epilogue.program if x.name == "number"] if epilogue else []
+
+
 def _cpp(value: Value) -> str:
     match value:
         case Template(name, args):
@@ -82,6 +88,8 @@ def _lines(source: Source) -> Iterator[str]:
     yield from (f'#include "{name}.cuh"' for name in (source.header, *source.more_headers))
     yield "\nnamespace blasplan {\n"
     args = template("Arguments", len(source.accesses), source.rank, source.is_wide)
+    if numbers := numbers_of(source.epilogue):
+        args = template("WithNumbers", args, len(numbers))
     yield f"using Args = {_cpp(args)};"
     for slot, (role, (dtype, *rest)) in enumerate(source.accesses):
         yield f"using {role.upper()} = {_cpp(Template('Array', (dtype, slot, *rest)))};"  # type: ignore[arg-type]
@@ -107,22 +115,46 @@ def _epilogue_class(epilogue: Epilogue) -> Iterator[str]:
     yield f"    using Amax = blasplan::Amax<{amax}>;\n\n    template <int V>"
     yield "    static void apply(const auto &io, const Math (&x)[V], const Math (&up)[V]) {"
     names = {x: f"t{i}" for i, x in enumerate(program)} | {ACCUMULATOR: "x", UP_ACCUMULATOR: "up"}
-    yield from (f"        {_statement(x, names)};" for x in program if x.name != "accumulator")
+    types, numbers = types_of(program, epilogue.math), numbers_of(epilogue)
+    for x in program:
+        if x.name != "accumulator":
+            own = "Math" if types[x] is epilogue.math else types[x].name
+            yield f"        {_statement(x, names, own, numbers)};"
     yield "    }\n};"
 
 
-def _statement(x: Expr, names: dict[Expr, str]) -> str:
+def _statement(x: Expr, names: dict[Expr, str], own: str, numbers: list[Expr]) -> str:
+    """`own` is the name of its type."""
+    name = names[x]
     match x.name, x.args:
         case "load", (role, *wanted):
-            condition = "".join([f", !({names[y]}[0] == Math(0))" for y in wanted])
-            return f"Math {names[x]}[V]; io.load({role.upper()}(), {names[x]}{condition})"
+            condition = "".join([f", !({names[y]}[0] == Math(0))" for y in wanted if y in names])
+            return f"{own} {name}[V]; io.load({role.upper()}(), {name}{condition})"
         case "store", (role, y):
             return f"io.store({role.upper()}(), {names[y]})"
         case "amax", (y, _):
             return f"io.reduce({names[y]})"
-        case "scalar", (name,):
-            return f"ELEMENTWISE({names[x]}) = io.scalar({SCALARS.index(name)})"
         case "scale", _:
-            return f"Math {names[x]}[V]; scale({', '.join([names[y] for y in (x, *x.args)])})"
-    args = [f"{names[y]}[j]" if isinstance(y, Expr) else f"Math({float(y)})" for y in x.args]
-    return f"ELEMENTWISE({names[x]}) = {PRIMITIVES[x.name].cuda.format(*args)}"
+            return f"Math {name}[V]; scale({', '.join([names[y] for y in (x, *x.args)])})"
+        case "scalar", (scalar,):
+            value = f"io.scalar({SCALARS.index(scalar)})"
+        case "number", _:
+            value = f"io.args.template number<{own}>({numbers.index(x)})"
+        case "constant", (number, _):
+            value = f"{own}({_literal(number)})"
+        case "cast", (y, _):
+            value = f"cast<{own}>({names[y]}[j])"
+        case "round", (y, dtype):
+            value = f"widen(cast<{dtype.name}>({names[y]}[j]))"
+        case _:
+            args = [f"{names[y]}[j]" if y in names else f"{own}({float(y)})" for y in x.args]
+            value = PRIMITIVES[x.name].cuda.format(*args)
+    return f"ELEMENTWISE({name}) = {value}" if own == "Math" else f"TYPED({own}, {name}) = {value}"
+
+
+def _literal(number: float) -> str:
+    if isinstance(number, int):
+        return f"{number:d}ll"
+    if math.isfinite(number):
+        return repr(float(number))
+    return "not_a_number()" if math.isnan(number) else f"{'-' * (number < 0)}infinity()"

@@ -7,6 +7,7 @@ namespace blasplan {
 
 using int8 = signed char;
 using uint8 = unsigned char;
+using int16 = short;
 using uint16 = unsigned short;
 using int32 = int;
 using uint32 = unsigned;

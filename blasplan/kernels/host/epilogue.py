@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...core.dtypes import POSITION, DType
 from ...core.views import Shape, View, Views
 from ...steps.epilogue import UP_ACCUMULATOR, Epilogue
 from ...steps.expressions import ACCUMULATOR, Expr
@@ -19,6 +20,11 @@ def _raise_amax(amax: View, shape: Shape, y: Array, is_finite: bool, memory: Mem
     axes = tuple(axis for axis, stride in enumerate(amax.strides) if not stride)
     peak = memory.array(amax, amax.extents(shape))
     peak[...] = np.maximum(peak, size.max(axes, keepdims=True))
+
+
+def _positions(view: View, shape: Shape) -> Array:
+    indices = np.indices(view.extents(shape), sparse=True)
+    return np.asarray(sum(map(operator.mul, indices, view.strides), view.offset))
 
 
 def _scale(x: Array, *factors: Array) -> Array:
@@ -40,6 +46,10 @@ def finish(
         match x.name, args:
             case "accumulator", _:
                 y = values[x]
+            case "load", (role, *own) if views[role].dtype is POSITION:
+                y = _positions(views[role], shape).astype((*own, wide)[0].numpy)
+            case "load", (role, DType() as dtype):
+                y = memory.load(views[role], shape, dtype)
             case "load", (_, wanted) if not wanted.any():
                 y = np.zeros((), wide.numpy)
             case "load", (role, *_):
@@ -47,10 +57,20 @@ def finish(
             case "scalar", (name,):
                 number = memory.scalars[name]
                 y = np.array(number if wide.kind == "complex" else number.real, wide.numpy)
+            case "number", (index, dtype, part):
+                number = memory.scalars[str(index)]
+                y = np.array(number.imag if part else number.real).astype(dtype.numpy)
+            case "constant", (number, dtype):
+                y = np.array(number, dtype.numpy)
+            case "cast", (y, dtype):
+                y = y.astype(dtype.numpy)
+            case "round", (y, dtype):
+                y = y.astype(dtype.numpy).astype(y.dtype)
             case "scale", _:
                 y = _scale(*args)
             case "store", (role, y):
-                memory.store(views[role], shape, y)
+                is_real = wide.kind == "complex" and views[role].dtype.kind != "complex"
+                memory.store(views[role], shape, y.real if is_real else y)
             case "amax", (y, is_finite):
                 _raise_amax(views["amax"], shape, y, is_finite, memory)
             case _:

@@ -54,7 +54,7 @@ def _scheme(scheme: QuantScheme | None) -> dict[str, Any] | None:
 def _key(problem: Problem) -> dict[str, Any]:
     """Spelled out field by field, because stored files depend on every name and value here."""
     engine, options = engine_for(problem.device), problem.options
-    operands = {"a": problem.a, "b": problem.b, "out": problem.out}
+    operands, function = {"a": problem.a, "b": problem.b, "out": problem.out}, options.epilogue
     return {
         "gpu": engine.name,
         "multiprocessors": engine.machine.multiprocessors if engine.machine.is_gpu else 0,
@@ -85,6 +85,7 @@ def _key(problem: Problem) -> dict[str, Any]:
         # An option that came later is left out at its default, so that earlier keys still hold.
         **{name: True for name in ("gated", "batch_invariant") if getattr(options, name)},
         **({"shares_operands": True} if problem.shares_operands else {}),
+        **({"epilogue": [function.text(), *options.epilogue_args]} if function else {}),
     }
 
 

@@ -5,6 +5,7 @@ import statistics
 import sys
 import time
 import warnings
+from collections.abc import Sequence
 from functools import partial
 
 from ...engines import engine_for
@@ -72,10 +73,10 @@ def _verified(
     return field
 
 
-def run(problem: Problem, stream: int, budget: float) -> Result:
+def run(problem: Problem, stream: int, budget: float, numbers: Sequence[complex] = ()) -> Result:
     engine, progress = engine_for(problem.device), _Progress(problem)
     with engine.planning(), engine.bench(stream) as bench:
-        workload = Workload(problem, bench)
+        workload = Workload(problem, bench, numbers)
         field = _verified(problem, workload, progress, 0.75 * budget)
         times: list[list[float]] = [[] for _ in field]
         order, shuffler = list(range(len(field))), random.Random(0)

@@ -1,5 +1,6 @@
 """Random stand-ins for a problem's arrays, so that trials touch nothing of the caller's."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -54,8 +55,9 @@ def _indices(
 
 
 class Workload:
-    def __init__(self, problem: Problem, bench: Bench) -> None:
-        self._bench, self._problem = bench, problem
+    def __init__(self, problem: Problem, bench: Bench, numbers: Sequence[complex] = ()) -> None:
+        """`numbers` are those of an epilogue function."""
+        self._bench, self._problem, self._numbers = bench, problem, numbers
         self._pointers: dict[str, int] = {}
         self._outputs: dict[str, _Buffer] = {}
         written = written_slots(problem.options)
@@ -81,7 +83,7 @@ class Workload:
                 bench.fill(start, dtype.nbytes(high - low), pattern)
 
     def run(self, compiled: Compiled) -> None:
-        compiled.program.run(self._pointers, self._bench.stream)
+        compiled.program.run(self._pointers, self._bench.stream, numbers=self._numbers)
 
     def sample(self, compiled: Compiled) -> Sample:
         """Run into poisoned outputs, and read back parts of each."""

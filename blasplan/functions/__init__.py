@@ -1,0 +1,1 @@
+"""Epilogue functions: tracing one into plain data, and what that data means for given shapes."""
