@@ -6,6 +6,7 @@ This module has what a library needs to register itself, and to take operands ap
 - `calls`: running a product from inside an intercepted call;
 - `routines`: planning one for a library that runs it later;
 - `gradients`: the shapes of a backward pass, and the passes between its products;
+- `functions`: tracing an epilogue function, and deriving another from it;
 - `contractions`: the stages of an `einsum`, and their derivatives;
 - `lists`: running a `grouped_matmul`, whole or a product at a time;
 - `experts`: the routing and the sum of a layer of experts;

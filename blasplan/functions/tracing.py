@@ -89,7 +89,7 @@ def _run(function: Callable[..., Any], tape: Tape) -> tuple[tuple[int, ...], str
     if not 0 < len(results) <= MAX_RESULTS:
         raise UnsupportedError(
             Refusal.LIMIT,
-            f"an epilogue function may have 1 to {MAX_RESULTS} results; this one has {len(results)}",
+            f"an epilogue function may have 1 to {MAX_RESULTS} results, and not {len(results)}",
         )
     return tuple([tape.position_of(x, "return") for x in results]), container
 

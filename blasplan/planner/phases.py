@@ -7,7 +7,6 @@ scratch, a chunk at a time, and passes run the stages on that.
 import itertools
 import math
 from collections.abc import Sequence
-from functools import partial
 
 from ..core.dtypes import F32, F64, REAL, DType
 from ..core.errors import Refusal, UnsupportedError
@@ -15,6 +14,7 @@ from ..core.limits import CHUNK_BYTES
 from ..core.views import K, M, N, Scratch, Shape, View, Views, scratch_view, with_entry
 from ..functions.values import Graph
 from ..kernels import passes
+from ..problem.roles import NULL
 from ..products.product import Product
 from ..products.proposal import Proposal, one_step
 from ..products.rewriting import Rewrite, rewriting
@@ -190,7 +190,7 @@ class Phases:
         )
 
     def _kept(self, groups: Sequence[Group], is_optional: bool) -> Proposal:
-        """z goes to scratch, and passes read it. The views of them all are cut into chunks as one."""
+        """z goes to scratch, and passes read it. All their views are cut into chunks as one."""
         p, wide = self._p, self._p.epilogue.math
         shape, splits = p.out_shape, [group[0].value.split for group in groups]
         stages, views = [], dict(p.views)
@@ -207,7 +207,8 @@ class Phases:
             whole += [x.axis for x in stages[-1].product.epilogue.reductions]
         whole += _torn_axes(views, len(shape))
         # A product is not cut along the axis of a reduction.
-        marks = tuple([Reduction("", "sum", axis) for axis in whole])
+        views[NULL] = View(NULL, wide, (0,) * len(shape))
+        marks = tuple([Reduction(NULL, "sum", axis) for axis in whole])
         joint = p._replace(views=views, epilogue=Epilogue(wide, p.epilogue.effects, marks))
         least = [
             min(n, _LEAST_CHUNK if axis >= M else 1) if joint.may_cut(axis) else n

@@ -15,16 +15,23 @@ from .roles import EXTRAS, RESULTS, SUMS
 Arrays = dict[str, Layout]
 
 
+def z_axes(a: Shape, b: Shape, z: Shape) -> tuple[int, ...]:
+    last = (M,) * (len(a) > 1) + (N,) * (len(b) > 1)
+    return (*range(M - len(z) + len(last), M), *last)
+
+
+def z_type(a: DType, b: DType, result: DType, compute: str | None) -> DType:
+    wide = promote(promote(a, b), F64 if compute == "f64" else F32)
+    return I32 if result is I32 else promote(wide, result)
+
+
 def site_for(a: Operand, b: Operand, z: Operand, options: Options, arrays: Arrays) -> Site:
     """`z` has the call's result type."""
-    last = (M,) * (len(a.shape) > 1) + (N,) * (len(b.shape) > 1)
-    batch = range(M - len(z.shape) + len(last), M)
-    wide = promote(promote(a.dtype, b.dtype), F64 if options.compute == "f64" else F32)
     extras = [arrays.get(name) for name in EXTRAS]
     return Site(
         z.shape,
-        (*batch, *last),
-        I32 if z.dtype is I32 else promote(wide, z.dtype),
+        z_axes(a.shape, b.shape, z.shape),
+        z_type(a.dtype, b.dtype, z.dtype, options.compute),
         tuple([x and (x.shape, x.dtype) for x in extras]),
     )
 
@@ -84,12 +91,13 @@ def with_function(reading: Reading, a: Operand, b: Operand, shape: Shape) -> tup
         )
     for name, value in zip(RESULTS, graph.results, strict=False):
         if not given:
-            arrays[name] = new_layout(_type_of(value, z.dtype), value.shape)
+            arrays[name] = new_layout(type_of(value, z.dtype), value.shape)
         _check_result(name if given else "the call's result type", arrays[name], value)
     return z, arrays
 
 
-def _type_of(value: Value, result: DType) -> DType:
+def type_of(value: Value, result: DType) -> DType:
+    """Of one of a function's results, given the call's result type."""
     if value.axes is None:
         return value.dtype
     return result if value.dtype in REAL else REAL.get(result, result)

@@ -17,7 +17,7 @@ class KernelLaunch(Launchable):
         cluster: Sequence[int] = (),
         structs: Sequence[tuple[bytes, tuple[int, int] | None]] = (),
         table: tuple[int, int] | None = None,
-        numbers: Sequence[tuple[int, str]] = (),
+        numbers: Sequence[tuple[int, int, str]] = (),
     ) -> None: ...
 
 class Repeat(Launchable):

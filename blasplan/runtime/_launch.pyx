@@ -90,7 +90,7 @@ cdef class KernelLaunch(Launchable):
     the address that it is to describe. `grid`, `block` and `cluster` have up to three extents.
 
     `table` is the slot and the size of host memory, with which each call ends the first parameter.
-    Or it ends in a word for each of `numbers`: the index of one of a call's, and one of `FORMS`.
+    `numbers` stand for words in a row: the position, the index of a call's number, and its form.
     """
 
     cdef void *_function
@@ -123,9 +123,6 @@ cdef class KernelLaunch(Launchable):
         self._config.attribute_count = attribute - self._attributes
         self._config.shared_bytes = shared_bytes
 
-        self._first_number, self._number_count = first_word + len(words), len(numbers)
-        if numbers:
-            words = [*words, *[8 * index + FORMS.index(form) for index, form in numbers]]
         self._size, self._struct_count = 8 * (first_word + len(words)), len(structs)
         assert self._struct_count <= MAX_STRUCTS
         for i in range(self._struct_count):
@@ -139,6 +136,10 @@ cdef class KernelLaunch(Launchable):
         self._parameters = <char *>allocate(self._size)
         for i in range(len(words)):
             (<int64_t *>self._parameters)[first_word + i] = words[i]
+        for position, index, form in numbers:
+            (<int64_t *>self._parameters)[first_word + position] = 8 * index + FORMS.index(form)
+        if numbers:
+            self._first_number, self._number_count = first_word + numbers[0][0], len(numbers)
         for i in range(self._struct_count):
             content = structs[i][0]
             memcpy(self._parameters + self._struct_starts[i], <char *>content, len(content))

@@ -120,6 +120,10 @@ def in_primitives(x: Expr) -> Expr:
     return new[x]  # type: ignore[no-any-return]
 
 
+def _logistic_denominator(x: Expr, dtype: DType) -> Expr:
+    return Expr("fast_exp", Expr("negative", x)) + Expr("constant", 1.0, dtype)
+
+
 def operation(name: str, operands: Sequence[Expr], dtype: DType) -> Expr:
     """One of an epilogue function, on operands of this type. Where it completes the formula of an
     activation or a gate, it is written as the built-in argument would write it."""
@@ -130,9 +134,8 @@ def operation(name: str, operands: Sequence[Expr], dtype: DType) -> Expr:
                 return Expr("silu", one)
         if x.name == "second":
             return y * x
-    if name == "divide" and dtype not in REAL:
-        if y is Expr("fast_exp", Expr("negative", x)) + Expr("constant", 1.0, dtype):
-            return Expr("silu", x)
+    if name == "divide" and dtype not in REAL and y is _logistic_denominator(x, dtype):
+        return Expr("silu", x)
     return Expr("fast_exp" if name == "exp" else name, *operands)
 
 

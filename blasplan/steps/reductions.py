@@ -4,7 +4,6 @@ from typing import Literal, NamedTuple
 
 from ..core.views import M, N, Shape, Views
 
-MAX_TOPK = 32
 INDICES = "indices"  # the role of those that earlier parts have found, each within its own
 
 Kind = Literal[

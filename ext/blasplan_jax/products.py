@@ -56,7 +56,10 @@ def multiply(a: Any, b: Any, **arguments: Any) -> Any:
 
 
 def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -> Any:
-    form, arrays = split(a, b, completed(arguments, plan))
+    arguments = completed(arguments, plan)
+    if "epilogue" in arguments:
+        raise bp.UnsupportedError(bp.Refusal.EPILOGUE, "JAX's arrays cannot have epilogue")
+    form, arrays = split(a, b, arguments)
     if any(isinstance(x, bp.Spec) for x in arrays):
         raise TypeError("a Spec has no elements, so it can only be used for planning")
     arrays = list(map(as_jax, arrays))

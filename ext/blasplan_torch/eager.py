@@ -130,7 +130,8 @@ def intercept(a: Any, b: Any, passed: dict[str, Any], plan: bp.Plan | None) -> A
         left, right, kwargs = operands.autocast(left, right, kwargs)
         a, b, passed = operands.for_blasplan(left), operands.for_blasplan(right), kwargs
 
-    values, unsupported = (left, right, *kwargs.values()), arguments.without_gradient(kwargs)
+    given = [y for x in kwargs.values() for y in (x if type(x) in (tuple, list) else [x])]
+    values, unsupported = (left, right, *given), arguments.without_gradient(kwargs)
     if are_transforms_active():
         return _transformed(left, right, kwargs, unsupported)
     is_dual = is_followed and _has_tangent(*values)

@@ -10,7 +10,7 @@ from typing import Any
 from ...core.limits import SCRATCH_ALIGNMENT
 from ...core.views import Shape, Slot
 from ...kernels.common.launch import Launch, Specialization
-from ...kernels.common.source import Source, numbers_of
+from ...kernels.common.source import Source
 from ...runtime._launch import KernelLaunch
 from ...steps.machine import Machine
 from ..interface import Make
@@ -86,7 +86,7 @@ class Loader:
             (launch.cluster,) * (launch.cluster > 1),
             maps,
             launch.table and (slots[launch.table[0]], launch.table[1]),
-            [(x.args[0], f"{x.args[2]}{x.args[1]}") for x in numbers_of(source.epilogue)],
+            launch.numbers,
         )
 
     def _encoded(self, *fields: Any) -> bytes:

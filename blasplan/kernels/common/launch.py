@@ -8,7 +8,7 @@ from ...core.dtypes import POSITION
 from ...core.limits import ALIGNMENT
 from ...core.views import Shape, Slot, View, Views, ceil_div, with_entry
 from ...steps.epilogue import UP
-from .source import THREADS, Access, Source, Template
+from .source import THREADS, Access, Source, Template, numbers_of
 
 HUGE = 1 << 24  # elements; only a sweep over so many gets a kernel for its very alignment and width
 _NARROW_INDEX = 2**30  # below this many threads, indices take 32 bits and divide by multiplying
@@ -37,6 +37,7 @@ class Launch(NamedTuple):
     tensor_maps: Sequence[tuple[TensorMap, Address] | None] = ()
     specialized: "Specialization | None" = None
     table: tuple[Slot, int] | None = None  # so many bytes of host memory end the parameter
+    numbers: Sequence[tuple[int, int, str]] = ()  # of a function: each one's word, index and form
 
 
 class Specialization(NamedTuple):
@@ -128,9 +129,13 @@ def launch(
         words += extent, inside, magic + (shift << 32)
     ordered = tuple([(role, accesses[role]) for role in roles])
     name = more.pop("name", call.name)
+    words += count, grid.columns, grid.k
+    wanted = enumerate([x.args for x in numbers_of(more.get("epilogue"))], len(words))
+    numbers = [(word, index, f"{part}{dtype}") for word, (index, dtype, part) in wanted]
     return Launch(
         Source(name, header, call, ordered, len(grid.extents), is_wide, **more),
         ceil_div(count, grid.per_block),
         [(views[role].slot, views[role].offset * views[role].dtype.bits // 8) for role in roles],
-        [*words, count, grid.columns, grid.k],
+        words + [0] * len(numbers),
+        numbers=numbers,
     )
