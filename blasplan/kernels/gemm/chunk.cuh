@@ -38,31 +38,29 @@ template <class Args, int COLUMN_AXIS, class ByColumn, bool IS_CUT> struct Chunk
         return offset_of<A>(args, at);
     }
 
-    template <class A, class W> void load_row(W *values, int64 start) const {
-        const int64 stride = A::mode >= STRIPED ? 1 : A::stride(args, COLUMN_AXIS);
-        using Two = Vector<typename A::Type, 2, A::align>;
-#pragma unroll
-        for (int j = 0; j < V; ++j) {
-            if constexpr (A::mode == BROADCAST) {
-                values[j] = read<A, W>(args, start);
-            } else if constexpr (A::mode == STRIPED && A::align == sizeof(Two) && !IS_CUT) {
-                const Two two =
-                    *reinterpret_cast<const Two *>(A::data(args) + start + column(j & ~1));
-                values[j] = value_of<A, W>(two.elements[j % 2]);
-            } else {
-                values[j] = has_column(j) ? read<A, W>(args, start + column(j) * stride) : W(0);
-            }
+    // The lane's element j of the row that begins at `start`.
+    template <class A, class W> W element(int64 start, int j, bool is_wanted = true) const {
+        const int64 stride = A::mode == STRIDED ? A::stride(args, COLUMN_AXIS) : A::mode == STRIPED;
+        if (!is_wanted || !(A::mode == BROADCAST || has_column(j))) return W(0);
+        if constexpr (A::mode == STRIPED && A::bits <= 32 && 4 * A::align == A::bits && !IS_CUT) {
+            const auto *first = A::data(args) + start + column(j & ~1);
+            const auto both = *reinterpret_cast<const Unsigned<A::align> *>(first);
+            const Unsigned<A::bits / 8> word = both >> j % 2 * A::bits;
+            typename A::Type own;
+            return memcpy(&own, &word, sizeof(own)), value_of<A, W>(own);
+        } else {
+            return read<A, W>(args, start + column(j) * stride);
         }
     }
 
-    // One value for each row and column of the lane, or zeros.
     template <class A, class W> void load(W (&values)[2 * V], bool is_wanted) const {
+        const int64 upper = start_of<A>(0), lower = start_of<A>(1);
 #pragma unroll
-        for (W &x : values) x = W(0);
-        if (!is_wanted) return;
-        load_row<A>(values, start_of<A>(0));
-        if constexpr (is_among<A>(ByColumn())) memcpy(values + V, values, sizeof(values) / 2);
-        else load_row<A>(values + V, start_of<A>(1));
+        for (int j = 0; j < V; ++j) {
+            const W first = element<A, W>(upper, j, is_wanted);
+            values[j] = first;
+            values[V + j] = is_among<A>(ByColumn()) ? first : element<A, W>(lower, j, is_wanted);
+        }
     }
 };
 

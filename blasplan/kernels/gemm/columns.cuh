@@ -29,11 +29,11 @@ void reduce_columns(L &lines, const Math (&y)[16], const Chunk &chunk) {
         at.index[L::AXIS] += chunk.top - group, at.gap = 16;
         return at.index[1 - L::AXIS] += chunk.left + chunk.column(j), at;
     };
-    Math x[8][2];
+    Math x[16];
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
         lines.start(j, args, line_at(j), chunk.has_column(j));
-        x[j][0] = y[j], x[j][1] = y[8 + j];
+        x[2 * j] = y[j], x[2 * j + 1] = y[8 + j];
     }
     const auto load = [&]<class A, class W>(A, W(&values)[2], int w) {
         for (int i = 0; i < 2; ++i) {

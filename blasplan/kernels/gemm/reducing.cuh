@@ -15,7 +15,8 @@ template <class Epilogue, class ByColumn, bool IS_LONG> struct InTiles : Epilogu
 // Registers have no run-time index, so a loop brings each chunk to the front in turn.
 template <int BY, class T, int COUNT> void rotate(T (&x)[COUNT]) {
     T old[COUNT];
-    memcpy(old, x, sizeof(x));
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) old[i] = x[i];
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) x[i] = old[(i + BY) % COUNT];
 }
@@ -58,20 +59,20 @@ struct Store<Mainloop, InTiles<Reducing<Epilogue, Whole, R...>, ByColumn, IS_LON
             const Io io{{chunk.args, chunk.corner, state, y}, chunk, !is_unowned};
             Epilogue::apply(io, x[0], x[IS_GATED]);
 #pragma unroll
-            for (Math &value : y) value = is_unowned ? Math(0) : value;
+            for (int i = 0; i < 16; ++i) y[i] = is_unowned ? Math(0) : y[i];
         };
-        const auto load = [&]<class A>(A, auto &values, int w) {
-            const int64 column = w * A::stride(chunk.args, Args::K);
-            chunk.template load_row<A>(values, chunk.template start_of<A>(0) + column);
+        const auto load = [&]<class A, class W>(A, W(&values)[8], int w) {
+            const int64 start = chunk.template start_of<A>(0) + w * A::stride(chunk.args, Args::K);
+#pragma unroll
+            for (int j = 0; j < 8; ++j) values[j] = chunk.template element<A, W>(start, j);
         };
         state.rows.each([&]<class L>(L &lines) {
             // Any other row past the end does no harm, as it is never written.
             const auto has = [&](int i, int j) {
                 return chunk.has_column(j) & (!L::IS_TOPK | chunk.has_row(i));
             };
-            Math rows[2][8];
-            evaluate(lines), memcpy(rows, y, sizeof(y));
-            lines.add(rows, position + chunk.left + chunk.column(0), has, load);
+            evaluate(lines);
+            lines.add(y, position + chunk.left + chunk.column(0), has, load);
         });
         Columns().each([&](auto &lines) { evaluate(lines), reduce_columns(lines, y, chunk); });
     }

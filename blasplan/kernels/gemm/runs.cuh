@@ -16,6 +16,8 @@ template <class Base> struct RunScheduler : Base {
     struct Work : Base::Work {
         uint32 position; // of its first column, in the run
         bool ends_run;
+
+        Work of_matrix(uint32, const Args &) const { return *this; }
     };
 
     static void each_tile(const Args &args, auto visit) {

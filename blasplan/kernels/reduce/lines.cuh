@@ -78,12 +78,12 @@ template <class R, class Math, class P, int COUNT> struct Lines {
     }
 
     // `has(line, j)` says which exist, and `load(Other(), values, w)` gets a column of `Other`.
-    void add(const Math (&x)[COUNT][V], int first, auto has, auto load) {
+    void add(const Math (&x)[COUNT * V], int first, auto has, auto load) {
         W y[COUNT][V];
 #pragma unroll
         for (int i = 0; i < COUNT * V; ++i) {
             const int line = i / V, j = i % V;
-            y[line][j] = has(line, j) ? convert<W>(x[line][j]) : State::neutral();
+            y[line][j] = has(line, j) ? convert<W>(x[i]) : State::neutral();
         }
         if constexpr (KIND == MATMUL) {
 #pragma unroll

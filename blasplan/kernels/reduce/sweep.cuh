@@ -49,7 +49,7 @@ struct Sweep<C, Reducing<Epilogue, Whole, R...>> {
                 at[i] = line_at(i), at[i].index[AXIS] += first + own;
                 at[i].gap = C.lanes, at[i].end = exists(i) ? stop : 0;
             });
-            Math x[C.lines][V], y[C.lines][V];
+            Math x[C.lines][V], y[C.lines][V], flat[C.lines * V];
             sums(x, at);
             const auto evaluate = [&]<class A>(A) {
                 unrolled<C.lines>(
@@ -57,8 +57,9 @@ struct Sweep<C, Reducing<Epilogue, Whole, R...>> {
             };
             all.each([&]<class L>(L &lines) {
                 evaluate(typename L::Output());
+                unrolled<C.lines * V>([&](int i) { flat[i] = y[i / V][i % V]; });
                 lines.add(
-                    y, first + own, [&](int i, int j) { return at[i].has(j); },
+                    flat, first + own, [&](int i, int j) { return at[i].has(j); },
                     [&]<class A>(A, auto &values, int w) {
                         load<A>(values, args, *at, w * A::stride(args, Args::K));
                     });

@@ -22,7 +22,8 @@ void small_reducing(const Args &args) {
             own.columns[j] = offset_of<B, 2>(args, *at) +
                              (at->has(j) ? at->index[1] + j * C.lanes : 0) * B::stride(args, 1);
         own.add_up();
-        memcpy(x, own.sums, sizeof(x));
+        constexpr int V = T.columns;
+        unrolled<T.rows * V>([&](int i) { x[i / V][i % V] = own.sums[i / V][i % V]; });
     });
 }
 

@@ -104,11 +104,11 @@ struct DenseMainloop {
     DenseMainloop(uint32 warp) : warp(warp) { pass_turn(warp / 4 == GROUPS - 1); }
 
     void take_turn() const {
-        if constexpr (C.lead) asm volatile("bar.sync %0, 256;" ::"r"(2 + warp / 4));
+        if constexpr (C.lead > 0) asm volatile("bar.sync %0, 256;" ::"r"(2 + warp / 4));
     }
     // A branch would make wgmma synchronous.
     void pass_turn(bool does) const {
-        if constexpr (C.lead)
+        if constexpr (C.lead > 0)
             asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p bar.arrive %0, 256; }" ::"r"(
                              2 + (warp / 4 + 1) % GROUPS),
                          "r"(uint32(does)));
