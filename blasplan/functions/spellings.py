@@ -534,8 +534,7 @@ def _extreme(name: str, is_torch: bool | None, input: Proxy, *rest: Any, **named
     if is_torch and (
         isinstance(other, Proxy)
         or not isinstance(input, Proxy)
-        or (hasattr(other, "device")
-        and not hasattr(other, "is_integer"))
+        or (hasattr(other, "device") and not hasattr(other, "is_integer"))
     ):
         return record(f"{name}imum", input, other)
     x, (axes, keeps) = _along(name, input, rest, named)

@@ -84,7 +84,7 @@ class Phases:
 
     def _can_fuse(self, root: Root) -> bool:
         p, split = self._p, root.value.split
-        if p.ragged in (M, N) or (split and p.epilogue.is_gated):
+        if split and p.epilogue.is_gated:
             return False
         if p.epilogue.math in REAL and root.reduction:
             return root.value.dtype in REAL and root.kind in SUMMING
@@ -185,6 +185,7 @@ class Phases:
                     _stepped(views[role], i, 2, p.shape[N] // 2) for i in (0, 1)
                 )
         p = p._replace(views=views, epilogue=storing(math))
+        z = Expr("grouped", z) if p.ragged in (M, N) else z
         return self._stages.stage(
             group, p, [Expr("first", z), Expr("second", z)] if split else [z], math
         )

@@ -65,7 +65,7 @@ def defer_epilogue(
     """
     out = p.views["out"]
     # The intermediate may round once more, but it must not overflow where the result would not.
-    narrow = out.dtype is BF16 or (out.dtype is F16 and is_bare(p))
+    narrow = (out.dtype is BF16 and not p.has_function) or (out.dtype is F16 and is_bare(p))
     dtype = out.dtype if narrow and out.dtype in result_types(p) else result_types(p)[-1]
     if (
         order is None

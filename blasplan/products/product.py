@@ -87,6 +87,11 @@ class Product(NamedTuple):
         return with_entry(shape, N, shape[N] // 2) if self.epilogue.is_gated else shape
 
     @property
+    def has_function(self) -> bool:
+        """Whether its epilogue is one that cuBLASLt leaves to a pass."""
+        return self.epilogue.builtin is None
+
+    @property
     def reduces(self) -> str:
         """If it has reductions, whether they are "whole", or cut into "parts" for a kernel."""
         first = self.epilogue.reductions[:1]
@@ -108,7 +113,7 @@ class Product(NamedTuple):
     @property
     def twinned(self) -> Views:
         """Under a gate, with a twin for every view that has both halves. Each is taken to be only
-        as aligned as its twin."""
+        as aligned as its twin. But `b` has none if its halves are alternate neighbours."""
         if not (halved := self.epilogue.halved):
             return self.views
         views = dict(self.views)
@@ -118,7 +123,23 @@ class Product(NamedTuple):
             twin = views.get(role + UP) or views[role].skip(N, self.shape[N] // 2)
             align = min(views[role].alignment(), twin.alignment())
             views[role], views[role + UP] = (x._replace(align=align) for x in (views[role], twin))
+        if joined := self._alternating:
+            views["b"] = joined
+            del views["b" + UP]
         return dict(sorted(views.items()))
+
+    @property
+    def _alternating(self) -> View | None:
+        b, up = self.views["b"], self.views.get("b" + UP)
+        is_read = self.is_plain and b.dtype.bits >= 16 and self.gathered_role != "b"
+        if (
+            not is_read
+            or self.reduces
+            or b.strides[N] != 2
+            or up != b._replace(offset=b.offset + 1)
+        ):
+            return None
+        return b.restride(with_entry(b.strides, N, 1))
 
     @property
     def batch(self) -> int:

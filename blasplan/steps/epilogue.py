@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..core.dtypes import DType
+from ..core.dtypes import F64, REAL, DType
 from ..problem.arguments import ACTIVATIONS
 from .expressions import ACCUMULATOR, Expr, load, nodes_of, rewritten, store
 from .operations import gradients, in_primitives
@@ -14,9 +14,13 @@ from .reductions import Reduction
 SCALES = "a_scale", "a_global", "b_scale", "b_global"  # of the operands, where they can wait
 UP = "_up"  # ends the role of a view that has the second half of a gate's columns
 UP_ACCUMULATOR = Expr("accumulator", UP)
-_INSTRUCTIONS = dict.fromkeys(("accumulator", "scalar", "store"), 0)
-_INSTRUCTIONS |= dict.fromkeys(("exp", "sigmoid", "sqrt", "divide"), 8)
-_INSTRUCTIONS |= dict.fromkeys(("log", "tanh", "erf", "normal_cdf", "sin", "cos", "power"), 24)
+_INSTRUCTIONS = {  # of the nodes that do not take one
+    **dict.fromkeys(("accumulator", "scalar", "number", "constant", "fill", "store"), 0),
+    **dict.fromkeys(("exp", "fast_exp", "sigmoid", "sqrt", "rsqrt", "divide"), 6),
+    **dict.fromkeys(("expm1", "log", "log1p", "tanh", "erf", "normal_cdf", "sin", "cos"), 22),
+    **dict.fromkeys(("power", "remainder", "floor_divide"), 60),
+}
+_IN_FLOAT64 = 40  # more, for each that takes several
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,16 @@ class Epilogue:
         return self.halved is not None
 
     @functools.cached_property
+    def grouped(self) -> Expr | None:
+        """The value that is 0 in what no group owns. Without one, all that is stored is 0 there."""
+        return next((x for x in self.nodes if x.name == "grouped"), None)
+
+    def ungrouped(self) -> "Epilogue":
+        """For what no group owns, given an accumulator of zeros."""
+        assert self.grouped
+        return self._replacing({self.grouped: ACCUMULATOR})
+
+    @functools.cached_property
     def factors(self) -> tuple[Expr, ...]:
         """That multiply the product before anything else happens."""
         heads = [x.args for x in self.nodes if x.name == "scale" and x.args[0] is ACCUMULATOR]
@@ -98,6 +112,8 @@ class Epilogue:
     def instructions(self) -> int:
         """About how many it takes for each element."""
         own = sum([_INSTRUCTIONS.get(x.name, 1) for x in self.program])
+        if REAL.get(self.math, self.math) is F64:
+            own += sum([_IN_FLOAT64 for x in self.program if _INSTRUCTIONS.get(x.name, 1) > 1])
         return own + sum([2 * x.width if x.kind == "matmul" else 4 for x in self.reductions])
 
     @functools.cached_property

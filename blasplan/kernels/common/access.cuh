@@ -71,6 +71,7 @@ struct Absent : Array<float, 0, BROADCAST, 0, false, false> {
 template <class Args, int LANE> struct Place {
     using Index = Args::Index;
     Index index[Args::RANK], gap, end;
+    bool is_unowned = false; // by any group of a ragged product
 
     Index along_lane() const { return index[LANE]; }
     bool has(int j) const { return index[LANE] + j * gap < end; }

@@ -67,10 +67,9 @@ template <class Args, int COLUMN_AXIS, class ByColumn, bool IS_CUT> struct Chunk
 template <class Epilogue, class Held, class Args, class At, class Chunk>
 struct ChunkIo : Io<Epilogue, Held, false, Args, At> {
     const Chunk &chunk;
-    bool reads;
 
     template <class A> void load(A, auto &values, bool is_wanted = true) const {
-        chunk.template load<A>(values, reads && is_wanted);
+        chunk.template load<A>(values, is_wanted);
     }
 };
 

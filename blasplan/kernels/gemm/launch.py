@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ...core.dtypes import F64
 from ...core.limits import ALIGNMENT
 from ...core.views import K, M, N, Shape, View, Views, ceil_div
-from ...steps.epilogue import UP
+from ...steps.epilogue import UP, Epilogue
 from ..common.kernel import LONG_K, Fused
 from ..common.launch import (
     Accesses,
@@ -27,6 +27,7 @@ from .stream_k import PARTIALS, blocks_for
 
 SWIZZLED = 128  # the bytes of a row that are permuted together
 _TMA_BATCH_AXES = 2
+_SHORT = 40  # instructions for each element
 _RAGGED = {None: "NO_GROUPS", M: "GROUPS_ALONG_M", K: "GROUPS_ALONG_K"}
 
 Mapped = tuple[TensorMap, Address]
@@ -73,17 +74,28 @@ def tensor_map(view: View, shape: Shape, axis: int, length: int, box: Shape) -> 
     return found, (view.slot, size * view.offset)
 
 
+def has_halves(step: Fused) -> bool:
+    """Whether its mainloop loads the two halves of a gate. See `Product.twinned`."""
+    return step.epilogue.is_gated and ("b" not in step.views or "b" + UP in step.views)
+
+
+def _is_short(epilogue: Epilogue, views: Views) -> bool:
+    """As a factor, a bias and an activation in float32 are."""
+    if epilogue.builtin:
+        is_slow = epilogue.math is F64 and epilogue.activation
+        return {*epilogue.loads} <= {"alpha", "bias"} and not is_slow
+    are_vectors = not any(all(views[role].strides[M:K]) for role in epilogue.loads)
+    work = epilogue.instructions * len(epilogue.stores)
+    return are_vectors and len(epilogue.loads) <= 2 and work <= _SHORT and not epilogue.reductions
+
+
 def has_long_epilogue(step: Fused, bits: int = 16) -> bool:
-    """Whether it reads more than a factor and a bias, stores anything but rows of elements with so
-    many bits, or has an activation in float64."""
+    """Or one that stores anything but rows of elements with so many bits."""
     epilogue = step.epilogue
     views = step.unreduced
     stored = [views[x] for x in epilogue.stores if x in views and f"{x}_blocks" not in views]
-    return (
-        not {*epilogue.loads} <= {"alpha", "bias"}
-        or not all(x.dtype.bits == bits and x.strides[N] == 1 and not x.neg for x in stored)
-        or (epilogue.math is F64 and bool(epilogue.activation))
-    )
+    are_rows = all(x.dtype.bits == bits and x.strides[N] == 1 and not x.neg for x in stored)
+    return not (are_rows and _is_short(epilogue, views))
 
 
 def _symmetry(views: Views) -> str:
@@ -116,6 +128,7 @@ def launch_gemm(
     (tile_m, tile_n, tile_k), split_k, blocks, ragged, gathered, raster_m, is_stacked, *_ = (
         scheduler
     )
+    is_gated = has_halves(step)
     spare = max(0, _TMA_BATCH_AXES - len(outer))  # one kernel serves the usual ranks
     rest = [*[1] * spare, *[gathered or 0] * (gathered is not None)]
     extents = [ceil_div(m, tile_m), ceil_div(n, tile_n), *reversed(outer), *[1] * len(rest)]
@@ -129,7 +142,7 @@ def launch_gemm(
         [M, N, *reversed(range(len(outer))), *[None] * len(rest), K],
         n >> epilogue.is_gated,
     )
-    grid = Grid(axes, extents, columns, k, [m, columns, *reversed(outer), *rest], 1)
+    grid = Grid(axes, extents, columns, k, [m, n >> is_gated, *reversed(outer), *rest], 1)
 
     order = struct(
         "SchedulerConfig",
@@ -141,11 +154,15 @@ def launch_gemm(
         is_stream_k=PARTIALS in views,
         is_first_short=scheduler.is_first_short,
     )
-    tile = struct("TileShape", m=tile_m, n=tile_n, k=tile_k, is_gated=epilogue.is_gated)
+    tile = struct("TileShape", m=tile_m, n=tile_n, k=tile_k, is_gated=is_gated)
     config = struct(
         "GemmConfig",
         store=struct(
-            "StoreConfig", is_long=has_long_epilogue(step, bits), bits=bits, columns=staged_columns
+            "StoreConfig",
+            is_long=has_long_epilogue(step, bits),
+            bits=bits,
+            columns=staged_columns,
+            is_grouped=bool(epilogue.grouped),
         ),
         long_k=long_k * (k > long_k * split_k),
         shared_bytes=shared_bytes,
@@ -163,6 +180,8 @@ def launch_gemm(
         rule = struct("ScaleRule", **scale_rule(views["out"].dtype, scales.dtype)._asdict())
         ending = template("Quantizing", ending, "OUT_BLOCKS", rule)
         source["more_headers"] = ("gemm/quantizing",)
+    if epilogue.is_gated and not is_gated:
+        ending, source["more_headers"] = template("Alternating", ending), ("gemm/alternating",)
     accesses = striped_accesses(views, lane, 8)
     for role, view in views.items():
         if role.removesuffix(UP) in epilogue.stores:

@@ -12,7 +12,7 @@ from ...steps.machine import Machine, bound
 from ..common.kernel import LONGEST_GROUP, Fused, as_batch, interleaving
 from ..common.launch import Launch, access, arrays, power_of_two
 from ..common.source import Struct, Value, struct, template
-from .launch import SWIZZLED, Mapped, Scheduler, launch_gemm, suits_tma, tensor_map
+from .launch import SWIZZLED, Mapped, Scheduler, has_halves, launch_gemm, suits_tma, tensor_map
 from .reducing import run_of
 
 PANEL = 64  # of M or N, that are loaded together
@@ -129,11 +129,11 @@ class Panelled(Fused):
     def stores_whole(self) -> bool:
         return len(self.epilogue.stores) > len(self.epilogue.reductions)
 
-    def reducing_time(self, tile: tuple[int, int], machine: Machine) -> float:
-        """What a tile's reductions cost its SM."""
-        if not (reductions := self.epilogue.reductions):
+    def function_time(self, tile: tuple[int, int], machine: Machine) -> float:
+        """What an epilogue function costs a tile's SM."""
+        if self.epilogue.builtin:
             return 0
-        rates = machine.rates["reduce"]
+        rates, reductions = machine.rates["reduce"], self.epilogue.reductions
         each = self.epilogue.instructions + sum(
             [rates["across"] for x in reductions if x.axis == M]
         )
@@ -151,7 +151,7 @@ class Panelled(Fused):
         *batch, m, n, k = shape = as_batch(self.shape, self.ragged)
         tiles = math.ceil(math.prod(batch) * self.tiles(m, n, *tile))
         stored = self.views["out"].dtype.nbytes(math.prod(tile)) << self.is_triangular
-        each = ceil_div(k, self.tile_k) * k_tile + rates["tile"] + self.reducing_time(tile, machine)
+        each = ceil_div(k, self.tile_k) * k_tile + rates["tile"] + self.function_time(tile, machine)
         each += stored / rates["store"] * self.stores_whole
         busy = ceil_div(tiles, machine.multiprocessors) * each
         if self.ragged == K and batch[0] > 1:
@@ -163,7 +163,7 @@ class Panelled(Fused):
         loading, free = (self.loadings[0], M) if role == "a" else (self.loadings[1], N)
         if loading.method != "TMA":
             return None
-        shape = with_entry(self.shape, N, self.shape[N] >> self.epilogue.is_gated)
+        shape = with_entry(self.shape, N, self.shape[N] >> has_halves(self))
         inner, outer = (free, K) if loading.is_mn_major else (K, free)
         is_low = role == "a" and self.views[role].dtype.bits <= 16  # see `tma_bytes` in panels.cuh
         rows = power_of_two(shape[M], PANEL) if is_low else PANEL

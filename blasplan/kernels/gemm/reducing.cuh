@@ -45,8 +45,8 @@ struct Store<Mainloop, InTiles<Reducing<Epilogue, Whole, R...>, ByColumn, IS_LON
 
     // The chunk's sums are number OWN of the accumulator's.
     template <int OWN, class Chunk>
-    static void reduce(const Chunk &chunk, const Accumulator &accumulator, bool is_unowned,
-                       uint32 position, State &state) {
+    static void reduce(const Chunk &chunk, const Accumulator &accumulator, uint32 position,
+                       State &state) {
         Math x[1 + IS_GATED][16], y[16];
 #pragma unroll
         for (int i = 0; i < 16 << IS_GATED; ++i) {
@@ -56,10 +56,8 @@ struct Store<Mainloop, InTiles<Reducing<Epilogue, Whole, R...>, ByColumn, IS_LON
         }
         const auto evaluate = [&]<class L>(L &) {
             using Io = ChunkIo<Epilogue, typename L::Output, Args, At, Chunk>;
-            const Io io{{chunk.args, chunk.corner, state, y}, chunk, !is_unowned};
+            const Io io{{chunk.args, chunk.corner, state, y}, chunk};
             Epilogue::apply(io, x[0], x[IS_GATED]);
-#pragma unroll
-            for (int i = 0; i < 16; ++i) y[i] = is_unowned ? Math(0) : y[i];
         };
         const auto load = [&]<class A, class W>(A, W(&values)[8], int w) {
             const int64 start = chunk.template start_of<A>(0) + w * A::stride(chunk.args, Args::K);
@@ -92,8 +90,8 @@ struct Store<Mainloop, InTiles<Reducing<Epilogue, Whole, R...>, ByColumn, IS_LON
         const int rows = ROW_AXIS ? work.columns : work.rows, top = 16 * warp + lane() / 4;
         const int columns = ROW_AXIS ? work.rows : work.columns, left = lane() % 4 * 2;
         if (16 * warp >= rows) return;
-        const bool is_unowned = Scheduler::CONFIG.ragged == GROUPS_ALONG_M && work.is_unowned;
         At corner;
+        corner.is_unowned = Scheduler::CONFIG.ragged == GROUPS_ALONG_M && work.is_unowned;
         memcpy(corner.index, work.corner.index, sizeof(corner.index));
         uint32 position = 0;
         const auto each_row = [&](auto visit) {
@@ -113,18 +111,18 @@ struct Store<Mainloop, InTiles<Reducing<Epilogue, Whole, R...>, ByColumn, IS_LON
             if (warp == 0) prefetch(args, corner);
         }
 
-        if (!IS_LONG && WIDTH % 32 == 0 && columns == WIDTH && !is_unowned) {
+        if (!IS_LONG && WIDTH % 32 == 0 && columns == WIDTH) {
             unrolled<CHUNKS * !IS_LONG>([&]<int OWN>(Int<OWN>) {
                 using Own = Chunk<Args, COLUMN_AXIS, ByColumn, false>;
                 const Own chunk{args, corner, top, left, rows, columns, OWN};
-                reduce<OWN>(chunk, accumulator, false, position, state);
+                reduce<OWN>(chunk, accumulator, position, state);
             });
         } else {
 #pragma unroll 1
             for (int number = 0; STORES ? number < CHUNKS : 32 * number < columns; ++number) {
                 using Own = Chunk<Args, COLUMN_AXIS, ByColumn, true>;
                 const Own chunk{args, corner, top, left, rows, columns, number};
-                reduce<0>(chunk, accumulator, is_unowned, position, state);
+                reduce<0>(chunk, accumulator, position, state);
                 rotate<16>(accumulator);
             }
             constexpr int COUNT = Mainloop::ACCUMULATORS;

@@ -1,5 +1,6 @@
 """Which reductions a mainloop can take, and what they add to its source. See reducing.cuh."""
 
+from ...core.dtypes import POSITION
 from ...core.errors import Refusal, UnsupportedError
 from ...core.views import M, N, Shape, Views, with_entry
 from ...products.product import Product
@@ -41,7 +42,7 @@ def in_tiles(epilogue: Epilogue, views: Views, lane: int) -> tuple[Template, Acc
     by_column = []
     for role, view in views.items():
         if role.removesuffix(UP) in (*epilogue.loads, *weights):
-            if view.strides[lane] == 1:  # two neighbours at a time, if they are aligned
+            if view.strides[lane] == 1 and view.dtype is not POSITION:  # in pairs, if aligned
                 pair = view.dtype.nbytes(2)
                 is_paired = view.alignment(*with_entry(view.strides, lane, 0)) >= pair
                 accesses[role] = access(view)._replace(mode="STRIPED", align=pair * is_paired)

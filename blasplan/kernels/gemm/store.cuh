@@ -12,6 +12,7 @@ struct StoreConfig {
     bool is_long; // then its epilogue is in the code only once, which keeps that in registers
     int bits;     // of the outputs that it may stage in shared memory
     int columns;  // that it stages at a time, at most
+    bool is_grouped; // then it runs on what is in no group too, which is otherwise cleared
 };
 
 // W is the `Writers`. A quantized result has a writer of its own, in quantizing.cuh.
@@ -57,11 +58,12 @@ template <class Mainloop, class Epilogue, StoreConfig C, bool IS_MIRROR = false>
             const bool exists = IS_TRANSPOSED ? column < slice.columns : row < slice.rows;
             auto at = slice.corner;
             at.end = IS_TRANSPOSED ? at.index[0] + slice.rows : args.columns;
-            at.end = exists && !slice.is_unowned ? at.end : 0;
+            const bool clears = slice.is_unowned && !C.is_grouped;
+            at.end = exists && !clears ? at.end : 0, at.is_unowned = slice.is_unowned;
             at.index[0] += row, at.index[1] += column, at.gap = 8;
             compute<Epilogue, A>(y[odd], x[odd][0], x[odd][IS_GATED], args, at, amax);
 #pragma unroll
-            for (int j = 0; j < V; ++j) y[odd][j] = slice.is_unowned ? Math(0) : y[odd][j];
+            for (int j = 0; j < V; ++j) y[odd][j] = clears ? Math(0) : y[odd][j];
         }
     }
 

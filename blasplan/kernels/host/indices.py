@@ -9,6 +9,7 @@ import numpy as np
 from ...core.dtypes import I64, DType
 from ...core.views import K, N, Shape, View, Views, with_entry
 from ...steps.epilogue import Epilogue
+from .epilogue import finish
 from .memory import Array, Memory, numbers
 from .pieces import pieces
 from .reductions import Reducer
@@ -26,7 +27,12 @@ def group_bounds(offsets: View, groups: int, total: int, memory: Memory) -> list
     return [0, *np.maximum.accumulate(ends).tolist()]
 
 
-def _clear(epilogue: Epilogue, memory: Memory, shape: Shape, views: Views) -> None:
+def _unowned(epilogue: Epilogue, memory: Memory, shape: Shape, views: Views) -> None:
+    if epilogue.grouped:
+        zero = np.zeros((), epilogue.math.numpy)
+        for piece in pieces(shape, views["out"]):
+            finish(epilogue.ungrouped(), piece.shape, piece.views(views), memory, zero, zero)
+        return
     for view in [views[x.args[0]] for x in epilogue.program if x.name == "store"]:
         for piece in pieces(shape, view):
             memory.store(piece.view(view), piece.shape, np.zeros((), np.int8))
@@ -40,7 +46,7 @@ def by_groups(
     memory: Memory,
     multiply: Callable[[Shape, Views], None],
 ) -> None:
-    """Multiply each group along `axis`, if the product is ragged, and clear what is in none.
+    """Multiply each group along `axis`, if the product is ragged, and finish what is in none.
 
     Under a gate, `multiply` is given the shape of one half.
     """
@@ -57,7 +63,7 @@ def by_groups(
     if axis != K and (rest := shape[axis] - bounds[-1]):
         _, m, n, _ = with_entry(shape, axis, rest)
         own = {role: view.skip(axis, bounds[-1]) for role, view in views.items()}
-        reduced((1, m, n, 1), own, partial(_clear, epilogue, memory))
+        reduced((1, m, n, 1), own, partial(_unowned, epilogue, memory))
 
 
 def gathered_rows(matrix: View, shape: Shape, index: Array, dtype: DType, memory: Memory) -> Array:

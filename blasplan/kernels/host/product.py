@@ -99,6 +99,9 @@ class HostProduct:
 
     def run(self, shape: Shape, ragged: int | None = None) -> None:
         views = dict(self.views)
+        if self.epilogue.is_gated and "b" + UP not in views:  # its columns alternate
+            even = views["b"].restride(with_entry(views["b"].strides, N, 2))
+            views |= {"b": even, "b" + UP: even._replace(offset=even.offset + 1)}
         for role, free in ("a", M), ("a_blocks", M), ("b", N), ("b_blocks", N):
             if role in views and f"{role[0]}_index" in views:  # so that only the index moves
                 view = views[role]

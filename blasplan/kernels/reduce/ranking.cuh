@@ -29,7 +29,7 @@ template <class W, bool IS_LARGEST, int WIDTH, int LANES> struct TopK {
     static W neutral() { return O::worst(); }
 
     static Key key_of(W x) {
-        if constexpr (is_floating<W>) {
+        if constexpr (is_real<W>) {
             const Key word = word_of(x + W(0)); // which makes the two zeros one
             return x != x ? ~Key(0) : (word & SIGN ? ~word : word | SIGN) ^ FLIP;
         } else {
@@ -38,7 +38,7 @@ template <class W, bool IS_LARGEST, int WIDTH, int LANES> struct TopK {
     }
     W result(int i) const {
         const Key key = keys[i] ^ FLIP;
-        if constexpr (is_floating<W>) return from_word(key & SIGN ? key ^ SIGN : ~key);
+        if constexpr (is_real<W>) return from_word(key & SIGN ? key ^ SIGN : ~key);
         else return key ^ SIGN;
     }
 

@@ -8,33 +8,21 @@
 
 #pragma once
 
-#include "common/types.cuh"
+#include "common/operations.cuh"
 
 namespace blasplan {
 
-template <class W> constexpr bool is_floating = same<W, float> || same<W, double>;
-
-template <class W> W infinity() {
-    if constexpr (is_floating<W>) return from_word(INFINITE<W>);
+template <class W> W highest() {
+    if constexpr (is_real<W>) return from_word(INFINITE<W>);
     else return Unsigned<sizeof(W)>(-1) >> 1;
 }
 
 // NaN is both the largest and the smallest value.
 template <class W, bool IS_LARGEST> struct Order {
-    static W worst() { return IS_LARGEST ? -infinity<W>() - !is_floating<W> : infinity<W>(); }
+    static W worst() { return IS_LARGEST ? -highest<W>() - !is_real<W> : highest<W>(); }
     static bool may_beat(W x, W y) { return IS_LARGEST ? !(x <= y) : !(x >= y); }
     static bool beats(W x, W y) { return may_beat(x, y) & y == y; }
-
-    static W better(W x, W y) {
-#if __CUDA_ARCH__ >= 800
-        if constexpr (same<W, float>) {
-            if constexpr (IS_LARGEST) asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
-            else asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
-            return x;
-        }
-#endif
-        return beats(y, x) ? y : x;
-    }
+    static W better(W x, W y) { return IS_LARGEST ? maximum(x, y) : minimum(x, y); }
 };
 
 // Halves meet, so that no step waits for many others.
@@ -112,24 +100,19 @@ template <class W> struct LogSumExp {
     static constexpr W FINITE = same<W, float> ? MOST_FINITE : 0x1.fffffffffffffp1023;
     W shift = -FINITE, total = 0;
 
-    static W neutral() { return -infinity<W>(); }
-    static double decay(double x) { return exp(x); }
-    static float decay(float x) {
-        asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
-        return x;
-    }
+    static W neutral() { return -highest<W>(); }
     template <class P> void add(const W (&y)[P::V], int) {
         const W most = pairwise<P::V>(y, [](W p, W q) { return fmax(p, q); });
         const W next = fmax(shift, fmin(most, FINITE));
         W terms[P::V];
 #pragma unroll
-        for (int j = 0; j < P::V; ++j) terms[j] = decay(y[j] - next);
-        total = fma(total, decay(shift - next), sum_of(terms)), shift = next;
+        for (int j = 0; j < P::V; ++j) terms[j] = fast_exp(y[j] - next);
+        total = fma(total, fast_exp(shift - next), sum_of(terms)), shift = next;
     }
     template <class P> void settle() {}
     void merge(const LogSumExp &other, auto fetch) {
         const W theirs = fetch(other.shift), next = fmax(shift, theirs);
-        total = fma(total, decay(shift - next), fetch(other.total) * decay(theirs - next));
+        total = fma(total, fast_exp(shift - next), fetch(other.total) * fast_exp(theirs - next));
         shift = next;
     }
     W result() const { return shift + log(total); }
@@ -141,7 +124,7 @@ template <class W> struct Element {
     int wanted = NOWHERE;
 
     static W neutral() {
-        if constexpr (is_floating<PartOf<W>>) return W(not_a_number());
+        if constexpr (is_real<PartOf<W>>) return W(not_a_number());
         else return 0;
     }
     template <class P> void add(const W (&y)[P::V], int first) {

@@ -110,8 +110,9 @@ void accumulate(Sum (&sums)[EACH][EACH], const auto &rows, const auto &columns, 
     }
 }
 
-template <int RAGGED, int LONG_K, class Sum, class A, class B, class Offsets, class AIndex,
-          class BIndex, class Epilogue, class Args>
+// Unless its epilogue IS_GROUPED, what is in no group is cleared.
+template <int RAGGED, bool IS_GROUPED, int LONG_K, class Sum, class A, class B, class Offsets,
+          class AIndex, class BIndex, class Epilogue, class Args>
 void simt(const Args &args) {
     using Math = Epilogue::Math;
     using Index = Args::Index;
@@ -126,6 +127,7 @@ void simt(const Args &args) {
                                tile.end[2]);
 
         auto at = tile.at;
+        at.is_unowned = tile.is_unowned;
         at.index[0] = tile.first[0] + threadIdx.x % SIDE, at.gap = SIDE, at.end = tile.end[0];
         // Each row takes the first place in turn, so the same instructions finish them all.
 #pragma unroll 1
@@ -140,7 +142,7 @@ void simt(const Args &args) {
 #pragma unroll
                 for (int next = 1; next < EACH; ++next) sums[next - 1][j] = sums[next][j];
             }
-            if (!tile.is_unowned) finish<Epilogue>(y, args, at, amax);
+            if (!tile.is_unowned || IS_GROUPED) finish<Epilogue>(y, args, at, amax);
             else Epilogue::Outputs::each([&]<class Output>(Output) { store<Output>(y, args, at); });
         }
     }

@@ -59,7 +59,8 @@ class Simt(Fused):
             extents[2] = 1
         names = arrays(views, "a", "b", "offsets", "a_index", "b_index")
         long_k = LONG_SUM * (self.sums in (F32, C64) and k > LONG_SUM)
-        call = template("simt", ragged, long_k, self.sums, *names, "Epilogue")
+        is_grouped = bool(self.epilogue.grouped)
+        call = template("simt", ragged, is_grouped, long_k, self.sums, *names, "Epilogue")
         grid = Grid([N, M, *batch_axes, None, K], extents, n, k, valid, 1)
         accesses = striped_accesses(views)
         found = launch("simt/simt", call, views, accesses, grid, epilogue=self.epilogue)

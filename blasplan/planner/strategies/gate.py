@@ -24,7 +24,7 @@ def _in_halves(p: Product) -> Rewrite:
     views = {role: p.views[role] for role in after.roles if role != "up"}
     steps.append(passes.sweep("gate", half, views | halves, after))
 
-    rest = p.without("aux", *views)._replace(epilogue=before)
+    rest = p.without("aux", *views.keys() - before.loads)._replace(epilogue=before)
     first = {role: x for role, x in rest.views.items() if not role.endswith(UP)}
     cores = [rest.over(p.shape, first | {"out": z})]
     if p.has_halves_apart:

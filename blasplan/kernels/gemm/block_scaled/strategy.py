@@ -110,7 +110,7 @@ def _may_gain(p: Product) -> bool:
 
 
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
-    if not (p.is_irregular or p.reduces or context.pinned or _may_gain(p)):
+    if not (p.is_irregular or p.has_function or context.pinned or _may_gain(p)):
         return
     p = _prepared(p, context.machine)
     found = [_proposal(p, name, context.machine) for name in _possible(p, context)]

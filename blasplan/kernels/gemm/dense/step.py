@@ -79,7 +79,7 @@ class Dense(Panelled):
             rates["scalar_start"] * bool(scalar) + rates["scalar_wait"] * scalar,
             work + rates["realign_wait"] * bool(realigned),
         )
-        store = self._store_time(rates) + self.reducing_time((tile.m, tile.n), machine)
+        store = self._store_time(rates) + self.function_time((tile.m, tile.n), machine)
         if self._lead:
             return (both := bound(2, main, store)), max(both, k_tiles * wait)
         exposed = store * rates["exposed_store"] ** (tile.blocks_per_sm - 1)

@@ -156,11 +156,12 @@ def _proposal(p: Product, variant: Variant, machine: Machine) -> Proposal:
 
 
 def _may_gain(p: Product) -> bool:
-    """Over cuBLASLt: where that is slowed, computes the same numbers twice, or waits for memory in
-    a batch of thin results."""
+    """Over cuBLASLt: where that is slowed, computes the same numbers twice, waits for memory in
+    a batch of thin results, or leaves the epilogue to a pass."""
     if p.inputs[0].bits != 16 or max(p.shape[M:K]) <= MAX_SIDE:  # which would fill no panel
         return False
-    return is_slowed(p) or may_mirror(p) or (p.batch > 1 and 1 < min(p.shape[M:K]) <= PANEL)
+    is_thin = p.batch > 1 and 1 < min(p.shape[M:K]) <= PANEL
+    return is_slowed(p) or may_mirror(p) or is_thin or p.has_function
 
 
 def propose(p: Product, context: Context) -> Iterator[Proposal]:

@@ -47,7 +47,7 @@ def _variants(p: Product, context: Context) -> Iterator[Variant]:
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
     machine = context.machine
     is_wide = p.inputs[0] in _TYPES and (p.compute == "f64" or machine.has("fp64_mma"))
-    if context.pinned or (is_wide and (p.is_irregular or p.reduces or may_mirror(p))):
+    if context.pinned or (is_wide and (p.is_irregular or p.has_function or may_mirror(p))):
         why = "it mirrors one triangle" if may_mirror(p) else "one launch does all of it"
         yield from cheapest(p, _TYPES, _variants, context, why)
 

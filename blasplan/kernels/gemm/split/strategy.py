@@ -50,7 +50,7 @@ def _variants(p: Product, context: Context) -> Iterator[Variant]:
 
 
 def may_gain(p: Product) -> bool:
-    is_long = p.shape[K] >= (MAX_SIDE if p.compute in _COARSE or p.reduces else _LEAST_K)
+    is_long = p.shape[K] >= (MAX_SIDE if p.compute in _COARSE or p.has_function else _LEAST_K)
     return p.inputs[0] in (F32, C64) and is_long and bool(p.ragged or min(p.shape[M:K]) > MAX_SIDE)
 
 
