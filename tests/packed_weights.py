@@ -132,7 +132,7 @@ def plan_of(a, b, variant=None, strategy="tiled", **arguments):
     """The plan of one of our tensor-core kernels, with this very tile if one is named."""
     call = _call.read(a, b, arguments | {"strategy": strategy})
     compiled = compile_problem(problem_of(call), Choice(strategy, variant))
-    return bp.Plan(compiled, call.has_out, call.scalars)
+    return bp.Plan(compiled, call.has_out, call.scalars, call.traced)
 
 
 def check(lib, w, x, variant=None):

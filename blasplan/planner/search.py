@@ -143,7 +143,8 @@ class Search:
         following = _FOLLOWING.get(strategy.name, _PLAIN)
         solve = partial(self._solve, plain=following, pin=None if pinned else pin)
         variant = self._variant if pinned else None
-        for proposal in strategy.propose(p, Context(self.machine, solve, pinned, variant)):
+        context = Context(self.machine, solve, pinned, variant, pin is not None and not pinned)
+        for proposal in strategy.propose(p, context):
             if pinned:
                 self.variants.setdefault(proposal.variant, proposal)
             if variant in (None, proposal.variant):

@@ -32,6 +32,7 @@ class Context(NamedTuple):
     solve: Solve  # the best way to do a rewritten product, among the strategies that follow
     pinned: bool  # propose whatever is possible, even if it looks unprofitable
     variant: str | None = None  # the only one that is wanted
+    leads_to_pin: bool = False  # a strategy that follows is pinned
 
 
 class Strategy(NamedTuple):

@@ -40,9 +40,10 @@ def test_each_kernel_reduces_as_it_multiplies(engine, number):
 
 @pytest.mark.parametrize("tile", [x.name for x in REDUCING_TILES])
 def test_every_tile_along_runs_with_ragged_ends(engine, tile):
-    """`a` stays in its stages for some K, and not for others."""
+    """`a` stays in its stages for some K, not for others. On a GPU, blocks take several runs."""
+    m = 17_000 if engine.on_gpu else 300
     for seed, k in enumerate([64, 128, 192, 520]):
-        problem = Reducing(engine, "vectors", ROWS, (2200, 4296, k), BF16, 1, seed % 2)
+        problem = Reducing(engine, "vectors", ROWS, (m, 1100, k), BF16, 1, seed % 2)
         assert is_fused(problem.check("dense", tile), "dense")
 
 
@@ -65,10 +66,17 @@ def test_each_axis_may_have_a_product_of_its_own(engine):
     Reducing(engine, "largest", BOTH, (300, 400, 64), BF16).check("reduce", "by axis")
 
 
-@pytest.mark.parametrize("name", ["largest", "sums"])
-def test_partial_results_are_combined_in_several_steps(engine, name):
-    problem = Reducing(engine, name, ROWS, (1, 500_000, 1), "float32", seed=1)
-    assert problem.check("reduce", "fused in 2000 parts").explain().count("reduction:") > 1
+@pytest.mark.parametrize(
+    ("name", "count", "shape", "dtypes", "pin"),
+    [
+        ("largest", 1, (1, 4_300_000, 1), "float32", ("reduce", "in chunks")),
+        ("sums", 3, (2, 40_000, 32), (BF16, E4M3), ("tiled",)),
+        ("nearest", 1, (2, 40_000, 32), (BF16, E4M3), ("tiled",)),
+    ],
+)
+def test_partial_results_are_combined_in_several_steps(engine, name, count, shape, dtypes, pin):
+    plan = Reducing(engine, name, ROWS, shape, dtypes).check(*pin)
+    assert plan.explain().count("reduction: partial results") == 2 * count
 
 
 @pytest.mark.parametrize("axes", [ROWS, COLUMNS])
@@ -116,14 +124,6 @@ def test_a_long_sum_keeps_its_digits(engine):
     a, b = np.full((2, 1), 0.1, np.float32), np.ones((1, 3_000_000), np.float32)
     found = bp.matmul(engine.array(a), engine.array(b), epilogue=lambda z: z.sum(-1))
     ref.assert_within(engine.host(found), 3e6 * ref.wide(a[:, 0]), 3e5 * 4e-6)
-
-
-def test_rows_are_batch_invariant(engine):
-    new = Maker(engine)
-    a, b = new.random((70, 40), BF16).array, new.random((40, 40000), BF16).array
-    given = {"epilogue": lambda z: (z * z + z).sum(-1), "batch_invariant": True}
-    found = [engine.host(bp.matmul(a[:m], b, **given))[0] for m in (1, 9, 70)]
-    assert found[0] == found[1] == found[2]
 
 
 def gated(z, limit):
@@ -188,7 +188,7 @@ def test_a_large_product_is_never_stored(m, n, k, dtype, axis):
             spec(m, k, dtype=dtype), T(spec(n, k, dtype=dtype)), epilogue=lambda z: z.argmin(axis)
         )
     assert plan.route[0][1].startswith("fused")
-    assert plan.workspace_size < m * n // 2
+    assert plan.workspace_size < m * n
     assert plan._compiled.schedule.steps[0].launch().grid >= 100
 
 

@@ -16,17 +16,17 @@ _LARGE = 1 << 20  # elements, from which loads have to coalesce
 _LEAST_EACH, _MOST_EACH = 64, 512  # elements of a line that one lane takes
 
 
-def lanes_for(epilogue: Epilogue, lines: int | None, length: int, is_contiguous: bool) -> int:
-    """That share a line. Without the number of `lines`, nothing depends on it."""
-    if lines and not is_contiguous and lines >= 8 and lines * length >= _LARGE:
+def lanes_for(epilogue: Epilogue, lines: int, length: int, is_contiguous: bool) -> int:
+    """That share a line."""
+    if not is_contiguous and lines >= 8 and lines * length >= _LARGE:
         return 4 if any(x.is_topk for x in epilogue.reductions) else 1
     return 32 if length > _LEAST_EACH else 4
 
 
-def span_for(lanes: int, lines: int | None, length: int) -> int:
+def span_for(lanes: int, lines: int, length: int) -> int:
     """The longest that leaves enough threads."""
     each = _MOST_EACH
-    while lines and each > _LEAST_EACH and lines * ceil_div(length, each) < _ENOUGH_THREADS:
+    while each > _LEAST_EACH and lines * ceil_div(length, each) < _ENOUGH_THREADS:
         each //= 2
     return each * lanes
 
@@ -42,7 +42,6 @@ def in_parts(
     views: Views,
     epilogue: Epilogue,
     spans: Mapping[int, int],
-    is_invariant: bool = False,
     unit: int = 1,
 ) -> tuple[Views, Epilogue, list[Reduce]]:
     """The views and the epilogue with which a kernel reduces parts of these lengths, by axis; and
@@ -68,7 +67,7 @@ def in_parts(
         }
         if count > 1:
             stride = unit * span // (whole.width if INDICES in views else 1)
-            after += _combining(whole, grid, [*partial.values()], views, is_invariant, stride)
+            after += _combining(whole, grid, [*partial.values()], views, stride)
         views |= {role: view._replace(blocks=blocks) for role, view in partial.items()}
         reductions.append(own)
     return views, epilogue.with_reductions(reductions), after
@@ -83,7 +82,7 @@ def _scratch(reduction: Reduction, grid: Shape, dtype: DType) -> View:
 
 
 def _combining(
-    whole: Reduction, grid: Shape, partial: list[View], outer: Views, is_invariant: bool, unit: int
+    whole: Reduction, grid: Shape, partial: list[View], outer: Views, unit: int
 ) -> list[Reduce]:
     """The same reduction, of the parts' results."""
     views = {"x": partial[-1], "out": outer[whole.role]}
@@ -107,8 +106,8 @@ def _combining(
             views[role] = views[role].restride((*views[role].strides[:N], 1, 0))
         n *= width
     shape, epilogue = (*batch, m, n, 1), Epilogue(wide, (store("out", ACCUMULATOR),), (own,))
-    lines = None if is_invariant else math.prod(shape[:N])
+    lines = math.prod(shape[:N])
     lanes = lanes_for(epilogue, lines, n, views["x"].strides[N] == 1)
     spans = {N: span_for(lanes, lines, n) * own.width}
-    views, epilogue, after = in_parts(shape, views, epilogue, spans, is_invariant, unit)
+    views, epilogue, after = in_parts(shape, views, epilogue, spans, unit)
     return [Reduce(shape, views, epilogue, lanes, unit), *after]

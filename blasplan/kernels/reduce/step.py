@@ -29,7 +29,6 @@ def launch_sweep(
     arguments: Sequence[Value],
     operands: Accesses,
     unit: int = 1,
-    may_contract: bool = True,
 ) -> Launch:
     """See sweep.cuh. `sweep` has its lanes, lines and width. All its reductions are along N."""
     (*batch, m, n, k), views, epilogue = step.shape, step.views, step.epilogue
@@ -43,9 +42,7 @@ def launch_sweep(
     extents = [ceil_div(m, lines), ceil_div(n, span), *outer]
     grid = Grid(axes, extents, n, k, [m, n, *outer], THREADS // lanes)
     call = template(name, config, *arguments, reducing(epilogue, views))
-    found = launch(
-        header, call, views, accesses | operands, grid, epilogue=epilogue, may_contract=may_contract
-    )
+    found = launch(header, call, views, accesses | operands, grid, epilogue=epilogue)
     return with_parts(found, epilogue, views, span, unit)
 
 
@@ -56,7 +53,6 @@ class Reduce(Fused):
     kind = "reduce"
     lanes: int  # that share a row
     unit: int = 1  # the columns of the product for which an element stands
-    may_contract: bool = True
 
     def time(self, machine: Machine) -> float:
         rates, reductions = machine.rates["reduce"], self.epilogue.reductions
@@ -71,9 +67,9 @@ class Reduce(Fused):
         return f"reduction: {sweep_text(self.views)}, {count}"
 
     def launch(self) -> Launch:
-        sweep, rest = (self.lanes, 1, WIDTH), (self.unit, self.may_contract)
+        sweep = self.lanes, 1, WIDTH
         return launch_sweep(
-            self, "reduce", "reduce/sweep", sweep, arrays(self.views, "x"), {}, *rest
+            self, "reduce", "reduce/sweep", sweep, arrays(self.views, "x"), {}, self.unit
         )
 
     def run(self, memory: Memory) -> None:

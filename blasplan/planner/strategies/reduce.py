@@ -66,7 +66,7 @@ def _times_wide_matrices(p: Product) -> Rewrite:
         views = {role: view.pick(axes) for role, view in views.items()}
         compute = "f64" if dtype in (F64, C128) else "f32"
         core = Product(shape, views, storing(dtype), compute, (dtype, dtype))
-        cores.append(core._replace(batch_invariant=p.batch_invariant).coalesced().row_major())
+        cores.append(core.coalesced().row_major())
     return Rewrite([], cores)
 
 
@@ -91,7 +91,7 @@ def _sweep(p: Product, views: Views, epilogue: Epilogue, lanes: Mapping[int, int
     )
     shape, views = along_rows(with_entry(p.out_shape, K, 1), views, axis)
     epilogue = epilogue if axis == N else epilogue.transposed()
-    return Reduce(shape, views, epilogue, lanes[axis], may_contract=not p.batch_invariant)
+    return Reduce(shape, views, epilogue, lanes[axis])
 
 
 def _through_scratch(p: Product, lanes: Mapping[int, int]) -> Rewrite:
@@ -118,9 +118,7 @@ def _through_scratch(p: Product, lanes: Mapping[int, int]) -> Rewrite:
 
 def _in_parts(p: Product, spans: Mapping[int, int], solve: Solve, machine: Machine) -> Proposal:
     def prepare(q: Product) -> Rewrite:
-        views, epilogue, after = in_parts(
-            q.out_shape, q.views, q.epilogue, spans, q.batch_invariant
-        )
+        views, epilogue, after = in_parts(q.out_shape, q.views, q.epilogue, spans)
         return Rewrite([], [q._replace(views=views, epilogue=epilogue)], after)
 
     if len(spans) > 1 and sum([x.nbytes for x in scratch_of(prepare(p).after)]) > CHUNK_BYTES:
@@ -131,7 +129,7 @@ def _in_parts(p: Product, spans: Mapping[int, int], solve: Solve, machine: Machi
 def _in_chunks(p: Product, context: Context) -> Proposal:
     lanes, spans, shape = {}, {}, with_entry(p.out_shape, K, 1)
     for axis in _axes(p):
-        lines = None if p.batch_invariant else math.prod(with_entry(shape, axis, 1))
+        lines = math.prod(with_entry(shape, axis, 1))
         lanes[axis] = lanes_for(p.epilogue, lines, shape[axis], axis == N)
         spans[axis] = span_for(lanes[axis], lines, shape[axis])
     prepare, machine = partial(_through_scratch, lanes=lanes), context.machine
@@ -167,7 +165,7 @@ def _variants(p: Product, context: Context) -> list[str]:
     if any(x.kind == "matmul" and x.width > NARROW for x in p.epilogue.reductions):
         return ["stored"]
     names = ["in chunks", *["by axis"] * (len(_axes(p)) > 1)]
-    if p.batch_invariant or not p.shape[K]:
+    if not p.shape[K]:
         return names
     if context.variant is not None:
         return [context.variant]
@@ -198,17 +196,19 @@ def _proposal(p: Product, name: str, context: Context) -> Proposal:
 def propose(p: Product, context: Context) -> Iterator[Proposal]:
     if not p.epilogue.reductions:
         raise UnsupportedError(Refusal.EPILOGUE, "it needs an epilogue function that reduces")
-    if _axes(p) == [M] and not (p.epilogue.is_gated or p.batch_invariant):
+    if _axes(p) == [M] and not p.epilogue.is_gated:
         p = p.transposed()
-    p, refusal, is_offered = folded(p), None, False
+    p, found, refusals = folded(p), [], []
     for name in _variants(p, context):
         try:
-            yield _proposal(p, name, context)._replace(variant=name)
-            is_offered = True
+            found.append(_proposal(p, name, context)._replace(variant=name))
         except UnsupportedError as error:
-            refusal = refusal or error
-    if refusal and not is_offered:
-        raise refusal
+            refusals.append(error)
+    if not found:
+        raise refusals[0]
+    insists = context.leads_to_pin and found[-1].variant.startswith("fused")
+    for each in found:  # a kernel that is pinned fuses whatever it can
+        yield each._replace(cost=math.inf) if insists and "fused" not in each.variant else each
 
 
 STRATEGY = Strategy("reduce", propose, reduces="whole")
