@@ -12,7 +12,7 @@ import blasplan as bp
 
 from . import reference as ref
 from .backends import np_dtype
-from .layouts import Placed, dense_strides, place
+from .layouts import place
 
 # Each takes two values and a number. The exact ones keep to a few bits.
 EXACT = [
@@ -110,12 +110,18 @@ class RandomFunctionProblem:
 
     def _function(self):
         draw, shape = self.draw, self.z.shape
-        self.halves = draw.choice([None, None, None, "halves", "alternate"]) if shape[-1] % 2 == 0 else None
+        self.halves = (
+            draw.choice([None, None, None, "halves", "alternate"]) if shape[-1] % 2 == 0 else None
+        )
         self.shift = self._term(shape) if draw.random() < 0.4 else lambda extras: 0
         shape = (*shape[:-1], shape[-1] // 2) if self.halves else shape
         exact = [True, True]  # for each value so far
         for _ in range(draw.randrange(5)):
-            i, j, number = draw.randrange(len(exact)), draw.randrange(len(exact)), draw.choice([0.5, 1.25])
+            i, j, number = (
+                draw.randrange(len(exact)),
+                draw.randrange(len(exact)),
+                draw.choice([0.5, 1.25]),
+            )
             other, is_exact = (lambda values, extras, j=j: values[j]), exact[j]
             if draw.random() < 0.4:
                 term = self._term(shape)
@@ -136,7 +142,12 @@ class RandomFunctionProblem:
 
     def _end(self, shape, is_exact):
         draw, axis, keeps = self.draw, self.draw.choice([-1, -1, -2]), self.draw.random() < 0.3
-        kind = draw.choice(["whole"] * 3 + ["reduced"] * 3 + ["take", "matmul", "all"] + ["ranked", "count"] * is_exact)
+        kind = draw.choice(
+            ["whole"] * 3
+            + ["reduced"] * 3
+            + ["take", "matmul", "all"]
+            + ["ranked", "count"] * is_exact
+        )
         if kind == "reduced":
             reduce = draw.choice(list(REDUCTIONS.values()))
             return lambda x, extras: reduce(x, axis, keeps)
@@ -172,13 +183,19 @@ class RandomFunctionProblem:
 
     @property
     def call(self):
-        return self.arguments | {"epilogue": self.function, "epilogue_args": [x for x, _ in self.extras]}
+        return self.arguments | {
+            "epilogue": self.function,
+            "epilogue_args": [x for x, _ in self.extras],
+        }
 
     def check(self, **more):
         """Into new arrays, and with the same bits into poisoned ones that lie anyhow."""
         expected = as_tuple(self.function(self.z, *[x for _, x in self.extras]))
         results = as_tuple(bp.matmul(self.a, self.b, **self.call, **more))
-        found = [self.lib.host(x) if hasattr(x, "strides") or hasattr(x, "stride") else x for x in results]
+        found = [
+            self.lib.host(x) if hasattr(x, "strides") or hasattr(x, "stride") else x
+            for x in results
+        ]
         assert_close(found, expected)
         outs = [place(self.draw, self.lib, poison(x), written=True) for x in found]
         out = tuple([x.array for x in outs]) if len(outs) > 1 else outs[0].array

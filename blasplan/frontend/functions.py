@@ -11,7 +11,7 @@ from ..core.limits import MAX_DERIVED_OPERATIONS, MAX_OPERATIONS
 from ..core.views import Shape
 from ..functions import tracing
 from ..functions.proxy import Proxy, record
-from ..functions.spellings import constant
+from ..functions.spellings.elementwise import constant
 from ..functions.traced import CONTAINERS, ELEMENTWISE, REDUCTIONS, VIEWS, Function, Traced
 from ..functions.tracing import sorted_out
 from ..functions.values import Graph, Site, kind_of

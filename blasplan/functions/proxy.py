@@ -4,7 +4,8 @@ import functools
 import numbers
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import ml_dtypes
 import numpy as np
@@ -15,10 +16,12 @@ from ..core.views import Shape
 from .traced import Function, Node
 from .values import Graph, Site, Value
 
-# Filled by spellings.py, under the names that each library gives its functions.
+# Filled by spellings/, under the names that each library gives its functions and methods.
+METHODS: dict[str, Any] = {}
 NUMPY: dict[str, Callable[..., Any]] = {}
 TORCH: dict[str, Callable[..., Any]] = {}
 
+_LIBRARIES = frozenset(["blasplan", "numpy", "torch", "cupy", "cupyx", "scipy", "jax"])
 _KINDS: dict[type, str] = {bool: "bool", int: "int", float: "float", complex: "complex"}
 _NARROW_FLOATS = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 
@@ -33,15 +36,15 @@ def as_number(x: Any) -> tuple[str, complex] | None:
         else:
             x = float(x) if isinstance(x, (numbers.Real, *_NARROW_FLOATS)) else complex(x)
         kind = _KINDS[type(x)]
-    return ("float", float(x)) if kind == "int" and not -(2**63) <= x < 2**63 else (kind, x)
+    return ("float", float(x)) if kind == "int" and x.bit_length() > 63 else (kind, x)
 
 
-class UnknownOperationError(TypeError, AttributeError):
-    """It is both, so that `hasattr` can ask a proxy."""
+def unknown(name: str) -> TypeError:
+    return TypeError(f"{name} is not an operation that an epilogue function can use")
 
 
-def unknown(name: str) -> UnknownOperationError:
-    return UnknownOperationError(f"{name} is not an operation that an epilogue function can use")
+def is_users(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
 
 
 @functools.lru_cache(maxsize=256)
@@ -69,8 +72,7 @@ class Tape:
 
     def add(self, node: Node) -> "Proxy":
         nodes = self.nodes
-        position = nodes.setdefault(node, len(nodes))
-        if position >= self.limit:
+        if (position := nodes.setdefault(node, len(nodes))) >= self.limit:
             raise UnsupportedError(
                 Refusal.LIMIT,
                 f"an epilogue function may have {self.limit} operations, arguments and numbers; "
@@ -84,16 +86,17 @@ class Tape:
             if x._tape is not self:
                 raise TypeError(f"{name} was given a value of another call's epilogue function")
             return x._node
-        if (number := as_number(x)) is None:
+        if (number := ("float", x) if type(x) is float else as_number(x)) is None:
             if hasattr(x, "shape"):
                 raise TypeError(
                     f"{name} was given an array that the epilogue function captured or made; "
                     "pass it in epilogue_args"
                 )
             raise TypeError(f"{name} was given a {type(x).__name__}, which is no array or number")
-        index = len(self.numbers) - len(self.kinds)
-        self.numbers.append(number[1])
-        return self.add(("number", (), (index, number[0])))._node
+        nodes, numbers = self.nodes, self.numbers
+        nodes["number", (), (len(numbers) - len(self.kinds), number[0])] = position = len(nodes)
+        numbers.append(number[1])
+        return position
 
     def found_site(self) -> Site:
         """Few functions need it, so it is only found on demand."""
@@ -125,7 +128,7 @@ def _dispatched(table: dict[str, Any], library: str, name: str, args: Any, kwarg
 
 
 class Proxy:
-    """Stands for an array or a number. Its operators and methods are in spellings.py."""
+    """Stands for an array or a number. Its operators and methods are in spellings/."""
 
     __slots__ = ("_is_shared", "_node", "_tape")
 
@@ -151,13 +154,24 @@ class Proxy:
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name = function.__name__.strip("_").removeprefix("special_").removeprefix("linalg_")
-        if function.__name__.endswith("_") and not function.__name__.startswith("_"):
-            name = function.__name__  # it works in place
+        if (name := function.__name__) not in TORCH:
+            name = name.strip("_") if name.startswith("__") else name
+            name = name.removeprefix("special_").removeprefix("linalg_")
         return _dispatched(TORCH, "torch", name, args, kwargs)
 
-    def __getattr__(self, name: str) -> Any:
-        raise unknown(name)
+    if TYPE_CHECKING:  # the methods and operators that spellings/ adds
+
+        def __getattr__(self, name: str) -> Callable[..., "Proxy"]: ...
+
+        def __add__(self, *other: Any) -> "Proxy": ...
+
+        __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __gt__ = __lt__ = __add__
+        __neg__ = __pos__ = __abs__ = __add__
+
+    def _argument_kind(self) -> str:
+        """If it is one of `epilogue_args`."""
+        kinds = self._tape.kinds
+        return kinds[self._node - 1] if 0 < self._node <= len(kinds) else ""
 
     def _value(self) -> Value:
         tape = self._tape
@@ -184,7 +198,7 @@ class Proxy:
 
     def _python_number(self) -> Any:
         tape, position = self._tape, self._node - 1
-        if position not in range(len(tape.kinds)) or tape.kinds[position] == "array":
+        if self._argument_kind() in ("", "array"):
             raise TypeError(
                 "a value of an epilogue function cannot become a Python number; use NumPy's or "
                 "torch's functions on it, and not those of math"

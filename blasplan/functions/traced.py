@@ -29,6 +29,7 @@ from typing import Any, NamedTuple
 from ..core.limits import MAX_DERIVED_OPERATIONS
 
 Node = tuple[str, tuple[int, ...], Any]
+ALL = None, None, None  # the slice of a whole axis
 
 
 class Rule(NamedTuple):

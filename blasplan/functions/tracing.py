@@ -7,8 +7,8 @@ from typing import Any
 
 from ..core.errors import PlanMismatchError, Refusal, UnsupportedError
 from ..core.limits import MAX_EXTRAS, MAX_OPERATIONS, MAX_RESULTS
-from .proxy import Proxy, Tape, as_number
-from .spellings import Ranked, is_users
+from .proxy import Proxy, Tape, as_number, is_users, unknown
+from .spellings.reductions import Ranked
 from .traced import Function, Node, Traced, add_place
 from .values import Site
 
@@ -23,19 +23,19 @@ _LEAVES = [
 
 def sorted_out(extras: Sequence[Any]) -> tuple[Kinds, tuple[complex, ...]]:
     """The kind of each of `epilogue_args`, and its value if it is a number, or else 0."""
-    if not isinstance(extras, tuple | list):
+    if not isinstance(extras, (tuple, list)):
         raise TypeError(f"epilogue_args is a {type(extras).__name__}; it must be a tuple")
     if len(extras) > MAX_EXTRAS:
         raise UnsupportedError(
             Refusal.LIMIT, f"epilogue_args has {len(extras)} entries, and the limit is {MAX_EXTRAS}"
         )
-    found = [
-        ("array", 0)
-        if getattr(x, "ndim", 0)
-        else as_number(x) or ("none" if x is None else "array", 0)
-        for x in extras
-    ]
-    return tuple(zip(*found, strict=True)) or ((), ())  # type: ignore[return-value]
+    kinds, numbers = ["array"] * len(extras), list[complex]((0,) * len(extras))
+    for i, x in enumerate(extras):
+        if x is None:
+            kinds[i] = "none"
+        elif not getattr(x, "ndim", 0) and (number := as_number(x)):
+            kinds[i], numbers[i] = number
+    return tuple(kinds), tuple(numbers)
 
 
 def trace(
@@ -70,7 +70,12 @@ def trace(
 
 def _run(function: Callable[..., Any], tape: Tape) -> tuple[tuple[int, ...], str]:
     extras = [None if kind == "none" else Proxy(tape, i) for i, kind in enumerate(tape.kinds, 1)]
-    result = function(Proxy(tape, 0), *extras)
+    try:
+        result = function(Proxy(tape, 0), *extras)
+    except AttributeError as error:
+        if not isinstance(error.obj, Proxy):
+            raise
+        raise unknown(str(error.name)).with_traceback(error.__traceback__) from None
     if type(result) is Proxy and result._tape is tape:
         return (result._node,), "array"
     if isinstance(result, Ranked) and result.is_pair:

@@ -21,7 +21,7 @@ from ..core.dtypes import BOOL, BY_NAME, C64, C128, E8M0, F32, F64, I32, I64, U3
 from ..core.errors import Refusal, UnsupportedError
 from ..core.limits import MAX_RANK, MAX_TOPK
 from ..core.views import M, N, Shape, with_entry
-from .traced import ELEMENTWISE, REDUCTIONS, VIEWS, Function
+from .traced import ALL, ELEMENTWISE, REDUCTIONS, VIEWS, Function
 
 KINDS = "bool", "int", "float", "complex"
 
@@ -43,7 +43,7 @@ class Place(NamedTuple):
     step: int = 1
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Value:
     name: str
     operands: "tuple[Value, ...]"
@@ -119,9 +119,9 @@ class Graph:
         if name in ELEMENTWISE:
             return self._elementwise(name, *operands)
         if name in VIEWS:
-            return self._viewed(*operands, *getattr(self, f"_{name}")(*operands, parameter))
+            return self._viewed(operands[0], *getattr(self, f"_{name}")(*operands, parameter))
         if name in REDUCTIONS:
-            return self._reduction(name, *operands, *parameter)
+            return self._reduction(name, operands[0], *parameter)
         match name, operands:
             case "z", ():
                 site = self._site
@@ -227,12 +227,12 @@ class Graph:
         at = index.index("...") if "..." in index else len(index)
         places: list[Place] = []
         shape: list[int] = []
-        for entry in (*index[:at], *[(None,) * 3] * spare, *index[at + 1 :]):
+        for entry in (*index[:at], *[ALL] * spare, *index[at + 1 :]):
             if entry is None:
                 shape.append(1)
                 continue
             extent = x.shape[len(places)]
-            if entry == (None,) * 3:
+            if entry == ALL:
                 places.append(Place(len(shape)))
                 shape.append(extent)
             elif isinstance(entry, tuple):
@@ -252,14 +252,14 @@ class Graph:
         half, odd = divmod(int(x.shape[axis]), 2)
         if odd:
             raise ValueError(f"needs an even length, but the shape is {x.shape}")
-        return self._index(x, (*[(None,) * 3] * axis, (which * half, (which + 1) * half, 1)))
+        return self._index(x, (*[ALL] * axis, (which * half, (which + 1) * half, 1)))
 
     def _unsqueeze(self, x: Value, axis: int) -> tuple[list[Place], Shape]:
-        return self._index(x, (*[(None,) * 3] * _axis(axis, len(x.shape) + 1), None))
+        return self._index(x, (*[ALL] * _axis(axis, len(x.shape) + 1), None))
 
     def _squeeze(self, x: Value, axes: Sequence[int] | None) -> tuple[list[Place], Shape]:
         gone = [axis for axis in _axes(axes, len(x.shape)) if x.shape[axis] == 1]
-        return self._index(x, tuple([0 if i in gone else (None,) * 3 for i in range(len(x.shape))]))
+        return self._index(x, tuple([0 if i in gone else ALL for i in range(len(x.shape))]))
 
     def _swapaxes(self, x: Value, axes: tuple[int, int]) -> tuple[list[Place], Shape]:
         i, j = (_axis(axis, len(x.shape)) for axis in axes)
@@ -340,8 +340,9 @@ class Graph:
             raise TypeError(f"needs an index of integers, not of {kind_of(index.dtype)} values")
         wanted = with_entry(x.shape, axis, 1)
         fits = len(index.shape) == len(wanted) and all(
-            n == other or (n == 1 and broadcasts) for n, other in zip(index.shape, wanted, strict=True)
-        )  # fmt: skip
+            n == other or (n == 1 and broadcasts)
+            for n, other in zip(index.shape, wanted, strict=True)
+        )
         if not fits or index.axes is not None:
             raise _unsupported(
                 f"takes one element along the axis {axis}, so the index needs the shape {wanted} "

@@ -29,7 +29,7 @@ from .stages import SUMMING, Root, Stage, Stages
 from .strategies import GENERAL
 
 KEPT = Leg(GENERAL.name, "kept")
-_WINDOWS = {"": ("whole",), "halves": ("left", "right"), "alternate": ("even", "odd")}
+_WINDOWS = {"": ("z_all",), "halves": ("z_left", "z_right"), "alternate": ("z_even", "z_odd")}
 _LEAST_CHUNK = 128  # rows or columns; with fewer, a product is much slower than its estimate
 
 Group = list[Root]  # those of one stage

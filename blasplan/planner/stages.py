@@ -55,7 +55,7 @@ class Root(NamedTuple):
     @property
     def axis(self) -> int | None:
         """That of the stage along which it is reduced."""
-        return self.reduction and self.axes[self.reduction.parameter[1]]
+        return self.axes[self.reduction.parameter[1]] if self.reduction else None
 
     @property
     def places(self) -> Places:
@@ -171,7 +171,7 @@ class Stages:
             y if (y := graph.reductions.get(key)) in self._users else None for key in keys
         )
         done.update(filter(None, (values, indices)))
-        found = values and self._buffer(values, "reduced values")
+        found = self._buffer(values, "reduced values") if values else None
         if indices:
             return Root(source, self._buffer(indices, "indices"), indices, found)
         if ranking in ("max", "min"):

@@ -63,7 +63,7 @@ def finish(
             case "constant", (number, dtype):
                 y = np.array(number, dtype.numpy)
             case "cast", (y, dtype):
-                y = y.astype(dtype.numpy)
+                y = (y if dtype.kind == "complex" else y.real).astype(dtype.numpy)
             case "round", (y, dtype):
                 y = y.astype(dtype.numpy).astype(y.dtype)
             case "scale", _:
