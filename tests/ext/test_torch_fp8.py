@@ -64,7 +64,7 @@ def test_all_three_products_are_rounded(gaining, make, is_compiled):
     cases = [
         (y, rounded(rows), rounded(weight, 128).T, numbers(layer.bias)),
         (x.grad, rounded(grads), rounded(weight.T, 128).T, 0),
-        (layer.weight.grad, rounded(grads.T), rounded(rows.T).T, 0),
+        (layer.weight.grad, rounded(grads.T), rounded(rows.T, 128).T, 0),
     ]
     for found, left, right, bias in cases[: 2 + (make is not packed)]:
         found = numbers(found.flatten(0, -2)).astype(ref.np_dtype("bfloat16"))

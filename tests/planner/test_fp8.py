@@ -125,7 +125,7 @@ def test_the_three_products_of_a_layer(engine, orders):
     a = engine.array(x) if orders[0] == "N" else T(engine.array(x.T))
     b = engine.array(w.T) if orders[1] == "N" else T(engine.array(w))
     found, _ = run(engine, a, b, (m, n))
-    left, right = rounded(x), rounded(w, 1 if orders == "TN" else 128).T
+    left, right = rounded(x), rounded(w, 128).T
     ref.assert_within(found, left @ right, error_of(engine, left, right))
     exact, sizes = ref.wide(x) @ ref.wide(w).T, ref.wide(x) ** 2 @ ref.wide(w).T ** 2
     assert 0.02 < np.sqrt(np.mean((found - exact) ** 2 / sizes)) < 0.045

@@ -220,17 +220,20 @@ inline uint4 realigned(uint4 low, uint4 high, uint32 skew) {
     return {x[0], x[1], x[2], x[3]};
 }
 
-// With programmatic dependent launch (PDL) a kernel may start before the one ahead of it ends. Each
-// calls this before any access.
+// With programmatic dependent launch (PDL) the next kernel may start before this one ends. Not on
+// Blackwell, where some of cuBLASLt's would read a scalar that this one has yet to write (CUB-10409).
+inline void pdl_launch_dependents() {
+#if __CUDA_ARCH__ == 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Waits for the kernel ahead to end. Each calls this before it accesses what that one may.
 template <bool LAUNCHES_DEPENDENTS = true> void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
-    // The next may then start too. Not on Blackwell, where some of cuBLASLt's kernels would read
-    // a scalar that this one has yet to write (CUB-10409).
-#if __CUDA_ARCH__ == 900
-    if constexpr (LAUNCHES_DEPENDENTS) asm volatile("griddepcontrol.launch_dependents;");
-#endif
+    if constexpr (LAUNCHES_DEPENDENTS) pdl_launch_dependents();
 }
 
 } // namespace blasplan

@@ -14,6 +14,7 @@ struct ToFp8Config {
     int rows;        // of a tile: 64, or 128 if they share a scale
     bool transposes; // K is axis 1
     bool is_even;    // 16 divides the extent of axis 0
+    bool is_second;  // it follows another such pass, whose result it does not read
 };
 
 // Eight neighbours along axis 0.
@@ -155,7 +156,9 @@ template <ToFp8Config C, class Source, class Out, class Scales, class Args> stru
         constexpr bool IS_SQUARE = C.rows == 128;
         constexpr int SHARERS = IS_SQUARE ? THREADS : 8, SHARED_ROWS = IS_SQUARE ? ROWS : 1;
         tile.unravel(args, blockIdx.x);
-        pdl_wait();
+        // The first pass lets the second start only after its own PDL wait, so the two may overlap.
+        if constexpr (C.is_second) pdl_launch_dependents();
+        else pdl_wait();
         if constexpr (C.transposes) load_transposed();
         else load();
 #pragma unroll
@@ -168,6 +171,7 @@ template <ToFp8Config C, class Source, class Out, class Scales, class Args> stru
 #pragma unroll
             for (int i = 0; i < SHARED_ROWS; ++i) store(r + i, inverse);
         }
+        if (C.is_second && blockIdx.x == gridDim.x - 1) pdl_wait<false>(); // for what comes next
     }
 };
 

@@ -38,6 +38,7 @@ class ToFp8(Kernel):
     dtype: DType  # the 16-bit type that the source has, or stands for
     block_rows: int
     transposes: bool
+    is_second: bool  # it follows another such step, and may run beside it
 
     def text(self) -> str:
         source = self.views["codes" if self.format else "x"].slot
@@ -55,7 +56,8 @@ class ToFp8(Kernel):
             read = traffic(self.shape, {"x": self.views["x"]})
         memory = (read + count) * rates["traffic"] / machine.bandwidth
         work = count / (rates["packed" if self.format else "plain"] * machine.speed)
-        return machine.launch + bound(4, memory, work)
+        overlaps = self.is_second and machine.has("pdl")
+        return machine.launch * (not overlaps) + bound(4, memory, work)
 
     def launch(self) -> Launch:
         views, (*batch, lines, length) = self.views, self.shape
@@ -68,7 +70,13 @@ class ToFp8(Kernel):
             source = template("PlainSource", "X")
         rows = max(self.block_rows, BLOCK // 2)
         is_even = bool(length % 16 == 0)
-        config = struct("ToFp8Config", rows=rows, transposes=self.transposes, is_even=is_even)
+        config = struct(
+            "ToFp8Config",
+            rows=rows,
+            transposes=self.transposes,
+            is_even=is_even,
+            is_second=self.is_second,
+        )
         along, across = (rows, BLOCK) if self.transposes else (BLOCK, rows)
         tiles = [ceil_div(length, along), ceil_div(lines, across), *reversed(batch)]
         axes = [*reversed(range(len(self.shape))), None]

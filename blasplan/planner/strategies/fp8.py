@@ -18,7 +18,7 @@ from ...core.views import (
     scratch_view,
     with_entry,
 )
-from ...kernels.gemm.block_scaled.scales import cuts_blocks, is_readable
+from ...kernels.gemm.block_scaled.scales import cuts_blocks, refusal_of
 from ...kernels.quantize.fp8 import BLOCK, ToFp8
 from ...operands.formats import Format
 from ...operands.schemes import FP8_1x128, FP8_128x128
@@ -35,7 +35,7 @@ from . import dequantize
 
 def _is_ready(p: Product, role: str) -> bool:
     """Whether the FP8 tensor cores can take this operand as it is."""
-    return p.views[role].dtype.is_fp8 and is_readable(p, role)
+    return p.views[role].dtype.is_fp8 and not refusal_of(p, role)
 
 
 def _lies_along_k(p: Product, role: str) -> bool:
@@ -44,10 +44,8 @@ def _lies_along_k(p: Product, role: str) -> bool:
 
 
 def _block_rows(p: Product, role: str) -> int:
-    """Squares are faster, and enough for weights. Where `a` lies along M, as in a weight's
-    gradient, `b` holds none."""
-    is_weight = role == "b" and _lies_along_k(p, "a")
-    return BLOCK if is_weight and not cuts_blocks(p, role, BLOCK) else 1
+    """With a scale for each column of `b`, the product would be hardly faster than in 16 bits."""
+    return BLOCK if role == "b" and not cuts_blocks(p, role, BLOCK) else 1
 
 
 def _scratch(name: Slot, shape: Shape, batch: list[int], free: int, rows: int) -> tuple[View, View]:
@@ -61,7 +59,7 @@ def _scratch(name: Slot, shape: Shape, batch: list[int], free: int, rows: int) -
     return values, scales._replace(blocks=scales.extents(blocks))
 
 
-def _rounding(p: Product, role: str, source: Views) -> tuple[ToFp8, View, View]:
+def _rounding(p: Product, role: str, source: Views, is_second: bool) -> tuple[ToFp8, View, View]:
     """Of this operand, or of one half of it. With the values and the scales that it writes."""
     free, values, shape, rows = FREE_AXIS[role], source[role], p.shape, _block_rows(p, role)
     if p.gathered and role == p.gathered_role:
@@ -79,15 +77,18 @@ def _rounding(p: Product, role: str, source: Views) -> tuple[ToFp8, View, View]:
         views = as_packed(format, {name: x.pick(axes) for name, x in source.items()}, role)
     views |= {"out": out.pick(axes), "out_blocks": scales.pick(axes)}
     extents = tuple([shape[axis] for axis in axes])
-    return ToFp8(extents, views, format, p.inputs[0], rows, not is_along_k), out, scales
+    step = ToFp8(extents, views, format, p.inputs[0], rows, not is_along_k, is_second)
+    return step, out, scales
 
 
 def _in_fp8(p: Product) -> Rewrite:
-    steps, views, schemes = [], dict(p.views), dict(p.schemes)
+    steps: list[ToFp8] = []
+    views, schemes = dict(p.views), dict(p.schemes)
     for role in [role for role in FREE_AXIS if not _is_ready(p, role)]:
         for half in ("", UP)[: 1 + (role + UP in views)]:
             source = {x: views.pop(x + half) for x in parts_of(role) if x + half in views}
-            step, views[role + half], views[f"{role}_blocks{half}"] = _rounding(p, role, source)
+            step, values, scales = _rounding(p, role, source, bool(steps))
+            views |= {role + half: values, f"{role}_blocks{half}": scales}
             steps.append(step)
         schemes[role] = FP8_1x128 if step.block_rows == 1 else FP8_128x128
     # If they are dequantized again, as on the host, then in float32, which rounds no further.

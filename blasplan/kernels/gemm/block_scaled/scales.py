@@ -45,7 +45,3 @@ def refusal_of(p: Product, role: str) -> tuple[Refusal, str] | None:
     if values.strides[K] != 1 or values.alignment(*values.strides[:K]) < ALIGNMENT:
         return Refusal.LAYOUT, "it needs aligned rows along K in both operands"
     return None
-
-
-def is_readable(p: Product, role: str) -> bool:
-    return refusal_of(p, role) is None
