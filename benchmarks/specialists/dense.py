@@ -85,6 +85,7 @@ def run(options: Namespace) -> str:
     entrants = {
         _PLAIN: Entrant("torch.product", tuple(FAMILIES)),
         **{name: x for name, x in SPECIALISTS.items() if name not in options.without},
+        f"{OURS}, scales along K": Entrant("blasplan.product_as_stored", ("Both FP8",)),
         OURS: Entrant("blasplan.product", tuple(FAMILIES)),
     }
     rows = [[Row(name, m, *x) for name in FAMILIES for m in FAMILIES[name][2]] for x in SHAPES]

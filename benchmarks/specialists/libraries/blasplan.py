@@ -23,6 +23,12 @@ def _operand(x: Matrices, fp8: bp.QuantScheme = bp.schemes.FP8_128x128) -> Tenso
 
 
 def product(w: Matrices) -> Product:
+    """The scales of FP8 activations are contiguous along M, as DeepGEMM is given them."""
+    multiply = product_as_stored(w)
+    return lambda x: multiply(x._replace(scales=x.scales.T.contiguous().T) if x.kind == FP8 else x)
+
+
+def product_as_stored(w: Matrices) -> Product:
     b = bp.transpose(_operand(w))
     return lambda x: partial(
         bp.matmul, _operand(x, bp.schemes.FP8_1x128), b, compute="fp8" if x.kind == BF16 else None

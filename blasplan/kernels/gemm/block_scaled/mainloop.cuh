@@ -140,6 +140,26 @@ struct BlockScaledMainloop {
         return stage;
     }
 
+    // The other warpgroup's wgmma lasts little longer than a promotion, and makes shared memory slow
+    // to answer. So the next stage is waited for, and all scales are read, while its own runs.
+    uint32 add_in_halves(float *total, uint32 count) {
+        uint32 stage = next_stage(), own;
+        PromotionOf<0> next(storage().scales[stage], warp);
+#pragma unroll 1
+        for (; count; --count) {
+            Partial partial;
+            start(partial, storage().stages[own = stage], 0);
+            const PromotionOf<0> first = next;
+            const PromotionOf<1> second(storage().scales[own], warp);
+            wgmma_wait(partial), first.add(total, partial);
+            start(partial, storage().stages[own], 1);
+            if (count > 1) stage = next_stage();
+            next = {storage().scales[stage], warp};
+            wgmma_wait(partial), release(own, !DEFERS || count > 1), second.add(total, partial);
+        }
+        return own;
+    }
+
     uint32 add_overlapped(float *total, uint32 count) {
         Partial even, odd;
         uint32 stage = next_stage();
@@ -166,6 +186,7 @@ struct BlockScaledMainloop {
         if (first == last) return;
         [[maybe_unused]] uint32 stage;
         if constexpr (OVERLAPS) stage = add_overlapped(total, last - first);
+        else if constexpr (IS_ASYNC && PARTS == 2) stage = add_in_halves(total, last - first);
         else stage = add_in_turn(total, last - first);
         if constexpr (DEFERS) {
 #pragma unroll
