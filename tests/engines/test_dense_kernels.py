@@ -49,6 +49,16 @@ def test_every_tile_compiles_without_spills(capability, use):
         assert faults_of(step.launch().source, capability) == [], tile
 
 
+def test_halves_of_a_gate_that_are_not_whole_panels_compile_without_spills():
+    with planning_for((9, 0)):
+        plan = bp.plan_matmul(
+            spec((200, 3072)), T(spec((12288, 3072))), gated=True, activation="silu"
+        )
+    (step,) = plan._compiled.schedule.steps
+    assert step.tile.n == 192
+    assert faults_of(step.launch().source, (9, 0)) == []
+
+
 @pytest.mark.parametrize("use", ["gate", "weighted"])
 def test_parts_of_k_for_groups_of_rows_compile_without_spills(use):
     a, b, arguments = USES[use]

@@ -158,6 +158,26 @@ def test_a_light_epilogue_on_rows_at_every_alignment(engine, tile, n, gated):
     ref.assert_within(out.read(), np.maximum(y, 0) * (up if gated else 1), error)
 
 
+@pytest.mark.parametrize("n", [40, 96, 200, 203])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_halves_of_a_gate_that_are_not_whole_panels(engine, n, dtype):
+    new = Maker(engine)
+    x, w = new.random((2, 150, 136), "bfloat16"), new.random((2 * n, 136), "bfloat16")
+    out, aux = new.poisoned((2, 150, n), dtype), new.poisoned((2, 150, 2 * n), dtype)
+    given = {"out": out.array} | ({"aux": aux.array} if n > 100 else {})
+    options = {"activation": "relu", "gated": True}
+    with planning_for((9, 0)):
+        plan = plan_of(x.array, T(w.array), "wgmma 128x192x1", "dense", **options, **given)
+    plan(x.array, T(w.array), **given)
+    left, right = ref.wide(x.values), ref.wide(w.values).T
+    z, error = left @ right, ref.TERM_ERROR["f32"] * (abs(left) @ abs(right))
+    if "aux" in given:
+        ref.assert_within(aux.read(), z, error)
+    (y, up), (error, up_error) = np.split(z, 2, -1), np.split(error, 2, -1)
+    error = error * (abs(up) + up_error) + abs(y) * up_error
+    ref.assert_within(out.read(), np.maximum(y, 0) * up, error)
+
+
 def test_every_tile_gives_the_same_bits(engine):
     new = Maker(engine)
     a, b, bias = (new.random(shape, "bfloat16") for shape in ((130, 520), (520, 264), (264,)))

@@ -28,8 +28,8 @@ template <class Operand, int PRODUCER_WARPS> struct Loader {
     using A = Operand::A;
     using Element = Operand::Element;
     using Indices = Operand::Indices;
-    static constexpr int PANELS = Operand::COUNT, AXIS = Operand::AXIS, PIECE = Operand::PIECE;
-    static constexpr int TILE_K = Operand::TILE_K;
+    static constexpr int PANELS = 64 * Operand::COUNT / Operand::HEIGHT, AXIS = Operand::AXIS;
+    static constexpr int TILE_K = Operand::TILE_K, PIECE = Operand::PIECE;
     static constexpr Method METHOD = Operand::METHOD;
     static constexpr bool KEEPS_ROWS = Indices::present && METHOD == CP_ASYNC;
     static constexpr bool BY_REGISTERS = METHOD == SCALAR && A::bits < 32; // too small for cp.async
@@ -68,9 +68,9 @@ template <class Operand, int PRODUCER_WARPS> struct Loader {
             for (int box = 0; box < Operand::BOXES; ++box) {
                 const uint32 mn = operand.origin(i) + box * TILE_K;
                 const uint32 inner = Operand::IS_MN_MAJOR ? mn : k;
+                char *target = panels->rows[0] + 128 * (i * Operand::HEIGHT + box * TILE_K);
                 if (operand.extent(i) > 0)
-                    matrix.load(map, panels[i].rows[box * TILE_K], words * inner,
-                                Operand::IS_MN_MAJOR ? k : mn, full);
+                    matrix.load(map, target, words * inner, Operand::IS_MN_MAJOR ? k : mn, full);
             }
         }
     }

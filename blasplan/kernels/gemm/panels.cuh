@@ -70,8 +70,11 @@ template <class S, int AXIS_, class A_, class Indices_, Loading L> struct Panels
     static constexpr int COUNT = (AXIS ? Scheduler::TILE.n : Scheduler::TILE.m) / 64;
     static constexpr int OVERHANGS = METHOD == REALIGNED ? COUNT : 0;
     static constexpr bool IS_STACKED = Scheduler::CONFIG.is_stacked && AXIS == 0;
-    // The panels of each half of a gate, or of each matrix of a stack.
-    static constexpr int EACH = (AXIS ? Scheduler::COLUMNS : Scheduler::ROWS) / 64;
+    // The panels of each half of a gate, or of each matrix of a stack. TMA alone can load a half
+    // that is not whole panels, as one taller panel.
+    static constexpr int SIDE = AXIS ? Scheduler::COLUMNS : Scheduler::ROWS;
+    static constexpr int HEIGHT = SIDE % 64 ? SIDE : 64, EACH = SIDE / HEIGHT;
+    static_assert(HEIGHT == 64 || (BY_TMA_ALONE && !IS_MN_MAJOR));
     static constexpr bool HAS_UP = AXIS && COUNT > EACH;
 
     const Args &args;
@@ -93,7 +96,7 @@ template <class S, int AXIS_, class A_, class Indices_, Loading L> struct Panels
 
     // Of a panel. TMA is slow to fill in rows past the end, so a low `a` has a box to suit.
     int tma_bytes() const {
-        if constexpr (AXIS || IS_MN_MAJOR || A::bits > 16) return sizeof(Panel);
+        if constexpr (AXIS || IS_MN_MAJOR || A::bits > 16) return 128 * HEIGHT;
         else return 128 << 32 - __clz(min(uint32(args.axes[0].valid), 64) - 1);
     }
 

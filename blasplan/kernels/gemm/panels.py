@@ -131,7 +131,8 @@ class Panelled(Fused):
         memory = rates["traffic"] * self.traffic(shape) / machine.bandwidth
         return machine.launch + rates["start"] + bound(6, memory, busy)
 
-    def _tensor_map(self, role: str) -> Mapped | None:
+    def _tensor_map(self, role: str, columns: int) -> Mapped | None:
+        """For tiles with so many columns of the result."""
         loading, free = (self.loadings[0], M) if role == "a" else (self.loadings[1], N)
         if loading.method != "TMA":
             return None
@@ -139,6 +140,7 @@ class Panelled(Fused):
         inner, outer = (free, K) if loading.is_mn_major else (K, free)
         is_low = role == "a" and self.views[role].dtype.bits <= 16  # see `tma_bytes` in panels.cuh
         rows = power_of_two(shape[M], PANEL) if is_low else PANEL
+        rows = columns if role != "a" and columns % PANEL else rows
         box = self.tile_k, self.tile_k if loading.is_mn_major else rows
         return tensor_map(self.views[role], shape, outer, shape[inner], box)
 
@@ -161,12 +163,13 @@ class Panelled(Fused):
         """`more` are further arguments of the mainloop's template, and `rest` of `launch_gemm`."""
         views, names = self.views, arrays(self.views, "a", "b", "a_index", "b_index")
         own = [role for role in views if role.removesuffix(UP) not in self.epilogue.roles]
+        columns = scheduler.tile[1] >> self.epilogue.is_gated
         return launch_gemm(
             self,
             self.kind,
             scheduler,
             lambda tiles: template(mainloop, tiles, config, *names, *more),
             {role: access(views[role]) for role in own},
-            [self._tensor_map(role) for role in ("a", "b", "b" + UP) if role in views],
+            [self._tensor_map(role, columns) for role in ("a", "b", "b" + UP) if role in views],
             **rest,
         )

@@ -21,7 +21,10 @@ template <class Mainloop, class Math, bool IS_MIRROR> struct Slices {
 
     // A slice of the result. A lane has CHUNKS of it, each of V even and V odd elements 8 apart.
     static constexpr int MOST = 32 / sizeof(Math); // values at a time
-    static constexpr int V = !IS_TRANSPOSED ? MOST : TILE_M % 16 ? 1 : TILE_M % 32 ? 2 : MOST / 2;
+    static constexpr int V = !IS_TRANSPOSED ? MOST >> (Scheduler::COLUMNS % (8 * MOST) != 0)
+                             : TILE_M % 16  ? 1
+                             : TILE_M % 32  ? 2
+                                            : MOST / 2;
     static constexpr int ROWS = IS_TRANSPOSED ? 8 * V : 8;
     static constexpr int COLUMNS = IS_TRANSPOSED ? 16 >> IS_GATED : Scheduler::COLUMNS;
     static constexpr int SLICES = ((IS_TRANSPOSED ? TILE_M : 16) + ROWS - 1) / ROWS;

@@ -109,13 +109,14 @@ def _possible(p: Product, context: Context) -> Iterator[Variant]:
     may_split = machine.has("clusters") and not p.batch_invariant
     would_copy = may_copy(p) and any(x.is_slow for x in loadings)
     may_stack = _stacking_axis(p) is not None and (name or 0 < m % (2 * PANEL) <= PANEL)
+    may_cut_panels = not p.epilogue.is_gated or (loadings[1] == ("TMA", False) and p.ragged != K)
     for variant in [VARIANTS[name]] if name in VARIANTS else VARIANTS.values():
         tile, parts, is_stacked, copies, is_triangular = variant
         if (parts > 1 and not may_split) or (is_stacked and not may_stack) or copies > would_copy:
             continue
         if is_triangular and not may_mirror(p):
             continue
-        if tile.instruction not in instructions or (p.epilogue.is_gated and not tile.may_halve):
+        if tile.instruction not in instructions or not (tile.may_halve or may_cut_panels):
             continue
         if p.ragged and tile.n.bit_count() > 1 and not name:  # waves of groups are never whole
             continue

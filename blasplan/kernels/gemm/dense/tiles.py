@@ -28,7 +28,7 @@ class DenseTile(NamedTuple):
 
     @property
     def may_halve(self) -> bool:
-        """Into whole panels, as a gate and a triangle need."""
+        """Into whole panels, as a triangle needs, and a gate unless TMA loads K-major weights."""
         return self.n % (2 * PANEL) == 0
 
     def _stage_bytes(self, loadings: Loadings) -> int:
