@@ -85,8 +85,13 @@ def _as_before(experts: Any, x: Tensor, index: Tensor, weights: Tensor) -> Any:
     return ALL_EXPERTS_FUNCTIONS["grouped_mm" if former == "eager" else former](experts, *inputs)
 
 
+def _is_packed(weight: Any, is_transposed: bool) -> bool:
+    """And in the orientation in which it is multiplied."""
+    return type(weight) is QuantizedTensor and weight.form.is_transposed == is_transposed
+
+
 def _operand(weight: Any, is_transposed: bool, dtype: Any) -> Any:
-    if type(weight) is QuantizedTensor and weight.form.is_transposed == is_transposed:
+    if _is_packed(weight, is_transposed):
         return operand(weight, dtype)
     return weight if is_transposed else bp.batched_transpose(weight)
 
@@ -94,7 +99,7 @@ def _operand(weight: Any, is_transposed: bool, dtype: Any) -> Any:
 def _is_as_stored(weight: Any, is_transposed: bool) -> bool:
     """Whether a product needs nothing done to its rows first."""
     return type(weight) is not QuantizedTensor or (
-        weight.form.is_transposed == is_transposed and not is_rearranged(weight)
+        _is_packed(weight, is_transposed) and not is_rearranged(weight)
     )
 
 
@@ -113,8 +118,7 @@ def _product(
         inner = bp.matmul(x.to(down.dtype), down, a_index=kwargs.get("a_index"), **ragged)
         term = bp.matmul(inner, up, alpha=scale * kwargs.get("alpha", 1), **ragged)
         kwargs |= {"c": term + kwargs["c"] if "c" in kwargs else term, "beta": 1}
-    is_packed = type(weight) is QuantizedTensor and weight.form.is_transposed == is_transposed
-    if is_packed and is_rearranged(weight):
+    if _is_packed(weight, is_transposed) and is_rearranged(weight):
         columns = weight.columns
         if columns is not None and columns.ndim > 1:  # each expert has an order of its own
             x = FOLLOWED.gather_rows(x, kwargs.pop("a_index")) if "a_index" in kwargs else x
