@@ -93,7 +93,9 @@ inline void mma(double *re, double *im, double2 upper, double2 lower, double2 b)
 #define D32(i) D16(i), D16(i + 16)
 #define D48(i) D32(i), D16(i + 32)
 #define D64(i) D32(i), D32(i + 32)
+#define D80(i) D64(i), D16(i + 64)
 #define D96(i) D64(i), D32(i + 64)
+#define D112(i) D96(i), D16(i + 96)
 #define D128(i) D64(i), D64(i + 64)
 
 #define TEN(t)                                                                                     \
@@ -102,11 +104,11 @@ inline void mma(double *re, double *im, double2 upper, double2 lower, double2 b)
 #define R32 R16 ",%16,%17,%18,%19" TEN(2) ",%30,%31"
 #define R24 R16 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define R48 R24 ",%24,%25,%26,%27,%28,%29" TEN(3) ",%40,%41,%42,%43,%44,%45,%46,%47"
-#define R96 R48 ",%48,%49" TEN(5) TEN(6) TEN(7) TEN(8) ",%90,%91,%92,%93,%94,%95"
-#define R64 R32 ",%32,%33,%34,%35,%36,%37,%38,%39" TEN(4) TEN(5) ",%60,%61,%62,%63"
-#define R128                                                                                       \
-    R64 ",%64,%65,%66,%67,%68,%69" TEN(7) TEN(8) TEN(9) TEN(10)                                    \
-        TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define R64 R48 ",%48,%49" TEN(5) ",%60,%61,%62,%63"
+#define R80 R64 ",%64,%65,%66,%67,%68,%69" TEN(7)
+#define R96 R80 TEN(8) ",%90,%91,%92,%93,%94,%95"
+#define R112 R96 ",%96,%97,%98,%99" TEN(10) ",%110,%111"
+#define R128 R112 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
 #define WGMMA_FOR(n, count, types, operands, ...)                                                  \
     if constexpr (N == n)                                                                          \
@@ -142,7 +144,11 @@ template <class A, class B = A> struct TensorCore;
                       A_IN_REGISTERS);                                                             \
             WGMMA_FOR(128, 64, k ".f32" types, "{%64,%65,%66,%67}, %68, %69, 1, 1, 0",             \
                       A_IN_REGISTERS);                                                             \
+            WGMMA_FOR(160, 80, k ".f32" types, "{%80,%81,%82,%83}, %84, %85, 1, 1, 0",             \
+                      A_IN_REGISTERS);                                                             \
             WGMMA_FOR(192, 96, k ".f32" types, "{%96,%97,%98,%99}, %100, %101, 1, 1, 0",           \
+                      A_IN_REGISTERS);                                                             \
+            WGMMA_FOR(224, 112, k ".f32" types, "{%112,%113,%114,%115}, %116, %117, 1, 1, 0",      \
                       A_IN_REGISTERS);                                                             \
             WGMMA_FOR(256, 128, k ".f32" types, "{%128,%129,%130,%131}, %132, %133, 1, 1, 0",      \
                       A_IN_REGISTERS);                                                             \

@@ -88,7 +88,7 @@ void gemm(const auto &args, const TensorMap &a, const TensorMap &b, const Tensor
                 if (!Mainloop::Scheduler::template fix_up<WARPS>(accumulator, args, work, number))
                     return;
             if constexpr (Mainloop::Scheduler::CONFIG.symmetry == ASYMMETRIC)
-                Output::run(accumulator, args, work, number, buffer, amax);
+                Output::run(accumulator, args, Reduction::share_of(work), number, buffer, amax);
             else store_both_triangles<Output>(accumulator, args, work, number, buffer, amax);
         });
         Reduction::close();

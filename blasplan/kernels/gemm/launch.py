@@ -24,6 +24,7 @@ from ..quantize.scales import scale_rule
 from .stream_k import PARTIALS, blocks_for
 
 SWIZZLED = 128  # the bytes of a row that are permuted together
+ROW_STEP = 32  # of a height that is not compiled in
 _TMA_BATCH_AXES = 2
 _RAGGED = {None: "NO_GROUPS", M: "GROUPS_ALONG_M", K: "GROUPS_ALONG_K"}
 
@@ -42,6 +43,7 @@ class Scheduler(NamedTuple):
     is_stacked: bool = False
     is_triangular: bool = False
     is_first_short: bool = False
+    height: int | None = None  # that the tiles have at most, where a kernel serves several
 
 
 def most_tiles(shape: Shape, tile_m: int) -> int:
@@ -115,7 +117,8 @@ def launch_gemm(
     )
     spare = max(0, _TMA_BATCH_AXES - len(outer))  # one kernel serves the usual ranks
     rest = [*[1] * spare, *[gathered or 0] * (gathered is not None)]
-    extents = [ceil_div(m, tile_m), ceil_div(n, tile_n), *reversed(outer), *[1] * len(rest)]
+    down = ceil_div(m, scheduler.height or tile_m)
+    extents = [down, ceil_div(n, tile_n), *reversed(outer), *[1] * len(rest)]
     if ragged == M:
         extents[0], extents[2] = most_tiles(step.shape, tile_m), 1
     if is_stacked:
@@ -135,6 +138,7 @@ def launch_gemm(
         symmetry=_symmetry(views) if scheduler.is_triangular else "ASYMMETRIC",
         is_stream_k=PARTIALS in views,
         is_first_short=scheduler.is_first_short,
+        row_step=ROW_STEP * bool(scheduler.height),
     )
     tile = struct("TileShape", m=tile_m, n=tile_n, k=tile_k, is_gated=epilogue.is_gated)
     config = struct(

@@ -25,6 +25,7 @@ struct SchedulerConfig {
     Symmetry symmetry;
     bool is_stream_k;
     bool is_first_short; // of the tiles down, and not the last: TMA is slow to fill rows past the end
+    int row_step; // unless this is 0, the tiles down share the rows evenly, in such steps
 };
 
 template <TileShape T, SchedulerConfig C, class Offsets, class A> struct Scheduler {
@@ -68,6 +69,12 @@ template <TileShape T, SchedulerConfig C, class Offsets, class A> struct Schedul
         corner.index[0] = top + number % height, corner.index[1] = number / height;
     }
 
+    int height() const {
+        if constexpr (C.row_step == 0) return ROWS;
+        const int even = args.quotient(args.axes[0].valid + args.axes[0].extent - 1, 0);
+        return (even + C.row_step - 1) / max(C.row_step, 1) * C.row_step;
+    }
+
     // Past the last group's last tile, it has no rows.
     Work work_at(Index tile, bool is_rasterized = true) {
         Work work;
@@ -92,13 +99,13 @@ template <TileShape T, SchedulerConfig C, class Offsets, class A> struct Schedul
         if constexpr (C.is_first_short) {
             // Every tile still starts at a multiple of 16, and so keeps its alignment.
             const uint32 down = args.axes[0].extent;
-            const int spare = down > 1 ? (down * ROWS - rows.end) / 16 * 16 : 0;
+            const int spare = down > 1 ? (down * height() - rows.end) / 16 * 16 : 0;
             if (corner.index[0]) rows.start = -spare;
-            else rows.end = min(rows.end, ROWS - spare);
+            else rows.end = min(rows.end, height() - spare);
         }
-        corner.index[0] = rows.start + corner.index[0] * ROWS, corner.index[1] *= COLUMNS;
+        corner.index[0] = rows.start + corner.index[0] * height(), corner.index[1] *= COLUMNS;
         corner.index[2] <<= C.is_stacked;
-        work.rows = min(uint32(rows.end - corner.index[0]), ROWS);
+        work.rows = min(uint32(rows.end - corner.index[0]), height());
         work.columns = min(uint32(args.axes[1].valid - corner.index[1]), COLUMNS);
         work.start = k.start, work.end = k.end;
         const uint32 k_tiles = (work.end - work.start + T.k - 1) / T.k;

@@ -21,6 +21,12 @@ template <class Mainloop> struct SplitK {
     static constexpr int WARPS = Mainloop::WARPS, COUNT = Mainloop::ACCUMULATORS;
     static constexpr bool IS_CLUSTER = BLOCKS > 1;
 
+    // The blocks of a cluster share out a tile's warps. Or, if each warp has all the rows, they
+    // share those: then all warps add and store, and each has a SHARE of its accumulators.
+    static constexpr bool SHARES_ROWS =
+        IS_CLUSTER && Mainloop::IS_TRANSPOSED && Scheduler::ROWS % (8 * BLOCKS) == 0;
+    static constexpr int SHARE = SHARES_ROWS ? COUNT / BLOCKS : COUNT;
+
     // A cluster has no further tile, so its partial sums take the place of the pipeline's stages.
     // Otherwise each warp of the first K group has room for those of the others.
     using Partial = float4[COUNT / 4][32];
@@ -39,7 +45,16 @@ template <class Mainloop> struct SplitK {
         return x;
     }
 
-    // Gives whether this warp now has the total. The blocks of a cluster share the warps out.
+    template <class Work> static Work share_of(Work work) {
+        if constexpr (SHARES_ROWS) {
+            constexpr int ROWS = Scheduler::ROWS / BLOCKS;
+            const int top = ROWS * Scheduler::split();
+            work.corner.index[0] += top, work.rows = min(max(int(work.rows) - top, 0), ROWS);
+        }
+        return work;
+    }
+
+    // Gives whether this warp now has a total.
     static bool reduce(auto (&accumulator)[COUNT], uint32 group, uint32 warp, char *buffer) {
         if constexpr (BLOCKS * GROUPS > 1) {
             static_assert(sizeof(accumulator) == sizeof(float[COUNT]));
@@ -55,11 +70,14 @@ template <class Mainloop> struct SplitK {
             }
             if constexpr (IS_CLUSTER) sync_cluster<true>();
             else sync_consumers<GROUPS * WARPS>();
-            if (group || warp % BLOCKS != Scheduler::split()) return false;
+            if (group || (!SHARES_ROWS && warp % BLOCKS != Scheduler::split())) return false;
+            const uint32 first = SHARES_ROWS * Scheduler::split() * SHARE / 4;
+#pragma unroll
+            for (int j = SHARE; j < COUNT; ++j) accumulator[j] = 0;
             const auto add = [&](uint32 i, bool is_first) {
 #pragma unroll
-                for (int j = 0; j < COUNT; j += 4) {
-                    const float4 x = read(partial(i % GROUPS)[j / 4][lane()], i / GROUPS);
+                for (int j = 0; j < SHARE; j += 4) {
+                    const float4 x = read(partial(i % GROUPS)[first + j / 4][lane()], i / GROUPS);
                     const float four[] = {x.x, x.y, x.z, x.w};
 #pragma unroll
                     for (int e = 0; e < 4; ++e)
@@ -68,9 +86,9 @@ template <class Mainloop> struct SplitK {
             };
             if constexpr (IS_CLUSTER) add(0, true);
             // The largest accumulator would spill if a loop of one turn were flattened.
-            constexpr int IN_FLIGHT = COUNT < 32 ? 32 / COUNT : 1, PARTIALS = BLOCKS * GROUPS;
+            constexpr int PARTIALS = BLOCKS * GROUPS, IN_FLIGHT = (COUNT < 32 ? 32 : COUNT) / SHARE;
 #pragma unroll IN_FLIGHT
-            for (uint32 i = 1; i < (COUNT > 64 ? in_register(PARTIALS) : PARTIALS); ++i)
+            for (uint32 i = 1; i < (SHARE > 64 ? in_register(PARTIALS) : PARTIALS); ++i)
                 add(i, false);
             if constexpr (!IS_CLUSTER) __syncwarp(); // the store reuses the buffer
         }

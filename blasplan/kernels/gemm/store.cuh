@@ -69,7 +69,7 @@ template <class Mainloop, class Epilogue, StoreConfig C, bool IS_MIRROR = false>
         const auto work = Scheduler::CONFIG.is_stacked ? tile.of_matrix(warp / 4, args) : tile;
         const int left = IS_TRANSPOSED ? warp * COLUMNS : 0;
         if (IS_TRANSPOSED && left >= work.columns) return;
-        repeat<SLICES, !IS_TRANSPOSED && !C.is_long>([&](int number) {
+        repeat<SLICES, !C.is_long>([&](int number) {
             const int top = (IS_TRANSPOSED ? 0 : 16 * warp % Scheduler::ROWS) + number * ROWS;
             if (top >= work.rows) return;
             Slice slice{{}, int(work.rows) - top, min(int(work.columns) - left, COLUMNS),

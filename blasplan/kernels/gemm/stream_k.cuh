@@ -127,7 +127,8 @@ template <class Base, class Partials> struct StreamKScheduler : Base {
 
         // So many parts are loaded at a time, each in runs of so many vectors.
         constexpr int PARTS = COUNT <= 8 ? 4 : COUNT <= 24 ? 2 : 1;
-        constexpr int RUN = COUNT <= 48 ? COUNT / 4 : 8;
+        constexpr int RUN = COUNT <= 48 ? COUNT / 4 : COUNT % 32 ? COUNT / 8 : 8;
+        static_assert(COUNT % (4 * RUN) == 0);
 #pragma unroll 1
         for (uint32 done = stays; done <= others; done += PARTS) {
 #pragma unroll

@@ -1,6 +1,7 @@
 """Stream-K's scratch and its cost. A step asks for that scheduler by having the view of `partials`.
 
-See stream_k.cuh. It serves any mainloop with float32 sums, without groups or clusters.
+See stream_k.cuh. It needs float32 sums, and no groups or clusters. Only the mixed-input mainloop
+gains from it.
 """
 
 from typing import NamedTuple

@@ -24,6 +24,14 @@ template <bool STREAMS = false, class T> void store_if(bool does, void *target, 
     else STORE_FOUR(".v4.u32");
 }
 
+// Four squares of 8 x 8 elements, each a pair of every lane, to the 32 rows that the lanes name.
+inline void store_transposed(void *row, uint32 first, uint32 second, uint32 third, uint32 fourth) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     in_shared(row)),
+                 "r"(first), "r"(second), "r"(third), "r"(fourth)
+                 : "memory");
+}
+
 // Neighbours, with one instruction.
 template <class T> void store_whole(void *target, T first, auto... more) {
     const T all[] = {first, more...};
@@ -71,13 +79,21 @@ template <class L, class Math, int BITS, int MOST> struct Writers : L {
 
     template <class A>
     static void stage(Staging &staging, const float (&y)[2][V], int chunk, uint32 skew) {
+        const auto pair = [&](int j) {
+            return Pair<typename A::Type>::of(flip<A>(y[0][j]), flip<A>(y[1][j]));
+        };
+        if constexpr (IS_TRANSPOSED && __CUDA_ARCH__ >= 900) {
+            store_transposed(&staging[lane()][8 * chunk], pair(0), pair(1), pair(2), pair(3));
+        } else {
 #pragma unroll
-        for (int j = 0; j < V; ++j) {
-            const uint32 two = Pair<typename A::Type>::of(flip<A>(y[0][j]), flip<A>(y[1][j]));
-            uint16 *even = &staging[row_of(j, 0)][skew + column_of(chunk, j, 0)];
-            uint16 *odd = &staging[row_of(j, 1)][skew + column_of(chunk, j, 1)];
-            if constexpr (!IS_TRANSPOSED && A::align == 16) *reinterpret_cast<uint32 *>(even) = two;
-            else *even = two, *odd = two >> 16;
+            for (int j = 0; j < V; ++j) {
+                const uint32 two = pair(j);
+                uint16 *even = &staging[row_of(j, 0)][skew + column_of(chunk, j, 0)];
+                uint16 *odd = &staging[row_of(j, 1)][skew + column_of(chunk, j, 1)];
+                if constexpr (!IS_TRANSPOSED && A::align == 16)
+                    *reinterpret_cast<uint32 *>(even) = two;
+                else *even = two, *odd = two >> 16;
+            }
         }
     }
 

@@ -17,6 +17,7 @@ struct MixedInputConfig {
     int a_warps;        // that load activations
     int used_rows;      // of the tile, at most; FMA computes no others
     int row_step;       // wgmma multiplies a tile's rows rounded up to this, which may be all
+    int least_rows;     // and no fewer than these
     int stages;         // of weights, each of one k-tile
     int a_stages, a_k;  // of activations, which have a pipeline of their own if a_k is less
     bool a_by_tma, codes_by_tma;

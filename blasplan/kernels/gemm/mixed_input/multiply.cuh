@@ -49,10 +49,10 @@ template <class L> struct Multiplier<L, WGMMA> {
         const uint64 panel = wgmma_descriptor(in_shared(a)) + first * sizeof(*a) / 16;
         issue<L::TILE_M>(fragments, panel, rows);
     }
-    // The last tile of a group is seldom full. With a whole loop for each height, the assembler
-    // would keep registers for the fragments of all of them.
+    // With a whole loop for each height, the assembler would keep registers for the fragments of
+    // all of them.
     template <int HEIGHT> void issue(const Fragment (&fragments)[4], uint64 panel, uint32 rows) {
-        if constexpr (constexpr int LOWER = HEIGHT - L::C.row_step; LOWER > 0)
+        if constexpr (constexpr int LOWER = HEIGHT - L::C.row_step; LOWER >= L::C.least_rows)
             if (rows <= LOWER) return issue<LOWER>(fragments, panel, rows);
         auto &sums = reinterpret_cast<float(&)[HEIGHT / 2]>(accumulator);
         wgmma_group([&] {

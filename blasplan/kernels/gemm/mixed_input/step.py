@@ -18,7 +18,7 @@ from ...common.launch import Accesses, Launch, access, arrays
 from ...common.source import struct, template
 from ..launch import SWIZZLED, Mapped, Scheduler, launch_gemm, suits_tma, tensor_map
 from ..stream_k import PARTIALS, share_of
-from .tiles import Decoder, Pipeline, Tile
+from .tiles import TALL, Decoder, Pipeline, Tile
 
 # Groups are taken to be spread evenly over these lengths, against their mean.
 _LENGTHS = [0.5 + (i + 0.5) / 8 for i in range(8)]
@@ -35,12 +35,14 @@ class Variant(NamedTuple):
         parts = "stream-K" if self.is_stream_k else self.parts
         return f"{self.tile.instruction} {self.tile.m}x{self.tile.n}/{parts}"
 
-    def margin(self, machine: Machine) -> float:
+    def margin(self, is_ragged: bool, machine: Machine) -> float:
         """By which it has to win. Heights between the powers of two suit only a few lengths each,
         so a growing length would wait for many more kernels to be compiled."""
         if self.is_stream_k:
             return machine.rates["stream_k"]["margin"]
-        return machine.rates["mixed_input"]["margin"] * (self.tile.m.bit_count() > 1)
+        return machine.rates["mixed_input"]["margin"] * (
+            self.tile.compiled(is_ragged).m.bit_count() > 1
+        )
 
 
 def _heights(m: int, tile: Tile, is_ragged: bool) -> list[tuple[int, float]]:
@@ -56,7 +58,7 @@ def _index_time(rows: int, is_ragged: bool, bits: int, tile: Tile, machine: Mach
     """For one index of K, in a tile that has so many rows."""
     rates, used = machine.rates[f"mixed_{tile.instruction}"], max(rows, 2.0)
     if tile.instruction != "fma":
-        skipped = tile.m - round_up(rows, tile.row_step(is_ragged))
+        skipped = tile.m - round_up(rows, tile.row_step(True)) if is_ragged else 0
         used = tile.m - skipped * machine.rates["mixed_input"]["skipping"]
     dequantize = (1 + 16 / (min(tile.consumers, 24) + 8)) / rates["dequantize"]
     work = tile.n * math.hypot(dequantize, used / rates["rate"]) / machine.sm_speed
@@ -68,11 +70,11 @@ def busy_time(p: "Product | MixedInput", bits: int, variant: Variant, machine: M
     *batch, m, n, k = as_batch(p.shape, p.ragged)
     (tile, parts, is_stream_k), rates = variant, machine.rates["mixed_input"]
     k, is_ragged = round_up(ceil_div(k, parts), 256), bool(p.ragged)
-    slice_time = rates["store"] if parts == 1 else rates["split_store"] + rates["split"] * parts
+    adding = (rates["cluster"] + rates["split"] * parts * ceil_div(tile.m, 32)) * (parts > 1)
     down = main = store = 0.0
     for rows, count in _heights(m, tile, is_ragged):
         main += count * k * _index_time(rows, is_ragged, bits, tile, machine)
-        store += count * (ceil_div(rows, 32) * slice_time + rates["group"] * is_ragged)
+        store += count * (ceil_div(rows, 32) * rates["store"] + adding + rates["group"] * is_ragged)
         down += count
     main, store = main / down, store / down
     if p.gathered:
@@ -161,7 +163,8 @@ class MixedInput(OnPackedWeights):
         return found | ({"a_index": access(views["a_index"])} if self.gathered else {})
 
     def launch(self) -> Launch:
-        tile, pipeline, decoder = self.tile, self.pipeline, self.decoder
+        tile, pipeline, decoder = self.tile.compiled(bool(self.ragged)), self.pipeline, self.decoder
+        row_step, is_shared = tile.row_step(bool(self.ragged)), tile.m in TALL and not self.ragged
         maps = [self._tensor_map(r) for r in ("a", "codes", "codes" + UP) if r in self.views]
         config = struct(
             "MixedInputConfig",
@@ -171,7 +174,8 @@ class MixedInput(OnPackedWeights):
             loader_warps=tile.loader_warps,
             a_warps=tile.a_warps,
             used_rows=2 if tile.instruction == "fma" and self.shape[M] <= 2 else tile.m,
-            row_step=tile.row_step(bool(self.ragged)),
+            row_step=row_step,
+            least_rows=TALL[0] if is_shared else row_step,
             stages=pipeline.stages,
             a_stages=pipeline.a_stages,
             a_k=pipeline.a_k,
@@ -185,14 +189,18 @@ class MixedInput(OnPackedWeights):
             large_value=_large_value(self.format.value),
         )
         blocks = self.blocks
-        if tile.row_step(bool(self.ragged)) < tile.m:  # else the same ones get all the low tiles
+        if self.ragged and row_step < tile.m:  # else the same ones get all the low tiles
             blocks = blocks - 1 | 1
         sides, names = (tile.m, tile.n, decoder.tile_k), arrays(self.views, "a", "a_index")
         scheduler = Scheduler(sides, self.parts, blocks, self.ragged, self.gathered)
+        scheduler = scheduler._replace(
+            is_first_short=bool(maps[0]) and tile.m >= 64 and not self.ragged,
+            height=self.tile.m if is_shared else None,
+        )
         return launch_gemm(
             self,
             "mixed_input",
-            scheduler._replace(is_first_short=bool(maps[0]) and tile.m >= 64 and not self.ragged),
+            scheduler,
             lambda tiles: template("MixedInputMainloop", tiles, config, *names, self.weights),
             self._accesses(),
             maps,

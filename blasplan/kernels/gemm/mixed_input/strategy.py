@@ -101,15 +101,17 @@ def _solve(p: Product, variant: Variant, machine: Machine) -> Proposal:
         raise UnsupportedError(Refusal.SHAPE, "so tall a tile gathers no rows")
     if tile.instruction == "wgmma" and not (p.gathered or suits_tma(views["a"])):
         raise UnsupportedError(Refusal.LAYOUT, "TMA cannot follow the activations")
-    fit = fitted(tile.adapted(bool(p.gathered), is_stream_k), decoder, views["a"].dtype, machine)
+    compiled = tile.compiled(bool(p.ragged)).adapted(bool(p.gathered), is_stream_k)
+    fit = fitted(compiled, decoder, views["a"].dtype, machine)
     is_tight = is_stream_k and tile.k_groups > 2 and decoder.group_k <= 16
     if not fit or is_tight or (decoder.has_many_scales and (p.gathered or is_stream_k)):
         raise UnsupportedError(Refusal.DEVICE, "its tile needs more shared memory or registers")
-    step = MixedInput(*fields, *fit, decoder, parts, blocks, machine.has("tma"))
+    tile, pipeline = fit[0]._replace(m=tile.m), fit[1]
+    step = MixedInput(*fields, tile, pipeline, decoder, parts, blocks, machine.has("tma"))
     if is_stream_k:
-        step.views = views | stream_k.partials(p, tile.m, tile.n, blocks)
+        step.views = views | stream_k.partials(p, compiled.m, tile.n, blocks)
     found = one_step(step, machine)
-    return found._replace(cost=found.cost + variant.margin(machine))
+    return found._replace(cost=found.cost + variant.margin(bool(p.ragged), machine))
 
 
 @functools.cache
@@ -148,7 +150,7 @@ def _ranked(p: Product, variants: dict[str, Variant], machine: Machine) -> list[
                 continue
         if tile.m <= height and parts + is_stream_k <= max(1, most * (not is_low)):
             time = busy_time(p, bits, variant, machine)
-            ranks[name] = is_low, time + variant.margin(machine)
+            ranks[name] = is_low, time + variant.margin(bool(p.ragged), machine)
     return sorted(ranks, key=ranks.__getitem__)
 
 

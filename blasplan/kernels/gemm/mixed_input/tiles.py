@@ -7,9 +7,11 @@ from ....core.views import Views, power_dividing, round_up
 from ....operands.formats import BIASES, LEVELS, Format
 from ....steps.machine import Machine
 from ....steps.packed import block_of
+from ..launch import ROW_STEP
 
 K_BLOCK = 64  # that is dequantized, and then multiplied, at a time
 LEAST_GROUP = 8  # of K, that must share a scale
+TALL = range(192, 256 + 1, ROW_STEP)  # heights whose wgmma lasts long enough to hide a branch
 _MOST_GROUPS = 16  # in one k-tile
 _PAIR_TABLE = 256 * 32 * 4  # bytes: each pair of levels, once for each bank
 _BARRIERS = 1024  # bytes, with the table of single levels
@@ -49,10 +51,17 @@ class Tile(NamedTuple):
             a_warps=1 + (gathers and self.m >= 64),
         )
 
+    def compiled(self, is_ragged: bool) -> "Tile":
+        """Without groups the tallest tile's kernel serves all the tall ones, or a growing length
+        would wait for each to be compiled."""
+        return self._replace(m=TALL[-1]) if self.m in TALL and not is_ragged else self
+
     def row_step(self, is_ragged: bool) -> int:
-        """To which the rows that it multiplies are rounded up. Fewer than 64 would save nothing,
-        as dequantizing then takes longer, and the tallest tile has too few stages to gain."""
-        return 64 if is_ragged and self.m in (128, 192) else self.m
+        """To which the rows that it multiplies are rounded up. The last tile of a group is seldom
+        full, but fewer than 64 rows would save nothing, as dequantizing then takes longer."""
+        if is_ragged:
+            return 64 if self.m in (128, 192) else self.m
+        return ROW_STEP if self.m in TALL else self.m
 
     @property
     def store_bytes(self) -> int:
@@ -74,7 +83,7 @@ TILES = (
     Tile("wgmma", 48, 128, 2, loader_warps=1),  # any more warps would leave it too few registers
     Tile("wgmma", 64, 64, 2),
     Tile("wgmma", 64, 128),
-    *(Tile("wgmma", m, 128, loaders=1) for m in (96, 128, 192, 256)),
+    *(Tile("wgmma", m, 128, loaders=1) for m in (96, 128, 160, *TALL)),
     *(Tile("fma", 8, n, 3, loader_warps=1) for n in (32, 64)),
 )
 
