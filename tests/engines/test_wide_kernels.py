@@ -32,6 +32,7 @@ def uses(dtype):
             {"bias": spec(SIDE, dtype), "activation": "gelu", "aux": x},
         )
         found["gate"] = x, w, ENDS | GATE
+        found["saved in groups"] = x, w, ENDS | {"c": x, "activation": "gelu_erf", "aux": x}
     return found
 
 

@@ -42,7 +42,10 @@ class Variant(NamedTuple):
 
 def _variants(p: Product, context: Context) -> Iterator[Variant]:
     dtype, counts = p.inputs[0], (3, 2)[: 1 + (p.compute in _COARSE)]
-    for tile, pieces in itertools.product(SPLIT_TILES, counts):
+    # Finding groups takes registers from the consumers, which the widest tile then lacks for this.
+    is_crowded = p.ragged and "c" in p.epilogue.loads and len(p.epilogue.stores) > 1
+    tiles = [x for x in SPLIT_TILES if x.columns <= PANEL or context.variant or not is_crowded]
+    for tile, pieces in itertools.product(tiles, counts):
         is_wide = tile.n(dtype) >= PANEL << p.epilogue.is_gated
         stages = tile.stages(dtype, pieces, context.machine)
         if tile.instruction in instructions(context) and is_wide and stages:
