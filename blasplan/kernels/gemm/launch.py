@@ -26,6 +26,7 @@ from .reducing import in_tiles, run_of
 from .stream_k import PARTIALS, blocks_for
 
 SWIZZLED = 128  # the bytes of a row that are permuted together
+ROW_STEP = 32  # of a height that is not compiled in
 _TMA_BATCH_AXES = 2
 _SHORT = 40  # instructions for each element
 _RAGGED = {None: "NO_GROUPS", M: "GROUPS_ALONG_M", K: "GROUPS_ALONG_K"}
@@ -45,6 +46,7 @@ class Scheduler(NamedTuple):
     is_stacked: bool = False
     is_triangular: bool = False
     is_first_short: bool = False
+    height: int | None = None  # that the tiles have at most, where a kernel serves several
 
 
 def most_tiles(shape: Shape, tile_m: int) -> int:
@@ -131,7 +133,8 @@ def launch_gemm(
     is_gated = has_halves(step)
     spare = max(0, _TMA_BATCH_AXES - len(outer))  # one kernel serves the usual ranks
     rest = [*[1] * spare, *[gathered or 0] * (gathered is not None)]
-    extents = [ceil_div(m, tile_m), ceil_div(n, tile_n), *reversed(outer), *[1] * len(rest)]
+    down = ceil_div(m, scheduler.height or tile_m)
+    extents = [down, ceil_div(n, tile_n), *reversed(outer), *[1] * len(rest)]
     if run := run_of(epilogue, views, step.shape, lane):
         extents[1] = ceil_div(n >> epilogue.is_gated, run)
     if ragged == M:
@@ -153,6 +156,7 @@ def launch_gemm(
         symmetry=_symmetry(views) if scheduler.is_triangular else "ASYMMETRIC",
         is_stream_k=PARTIALS in views,
         is_first_short=scheduler.is_first_short,
+        row_step=ROW_STEP * bool(scheduler.height),
     )
     tile = struct("TileShape", m=tile_m, n=tile_n, k=tile_k, is_gated=is_gated)
     config = struct(
