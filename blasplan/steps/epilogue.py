@@ -21,6 +21,7 @@ _INSTRUCTIONS = {  # of the nodes that do not take one
     **dict.fromkeys(("power", "remainder", "floor_divide"), 60),
 }
 _IN_FLOAT64 = 40  # more, for each that takes several
+_FEW_INSTRUCTIONS, _FEW_LOADS, _FEW_REGISTERS = 48, 4, 10
 
 
 @dataclass(frozen=True)
@@ -108,22 +109,24 @@ class Epilogue:
         reductions = [x._replace(role="out") if x.role == role else x for x in self.reductions]
         return Epilogue(self.math, tuple(effects)).with_reductions(reductions)
 
-    @functools.cached_property
-    def instructions(self) -> int:
-        """About how many it takes for each element."""
-        own = sum([_INSTRUCTIONS.get(x.name, 1) for x in self.program])
-        if REAL.get(self.math, self.math) is F64:
-            own += sum([_IN_FLOAT64 for x in self.program if _INSTRUCTIONS.get(x.name, 1) > 1])
-        return own + sum([2 * x.width if x.kind == "matmul" else 4 for x in self.reductions])
+    @property
+    def stores_whole(self) -> bool:
+        """Whether any of its stores is no reduction."""
+        return len(self.stores) > len(self.reductions)
 
     @functools.cached_property
-    def state_words(self) -> int:
-        """About the registers in which one of four lanes keeps the reductions of a row."""
-        own = {"argmax": 10, "argmin": 10, "logsumexp": 2, "take": 2}
-        words = [
-            x.width // 2 + 3 if x.is_topk else own.get(x.kind, x.width) for x in self.reductions
-        ]
-        return sum(words) * self.math.bits // 32
+    def instructions(self) -> int:
+        """About how many it takes for each element, before any reduction."""
+        counts = [_INSTRUCTIONS.get(x.name, 1) for x in self.program]
+        is_double = REAL.get(self.math, self.math) is F64
+        return sum([count + _IN_FLOAT64 * (count > 1) if is_double else count for count in counts])
+
+    @functools.cached_property
+    def is_crowded(self) -> bool:
+        """Whether it is a function that needs more registers than the largest tiles leave."""
+        state = sum([x.registers for x in self.reductions]) * self.math.bits // 32
+        is_long = self.instructions > _FEW_INSTRUCTIONS or len(self.loads) > _FEW_LOADS
+        return not self.builtin and (is_long or state > _FEW_REGISTERS)
 
     def with_factors(self, factors: Iterable[Expr]) -> "Epilogue":
         old, new = _scaled(self.factors), _scaled(factors)

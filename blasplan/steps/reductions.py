@@ -1,10 +1,14 @@
 """The stores of an epilogue that reduce what they are given, along M or along N."""
 
+import math
 from typing import Literal, NamedTuple
 
 from ..core.views import M, N, Shape, Views
 
 INDICES = "indices"  # the role of those that earlier parts have found, each within its own
+_REGISTERS = {"argmax": 10, "argmin": 10, "logsumexp": 2, "take": 2}
+_INSERTION = 900  # instructions of single threads, as a whole warp waits for it
+_SHORT_LISTS = 1 / 8  # where insertions are frequent, a warp makes several at once
 
 Kind = Literal[
     "sum", "max", "min", "logsumexp", "argmax", "argmin", "largest", "smallest", "take", "matmul"
@@ -48,6 +52,18 @@ class Reduction(NamedTuple):
     @property
     def roles(self) -> list[str]:
         return [self.role, self.other] if self.other else [self.role]
+
+    @property
+    def registers(self) -> int:
+        """About as many as one of four lanes needs for the state of a line."""
+        return self.width // 2 + 8 if self.is_topk else _REGISTERS.get(self.kind, self.width)
+
+    def instructions(self, span: int) -> float:
+        """About how many it takes for each element of a part, if four lanes share that."""
+        if self.is_topk:  # ever fewer elements enter the list
+            entering = self.width * (1 + math.log(max(span / self.width, 1)))
+            return 2 + _INSERTION * min(entering / span, _SHORT_LISTS)
+        return {"sum": 1, "max": 2, "min": 2, "take": 1, "matmul": 2 * self.width}.get(self.kind, 5)
 
     def transposed(self) -> "Reduction":
         return self._replace(axis=M + N - self.axis)

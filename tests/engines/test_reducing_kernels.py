@@ -11,7 +11,7 @@ from .test_tiled_kernels import GENERATIONS, faults_of
 
 
 def assert_no_spills(plan, capability):
-    steps = [x for *_, x in walk(plan._compiled.schedule.steps) if hasattr(x, "epilogue")]
+    steps = [x for *_, x in walk(plan._compiled.schedule.steps) if hasattr(x, "launch")]
     for source in {step.launch().source for step in steps if step.epilogue.reductions}:
         faults = faults_of(source, capability)
         # The split-precision mainloop promotes a long sum in local memory.

@@ -8,6 +8,7 @@ from typing import ClassVar
 from ...core.views import K, M, Shape, View, Views, ceil_div, with_entry
 from ...steps.epilogue import UP, Epilogue
 from ...steps.machine import Machine
+from ...steps.reductions import span_of
 from ..host.memory import Memory
 from .launch import Launch
 
@@ -67,6 +68,14 @@ class Fused(Kernel):
                     math.prod(map(ceil_div, extents, view.blocks or [1] * len(shape)))
                 )
         return total
+
+    def instructions(self, lanes: int = 4) -> float:
+        """That its epilogue takes for each element, if so many lanes share a line."""
+        own = 0.0
+        for x in self.epilogue.reductions:
+            span = min(span_of(x, self.views, self.shape), self.shape[x.axis])
+            own += x.instructions(span) * (lanes / 4 if x.is_topk else 1)
+        return self.epilogue.instructions + own
 
     def moved(self, shape: Shape) -> int:
         return traffic(shape, self.unreduced) + self.reduced_traffic(shape)

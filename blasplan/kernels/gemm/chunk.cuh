@@ -53,6 +53,15 @@ template <class Args, int COLUMN_AXIS, class ByColumn, bool IS_CUT> struct Chunk
         }
     }
 
+    // Of a narrow matrix, the one that meets the lane's column j.
+    template <class A, class W, int WIDTH> void load_row(W (&row)[WIDTH], int j) const {
+        const int64 start = start_of<A>(0), stride = A::stride(args, COLUMN_AXIS);
+#pragma unroll
+        for (int w = 0; w < WIDTH * (A::mode == STRIPED); ++w)
+            row[w] = element<A, W>(start + w * A::stride(args, Args::K), j);
+        if (A::mode != STRIPED) read_row<A>(row, args, start + column(j) * stride, has_column(j));
+    }
+
     template <class A, class W> void load(W (&values)[2 * V], bool is_wanted) const {
         const int64 upper = start_of<A>(0), lower = start_of<A>(1);
 #pragma unroll

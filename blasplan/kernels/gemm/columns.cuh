@@ -35,11 +35,8 @@ void reduce_columns(L &lines, const Math (&y)[16], const Chunk &chunk) {
         lines.start(j, args, line_at(j), chunk.has_column(j));
         x[2 * j] = y[j], x[2 * j + 1] = y[8 + j];
     }
-    const auto load = [&]<class A, class W>(A, W(&values)[2], int w) {
-        for (int i = 0; i < 2; ++i) {
-            const int64 at = chunk.template start_of<A>(i) + w * A::stride(args, args.K);
-            values[i] = chunk.has_row(i) ? read<A, W>(args, at) : W(0);
-        }
+    const auto load = [&]<class A>(A, auto &values, int i) {
+        read_row<A>(values, args, chunk.template start_of<A>(i), chunk.has_row(i));
     };
     lines.add(x, group, [&](int, int i) { return chunk.has_row(i); }, load);
 #pragma unroll

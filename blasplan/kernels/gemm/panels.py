@@ -113,36 +113,27 @@ class Panelled(Fused):
     def tiles(self, m: int, n: int, tile_m: int, tile_n: int) -> float:
         """Of one matrix. A triangle is counted in squares."""
         whole, side = self.tiles_down(m, tile_m) * ceil_div(n, tile_n), max(tile_m, tile_n)
-        if run := run_of(self.epilogue, self.views, self.shape):  # as if no block were idle
-            batch = math.prod(as_batch(self.shape, self.ragged)[:M])
-            runs = math.ceil(batch * self.tiles_down(m, tile_m)) * ceil_div(
-                n, run << self.epilogue.is_gated
+        if run := run_of(self.epilogue, self.views, self.shape):  # idle blocks count as busy
+            batch, columns = (
+                math.prod(as_batch(self.shape, self.ragged)[:M]),
+                n >> self.epilogue.is_gated,
             )
-            each = ceil_div(min(n, run << self.epilogue.is_gated), tile_n)
+            runs = math.ceil(batch * self.tiles_down(m, tile_m)) * ceil_div(columns, run)
+            each = ceil_div(min(columns, run) << self.epilogue.is_gated, tile_n)
             return (runs if each == 1 else round_up(runs, self.blocks)) * each / batch
         if not self.is_triangular:
             return whole
         squares = ceil_div(m, side) * (ceil_div(m, side) + 1) / 2
         return min(whole, squares * side / min(tile_m, tile_n))
 
-    @property
-    def stores_whole(self) -> bool:
-        return len(self.epilogue.stores) > len(self.epilogue.reductions)
-
     def function_time(self, tile: tuple[int, int], machine: Machine) -> float:
         """What an epilogue function costs a tile's SM."""
         if self.epilogue.builtin:
             return 0
-        rates, reductions = machine.rates["reduce"], self.epilogue.reductions
-        each = self.epilogue.instructions + sum(
-            [rates["across"] for x in reductions if x.axis == M]
-        )
-        return (
-            min(tile[0], round_up(self.shape[M], 64))
-            * tile[1]
-            * each
-            / (rates["tile"] * machine.sm_speed)
-        )
+        rates, across = machine.rates["reduce"], [x.axis for x in self.epilogue.reductions].count(M)
+        size = min(tile[0], round_up(self.shape[M], PANEL)) * min(tile[1], self.shape[N] + 32)
+        each = self.instructions() + rates["across"] * across
+        return size * each / (rates["tile"] * machine.sm_speed)
 
     def time_in_waves(
         self, tile: tuple[int, int], k_tile: float, rates: dict[str, float], machine: Machine
@@ -152,7 +143,7 @@ class Panelled(Fused):
         tiles = math.ceil(math.prod(batch) * self.tiles(m, n, *tile))
         stored = self.views["out"].dtype.nbytes(math.prod(tile)) << self.is_triangular
         each = ceil_div(k, self.tile_k) * k_tile + rates["tile"] + self.function_time(tile, machine)
-        each += stored / rates["store"] * self.stores_whole
+        each += stored / rates["store"] * self.epilogue.stores_whole
         busy = ceil_div(tiles, machine.multiprocessors) * each
         if self.ragged == K and batch[0] > 1:
             busy = max(busy, LONGEST_GROUP * each)

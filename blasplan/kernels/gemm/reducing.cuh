@@ -13,12 +13,12 @@ namespace blasplan {
 template <class Epilogue, class ByColumn, bool IS_LONG> struct InTiles : Epilogue {};
 
 // Registers have no run-time index, so a loop brings each chunk to the front in turn.
-template <int BY, class T, int COUNT> void rotate(T (&x)[COUNT]) {
+template <int BY, bool WRAPS, class T, int COUNT> void rotate(T (&x)[COUNT]) {
     T old[COUNT];
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) old[i] = x[i];
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) x[i] = old[(i + BY) % COUNT];
+    for (int i = 0; i < COUNT - BY * !WRAPS; ++i) x[i] = old[(i + BY) % COUNT];
 }
 
 template <class Mainloop, class Epilogue, class Whole, class... R, class ByColumn, bool IS_LONG,
@@ -59,11 +59,7 @@ struct Store<Mainloop, InTiles<Reducing<Epilogue, Whole, R...>, ByColumn, IS_LON
             const Io io{{chunk.args, chunk.corner, state, y}, chunk};
             Epilogue::apply(io, x[0], x[IS_GATED]);
         };
-        const auto load = [&]<class A, class W>(A, W(&values)[8], int w) {
-            const int64 start = chunk.template start_of<A>(0) + w * A::stride(chunk.args, Args::K);
-#pragma unroll
-            for (int j = 0; j < 8; ++j) values[j] = chunk.template element<A, W>(start, j);
-        };
+        const auto load = [&]<class A>(A, auto &row, int j) { chunk.template load_row<A>(row, j); };
         state.rows.each([&]<class L>(L &lines) {
             // Any other row past the end does no harm, as it is never written.
             const auto has = [&](int i, int j) {
@@ -75,14 +71,23 @@ struct Store<Mainloop, InTiles<Reducing<Epilogue, Whole, R...>, ByColumn, IS_LON
         Columns().each([&](auto &lines) { evaluate(lines), reduce_columns(lines, y, chunk); });
     }
 
-    // The next tile's part of the arrays that all rows share.
-    static void prefetch(const Args &args, At at) {
-        at.index[COLUMN_AXIS] += WIDTH + lane() * (WIDTH / 32);
-        if (at.index[COLUMN_AXIS] >= args.columns) return;
-        ByColumn::each([&]<class A>(A) {
-            const auto *next = A::data(args) + offset_of<A>(args, at);
-            if constexpr (A::mode == STRIPED) asm volatile("prefetch.global.L1 [%0];" ::"l"(next));
-        });
+    // The next tile's part of the arrays that all rows share. Warps share that of a narrow matrix.
+    static void prefetch(const Args &args, At at, uint32 warp) {
+        const auto fetch = [&]<class A>(A, int column, int w) {
+            At own = at;
+            own.index[COLUMN_AXIS] += WIDTH + lane() * (WIDTH / 32) + column;
+            const auto *next =
+                A::data(args) + offset_of<A>(args, own) + w * A::stride(args, Args::K);
+            if (own.index[COLUMN_AXIS] < args.columns)
+                asm volatile("prefetch.global.L1 [%0];" ::"l"(next));
+        };
+        if (warp == 0)
+            ByColumn::each([&]<class A>(A) {
+                if constexpr (A::mode == STRIPED) fetch(A(), 0, 0);
+            });
+        ((R::KIND == MATMUL && R::WIDTH > 1 ? fetch(typename R::Other(), warp % 4, warp % R::WIDTH)
+                                            : void()),
+         ...);
     }
 
     static void run(Accumulator &accumulator, const Args &args, const auto &work, uint32 warp,
@@ -108,7 +113,7 @@ struct Store<Mainloop, InTiles<Reducing<Epilogue, Whole, R...>, ByColumn, IS_LON
                 each_row([&](auto &lines, int i, const At &at, bool exists) {
                     lines.start(i, args, at, exists);
                 });
-            if (warp == 0) prefetch(args, corner);
+            prefetch(args, corner, warp);
         }
 
         if (!IS_LONG && WIDTH % 32 == 0 && columns == WIDTH) {
@@ -123,10 +128,10 @@ struct Store<Mainloop, InTiles<Reducing<Epilogue, Whole, R...>, ByColumn, IS_LON
                 using Own = Chunk<Args, COLUMN_AXIS, ByColumn, true>;
                 const Own chunk{args, corner, top, left, rows, columns, number};
                 reduce<0>(chunk, accumulator, position, state);
-                rotate<16>(accumulator);
+                rotate<16, STORES>(accumulator);
             }
             constexpr int COUNT = Mainloop::ACCUMULATORS;
-            if constexpr (STORES) rotate<COUNT - 16 * CHUNKS % COUNT>(accumulator);
+            if constexpr (STORES) rotate<COUNT - 16 * CHUNKS % COUNT, true>(accumulator);
         }
 
         if constexpr (!Rows::IS_EMPTY) {

@@ -8,11 +8,11 @@ from ...steps.epilogue import UP, Epilogue
 from ...steps.reductions import span_of
 from ..common.launch import Accesses, access
 from ..common.source import Template, template
-from ..reduce.launch import reducing
+from ..reduce.launch import reduced_accesses, reducing
 
-RUN = 256  # columns; a run of tiles has a multiple of them
+RUN = 128  # columns; a run of tiles has a multiple of them
 WARP_ROWS = 16
-_LONG = 48  # instructions for each element, past which they are in the code only once
+_LONG = 56  # instructions for each element, past which they are in the code only once
 _WIDEST_ACROSS = 2
 
 
@@ -35,10 +35,17 @@ def run_of(epilogue: Epilogue, views: Views, shape: Shape, lane: int = N) -> int
     return spans[0] if spans and lane == N else None
 
 
+def _is_long(epilogue: Epilogue) -> bool:
+    """Compiling it for each chunk would take too long. Each reduction computes its own values."""
+    sizes = [epilogue.instructions + 10 + 2 * min(x.width, 8) for x in epilogue.reductions]
+    sizes += [_LONG for x in epilogue.reductions if x.axis == M]
+    return sum(sizes) * epilogue.math.bits // 32 > _LONG
+
+
 def in_tiles(epilogue: Epilogue, views: Views, lane: int) -> tuple[Template, Accesses]:
     """What stands for "Epilogue", and how its arrays are reached. Columns lie along `lane`."""
     weights = [x.other for x in epilogue.reductions if x.kind == "matmul"]
-    accesses = {role: access(views[role]) for x in epilogue.reductions for role in x.roles}
+    accesses = reduced_accesses(epilogue, views)
     by_column = []
     for role, view in views.items():
         if role.removesuffix(UP) in (*epilogue.loads, *weights):
@@ -49,5 +56,4 @@ def in_tiles(epilogue: Epilogue, views: Views, lane: int) -> tuple[Template, Acc
             if not view.strides[M + N - lane]:
                 by_column.append(role.upper())
     shared = template("ArrayList", *sorted(by_column))
-    is_long = epilogue.instructions > _LONG
-    return template("InTiles", reducing(epilogue, views), shared, is_long), accesses
+    return template("InTiles", reducing(epilogue, views), shared, _is_long(epilogue)), accesses

@@ -69,11 +69,7 @@ class Medium(Fused):
     def _registers(self) -> int:
         """That the threads of one tile may have."""
         own = self.tile.registers(self.epilogue.math, self.multiply)
-        return (
-            32
-            * self.tile.warps
-            * (max(own, self.epilogue.state_words) + _SPARE[self.tile.stages > 1])
-        )
+        return 32 * self.tile.warps * (own + _SPARE[self.tile.stages > 1])
 
     def _tile_time(self, machine: Machine) -> float:
         """What a tile costs its SM."""

@@ -1,9 +1,9 @@
 """What the launch of any kernel needs, if its epilogue has reductions. See lines.cuh."""
 
-from ...core.views import M, N, Shape, Views
+from ...core.views import K, M, N, Shape, Views
 from ...steps.epilogue import Epilogue
 from ...steps.reductions import INDICES
-from ..common.launch import Launch, arrays
+from ..common.launch import Accesses, Launch, access, arrays
 from ..common.source import Template, template
 
 PARAMETER = template("WithParts", "Args")
@@ -19,6 +19,17 @@ def reducing(epilogue: Epilogue, views: Views) -> Template:
         for role, kind, axis, other, width in epilogue.reductions
     ]
     return template("Reducing", "Epilogue", whole, *reductions)
+
+
+def reduced_accesses(epilogue: Epilogue, views: Views) -> Accesses:
+    """Of the arrays that reductions name. That of a matrix has the alignment of its dense rows."""
+    found = {role: access(views[role]) for x in epilogue.reductions for role in x.roles}
+    for x in epilogue.reductions:
+        if x.kind == "matmul" and x.width > 1:
+            found[x.other] = access(views[x.other], K, x.width, coarse=True)._replace(
+                mode="STRIDED"
+            )
+    return found
 
 
 def with_parts(found: Launch, epilogue: Epilogue, views: Views, span: int, unit: int = 1) -> Launch:

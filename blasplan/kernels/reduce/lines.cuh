@@ -45,6 +45,14 @@ template <class T> T shuffled(T x, int mask) {
     else return __shfl_xor_sync(~0u, x, mask);
 }
 
+// A row of a narrow matrix, or zeros. It is dense if the array has an alignment.
+template <class A, class W, int WIDTH>
+void read_row(W (&values)[WIDTH], const auto &args, int64 offset, bool exists) {
+    constexpr Mode MODE = A::mode == STRIDED && A::align > 1 ? VECTOR : STRIDED;
+    using Row = Array<typename A::Type, A::slot, MODE, A::align, A::conj, A::neg>;
+    read<Row>(values, args, offset, A::stride(args, args.K), [&](int) { return exists; });
+}
+
 template <class R, class Math, class P, int COUNT> struct Lines {
     using Output = R::Output;
     using Other = R::Other;
@@ -77,7 +85,24 @@ template <class R, class Math, class P, int COUNT> struct Lines {
         }
     }
 
-    // `has(line, j)` says which exist, and `load(Other(), values, w)` gets a column of `Other`.
+    // Where there are registers, it first adds these few terms, which keeps more digits.
+    void add_products(const W (&y)[COUNT][V], auto load) {
+        State sums[COUNT];
+        State(&targets)[COUNT] = WIDTH > 2 ? states : sums;
+        unrolled<V>([&](int j) {
+            W weights[WIDTH];
+            load(Other(), weights, j);
+#pragma unroll
+            for (int i = 0; i < COUNT * WIDTH; ++i)
+                multiply_add(targets[i / WIDTH].totals[i % WIDTH], y[i / WIDTH][j],
+                             weights[i % WIDTH]);
+        });
+#pragma unroll
+        for (int i = 0; i < COUNT * (WIDTH <= 2); ++i)
+            states[i].merge(sums[i], [](W x) { return x; });
+    }
+
+    // `has(line, j)` says which exist, and `load(Other(), values, j)` gets a row of `Other`.
     void add(const Math (&x)[COUNT * V], int first, auto has, auto load) {
         W y[COUNT][V];
 #pragma unroll
@@ -86,18 +111,7 @@ template <class R, class Math, class P, int COUNT> struct Lines {
             y[line][j] = has(line, j) ? convert<W>(x[i]) : State::neutral();
         }
         if constexpr (KIND == MATMUL) {
-#pragma unroll
-            for (int w = 0; w < WIDTH; ++w) {
-                W weights[V];
-                load(Other(), weights, w);
-#pragma unroll
-                for (int line = 0; line < COUNT; ++line) {
-                    W sum = y[line][0] * weights[0];
-#pragma unroll
-                    for (int j = 1; j < V; ++j) multiply_add(sum, y[line][j], weights[j]);
-                    states[line].totals[w] = states[line].totals[w] + sum;
-                }
-            }
+            add_products(y, load);
         } else {
 #pragma unroll
             for (int line = 0; line < COUNT; ++line) {

@@ -10,12 +10,12 @@ from ...core.views import K, M, N, Shape, Views, ceil_div
 from ...steps.machine import Machine
 from ...steps.reductions import span_of
 from ..common.kernel import Fused, memory_time, sweep_text
-from ..common.launch import Accesses, Grid, Launch, access, arrays, launch, striped_accesses
+from ..common.launch import Accesses, Grid, Launch, arrays, launch, striped_accesses
 from ..common.source import THREADS, Value, struct, template
 from ..host.epilogue import finish
 from ..host.memory import Memory
 from ..host.reductions import Reducer
-from .launch import reducing, with_parts
+from .launch import reduced_accesses, reducing, with_parts
 
 WIDTH = 8  # elements that a lane takes at a time
 _BATCH_AXES = 2  # one kernel serves up to so many
@@ -35,7 +35,7 @@ def launch_sweep(
     (lanes, lines, width), span = sweep, span_of(epilogue.reductions[0], views, step.shape)
     config = struct("SweepConfig", axis=1, lanes=lanes, lines=lines, width=width, stores=True)
     accesses = striped_accesses(views, N, width)
-    accesses |= {role: access(views[role]) for x in epilogue.reductions for role in x.roles}
+    accesses |= reduced_accesses(epilogue, views)
     spare = max(0, _BATCH_AXES - len(batch))
     outer = [*reversed(batch), *[1] * spare]
     axes = [M, N, *reversed(range(len(batch))), *[None] * spare, K]
@@ -58,7 +58,7 @@ class Reduce(Fused):
         rates, reductions = machine.rates["reduce"], self.epilogue.reductions
         length = min(self.shape[N], span_of(reductions[0], self.views, self.shape))
         serial = rates["latency"] * ceil_div(length, WIDTH * self.lanes)
-        work = math.prod(self.shape) * (rates["sweep"] + self.epilogue.instructions)
+        work = math.prod(self.shape) * (rates["sweep"] + self.instructions(self.lanes))
         busy = max(serial, work / (rates["issue"] * machine.speed))
         return max(memory_time(self.moved(self.shape), machine), machine.launch + busy)
 

@@ -60,8 +60,9 @@ struct Sweep<C, Reducing<Epilogue, Whole, R...>> {
                 unrolled<C.lines * V>([&](int i) { flat[i] = y[i / V][i % V]; });
                 lines.add(
                     flat, first + own, [&](int i, int j) { return at[i].has(j); },
-                    [&]<class A>(A, auto &values, int w) {
-                        load<A>(values, args, *at, w * A::stride(args, Args::K));
+                    [&]<class A>(A, auto &values, int j) {
+                        const int64 further = j * C.lanes * A::stride(args, AXIS);
+                        read_row<A>(values, args, offset_of<A>(args, *at) + further, at->has(j));
                     });
             });
             if constexpr (C.stores)

@@ -34,7 +34,7 @@ class SmallReducing(Fused):
         """Its lanes, rows and columns. A thread has as many rows as it has registers for."""
         lines = math.prod(self.shape[:N]) * ceil_div(self.shape[N], self._span)
         lanes = 4 if self._span <= _SHORT or lines >= _ENOUGH_ROWS else 32
-        is_crowded = self.epilogue.state_words > 12 or self.epilogue.math.bits > 32
+        is_crowded = self.epilogue.is_crowded or self.epilogue.math.bits > 32
         return lanes, 1 if is_crowded or self.shape[M] == 1 else 4, _COLUMNS
 
     def time(self, machine: Machine) -> float:
@@ -47,9 +47,7 @@ class SmallReducing(Fused):
         speed = machine.double_speed / 2 if wide in (F64, C128) else machine.speed
         turns = ceil_div(self._span, lanes * columns)
         count = math.prod(batch) * ceil_div(m, rows) * ceil_div(n, self._span) * lanes * turns
-        each = (
-            rates["sweep"] + self.epilogue.instructions + k * (3 if wide.kind == "complex" else 1)
-        )
+        each = rates["sweep"] + self.instructions(lanes) + k * (3 if wide.kind == "complex" else 1)
         work = rows * columns * each + rates["operand"] * (rows + columns) * (k + 2)
         serial = turns * (work / rates["alone"] + rates["latency"])
         memory = machine.rates["small"]["traffic"] * self.moved(self.shape) / machine.bandwidth

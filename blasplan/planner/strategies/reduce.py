@@ -30,7 +30,7 @@ from ...steps.schedule import scratch_of
 
 NARROW = 16  # columns of a further matrix, up to which a lane keeps all their sums
 _LONGEST_SUM = 1 << 14  # columns that four lanes add up
-_CACHED = 12 << 20  # bytes of `a`, that the blocks which run together read again and again
+_CACHED = 18 << 20  # bytes of `a`, that the blocks which run together read again and again
 _WAVES = 16  # of runs, beyond which they are even enough
 
 
@@ -144,10 +144,11 @@ def _counts(p: Product, machine: Machine) -> list[int]:
     bits = p.inputs[0].bits
     least = max(ceil_div(n * k * bits // 8, CHUNK_BYTES // 4), 1)  # in case `b` is to be copied
     if p.batch * m * k * bits // 8 > _CACHED:
-        least = max(least, min(ceil_div(count * 128 * k * bits // 8, _CACHED), 8))
+        least = max(least, min(ceil_div(count * 256 * k * bits // 8, _CACHED), 16))
     if any(x.kind in ("sum", "matmul", "logsumexp") for x in reductions):
-        least = max(least, ceil_div(n, _LONGEST_SUM))
-    start = 0.3 + sum([x.width for x in reductions if x.is_topk]) * 256 / max(k, 128)
+        is_wide = any(x.kind == "matmul" and x.width > 2 for x in reductions)  # see `add_products`
+        least = max(least, ceil_div(n, _LONGEST_SUM >> 2 * is_wide))
+    start = 1 + sum([x.width for x in reductions if x.is_topk]) * 1024 / max(k, 128)  # in tiles
 
     def best(rows: int, blocks: int) -> int:
         down = p.batch * ceil_div(m, rows)

@@ -69,7 +69,9 @@ def _prepared(p: Product, machine: Machine) -> Product:
 
 def _fits(p: Product, tile: BlockScaledTile, machine: Machine) -> bool:
     is_crowded = p.epilogue.activation and not {"c", "aux"}.isdisjoint(p.epilogue.loads)
-    if tile.is_wide and (is_crowded or promotes_columns(p.views)):  # for want of registers
+    if tile.is_wide and (
+        is_crowded or p.reduces or p.epilogue.is_crowded or promotes_columns(p.views)
+    ):  # for want of registers
         return False
     least_n = (SWIZZLED if "out" in p.schemes else PANEL) << p.epilogue.is_gated
     return tile.n >= least_n and tile.stages(machine) >= 2
@@ -80,7 +82,7 @@ def _possible(p: Product, context: Context) -> Iterator[str]:
     machine, wanted, (*_, m, n, k) = context.machine, context.variant, p.shape
     for name in VARIANTS.keys() & {wanted} if wanted else VARIANTS:
         tile, parts = VARIANTS[name]
-        if p.reduces and (parts > 1 or tile.is_wide):  # which leaves a reduction no registers
+        if p.reduces and parts > 1:
             continue
         if parts > 1 and not wanted:
             down = most_tiles(p.shape, tile.m) if p.ragged else p.batch * ceil_div(m, tile.m)

@@ -1,6 +1,6 @@
 // The mainloop for two operands of one 16-bit type, which are multiplied from shared memory. A
-// warpgroup takes each 64 rows. Every accumulator takes K in order, 16 at a time, so every tile and
-// layout gives the same bits.
+// warpgroup takes each 64 rows. Every accumulator takes K in order, 16 at a time, so every tile
+// and layout gives the same bits.
 
 #pragma once
 
@@ -14,8 +14,6 @@ namespace blasplan {
 struct DenseConfig {
     Instruction instruction;
     int stages, producer_warps;
-    // Warpgroups take turns to start a tile, so that one's epilogue runs beside another's wgmma.
-    int lead; // the k-tiles after which it is the next one's turn, or 0 if they do not
     Loading a, b;
 };
 
@@ -43,13 +41,10 @@ struct DenseMainloop {
     using Sum = float;
     static constexpr int WARPS = S::TILE.m / 16, ACCUMULATORS = TILE_N / 2, K_GROUPS = 1;
     static constexpr bool IS_TRANSPOSED = false, IS_LARGE = S::TILE.m * TILE_N > 128 * 128;
+    // Four warpgroups hide each other's epilogues, but have few registers each.
+    static constexpr int PRODUCER_REGISTERS = WARPS > 8 ? 32 : 104 * IS_LARGE;
+    static constexpr int CONSUMER_REGISTERS = WARPS > 8 ? 112 : 200 * IS_LARGE;
     static constexpr bool HAS_RUNS = requires(Work work) { work.ends_run; };
-    static constexpr int GROUPS = WARPS / 4;
-    static constexpr int PRODUCER_REGISTERS = IS_LARGE * (!C.lead ? 104 : GROUPS == 2 ? 40 : 32);
-    static constexpr int CONSUMER_REGISTERS = IS_LARGE * (!C.lead       ? 200
-                                                          : GROUPS == 2 ? 232
-                                                          : GROUPS == 3 ? 160
-                                                                        : 112);
 
     template <Method M> static constexpr bool USES = C.a.method == M || C.b.method == M;
     static constexpr bool COPIES = LoaderOfA::COPIES || LoaderOfB::COPIES;
@@ -71,13 +66,12 @@ struct DenseMainloop {
 
     // Along a run `a` stays the same. If its k-tiles divide the stages, each stays in its own.
     static bool holds_a(const Work &work) {
-        if constexpr (!HAS_RUNS || C.a.method == REALIGNED) return false;
-        else
-            return work.position / S::COLUMNS * work.last >= C.stages &&
-                   divisors(C.stages) >> min(work.last, 31) & 1;
-    }
-    static constexpr uint32 divisors(int n, int d = 1) {
-        return d > n ? 0 : (n % d == 0) << d | divisors(n, d + 1);
+        if constexpr (HAS_RUNS && C.a.method != REALIGNED)
+#pragma unroll
+            for (uint32 count = 1; count <= C.stages; ++count)
+                if (C.stages % count == 0 && work.last == count)
+                    return work.position >= C.stages / count * S::COLUMNS;
+        return false;
     }
 
     static void produce(const Args &args, const TensorMaps &maps, uint32 producer) {
@@ -101,18 +95,7 @@ struct DenseMainloop {
     const uint32 warp;
     PipelineState<C.stages> state;
 
-    DenseMainloop(uint32 warp) : warp(warp) { pass_turn(warp / 4 == GROUPS - 1); }
-
-    void take_turn() const {
-        if constexpr (C.lead > 0) asm volatile("bar.sync %0, 256;" ::"r"(2 + warp / 4));
-    }
-    // A branch would make wgmma synchronous.
-    void pass_turn(bool does) const {
-        if constexpr (C.lead > 0)
-            asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p bar.arrive %0, 256; }" ::"r"(
-                             2 + (warp / 4 + 1) % GROUPS),
-                         "r"(uint32(does)));
-    }
+    DenseMainloop(uint32 warp) : warp(warp) {}
 
     template <bool ADDS> void by_wgmma(float (&accumulator)[ACCUMULATORS], Stage &stage) const {
         if constexpr (COPIES && !USES<REALIGNED>) fence_async_proxy();
@@ -150,7 +133,7 @@ struct DenseMainloop {
                   uint32 first, uint32 last) {
         constexpr bool is_async = C.instruction == WGMMA;
         // Where the epilogue is the bound, even clearing the accumulator counts.
-        constexpr bool overwrites = C.lead && S::CONFIG.ragged == NO_GROUPS;
+        constexpr bool overwrites = is_async && HAS_RUNS && S::CONFIG.ragged == NO_GROUPS;
         if constexpr (!overwrites) {
 #pragma unroll
             for (float &x : accumulator) x = 0;
@@ -172,9 +155,7 @@ struct DenseMainloop {
             if constexpr (is_async) by_wgmma<ADDS>(accumulator, stage), running->arrive(number);
             else by_mma(accumulator, stage), empty.arrive();
             running = &empty;
-            pass_turn(number + 1 == min(count, C.lead));
         };
-        take_turn(), pass_turn(!overwrites && count == 0);
         if constexpr (overwrites) step(Int<false>(), 0), state.advance();
 #pragma unroll 1
         for (uint32 number = overwrites; number < count; ++number, state.advance())

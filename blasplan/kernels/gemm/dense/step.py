@@ -15,13 +15,11 @@ from ..launch import has_long_epilogue
 from ..panels import PANEL, Panelled
 from .tiles import DenseTile
 
-LEAD = 2  # k-tiles
 
-
-def dense_config(step: Panelled, instruction: str, stages: int, **more: int) -> Struct:
+def dense_config(step: Panelled, instruction: str, stages: int) -> Struct:
     warps = step.loader_warps
     return step.config(
-        "DenseConfig", instruction=instruction.upper(), stages=stages, producer_warps=warps, **more
+        "DenseConfig", instruction=instruction.upper(), stages=stages, producer_warps=warps
     )
 
 
@@ -36,12 +34,6 @@ class Dense(Panelled):
     is_stacked: bool  # a tile has 64 rows of two neighbours in the batch, which share `b`
     stages: int
 
-    @property
-    def _lead(self) -> int:
-        """See `DenseConfig`."""
-        takes_turns = self.tile.is_reducing and self.tile.m > PANEL and self.loader_warps == 1
-        return min(LEAD, self.stages) * takes_turns
-
     def _fetched(self, role: str, extent: float) -> float:
         """The bytes for one index of K. A row across two cache lines costs more."""
         pitch = max(abs(stride) for stride in self.views[role].strides[M:])
@@ -49,7 +41,7 @@ class Dense(Panelled):
 
     def _store_time(self, rates: dict[str, float]) -> float:
         epilogue, stores = self.epilogue, float(len(self.epilogue.stores))
-        if not self.stores_whole:
+        if not epilogue.stores_whole:
             return rates["store_start"]
         if has_long_epilogue(self):
             reads = "c" in epilogue.loads or "aux" in epilogue.loads
@@ -80,7 +72,7 @@ class Dense(Panelled):
             work + rates["realign_wait"] * bool(realigned),
         )
         store = self._store_time(rates) + self.function_time((tile.m, tile.n), machine)
-        if self._lead:
+        if tile.is_reducing:  # while one warpgroup reduces, others multiply
             return (both := bound(2, main, store)), max(both, k_tiles * wait)
         exposed = store * rates["exposed_store"] ** (tile.blocks_per_sm - 1)
         return main + exposed, max(main, k_tiles * wait) + store
@@ -125,7 +117,7 @@ class Dense(Panelled):
         return self.launch_with(
             self.scheduler(tile.m, tile.n, self.parts, self.is_stacked),
             "DenseMainloop",
-            dense_config(self, tile.instruction, self.stages, lead=self._lead),
+            dense_config(self, tile.instruction, self.stages),
             shared_bytes=tile.shared_bytes(self.stages, self.loadings),
             # Registers are reallocated between whole warpgroups.
             threads=2 * tile.m + 32 * max(producers, 4 * (tile.m * tile.n > 128 * 128)),

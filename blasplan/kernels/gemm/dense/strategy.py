@@ -21,7 +21,7 @@ from ....steps.machine import Machine
 from ..copies import copied, may_copy
 from ..launch import most_tiles
 from ..panels import PANEL, Loadings, loadings_of, may_mirror
-from ..reducing import RUN, check_reductions
+from ..reducing import check_reductions
 from .step import Dense
 from .tiles import DENSE_TILES, REDUCING_TILES, DenseTile
 
@@ -102,16 +102,17 @@ def _in_one_launch(p: Product, variant: Variant, machine: Machine) -> Proposal:
 
 
 def _suits_epilogue(p: Product, variant: Variant, loadings: Loadings) -> bool:
-    """Reductions need a whole tile in one block, and registers for their state."""
+    """A function needs registers, and its reductions need a whole tile in one block."""
     tile, epilogue = variant.tile, p.epilogue
+    is_roomy = max(tile.m, tile.n) <= 2 * PANEL and tile.blocks_per_sm == 1
     if not epilogue.reductions:
-        return not tile.is_reducing
-    if variant.parts > 1 or variant.is_stacked or RUN % tile.n:
+        return not tile.is_reducing and (is_roomy or not epilogue.is_crowded)
+    if variant.parts > 1 or variant.is_stacked:
         return False
-    if len(epilogue.stores) > len(epilogue.reductions) or tile.instruction != "wgmma":
-        return not tile.is_reducing and tile.n <= 128 and tile.blocks_per_sm == 1
+    if epilogue.stores_whole or tile.instruction != "wgmma":
+        return is_roomy and not tile.is_reducing
     is_by_tma = {x.method for x in loadings} == {"TMA"} and p.ragged != K
-    return tile.is_reducing and (is_by_tma or tile[1:4] == (128, 128, 1))
+    return tile.is_reducing and (is_roomy or (is_by_tma and not epilogue.is_crowded))
 
 
 def _possible(p: Product, context: Context) -> Iterator[Variant]:

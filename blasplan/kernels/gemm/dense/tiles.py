@@ -62,9 +62,6 @@ DENSE_TILES = (
 )
 REDUCING_TILES = (
     DenseTile("wgmma", 256, 128, 1, True),
-    DenseTile("wgmma", 192, 128, 1, True),
-    DenseTile("wgmma", 128, 256, 1, True),
     DenseTile("wgmma", 128, 128, 1, True),
-    DenseTile("wgmma", 128, 128, 2, True),
     DenseTile("wgmma", 64, 128, 2, True),
 )
