@@ -43,6 +43,7 @@ _PINNING_TESTS = (
     "around_its_rows",
 )
 _SCALED_TESTS = "every_variant", "every_kind", "gate or quantized", "bad_indices or few or four"
+_REDUCING_TESTS = "each_kernel", "gate or gathered", "chunks or each_axis", "several or scaled"
 _WIDE_TESTS = "orientation", "groups or random", "mirrored or each_group", "special_values"
 
 
@@ -243,6 +244,7 @@ def sanitizer(options):
             f"tests_under_sanitizer({_PINNING_TESTS[i]!r})",
             f"tests_under_sanitizer({_WIDE_TESTS[i]!r}, ('wide', 'split'))",
             f"tests_under_sanitizer({_SCALED_TESTS[i]!r}, ('block_scaled',))",
+            f"tests_under_sanitizer({_REDUCING_TESTS[i]!r}, ('reductions',))",
             f"groups_under_sanitizer({options.seed + 200 * i}, {count // 2})",
             f"spans_under_sanitizer({options.seed + 200 * i}, {count // 5})",
             f"experts_under_sanitizer({i}, 4)",

@@ -56,7 +56,7 @@ class Reduction(NamedTuple):
     @property
     def registers(self) -> int:
         """About as many as one of four lanes needs for the state of a line."""
-        return self.width // 2 + 8 if self.is_topk else _REGISTERS.get(self.kind, self.width)
+        return self.width // 2 + 8 if self.is_topk else _REGISTERS.get(self.kind, 2 * self.width)
 
     def instructions(self, span: int) -> float:
         """About how many it takes for each element of a part, if four lanes share that."""

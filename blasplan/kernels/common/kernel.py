@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ...core.views import K, M, Shape, View, Views, ceil_div, with_entry
+from ...problem.roles import NULL
 from ...steps.epilogue import UP, Epilogue
 from ...steps.machine import Machine
 from ...steps.reductions import span_of
@@ -64,9 +65,8 @@ class Fused(Kernel):
         for x in self.epilogue.reductions:
             for view in [self.views[role] for role in x.roles]:
                 extents = view.extents(with_entry(shape, K, x.width))
-                total += view.dtype.nbytes(
-                    math.prod(map(ceil_div, extents, view.blocks or [1] * len(shape)))
-                )
+                counts = map(ceil_div, extents, view.blocks) if view.blocks else extents
+                total += view.dtype.nbytes(math.prod(counts))
         return total
 
     def instructions(self, lanes: int = 4) -> float:
@@ -84,12 +84,21 @@ class Fused(Kernel):
         views, epilogue = self.views, self.epilogue
         read = [role for role in ("weight", *epilogue.loads) if role in views and role != "aux"]
         names = [str(views[role].slot) for role in read if role != "up" or not epilogue.activation]
+        if not epilogue.builtin:  # a function may read one array in several ways
+            names = [name for name in dict.fromkeys(names) if name != NULL]
         if epilogue.activation:
             names.append(epilogue.activation + "'" * ("aux" in epilogue.loads))
         names += [role for role in ("aux", "amax") if role in views]
         names += ["a gate"] * (epilogue.is_gated or bool("up" in views and epilogue.activation))
         names += [f"{x.kind} along {'MN'[x.axis - M]}" for x in epilogue.reductions]
         return f", with {', '.join(names)}" if names else ""
+
+    def sweep_text(self, count: int) -> str:
+        views, epilogue = self.views, self.epilogue
+        source = "a constant" if epilogue.builtin or not epilogue.loads else "a function"
+        source = array_text(views["x"]) if "x" in views else source
+        target = array_text(views[(epilogue.stores or ["amax"])[-1]])
+        return f"{source} -> {target}, {count} elements{self.epilogue_text()}"
 
     def product_text(self, ragged: int | None = None, operands: str = "") -> str:
         *batch, m, n, k = self.shape
@@ -104,9 +113,7 @@ def array_text(view: View) -> str:
 
 def sweep_text(views: Views) -> str:
     source = array_text(views["x"]) if "x" in views else "a constant"
-    return (
-        f"{source} -> {array_text(views.get('out') or views.get('amax') or [*views.values()][-1])}"
-    )
+    return f"{source} -> {array_text(views.get('out') or views['amax'])}"
 
 
 def traffic(shape: Shape, views: Views) -> int:

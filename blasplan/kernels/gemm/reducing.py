@@ -37,7 +37,9 @@ def run_of(epilogue: Epilogue, views: Views, shape: Shape, lane: int = N) -> int
 
 def _is_long(epilogue: Epilogue) -> bool:
     """Compiling it for each chunk would take too long. Each reduction computes its own values."""
-    sizes = [epilogue.instructions + 10 + 2 * min(x.width, 8) for x in epilogue.reductions]
+    sizes = [
+        epilogue.instructions + (20 if x.is_topk else 10 + 3 * x.width) for x in epilogue.reductions
+    ]
     sizes += [_LONG for x in epilogue.reductions if x.axis == M]
     return sum(sizes) * epilogue.math.bits // 32 > _LONG
 

@@ -8,7 +8,7 @@ import numpy as np
 from ...core.dtypes import C64, F32, F64, U8, promote
 from ...core.views import Shape, View, Views, ceil_div, coalesce, with_entry
 from ...steps.epilogue import storing
-from ..common.kernel import LONG_SUM, Fused, sweep_text
+from ..common.kernel import LONG_SUM, Fused
 from ..common.launch import HUGE, Grid, Launch, arrays, launch, power_of_two, row_accesses
 from ..common.source import THREADS, struct, template
 from ..host.epilogue import finish
@@ -33,8 +33,7 @@ class Pass(Fused):
     valid: Shape | None = None
 
     def text(self) -> str:
-        count = f"{math.prod(self.shape[:-1])} elements{self.epilogue_text()}"
-        return f"pass, {self.purpose}: {sweep_text(self.views)}, {count}"
+        return f"pass, {self.purpose}: {self.sweep_text(math.prod(self.shape[:-1]))}"
 
     def _coalesced(self) -> tuple[Shape, Views, Shape]:
         """With at least one axis left before the last; and how much of each is valid."""

@@ -9,7 +9,7 @@ import numpy as np
 from ...core.views import K, M, N, Shape, Views, ceil_div
 from ...steps.machine import Machine
 from ...steps.reductions import span_of
-from ..common.kernel import Fused, memory_time, sweep_text
+from ..common.kernel import Fused, memory_time
 from ..common.launch import Accesses, Grid, Launch, arrays, launch, striped_accesses
 from ..common.source import THREADS, Value, struct, template
 from ..host.epilogue import finish
@@ -63,8 +63,7 @@ class Reduce(Fused):
         return max(memory_time(self.moved(self.shape), machine), machine.launch + busy)
 
     def text(self) -> str:
-        count = f"{math.prod(self.shape)} elements{self.epilogue_text()}"
-        return f"reduction: {sweep_text(self.views)}, {count}"
+        return f"reduction: {self.sweep_text(math.prod(self.shape))}"
 
     def launch(self) -> Launch:
         sweep = self.lanes, 1, WIDTH

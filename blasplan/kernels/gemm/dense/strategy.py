@@ -111,8 +111,9 @@ def _suits_epilogue(p: Product, variant: Variant, loadings: Loadings) -> bool:
         return False
     if epilogue.stores_whole or tile.instruction != "wgmma":
         return is_roomy and not tile.is_reducing
-    is_by_tma = {x.method for x in loadings} == {"TMA"} and p.ragged != K
-    return tile.is_reducing and (is_roomy or (is_by_tma and not epilogue.is_crowded))
+    is_by_tma = all(x.method == "TMA" or (x.is_slow and variant.copies) for x in loadings)
+    may_be_tall = is_by_tma and p.ragged != K and not epilogue.is_crowded
+    return tile.is_reducing and (tile.m <= 2 * PANEL or may_be_tall)
 
 
 def _possible(p: Product, context: Context) -> Iterator[Variant]:
