@@ -188,19 +188,22 @@ class RandomFunctionProblem:
             "epilogue_args": [x for x, _ in self.extras],
         }
 
+    @property
+    def expected(self):
+        return as_tuple(self.function(self.z, *[x for _, x in self.extras]))
+
+    def verify(self, results):
+        found = [self.lib.host(x) for x in as_tuple(results)]
+        assert_close(found, self.expected)
+        return found
+
     def check(self, **more):
-        """Into new arrays, and with the same bits into poisoned ones that lie anyhow."""
-        expected = as_tuple(self.function(self.z, *[x for _, x in self.extras]))
-        results = as_tuple(bp.matmul(self.a, self.b, **self.call, **more))
-        found = [
-            self.lib.host(x) if hasattr(x, "strides") or hasattr(x, "stride") else x
-            for x in results
-        ]
-        assert_close(found, expected)
+        """Into new arrays, and into poisoned ones that lie anyhow."""
+        found = self.verify(bp.matmul(self.a, self.b, **self.call, **more))
         outs = [place(self.draw, self.lib, poison(x), written=True) for x in found]
         out = tuple([x.array for x in outs]) if len(outs) > 1 else outs[0].array
         assert bp.matmul(self.a, self.b, out=out, **self.call, **more) is out
-        assert_close([x.read() for x in outs], expected)
+        assert_close([x.read() for x in outs], self.expected)
 
 
 def poison(like):
@@ -224,5 +227,5 @@ def assert_close(results, expected, tolerance=2e-5):
         np.testing.assert_array_equal(ref.wide(found)[~is_finite], wanted[~is_finite])
         found, wanted = found[is_finite], wanted[is_finite]
         share = tolerance * (2.0**-29 if found.dtype in (np.float64, np.complex128) else 1)
-        bound = share * (1 + np.abs(wanted).max(initial=0)) + ref.rounding(found.dtype, wanted)
+        bound = share * (1 + np.abs(wanted).max(initial=0))
         ref.assert_within(found, wanted, bound)

@@ -10,6 +10,7 @@ from ..core.views import extents_text
 from ..engines import engine_for
 from ..kernels.common.kernel import Fused
 from ..operands.libraries import device_name
+from ..problem.function import results_of
 from ..problem.problem import Operand, Problem
 from ..steps.cublaslt import Gemm
 from ..steps.machine import Machine
@@ -35,6 +36,9 @@ def _size(count: int) -> str:
 
 def summary(problem: Problem) -> str:
     a, b, out = map(_operand, (problem.a, problem.b, problem.out))
+    if results := results_of(problem):
+        out = ", ".join([f"{dtype}[{extents_text(shape, ',')}]" for shape, dtype in results[1]])
+        out = f"epilogue -> {out}"
     return f"{a} @ {b} -> {out} on {device_name(problem.device)}"
 
 

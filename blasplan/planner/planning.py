@@ -21,8 +21,8 @@ from ..products.rewriting import rewriting
 from ..steps.cublaslt import Algorithm, Gemm, VettedAlgorithm
 from ..steps.schedule import Builder, Leg, Pick, Route, Schedule
 from ..steps.step import time_of
+from .function import phases
 from .lowering import Lowered, lower
-from .phases import Phases
 from .search import Follower, Search, first_of
 from .strategies import GENERAL, STRATEGIES
 
@@ -81,8 +81,13 @@ def _is_one_call(problem: Problem) -> bool:
 
 
 def _schedule(
-    problem: Problem, solver: Search | Follower, pin: Strategy | None, pick: Pick
+    problem: Problem,
+    solver: Search | Follower,
+    pin: Strategy | None,
+    pick: Pick,
+    way: str | None = None,
 ) -> Schedule:
+    """`way` may be one of those to run an epilogue function."""
     lowered = lower(problem, solver.machine, _is_one_call(problem))
     has_passes = problem.overlapped or (lowered.after and lowered.product)
     if pin and pin.is_one_call and has_passes:
@@ -91,8 +96,8 @@ def _schedule(
     builder = Builder(pick, problem.options.max_workspace)
     builder.add(*lowered.before)
     if problem.options.epilogue:
-        phases = Phases(graph_of(problem), lowered.slots, lowered.product, solver)
-        builder.attempt(phases.proposal(pin is not None and pin.is_one_call).build)
+        graph, p = graph_of(problem), lowered.product
+        builder.attempt(phases.proposal_for(graph, lowered.slots, p, solver, pin, way).build)
     elif lowered.product is None:
         builder.reasons.append((Leg((pin or GENERAL).name, ""), "the result is empty"))
     else:
@@ -133,7 +138,7 @@ def schedule(problem: Problem, engine: Engine, choice: Choice) -> Schedule:
         Follower(machine, choice.route) if choice.route else Search(machine, pin, choice.variant)
     )
     try:
-        return _schedule(problem, solver, pin, picking(engine, choice))
+        return _schedule(problem, solver, pin, picking(engine, choice), choice.variant)
     except UnsupportedError as error:
         if pin is None:
             raise
@@ -160,6 +165,8 @@ def choices(problem: Problem, engine: Engine) -> Iterator[Choice]:
     if problem.options.batch_invariant:  # any other would give other bits
         return
     pinned = _pin(problem)
+    if problem.options.epilogue and not pinned:
+        yield from (Choice(variant=way) for way in phases.WAYS)
     found: list[tuple[float, Choice]] = []
     for strategy in [pinned] if pinned else STRATEGIES.values():
         search = Search(engine.machine, strategy)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..core.dtypes import E8M0, F32, F64, I32, I64, REAL, DType, promote
+from ..core.dtypes import E8M0, F32, F64, I8, I32, I64, REAL, DType, promote
 from ..core.errors import Refusal, UnsupportedError
 from ..core.views import Layout, M, N, Shape
 from ..functions.traced import CONTAINERS
@@ -76,8 +76,10 @@ def with_function(reading: Reading, a: Operand, b: Operand, shape: Shape) -> tup
         )
     if full := [i for i, x in enumerate(graph.results) if x.axes is not None]:
         dtype = given[full[0]].dtype if given else None
-        if dtype is None or dtype.kind == "raw" or not holds(dtype, promote(a.dtype, b.dtype)):
-            result_type(a.dtype, b.dtype, options.out_dtype or dtype)
+        if dtype is None:
+            result_type(a.dtype, b.dtype, options.out_dtype)  # which FP8 operands now need
+        elif dtype is I8 or not holds(dtype, promote(a.dtype, b.dtype)):
+            pass  # it may still hold a mask, say, or a magnitude
         elif options.out_dtype not in (None, dtype):
             raise TypeError(
                 f"out is {dtype}, but out_dtype is {options.out_dtype}; give one of them"

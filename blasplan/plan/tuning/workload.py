@@ -17,6 +17,7 @@ from ..compiled import Compiled
 
 _PATTERN = 65537  # elements; a prime, so that rows do not repeat
 _WINDOW = 1 << 16  # elements that are compared at each of a few places in an output
+_STEEP_SHARE = 0.05  # of a function's results, where a step or a pole may magnify a rounding
 Sample = dict[str, np.ndarray[Any, Any]]
 
 
@@ -110,16 +111,17 @@ class Workload:
         floor = 2**-6 if coarse or problem.a.dtype.is_fp8 else 2**-11
         if problem.options.compute == "fp8":  # one may have rounded its operands to 4 bits
             floor = 2**-3
+        allowed = _STEEP_SHARE if problem.options.epilogue else 0
         for name, values in x.items():
             first, second = values.astype(np.complex128), y[name].astype(np.complex128)
             if values.dtype.kind == "i":
                 tolerance = 0.0 if values.dtype == I32.numpy else 1.0
             else:
-                size = np.abs(np.nan_to_num(first))
+                size = np.abs(np.nan_to_num(first, posinf=0, neginf=0))
                 epsilon = max(float(ml_dtypes.finfo(values.dtype).eps), floor)
                 tolerance = 4 * epsilon * (size + np.sqrt(np.mean(size**2)))
             same = (first == second) | (np.isnan(first) & np.isnan(second))
             with np.errstate(invalid="ignore"):
-                if not np.all(same | (np.abs(first - second) <= tolerance)):
+                if np.mean(~same & ~(np.abs(first - second) <= tolerance)) > allowed:
                     return False
         return True
