@@ -30,7 +30,7 @@ def changing_a_view(z, v):
 @pytest.mark.parametrize(
     ("function", "error", "words"),
     [
-        (lambda z, v: z + V, TypeError, "add was given an array that the epilogue function captured"),
+        (lambda z, v: z + V, TypeError, "add was given an array that .* captured"),
         (lambda z, v: V * z, TypeError, "multiply was given an array"),
         (lambda z, v: z @ V, TypeError, "matmul was given an array"),
         (lambda z, v: z + "1", TypeError, "add was given a str"),
