@@ -73,7 +73,7 @@ PRIMITIVES = {
     "where": Primitive("{0} ? {1} : {2}", np.where),
     "complex": Primitive("{{{0}, {1}}}", _complex),
     "fill": Primitive("{0}", lambda x, like: x),
-    "grouped": Primitive("io.at.is_unowned ? Math(0) : {0}", lambda x: x),
+    "grouped": Primitive("is_unowned(io.at) ? Math(0) : {0}", lambda x: x),
 }
 _COMPARISONS = "less", "less_equal", "equal", "not_equal"
 

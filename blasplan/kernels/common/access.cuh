@@ -71,7 +71,6 @@ struct Absent : Array<float, 0, BROADCAST, 0, false, false> {
 template <class Args, int LANE> struct Place {
     using Index = Args::Index;
     Index index[Args::RANK], gap, end;
-    bool is_unowned = false; // by any group of a ragged product
 
     Index along_lane() const { return index[LANE]; }
     bool has(int j) const { return index[LANE] + j * gap < end; }
@@ -96,6 +95,15 @@ template <class Args, int LANE> struct Place {
         return at;
     }
 };
+
+// Likewise in a ragged product, for an epilogue that also runs on what no group owns.
+template <class Place> struct InGroups : Place {
+    bool is_unowned;
+};
+inline bool is_unowned(const auto &at) {
+    if constexpr (requires { at.is_unowned; }) return at.is_unowned;
+    return false;
+}
 
 template <class Args> Args::Index global_thread() {
     return typename Args::Index(blockIdx.x) * THREADS + threadIdx.x;

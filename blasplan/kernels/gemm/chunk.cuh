@@ -20,9 +20,9 @@ template <class Args, int COLUMN_AXIS, class ByColumn, bool IS_CUT> struct Chunk
     static constexpr int ROW_AXIS = 1 - COLUMN_AXIS, V = AlongRows::V;
 
     const Args &args;
-    const Place<Args, COLUMN_AXIS> &corner; // of the tile
-    int top, left;                          // of the lane's first element, from there
-    int rows, columns;                      // of the tile
+    const InGroups<Place<Args, COLUMN_AXIS>> &corner; // of the tile
+    int top, left;                                    // of the lane's first element, from there
+    int rows, columns;                                // of the tile
     int number;
 
     bool has_row(int i) const { return top + 8 * i < rows; }

@@ -32,7 +32,7 @@ struct Store<Mainloop, InTiles<Reducing<Epilogue, Whole, R...>, ByColumn, IS_LON
     static constexpr int ROW_AXIS = Mainloop::IS_TRANSPOSED, COLUMN_AXIS = 1 - ROW_AXIS;
     using Rows = AllLines<COLUMN_AXIS, Math, AlongRows, 2, R...>;
     using Columns = AllLines<ROW_AXIS, Math, AlongColumns, 8, R...>;
-    using At = Place<Args, COLUMN_AXIS>;
+    using At = InGroups<Place<Args, COLUMN_AXIS>>;
     static constexpr bool STORES = !same<Whole, ArrayList<>>, IS_GATED = Scheduler::TILE.is_gated;
     static constexpr int WARP_BYTES = STORES * Stored::WARP_BYTES;
     static constexpr int WIDTH = ROW_AXIS ? Scheduler::ROWS : Scheduler::COLUMNS;

@@ -58,12 +58,16 @@ template <class Mainloop, class Epilogue, StoreConfig C, bool IS_MIRROR = false>
             const bool exists = IS_TRANSPOSED ? column < slice.columns : row < slice.rows;
             auto at = slice.corner;
             at.end = IS_TRANSPOSED ? at.index[0] + slice.rows : args.columns;
-            const bool clears = slice.is_unowned && !C.is_grouped;
-            at.end = exists && !clears ? at.end : 0, at.is_unowned = slice.is_unowned;
+            at.end = exists && (C.is_grouped || !slice.is_unowned) ? at.end : 0;
             at.index[0] += row, at.index[1] += column, at.gap = 8;
-            compute<Epilogue, A>(y[odd], x[odd][0], x[odd][IS_GATED], args, at, amax);
+            if constexpr (C.is_grouped) {
+                const InGroups<decltype(at)> own{at, slice.is_unowned};
+                compute<Epilogue, A>(y[odd], x[odd][0], x[odd][IS_GATED], args, own, amax);
+            } else {
+                compute<Epilogue, A>(y[odd], x[odd][0], x[odd][IS_GATED], args, at, amax);
 #pragma unroll
-            for (int j = 0; j < V; ++j) y[odd][j] = clears ? Math(0) : y[odd][j];
+                for (int j = 0; j < V; ++j) y[odd][j] = slice.is_unowned ? Math(0) : y[odd][j];
+            }
         }
     }
 

@@ -127,7 +127,6 @@ void simt(const Args &args) {
                                tile.end[2]);
 
         auto at = tile.at;
-        at.is_unowned = tile.is_unowned;
         at.index[0] = tile.first[0] + threadIdx.x % SIDE, at.gap = SIDE, at.end = tile.end[0];
         // Each row takes the first place in turn, so the same instructions finish them all.
 #pragma unroll 1
@@ -142,7 +141,9 @@ void simt(const Args &args) {
 #pragma unroll
                 for (int next = 1; next < EACH; ++next) sums[next - 1][j] = sums[next][j];
             }
-            if (!tile.is_unowned || IS_GROUPED) finish<Epilogue>(y, args, at, amax);
+            if constexpr (IS_GROUPED)
+                finish<Epilogue>(y, args, InGroups<decltype(at)>{at, tile.is_unowned}, amax);
+            else if (!tile.is_unowned) finish<Epilogue>(y, args, at, amax);
             else Epilogue::Outputs::each([&]<class Output>(Output) { store<Output>(y, args, at); });
         }
     }
