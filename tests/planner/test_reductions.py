@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import blasplan as bp
-from blasplan.kernels.gemm.dense.tiles import REDUCING_TILES
+from blasplan.kernels.gemm.dense.tiles import REDUCING_TILES, TALL_TILE
 
 from .. import reference as ref
 from ..layouts import Maker, dense_strides
-from ..packed_weights import Weights
+from ..packed_weights import Weights, plan_of
 from ..quantized_problems import planning_for
 from ..reduction_problems import (
     BF16,
@@ -106,6 +106,14 @@ def test_gathered_groups_and_the_rows_in_none(engine, strategy, dtype, axes):
     assert is_fused(problem.check(strategy), strategy) == (axes == ROWS)
 
 
+def test_groups_along_the_sum(engine):
+    problem, ends = Reducing(engine, "largest", ROWS, (70, 300, 200), BF16), [64, 64, 190]
+    a, b = ref.wide(problem.a), ref.wide(problem.b)
+    problem.z = np.stack([a[:, i:j] @ b[:, i:j].T for i, j in zip([0, *ends], ends, strict=False)])
+    problem.arguments = {"offsets": engine.array(ends, "int32")}
+    assert is_fused(problem.check("dense"), "dense")
+
+
 @pytest.mark.parametrize("strategy", ["tiled", "dequantize"])
 def test_scaled_weights_on_random_numbers(engine, strategy):
     new, w = Maker(engine), Weights(engine, "Q4_0", (700, 256), BF16)
@@ -157,6 +165,33 @@ def test_a_gate_of_alternate_columns(engine, strategy, dtype, order, reduces):
         strategy=strategy,
     )
     assert np.array_equal(out.read(), expected.astype(out.values.dtype))
+
+
+def test_alternate_columns_of_groups_of_columns(engine):
+    rng = np.random.default_rng(0)
+    a, b, limit = (whole_numbers(rng, x, "float32") for x in ((2, 5, 8), (8, 40), (5, 1)))
+    given = {"epilogue": gated, "epilogue_args": (engine.array(limit),), "strategy": "ordered"}
+    found = bp.matmul(engine.array(a), engine.array(b), offsets=engine.array([13, 40]), **given)
+    z = np.concatenate([a[0] @ b[:, :13], a[1] @ b[:, 13:]], -1)
+    assert np.array_equal(engine.host(found), gated(z, limit))
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_the_tall_tile_stores_a_gate_of_groups(engine, order):
+    new, ends = Maker(engine), [300, 301, 700]
+    a, b, limit = (whole_numbers(new.rng, x, BF16) for x in ((720, 64), (3, 64, 272), (720, 1)))
+    z = np.zeros((720, 272))
+    for start, end, w in zip([0, *ends], ends, ref.wide(b), strict=False):
+        z[start:end] = ref.wide(a[start:end]) @ w
+    out, strides = new.poisoned((720, 136), BF16), dense_strides(b.shape, (0, *np.add(order, 1)))
+    operands = new.of(a).array, new.of(b, strides).array
+    given = {
+        "offsets": engine.array(ends),
+        "epilogue_args": (new.of(limit).array,),
+        "out": out.array,
+    }
+    plan_of(*operands, TALL_TILE.name, "dense", epilogue=gated, **given)(*operands, **given)
+    assert np.array_equal(out.read(), gated(z, ref.wide(limit)).astype(out.values.dtype))
 
 
 def test_z_is_not_rounded_on_its_way_to_a_pass(engine):

@@ -56,9 +56,11 @@ def by_groups(
         reduced(shape, views, multiply)
         return
     bounds = group_bounds(views["offsets"], shape[0], shape[axis], memory)
+    wide = [role for x in epilogue.reductions for role in x.roles if axis == K]  # K is their width
     for group, (start, end) in enumerate(itertools.pairwise(bounds)):
         if end > start or axis == K:
-            own = {role: view.skip(0, group).skip(axis, start) for role, view in views.items()}
+            own = {role: view.skip(0, group) for role, view in views.items()}
+            own |= {role: own[role].skip(axis, start) for role in own.keys() - wide}
             reduced(with_entry((1, *shape[1:]), axis, end - start), own, multiply)
     if axis != K and (rest := shape[axis] - bounds[-1]):
         _, m, n, _ = with_entry(shape, axis, rest)

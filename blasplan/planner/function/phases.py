@@ -171,6 +171,8 @@ class _Phases:
             return False
         if p.epilogue.math in REAL and root.reduction and root.value.dtype not in REAL:
             return False  # a kernel reduces in the type of its epilogue
+        if split == "alternate" and p.ragged == N:  # whose offsets count both halves
+            return False
         if split == "alternate" and "b" in p.schemes:
             blocks = [p.views[role].blocks for role in parts_of("b") if role in p.views]
             return p.is_packed_along_k("b") and all(x[N] == 1 for x in blocks if x)

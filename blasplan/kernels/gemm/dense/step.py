@@ -13,7 +13,7 @@ from ...host.memory import Memory
 from ...host.product import HostProduct
 from ..launch import has_long_epilogue
 from ..panels import PANEL, Panelled
-from .tiles import DenseTile
+from .tiles import TALL_TILE, DenseTile
 
 
 def dense_config(step: Panelled, instruction: str, stages: int) -> Struct:
@@ -72,7 +72,7 @@ class Dense(Panelled):
             work + rates["realign_wait"] * bool(realigned),
         )
         store = self._store_time(rates) + self.function_time((tile.m, tile.n), machine)
-        if tile.is_reducing:  # while one warpgroup reduces, others multiply
+        if tile is TALL_TILE or self.epilogue.reductions:  # meanwhile other warpgroups multiply
             return (both := bound(2, main, store)), max(both, k_tiles * wait)
         exposed = store * rates["exposed_store"] ** (tile.blocks_per_sm - 1)
         return main + exposed, max(main, k_tiles * wait) + store

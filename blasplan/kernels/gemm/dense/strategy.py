@@ -23,7 +23,7 @@ from ..launch import most_tiles
 from ..panels import PANEL, Loadings, loadings_of, may_mirror
 from ..reducing import check_reductions
 from .step import Dense
-from .tiles import DENSE_TILES, REDUCING_TILES, DenseTile
+from .tiles import DENSE_TILES, REDUCING_TILES, TALL_TILE, DenseTile
 
 _OFFERS = 4  # for tuning
 # Where cuBLASLt can serve too, the kernel has to win clearly, as it must first be compiled.
@@ -52,7 +52,7 @@ class Variant(NamedTuple):
 
 VARIANTS = {
     variant.name: variant
-    for tile in (*DENSE_TILES, *REDUCING_TILES)
+    for tile in (*DENSE_TILES, TALL_TILE)
     for parts, is_stacked in ((1, False), (2, False), (4, False), (8, False), (1, True))
     for copies in (False, True)
     if (parts == 1 or tile.may_split) and (not is_stacked or tile.m == 2 * PANEL)
@@ -104,16 +104,15 @@ def _in_one_launch(p: Product, variant: Variant, machine: Machine) -> Proposal:
 def _suits_epilogue(p: Product, variant: Variant, loadings: Loadings) -> bool:
     """A function needs registers, and its reductions need a whole tile in one block."""
     tile, epilogue = variant.tile, p.epilogue
-    is_roomy = max(tile.m, tile.n) <= 2 * PANEL and tile.blocks_per_sm == 1
-    if not epilogue.reductions:
-        return not tile.is_reducing and (is_roomy or not epilogue.is_crowded)
-    if variant.parts > 1 or variant.is_stacked:
+    if epilogue.reductions and (variant.parts > 1 or variant.is_stacked):
         return False
-    if epilogue.stores_whole or tile.instruction != "wgmma":
-        return is_roomy and not tile.is_reducing
-    is_by_tma = all(x.method == "TMA" or (x.is_slow and variant.copies) for x in loadings)
-    may_be_tall = is_by_tma and p.ragged != K and not epilogue.is_crowded
-    return tile.is_reducing and (tile.m <= 2 * PANEL or may_be_tall)
+    if tile is TALL_TILE:
+        is_by_tma = all(x.method == "TMA" or (x.is_slow and variant.copies) for x in loadings)
+        is_plain = p.ragged != K and not (variant.is_triangular or p.batch_invariant)
+        return p.has_function and is_by_tma and is_plain and not epilogue.is_crowded
+    if epilogue.reductions:
+        return tile in REDUCING_TILES
+    return not epilogue.is_crowded or (tile.n <= 2 * PANEL and tile.blocks_per_sm == 1)
 
 
 def _possible(p: Product, context: Context) -> Iterator[Variant]:

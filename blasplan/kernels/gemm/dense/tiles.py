@@ -16,17 +16,15 @@ class DenseTile(NamedTuple):
     m: int
     n: int
     blocks_per_sm: int = 1  # which hide each other's waits
-    is_reducing: bool = False  # only, so it stages no results
 
     @property
     def name(self) -> str:
-        name = f"{self.instruction} {self.m}x{self.n}x{self.blocks_per_sm}"
-        return name + " reducing" * self.is_reducing
+        return f"{self.instruction} {self.m}x{self.n}x{self.blocks_per_sm}"
 
     @property
     def may_split(self) -> bool:
         """Split-K needs a cluster, and the widest tiles have no registers left to add its parts."""
-        return self.instruction == "wgmma" and self.n <= 128 and not self.is_reducing
+        return self.instruction == "wgmma" and max(self.m, self.n) <= 128
 
     @property
     def may_halve(self) -> bool:
@@ -40,13 +38,12 @@ class DenseTile(NamedTuple):
 
     def shared_bytes(self, stages: int, loadings: Loadings) -> int:
         """Each consumer warp stages eight rows of 16-bit results."""
-        staging = self.m // 16 * (16 if self.is_reducing else 8 * (2 * self.n + 16))
+        staging = self.m // 16 * 8 * (2 * self.n + 16)
         return stages * self._stage_bytes(loadings) + staging + BARRIERS
 
     def stages(self, loadings: Loadings, machine: Machine) -> int:
         room = machine.shared_memory // self.blocks_per_sm - 1024 - self.shared_bytes(0, loadings)
-        most = min(_MOST_STAGES, room // self._stage_bytes(loadings))
-        return most - most % 2 if self.is_reducing and most > 4 else most  # see `holds_a`
+        return min(_MOST_STAGES, room // self._stage_bytes(loadings))
 
 
 DENSE_TILES = (
@@ -60,8 +57,16 @@ DENSE_TILES = (
     DenseTile("mma", 128, 128),
     DenseTile("mma", 64, 128),
 )
+TALL_TILE = DenseTile("wgmma", 256, 128)  # for epilogue functions: its warpgroups hide each other's
 REDUCING_TILES = (
-    DenseTile("wgmma", 256, 128, 1, True),
-    DenseTile("wgmma", 128, 128, 1, True),
-    DenseTile("wgmma", 64, 128, 2, True),
+    TALL_TILE,
+    *[
+        DenseTile(*fields)
+        for fields in (
+            ("wgmma", 128, 128),
+            ("wgmma", 64, 128, 2),
+            ("mma", 128, 128),
+            ("mma", 64, 128),
+        )
+    ],
 )
