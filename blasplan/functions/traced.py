@@ -63,6 +63,9 @@ ELEMENTWISE = {
     **_rules("invert", 1, "bool", "int"),
     **_rules("where", 3, "bool", "complex"),
     **_rules("fill", 2, "bool", "complex"),  # the first, in the shape and the type of both
+    # Of (the only result, a 0-d argument): the first. Where the second is 0, the caller promises
+    # that `out` has these values already, so a kernel may end at once.
+    **_rules("only_if", 2, "float"),
 }
 REDUCTIONS = "sum", "mean", "max", "min", "argmax", "argmin", "logsumexp"
 VIEWS = "index", "half", "unsqueeze", "squeeze", "swapaxes", "transpose"

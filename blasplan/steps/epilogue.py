@@ -79,6 +79,12 @@ class Epilogue:
         return self._replacing({self.grouped: ACCUMULATOR})
 
     @functools.cached_property
+    def condition(self) -> str | None:
+        """The role of a scalar that is 0 if "out" has its values already."""
+        wanted = nodes_of([x.args[1] for x in self.nodes if x.name == "only_if"])
+        return next((x.args[0] for x in wanted if x.name == "load"), None)
+
+    @functools.cached_property
     def factors(self) -> tuple[Expr, ...]:
         """That multiply the product before anything else happens."""
         heads = [x.args for x in self.nodes if x.name == "scale" and x.args[0] is ACCUMULATOR]

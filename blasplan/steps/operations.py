@@ -74,6 +74,7 @@ PRIMITIVES = {
     "complex": Primitive("{{{0}, {1}}}", _complex),
     "fill": Primitive("{0}", lambda x, like: x),
     "grouped": Primitive("is_unowned(io.at) ? Math(0) : {0}", lambda x: x),
+    "only_if": Primitive("{0}", lambda x, condition: x),
 }
 _COMPARISONS = "less", "less_equal", "equal", "not_equal"
 

@@ -101,4 +101,10 @@ void gemm(const auto &args, const TensorMap &a, const TensorMap &b) {
     gemm<C, Mainloop, Epilogue>(args, a, b, b);
 }
 
+template <class Condition, GemmConfig C, class Mainloop, class Epilogue>
+void gemm_if(const auto &args, const auto &...maps) {
+    pdl_wait<false>();
+    if (read<Condition, float>(args, 0) != 0) gemm<C, Mainloop, Epilogue>(args, maps...);
+}
+
 } // namespace blasplan

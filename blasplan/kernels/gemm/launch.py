@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ...core.dtypes import F64
 from ...core.limits import ALIGNMENT
-from ...core.views import K, M, N, Shape, View, Views, ceil_div
+from ...core.views import K, M, N, Scratch, Shape, View, Views, ceil_div
 from ...steps.epilogue import UP, Epilogue
 from ..common.kernel import LONG_K, Fused
 from ..common.launch import (
@@ -198,6 +198,8 @@ def launch_gemm(
         ending, own = in_tiles(epilogue, views, lane)
         operands, source["more_headers"] = operands | own, ("gemm/reducing",)
     call = template("gemm", config, mainloop(tiles), ending)
+    if epilogue.condition and not isinstance(views["out"].slot, Scratch):
+        call = template("gemm_if", epilogue.condition.upper(), *call.args)
     source |= {"name": name, "epilogue": epilogue, "tensor_maps": len(maps)}
     found = launch(f"gemm/{name}/mainloop", call, views, accesses | operands, grid, **source)
     if epilogue.reductions:
