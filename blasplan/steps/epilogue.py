@@ -116,6 +116,10 @@ class Epilogue:
         return Epilogue(self.math, tuple(effects)).with_reductions(reductions)
 
     @property
+    def reduced_axes(self) -> list[int]:
+        return sorted({x.axis for x in self.reductions})
+
+    @property
     def stores_whole(self) -> bool:
         """Whether any of its stores is no reduction."""
         return len(self.stores) > len(self.reductions)

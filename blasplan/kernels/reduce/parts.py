@@ -96,10 +96,7 @@ def _combining(
         views[INDICES] = partial[0]
     (*batch, m, n, width), views = along_rows(grid, views, whole.axis)
     if whole.kind == "matmul":  # each column of the result is one more matrix
-        axes = [K, *range(len(batch)), M, N, N]
-        views = {
-            role: x.pick(axes).restride((*x.pick(axes).strides[:K], 0)) for role, x in views.items()
-        }
+        views = {role: x.restride((x.strides[K], *x.strides[:K], 0)) for role, x in views.items()}
         batch = [width, *batch]
     elif whole.is_topk:
         for role in "x", INDICES:
