@@ -23,5 +23,7 @@ SCRATCH_ALIGNMENT = 256  # cuBLASLt enforces this for its workspace
 
 LIBRARY_WORKSPACE = 32 << 20  # what NVIDIA recommends for cuBLASLt on Hopper and later
 CHUNK_BYTES = 256 << 20  # copies and intermediates larger than this are made in chunks
+# The gradient of a product that an epilogue function reduces is made in pieces of these sizes.
+LEAST_PIECE_BYTES, PIECE_BYTES = CHUNK_BYTES // 8, CHUNK_BYTES // 2
 EINSUM_BYTES = 3 * CHUNK_BYTES  # an einsum with more in its intermediates is done in slices
 RETAINED_BYTES = 512 << 20  # idle scratch beyond this goes back to the driver

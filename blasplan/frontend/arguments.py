@@ -40,7 +40,8 @@ def completed(arguments: dict[str, Any], plan: Plan | None) -> dict[str, Any]:
 
 def without_gradient(arguments: dict[str, Any]) -> list[str]:
     """The names of those with which a product cannot be differentiated."""
-    return [name for name in arguments if name not in (*DIFFERENTIABLE, *INDICES, *OPTIONS)]
+    known = *DIFFERENTIABLE, *INDICES, *OPTIONS, *FUNCTION
+    return [name for name in arguments if name not in known]
 
 
 def planned_storage(plan: Plan) -> dict[str, tuple[QuantScheme, str]]:

@@ -1,79 +1,81 @@
-"""Epilogue functions for an extension: tracing one, deriving another, and the results' forms.
+"""Epilogue functions for an extension: tracing one, the forms of its results, and `vmap`.
 
-`functions/traced.py` lists the nodes. A `Traced` may be given as `epilogue`, as a function may.
+`arguments` are those of a call, with "a" and "b" among them. Of an array, only `shape` and `dtype`
+are read. A `Traced` may be given as `epilogue`, as a function may.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..core.dtypes import EXACT, as_dtype
-from ..core.limits import MAX_DERIVED_OPERATIONS, MAX_OPERATIONS
+from ..core.dtypes import EXACT, F32, DType, as_dtype
 from ..core.views import Shape
-from ..functions import tracing
-from ..functions.proxy import Proxy, record
-from ..functions.spellings.elementwise import constant
-from ..functions.traced import CONTAINERS, ELEMENTWISE, REDUCTIONS, VIEWS, Function, Traced
+from ..functions import batching, tracing
+from ..functions.proxy import record
+from ..functions.traced import CONTAINERS, Function, Traced
 from ..functions.tracing import sorted_out
-from ..functions.values import Graph, Site, kind_of
+from ..functions.values import Graph, Site
 from ..problem.function import type_of, z_axes, z_type
+from ..problem.result import result_type
 from ..problem.roles import EXTRAS, RESULTS
+from .arguments import result_shape
 
 __all__ = [
-    "CONTAINERS", "ELEMENTWISE", "EXTRAS", "REDUCTIONS", "RESULTS", "VIEWS", "Function", "Graph",
-    "Proxy", "Site", "Traced", "constant", "kind_of", "record", "replayed", "result_forms",
-    "site_of", "sorted_out", "trace",
+    "CONTAINERS", "EXTRAS", "RESULTS", "Function", "Traced", "batched", "call_type", "record",
+    "result_forms", "site_in", "sorted_out", "trace", "with_arguments",
 ]  # fmt: skip
 
 
-def site_of(
-    shapes: tuple[Shape, Shape, Shape],
-    dtypes: tuple[Any, Any, Any],
-    extras: Sequence[Any],
-    compute: str | None = None,
-) -> Site:
-    """From the shapes and the types of a, of b, and of what the call would return without its
-    function. Of the arrays among `extras`, only `shape` and `dtype` are read."""
-    a, b, out = [as_dtype(x, name) for x, name in zip(dtypes, ("a", "b", "out"), strict=True)]
+def call_type(arguments: Mapping[str, Any]) -> DType:
+    """The call's result type. FP8 operands need none if the function reduces all of z."""
+    a, b = [as_dtype(arguments[name].dtype, name) for name in "ab"]
+    if (wanted := arguments.get("out_dtype")) is not None:
+        return result_type(a, b, as_dtype(wanted, "the result"))
+    return result_type(a, b, F32 if a.is_fp8 and b.is_fp8 else None)
+
+
+def site_in(arguments: Mapping[str, Any]) -> Site:
+    """What the call's function is given."""
+    a, b, extras = arguments["a"], arguments["b"], arguments["epilogue_args"]
     arrays = [
         (tuple(x.shape), as_dtype(x.dtype, name, EXACT)) if kind == "array" else None
         for name, x, kind in zip(EXTRAS, extras, sorted_out(extras)[0], strict=False)
     ]
-    return Site(tuple(shapes[2]), z_axes(*shapes), z_type(a, b, out, compute), tuple(arrays))
+    shape, types = result_shape(a.shape, b.shape, arguments), (a.dtype, b.dtype)
+    dtype = z_type(*map(as_dtype, types, "ab"), call_type(arguments), arguments.get("compute"))
+    return Site(shape, z_axes(a.shape, b.shape, shape), dtype, tuple(arrays))
 
 
-def trace(
-    function: Callable[..., Any] | Traced,
-    extras: Sequence[Any],
-    site: Site,
-    *,
-    is_torch: bool = False,
-    is_derived: bool = False,
-) -> Traced:
-    """What `matmul` does with `epilogue` and `epilogue_args`. It reads no array among those.
+def trace(function: Callable[..., Any], arguments: Mapping[str, Any], is_torch: bool) -> Traced:
+    """As `matmul` does. `is_torch` gives methods the meanings that they have in torch."""
+    kinds, numbers = sorted_out(arguments["epilogue_args"])
+    return tracing.trace(function, kinds, numbers, site_in(arguments), is_torch)
 
-    `is_torch` gives methods the meanings that they have in torch.
+
+def with_arguments(traced: Traced, extras: Sequence[Any]) -> Traced:
+    """With the numbers among these `epilogue_args`, which a plan's call may have changed."""
+    return tracing.with_numbers(traced, sorted_out(extras)[1])
+
+
+def _graph(arguments: Mapping[str, Any]) -> Graph:
+    traced, kinds = arguments["epilogue"], sorted_out(arguments["epilogue_args"])[0]
+    try:
+        return Graph(traced.function, kinds, site_in(arguments))
+    except Exception as error:
+        traced.locate(error)
+        raise
+
+
+def result_forms(arguments: Mapping[str, Any]) -> list[tuple[Shape, str, bool]]:
+    """Of each result: its shape, its dtype, and whether it has an element for each of z."""
+    dtype = call_type(arguments)
+    return [
+        (x.shape, type_of(x, dtype).name, x.axes is not None) for x in _graph(arguments).results
+    ]
+
+
+def batched(arguments: Mapping[str, Any], added: list[int]) -> Function:
+    """The call's function for arrays that all have one more axis, the first, as its results do.
+
+    Among its last two axes, z has those of length 1 that are `added`.
     """
-    limit = MAX_DERIVED_OPERATIONS if is_derived else MAX_OPERATIONS
-    return tracing.trace(function, *sorted_out(extras), site, is_torch, limit)
-
-
-def replayed(traced: Traced, z: Proxy, *extras: Any) -> list[Any]:
-    """Inside a function that is being traced, run another. It gives a proxy for each of its nodes.
-
-    If this comes first, the two capture the same numbers in the same order.
-    """
-    found, captured = [z, *extras], traced.numbers[traced.function.arity :]
-    for name, operands, parameter in traced.function.nodes[len(found) :]:
-        if name == "number":
-            found.append(Proxy(z._tape, z._tape.position_of(captured[parameter[0]], name)))
-        else:
-            found.append(z._tape.add((name, tuple([found[i]._node for i in operands]), parameter)))
-    return found
-
-
-def result_forms(
-    function: Function, kinds: Sequence[str], site: Site, out_dtype: Any
-) -> list[tuple[Shape, str]]:
-    """The shape and the dtype of each result. `out_dtype` is the call's result type."""
-    result = as_dtype(out_dtype, "out")
-    return [(x.shape, type_of(x, result).name) for x in Graph(function, kinds, site).results]
+    return batching.batched(arguments["epilogue"].function, _graph(arguments), added)

@@ -1,13 +1,15 @@
 """A traced epilogue function. It is plain data, and has no shapes and no text of the user's.
 
 A node is `(name, operands, parameter)`, where the operands are the positions of earlier nodes.
-Those of `ELEMENTWISE` have no parameter, and broadcast their operands. The others are:
+Those of `ELEMENTWISE` broadcast their operands. Only a gradient reads their parameter, which is
+None or the slope at a kink. The others are:
 
     z                       the product; it is the first node
     argument                i: one of `epilogue_args`; these nodes follow in order
     number                  (i, kind): one of the numbers that the function captured
     constant                its value, which is compiled in
     cast(x)                 the name of a dtype
+    detach(x)               None: x, which passes no gradient on
     positions(x)            an axis: an integer like x, which counts along that axis
     index(x)                a tuple of None, "...", integers, and slices as (start, stop, step)
     half(x)                 (axis, 0 or 1)
@@ -15,7 +17,8 @@ Those of `ELEMENTWISE` have no parameter, and broadcast their operands. The othe
     squeeze(x)              a tuple of axes, or None for all; one that is not of length 1 stays
     swapaxes(x)             (axis, axis)
     transpose(x)            the new order of the axes, or None to reverse them
-    `REDUCTIONS`(x)         (a tuple of axes or None for all, keepdims)
+    `REDUCTIONS`(x)         (a tuple of axes or None for all, keepdims), and then True if a gradient
+                            goes to the first of equal extremes alone
     topk(x), argtopk(x)     (axis, k, is_largest)
     take(x, index)          (axis, whether the other axes of the index broadcast)
     matmul(x, y)            None
@@ -71,7 +74,7 @@ REDUCTIONS = "sum", "mean", "max", "min", "argmax", "argmin", "logsumexp"
 VIEWS = "index", "half", "unsqueeze", "squeeze", "swapaxes", "transpose"
 ARITIES = {
     **dict.fromkeys(("z", "argument", "number", "constant"), 0),
-    **dict.fromkeys(("cast", "positions", *VIEWS, *REDUCTIONS, "topk", "argtopk"), 1),
+    **dict.fromkeys(("cast", "detach", "positions", *VIEWS, *REDUCTIONS, "topk", "argtopk"), 1),
     **dict.fromkeys(("take", "matmul"), 2),
     **{name: rule.arity for name, rule in ELEMENTWISE.items()},
 }

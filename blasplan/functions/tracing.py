@@ -48,7 +48,7 @@ def trace(
 ) -> Traced:
     """With `epilogue_args` as `sorted_out` gives them. One that is traced already gets those."""
     if isinstance(function, Traced):
-        return _with_numbers(function, numbers)
+        return with_numbers(function, numbers)
     if not callable(function):
         raise TypeError(f"epilogue is {function!r}; it must be a function")
     tape = Tape(_LEAVES[len(kinds)].copy(), kinds, list(numbers), site, is_torch, limit)
@@ -99,7 +99,7 @@ def _run(function: Callable[..., Any], tape: Tape) -> tuple[tuple[int, ...], str
     return tuple([tape.position_of(x, "return") for x in results]), container
 
 
-def _with_numbers(traced: Traced, numbers: tuple[complex, ...]) -> Traced:
+def with_numbers(traced: Traced, numbers: tuple[complex, ...]) -> Traced:
     arity = traced.function.arity
     if len(numbers) != arity:
         raise PlanMismatchError(

@@ -63,6 +63,11 @@ def kind_of(dtype: DType) -> str:
     return "float" if dtype is E8M0 else "int" if dtype.kind == "raw" else dtype.kind
 
 
+def is_on_right(left: Value, right: Value) -> bool:
+    """Whether what a product reduces is its right factor."""
+    return right.axes is not None or (left.axes is None and len(right.shape) > len(left.shape))
+
+
 def _unsupported(message: str) -> UnsupportedError:
     return UnsupportedError(Refusal.EPILOGUE, message)
 
@@ -121,7 +126,7 @@ class Graph:
         if name in VIEWS:
             return self._viewed(operands[0], *getattr(self, f"_{name}")(*operands, parameter))
         if name in REDUCTIONS:
-            return self._reduction(name, operands[0], *parameter)
+            return self._reduction(name, operands[0], *parameter[:2])
         match name, operands:
             case "z", ():
                 site = self._site
@@ -136,6 +141,8 @@ class Graph:
                 return self._number(name, parameter, type(parameter).__name__)
             case "cast", (x,):
                 return self._converted(x, BY_NAME[parameter])
+            case "detach", (x,):
+                return x
             case "positions", (x,):
                 axis = _axis(parameter, len(x.shape))
                 count = self._new(name, (), x.shape[axis : axis + 1], I64)
@@ -353,9 +360,7 @@ class Graph:
     def _matmul(self, left: Value, right: Value) -> Value:
         if left.axes is not None and right.axes is not None:
             raise _unsupported("has z on both sides")
-        is_right = right.axes is not None or (
-            left.axes is None and len(right.shape) > len(left.shape)
-        )
+        is_right = is_on_right(left, right)
         x, v = (right, left) if is_right else (left, right)
         rank, is_vector = len(x.shape), len(v.shape) == 1
         axis = max(0, rank - 1 - is_right)

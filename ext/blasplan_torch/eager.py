@@ -24,6 +24,7 @@ from ._private import (
     is_jit_tracing,
 )
 from .autograd import gradients, node, operators
+from .epilogues import operators as epilogues
 from .tensors import operands, reading
 from .tensors.operands import needs_gradient
 from .tensors.subclasses import BARE
@@ -104,6 +105,8 @@ def _transformed(a: Any, b: Any, kwargs: dict[str, Any], unsupported: list[str])
     if not ops.takes(a, b, kwargs):  # the planner names the mistake
         forms = [bp.Spec(x.shape, x.dtype) for x in (a, b)]
         bp.plan_matmul(*forms, **{name: x for name, x in kwargs.items() if not torch.is_tensor(x)})
+    if "epilogue" in kwargs:
+        return epilogues.call(a, b, kwargs, True)
     return operators.matmul(a, b, kwargs, _is_grad_enabled() or _private.is_forward_mode())
 
 
@@ -148,9 +151,13 @@ def intercept(a: Any, b: Any, passed: dict[str, Any], plan: bp.Plan | None) -> A
         tensors = _tensors(*values)
         is_plain = all(type(x) in BARE for x in tensors) and ops.takes(left, right, kwargs)
         if is_plain and plan is None and not unsupported:
+            if "epilogue" in kwargs:
+                return epilogues.call(left, right, kwargs, True)
             return operators.matmul(left, right, kwargs, needs_grad)
         if calls.is_supported(a, b, kwargs):
             ops.count(tensors[0].detach(), arguments.flops(left.shape, right.shape, kwargs))
+    if needs_grad and "epilogue" in kwargs:
+        return epilogues.call(left, right, kwargs, False)
     if needs_grad:
         planned = None if plan is None else functools.partial(calls.run, a, b, passed, plan)
         return node.matmul(left, right, kwargs, planned)

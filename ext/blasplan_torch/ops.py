@@ -36,8 +36,8 @@ INPUTS = {
     **dict.fromkeys(("gated", "batch_invariant"), "bool"),
 }
 _DEFAULTS = {"Tensor": "", "bool": "=False"}
-_LISTED = [f"{kind} {name}{_DEFAULTS.get(kind, '=None')}" for name, kind in INPUTS.items()]
-SCHEMA = f"({', '.join(_LISTED)}) -> (Tensor, Tensor)"
+LISTED = ", ".join([f"{kind} {x}{_DEFAULTS.get(kind, '=None')}" for x, kind in INPUTS.items()])
+SCHEMA = f"({LISTED}) -> (Tensor, Tensor)"
 _TYPES: dict[str, Any] = {
     **dict.fromkeys(SCALARS, (Tensor, int, float, complex)),
     **dict.fromkeys(("fast_accum", "gated", "batch_invariant"), bool),
@@ -50,12 +50,13 @@ def takes(a: Operand, b: Operand, kwargs: dict[str, Any]) -> bool:
     """Whether the schema can hold these values of its arguments."""
     if not all(isinstance(x, _TYPES[name]) for name, x in kwargs.items() if name in _TYPES):
         return False
-    return result_name(a.dtype, b.dtype, kwargs.get("out_dtype")) != ""
+    may_be_open = "epilogue" in kwargs and "out_dtype" not in kwargs  # as of FP8 that is reduced
+    return result_name(a.dtype, b.dtype, kwargs.get("out_dtype")) != "" or may_be_open
 
 
 def named_inputs(a: Operand, b: Operand, kwargs: dict[str, Any], keep_aux: bool) -> dict[str, Any]:
     named = flattened(a, b, kwargs)
-    named["out_dtype"] = BY_NAME[result_name(a.dtype, b.dtype, kwargs.get("out_dtype"))]
+    named["out_dtype"] = BY_NAME.get(result_name(a.dtype, b.dtype, kwargs.get("out_dtype")))
     if "activation" in kwargs:
         named["activation"], named["keep_aux"] = name_of(kwargs["activation"]), keep_aux
     for name in SCALARS:
@@ -87,13 +88,18 @@ def launch(a: Any, b: Any, kwargs: dict[str, Any], call: Any = None) -> Any:
     return calls.launch(a, b, kwargs, call)
 
 
-def run(a: Operand, b: Operand, kwargs: dict[str, Any]) -> Any:
-    """`launch`, for an operator."""
+def by_value(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """It takes that flag out, and puts in the numbers that it stands for."""
     if kwargs.pop("by_value", False):
         for name in SCALARS:
             if isinstance(x := kwargs.get(name), Tensor) and x.is_cpu and x.ndim == 0:
                 kwargs[name] = x.item()
-    return launch(a, b, kwargs)
+    return kwargs
+
+
+def run(a: Operand, b: Operand, kwargs: dict[str, Any]) -> Any:
+    """`launch`, for an operator."""
+    return launch(a, b, by_value(kwargs))
 
 
 def _new_aux(like: Tensor, a: Operand, b: Operand, kwargs: dict[str, Any]) -> Tensor:

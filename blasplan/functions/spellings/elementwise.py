@@ -22,11 +22,11 @@ _UNARY = (
     "negative neg __neg__", "abs absolute fabs __abs__", "conj conjugate conj_physical", "real",
     "imag", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos",
     "sigmoid expit", "sign", "floor", "ceil", "trunc", "rint round around",
-    "invert bitwise_not __invert__",
+    "invert bitwise_not __invert__", "detach",
 )  # fmt: skip
 _BINARY = (
     "subtract sub __sub__", "multiply mul __mul__", "divide div true_divide truediv __truediv__",
-    "floor_divide floordiv __floordiv__", "remainder mod __mod__", "minimum clamp_max",
+    "floor_divide floordiv __floordiv__", "remainder mod __mod__", "minimum",
     "bitwise_and and __and__", "bitwise_or or __or__", "bitwise_xor xor __xor__",
     "less lt __lt__", "less_equal le __le__", "not_equal ne __ne__",
     "matmul mm mv bmm __matmul__",
@@ -60,7 +60,7 @@ for _names in _UNARY:
     spelled(_names)(_unary(_names.split()[0]))
 for _names in _BINARY:
     spelled(_names)(_binary(_names.split()[0]))
-_add, _maximum, _minimum, _power = map(_binary, ("add", "maximum", "minimum", "power"))
+_add, _maximum, _power = map(_binary, ("add", "maximum", "power"))
 spelled("greater gt __gt__")(_swapped(NUMPY["less"]))
 spelled("greater_equal ge __ge__")(_swapped(NUMPY["less_equal"]))
 NUMPY["equal"] = spelled("eq __eq__")(_binary("equal"))  # torch's `equal` compares whole tensors
@@ -105,10 +105,22 @@ def add(input: Any, other: Any) -> Proxy:
     return _add(input, other)
 
 
-@spelled("maximum clamp_min")
+def _at_least(x: Any, low: Any, slope: float) -> Proxy:
+    """`slope` is that along `x`, where the two are equal."""
+    if isinstance(x, Proxy) and _is_literal(low, (0,)):
+        return record("relu", x, parameter=slope)
+    return record("maximum", x, low, parameter=slope)
+
+
+@spelled("maximum")
 def maximum(input: Any, other: Any) -> Proxy:
     x, y = (input, other) if isinstance(input, Proxy) else (other, input)
-    return record("relu", x) if _is_literal(y, (0,)) else _maximum(input, other)
+    return _at_least(x, y, 0.5)
+
+
+def _clipped(x: Any, low: Any, high: Any, slope: float) -> Proxy:
+    x = x if low is None else _at_least(x, low, slope)
+    return x if high is None else record("minimum", x, high, parameter=slope)
 
 
 @spelled("clip clamp")
@@ -116,8 +128,11 @@ def clip(input: Any, min: Any = None, max: Any = None, out: None = None, **named
     if named or out is not None:
         min, max = named.pop("a_min", min), named.pop("a_max", max)
         refuse_others("clip", named | {"out": out})
-    x = input if min is None else maximum(input, min)
-    return x if max is None else _minimum(x, max)
+    return _clipped(input, min, max, 1)
+
+
+spelled("clamp_min")(lambda input, min: clip(input, min))
+spelled("clamp_max")(lambda input, max: clip(input, None, max))
 
 
 @spelled("power pow __pow__")
@@ -212,7 +227,7 @@ def _gelu(input: Proxy, approximate: str = "none") -> Proxy:
 
 
 def _between(x: Proxy, low: float, high: float) -> Proxy:
-    return clip(x, constant(x, low), constant(x, high))
+    return _clipped(x, constant(x, low), constant(x, high), 0)
 
 
 def _hardsigmoid(x: Proxy) -> Proxy:
@@ -221,6 +236,11 @@ def _hardsigmoid(x: Proxy) -> Proxy:
 
 def _if_negative(x: Proxy, y: Proxy) -> Proxy:
     return where(x > constant(x, 0), x, y)
+
+
+def _elu(x: Proxy, alpha: Any = 1) -> Proxy:
+    """Where it is not used, the exponential must not overflow, or its gradient would be NaN."""
+    return _if_negative(x, clip(x, None, constant(x, 0)).expm1() * alpha)
 
 
 def _activation(formula: Operation) -> Operation:
@@ -255,9 +275,9 @@ _FORMULAS: dict[str, Operation] = {
     "silu": _activation(_unary("silu")),
     "gelu": _gelu,
     "relu6": _activation(lambda x: _between(x, 0, 6)),
-    "hardtanh": _activation(lambda x, min_val=-1, max_val=1: clip(x, min_val, max_val)),
+    "hardtanh": _activation(lambda x, min_val=-1, max_val=1: _clipped(x, min_val, max_val, 0)),
     "leaky_relu": _activation(lambda x, negative_slope=0.01: _if_negative(x, x * negative_slope)),
-    "elu": _activation(lambda x, alpha=1: _if_negative(x, x.expm1() * alpha)),
+    "elu": _activation(_elu),
     "mish": _activation(lambda x: x * _softplus(x).tanh()),
     "hardsigmoid": _activation(_hardsigmoid),
     "hardswish": _activation(lambda x: x * _hardsigmoid(x)),

@@ -106,7 +106,7 @@ def _extreme(name: str, is_torch: bool | None, input: Any, *rest: Any, **named: 
     x, (axes, keeps) = _along(name, input, rest, named)
     if axes is None or len(axes) != 1:
         return record(name, x, parameter=(axes, keeps))
-    return Ranked(name, x, (axes, keeps), is_torch)
+    return Ranked(name, x, (axes, keeps, is_torch), is_torch)
 
 
 for _name in "max", "min":
@@ -144,7 +144,7 @@ def _log_softmax(input: Proxy, *rest: Any, _stacklevel: int = 0, **named: Any) -
     x, (axes, _) = _along("softmax", input, rest, named)
     if axes is None:
         raise TypeError("softmax needs dim in an epilogue function")
-    x = x - record("max", x, parameter=(axes, True))
+    x = x - record("max", x, parameter=(axes, True)).detach()
     return x - record("logsumexp", x, parameter=(axes, True))
 
 
@@ -154,6 +154,11 @@ spelled("softmax")(lambda *args, **kwargs: _log_softmax(*args, **kwargs).exp())
 def _sum_of_squares(x: Proxy, along: Along) -> Proxy:
     size = abs(x)
     return record("sum", size * size, parameter=along)
+
+
+def _root(squares: Proxy) -> Proxy:
+    """As in torch, the gradient of a norm is 0 at 0."""
+    return record("sqrt", squares, parameter=0)
 
 
 @spelled_apart("var")
@@ -170,20 +175,20 @@ def _var(is_torch: bool | None, input: Proxy, *axis: Any, **named: Any) -> Proxy
     return squares / maximum(count - either(*given, is_torch) * constant(x, 1), constant(x, 0))
 
 
-spelled_apart("std")(lambda *args, **kwargs: _var(*args, **kwargs).sqrt())
+spelled_apart("std")(lambda *args, **kwargs: _root(_var(*args, **kwargs)))
 
 
 @spelled("vector_norm")
 def _vector_norm(x: Proxy, ord: Any = 2, *rest: Any, **named: Any) -> Proxy:
     x, along = _along("norm", x, rest, named)
     if (ord := float(ord)) == 2:
-        return _sum_of_squares(x, along).sqrt()
+        return _root(_sum_of_squares(x, along))
     if math.isinf(ord):
         return record("max" if ord > 0 else "min", abs(x), parameter=along)
     if ord in (0, 1):
         return record("sum", abs(x) if ord else x.bool().float(), parameter=along)
     total = record("sum", record("power", abs(x), ord), parameter=along)
-    return record("power", total, 1 / ord)
+    return record("power", total, 1 / ord, parameter=0)
 
 
 @spelled("norm")
@@ -199,7 +204,7 @@ def _norm(input: Proxy, ord: Any = None, *rest: Any, p: Any = None, **named: Any
 
 @spelled("normalize")
 def _normalize(input: Proxy, p: Any = 2, dim: int = 1, eps: Any = 1e-12, out: None = None) -> Proxy:
-    return input / record("maximum", _vector_norm(input, p, dim, True), eps)
+    return input / record("maximum", _vector_norm(input, p, dim, True), eps, parameter=1)
 
 
 def _last_axes(x: Proxy, shape: Any) -> tuple[int, ...]:

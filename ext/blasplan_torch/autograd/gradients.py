@@ -12,7 +12,7 @@ from torch import Tensor
 
 import blasplan as bp
 from blasplan.frontend import gradients as shared
-from blasplan.frontend.arguments import TERMS
+from blasplan.frontend.arguments import DIFFERENTIABLE, SCALARS, TERMS
 
 from .. import formulas, ops
 from .._private import is_zero_tensor
@@ -43,9 +43,13 @@ class Form(NamedTuple):
     is_column_major: bool = False
 
 
-def _form(x: Operand) -> Form:
+def is_column_major(x: Operand) -> bool:
     strides = x.stride() if isinstance(x, Tensor) else ()
-    return Form(tuple(x.shape), x.dtype, len(strides) > 1 and strides[-1] != 1 and strides[-2] == 1)
+    return len(strides) > 1 and strides[-1] != 1 and strides[-2] == 1
+
+
+def _form(x: Operand) -> Form:
+    return Form(tuple(x.shape), x.dtype, is_column_major(x))
 
 
 class Record(NamedTuple):
@@ -173,13 +177,13 @@ class _Backward:
 
     def _product(self, x: Any, y: Any, form: Form, batch: Sequence[int]) -> Tensor:
         """`x @ y`, which has this batch, as the gradient of matrices of this form."""
-        shape, dtype, is_column_major = form
+        shape, dtype, is_flipped = form
         summed = [] if self.axis else shared.summed_axes(batch, shape)
         if is_plain := isinstance(x, Tensor) and isinstance(y, Tensor):
             if summed:
                 rank = len(batch) + 2
                 x, y = _folded(x, rank, summed, -1), _folded(y, rank, summed, -2)
-            x, y = (y.mT, x.mT) if is_column_major else (x, y)
+            x, y = (y.mT, x.mT) if is_flipped else (x, y)
         types = [z.dtype for z in (x, y) if isinstance(z, Tensor)]
         stored = next((t for t in types[::-1] if t.is_complex), dtype)
         if summed and not is_plain and stored.itemsize < 4:  # no term is rounded to 16 bits
@@ -190,7 +194,7 @@ class _Backward:
         out = self.calls.product(x, y, options)
         if not is_plain:
             return as_dtype_of(out.sum_to_size(shape) if summed else _reshaped(out, shape), dtype)
-        return _reshaped(as_dtype_of(out.mT if is_column_major else out, dtype), shape)
+        return _reshaped(as_dtype_of(out.mT if is_flipped else out, dtype), shape)
 
     def _as_matrices(self, grad: Tensor) -> Tensor:
         grad = grad[..., None] if self.vectors[1] else grad
@@ -300,6 +304,28 @@ def _as_row(vector: Any, is_conjugated: bool) -> Any:
     if isinstance(vector, PackedOperand):
         return vector.as_row()
     return vector[None].conj() if is_conjugated else vector[None]
+
+
+def of_piece(
+    a: Operand, b: Operand, kwargs: dict[str, Any], grad: Tensor, types: dict[str, torch.dtype]
+) -> dict[str, Any]:
+    """Some gradients of a product without an activation, by name. One whose type is wider than its
+    tensor's is not rounded to that, so that it may be added to others."""
+    named = {**kwargs, "a": a, "b": b}
+    forms = {name: _form(named[name]) for name in _FORMED if name in named}
+    forms = {name: x._replace(dtype=types.get(name, x.dtype)) for name, x in forms.items()}
+    kwargs = kwargs | {name: kwargs[name].to(types[name]) for name in SCALARS if name in types}
+    wide = [name for name in TERMS if name in types and types[name] is not named[name].dtype]
+    found: dict[str, Any] = {}
+    for names in [name for name in types if name not in wide], wide:
+        if names:
+            own = grad.to(torch.promote_types(grad.dtype, torch.float32)) if names is wide else grad
+            needs = [name in names for name in DIFFERENTIABLE]
+            each = _Backward((a, b, kwargs), forms, own, needs, DIRECT).gradients(kwargs.get("c"))
+            found |= {
+                name: x for name, x in zip(DIFFERENTIABLE, each, strict=True) if name in names
+            }
+    return found
 
 
 def backward(

@@ -85,9 +85,10 @@ _COFACTORS = {"a": ["alpha"], "b": ["alpha"], "c": ["beta"], "bias": [], "alpha"
 _BROADCAST = 2, 3, 4  # the positions of c, bias and alpha among the inputs
 
 
-def _as_batch(size: int, dims: Any, inputs: list[Any]) -> Any:
-    """The mapped axis as a batch axis of one product, or None where it cannot be that."""
-    a, b, kwargs, has_aux = ops.call_of(inputs)
+def as_batch(size: int, dims: Any, inputs: list[Any]) -> tuple[list[Any], list[int]] | None:
+    """The inputs with the mapped axis as their first batch axis, or None where it cannot be that;
+    and the axes that the result gains because a vector became a matrix."""
+    a, b, kwargs, _ = ops.call_of(inputs)
     ranks = [len(x.shape) - (dim is not None) for x, dim in zip((a, b), dims, strict=False)]
     is_fixed = [not isinstance(a, Tensor) or "a_index" in kwargs, not isinstance(b, Tensor)]
     varies = [dims[0] is not None or dims[1] is None, dims[1] is not None]
@@ -114,15 +115,20 @@ def _as_batch(size: int, dims: Any, inputs: list[Any]) -> Any:
             return None
         x = x[(slice(None), *[None] * (rank + 1 - x.ndim))]
         arrays[i] = arrays[i] if dims[i] is None and i in _BROADCAST and not arrays[i].ndim else x
-    out, aux = _transformable(*arrays)
-    added = [axis for axis, own in zip((-2, -1), ranks, strict=True) if own == 1]
-    if not has_aux:
+    return arrays, [axis for axis, own in zip((-2, -1), ranks, strict=True) if own == 1]
+
+
+def _mapped(size: int, dims: Any, inputs: list[Any]) -> Any:
+    if not (batch := as_batch(size, dims, inputs)):
+        return None
+    (out, aux), added = _transformable(*batch[0]), batch[1]
+    if not ops.call_of(inputs)[3]:
         return (out.squeeze(added), aux), (0, None)
     return (out.squeeze(added), aux.squeeze(added)), (0, 0)
 
 
 ops.matmul.register_autograd(_backward, setup_context=_save)
-_transformable = transforms.transformable(ops.matmul, _save, _backward, _tangent, _as_batch)
+_transformable = transforms.transformable(ops.matmul, _save, _backward, _tangent, _mapped)
 
 
 def _over_rows(operator: Any, transpose: Callable[[Tensor, Tensor, int], Any]) -> Any:

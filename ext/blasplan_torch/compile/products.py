@@ -53,6 +53,7 @@ def traced_product(a: Any, b: Any, passed: dict[str, Any], plan: bp.Plan | None)
         not all(isinstance(x, Tensor) and not needs_reading(type(x)) for x in arrays)
         or needs_gradient(*frozen)
         or arguments.without_gradient(kwargs)
+        or "epilogue" in kwargs
         or (out is not None and (needs_grad or is_transformed))
         or (plan is not None and (flag_a, flag_b) != (plan.trans_a, plan.trans_b))
         or (plan is not None and not _is_as_planned(plan, left, right, passed))

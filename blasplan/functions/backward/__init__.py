@@ -1,0 +1,1 @@
+"""The backward pass of an epilogue function, as further epilogue functions."""

@@ -1,0 +1,1 @@
+"""Calls with an epilogue function: their operator, their autograd node and their backward pass."""
