@@ -24,6 +24,7 @@ from ..core.views import M, N, Shape, with_entry
 from .traced import ALL, ELEMENTWISE, REDUCTIONS, VIEWS, Function
 
 KINDS = "bool", "int", "float", "complex"
+_ALIKE_IN_FLOATS = "add", "subtract", "multiply", "negative", "power", "maximum", "minimum", "abs"
 
 
 class Site(NamedTuple):
@@ -173,7 +174,7 @@ class Graph:
 
     def _number(self, name: str, parameter: Any, kind: str) -> Value:
         dtype = I64 if kind == "int" else self._types.get(kind, BOOL)  # None is never used
-        as_float = self._number(name, parameter, "float") if kind == "int" else None
+        as_float = self._number(name, parameter, "float") if kind in ("bool", "int") else None
         return self._new(name, (), (), dtype, parameter, None, "", True, as_float)
 
     def _cast(self, x: Value, dtype: DType) -> Value:
@@ -196,6 +197,8 @@ class Graph:
     def _elementwise(self, name: str, *operands: Value) -> Value:
         rule, is_choice = ELEMENTWISE[name], name == "where"
         dtype = self._common(operands[is_choice:], rule.least)
+        if dtype is I32 and rule.gives == "bool" and any(x.is_number for x in operands):
+            dtype = I64  # the number may lie outside the array's range
         kind = kind_of(dtype)
         is_negated = name in ("subtract", "negative") and dtype is BOOL
         if is_negated or KINDS.index(kind) > KINDS.index(rule.most):
@@ -212,11 +215,7 @@ class Graph:
 
         is_number = all(x.is_number for x in operands)
         as_float = None
-        if (
-            is_number
-            and kind == "int"
-            and name in ("add", "subtract", "multiply", "negative", "power")
-        ):
+        if is_number and kind == "int" and name in _ALIKE_IN_FLOATS:
             as_float = self._elementwise(name, *[self._cast(x, self.real) for x in operands])
         types = [BOOL] * is_choice + [dtype] * (len(operands) - is_choice)
         operands = tuple(map(self._cast, operands, types))

@@ -93,6 +93,18 @@ def test_a_new_number_or_length_makes_no_new_kernel():
     )
 
 
+def test_only_a_number_that_is_written_in_its_place_shapes_a_kernel():
+    def nodes(function):
+        return bp.plan_matmul(A, B, epilogue=function).options["epilogue"].function.nodes
+
+    def capturing(power, floor):
+        return lambda z: np.maximum((2 * z) ** power - z.max(0), floor) + np.maximum(floor, z)
+
+    assert nodes(capturing(2, 0)) == nodes(capturing(3, 1))
+    names = {name for name, *_ in nodes(lambda z: np.maximum(0, z**2) + np.power(z, -3))}
+    assert "relu" in names and names.isdisjoint(["power", "number"])
+
+
 def test_a_new_length_is_bound_and_not_planned(monkeypatch, fresh_cache):
     rng = np.random.default_rng(0)
 

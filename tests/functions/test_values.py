@@ -80,7 +80,7 @@ def test_integers_are_exact(engine):
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "uint32"])
 def test_a_mask_or_small_integers(engine, dtype):
     mask = np.random.default_rng(0).integers(0, 2, (37, 40)).astype(dtype)
-    Case(engine).check(lambda z, mask: np.where(mask, z, 0).sum(-1) + mask.sum(-1), mask)
+    Case(engine).check(lambda z, mask: np.where(mask, z, 0).sum(-1) + (mask < 2**32).sum(-1), mask)
 
 
 def test_a_product_of_integers(engine):

@@ -1,21 +1,18 @@
 """Operators, casts, mathematical functions and activations."""
 
-import dis
-import functools
 import math
-import sys
 from collections.abc import Callable
-from types import CodeType, FrameType
 from typing import Any
 
 from ...core.dtypes import BY_NAME, E8M0, name_of
 from ...core.errors import Refusal, UnsupportedError
-from ..proxy import METHODS, NUMPY, TORCH, Proxy, is_users, record, unknown
+from ..proxy import METHODS, NUMPY, TORCH, Proxy, record, unknown
 from .keywords import refuse_others, spelled
+from .literals import is_literal
 
 Operation = Callable[..., Proxy]
 
-_FOLDED_POWERS = frozenset([0.5, *range(1, 17)])
+_FOLDED_POWERS = frozenset([0.5, -0.5, *range(1, 17), *range(-16, 0)])
 
 # The name of each node, and then its other spellings.
 _UNARY = (
@@ -76,38 +73,20 @@ def constant(like: Proxy, value: float) -> Proxy:
     return like._tape.add(("constant", (), value))
 
 
-@functools.lru_cache(maxsize=256)
-def _literals(code: CodeType) -> frozenset[float]:
-    loads = [x for x in dis.get_instructions(code) if x.opname in ("LOAD_CONST", "LOAD_SMALL_INT")]
-    return frozenset([x.argval for x in loads if isinstance(x.argval, int | float)])
-
-
-def _is_literal(x: Any, wanted: Any) -> bool:
-    """Whether it is among the `wanted` numbers, and is written out in the user's code.
-
-    Only such a number may shape a kernel, as any other may change from call to call.
-    """
-    if type(x) not in (int, float) or abs(x) not in wanted:
-        return False
-    frame: FrameType | None = sys._getframe(2)
-    while frame and not is_users(frame):
-        frame = frame.f_back
-    return frame is not None and x in _literals(frame.f_code)
-
-
 @spelled("add __add__")
 def add(input: Any, other: Any) -> Proxy:
     """The 1 in `x / (1 + exp(-x))` must be known, for that to become the built-in activation."""
     if type(input) is int or type(other) is int:
         x, number = (other, input) if type(input) is int else (input, other)
-        if next(reversed(x._tape.nodes))[0] == "exp" and number > 0 and _is_literal(number, (1,)):
+        is_after_exp = next(reversed(x._tape.nodes))[0] == "exp"
+        if is_after_exp and is_literal(number, (1,), number is other):
             return _add(x, constant(x, 1))
     return _add(input, other)
 
 
-def _at_least(x: Any, low: Any, slope: float) -> Proxy:
-    """`slope` is that along `x`, where the two are equal."""
-    if isinstance(x, Proxy) and _is_literal(low, (0,)):
+def _at_least(x: Any, low: Any, slope: float, is_last: bool = True) -> Proxy:
+    """`slope` is that along `x`, where the two are equal. `is_last` is as for `is_literal`."""
+    if isinstance(x, Proxy) and is_literal(low, (0,), is_last):
         return record("relu", x, parameter=slope)
     return record("maximum", x, low, parameter=slope)
 
@@ -115,7 +94,7 @@ def _at_least(x: Any, low: Any, slope: float) -> Proxy:
 @spelled("maximum")
 def maximum(input: Any, other: Any) -> Proxy:
     x, y = (input, other) if isinstance(input, Proxy) else (other, input)
-    return _at_least(x, y, 0.5)
+    return _at_least(x, y, 0.5, y is other)
 
 
 def _clipped(x: Any, low: Any, high: Any, slope: float) -> Proxy:
@@ -137,7 +116,7 @@ spelled("clamp_max")(lambda input, max: clip(input, None, max))
 
 @spelled("power pow __pow__")
 def power(input: Any, exponent: Any) -> Proxy:
-    if not _is_literal(exponent, _FOLDED_POWERS):
+    if not is_literal(exponent, _FOLDED_POWERS):
         return _power(input, exponent)
     if abs(exponent) == 0.5:
         return record("sqrt" if exponent > 0 else "rsqrt", input)

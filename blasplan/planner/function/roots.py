@@ -8,29 +8,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...core.dtypes import BOOL, F32, F64, I32, I64, DType
-from ...core.views import Shape, View, Views, scratch_view
+from ...core.views import View, Views, scratch_view
+from ...functions.places import Places, broadcast, through
 from ...functions.values import Graph, Place, Value
 from ...kernels.passes import math_type
 from ...problem.roles import EXTRAS, RESULTS
 
-Places = tuple[Place, ...]  # for each axis of a value, along which axis of a stage it runs
-
 _EXACT_COUNT = 1 << 24  # in float32
-
-
-def broadcast(shape: Shape, places: Places) -> Places:
-    """Those of an operand with this shape."""
-    own = zip(shape, places[len(places) - len(shape) :], strict=True)
-    return tuple([Place(None) if extent == 1 else place for extent, place in own])
-
-
-def through(view: Value, places: Places) -> Places:
-    """Those of a view's operand."""
-    found = []
-    for own, start, step in view.parameter:
-        axis, first, stride = Place(None) if own is None else places[own]
-        found.append(Place(axis, start + step * first, 1 if axis is None else step * stride))
-    return tuple(found)
 
 
 def base_of(x: Value, places: Places | None = None) -> tuple[Value, Places]:

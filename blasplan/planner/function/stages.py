@@ -8,6 +8,7 @@ from ...core.dtypes import BOOL, I64, POSITION, REAL, DType
 from ...core.errors import Refusal, UnsupportedError
 from ...core.limits import MAX_DERIVED_OPERATIONS
 from ...core.views import K, View, Views, memory_order, scratch_view
+from ...functions.places import Places, broadcast, through
 from ...functions.values import Place, Value
 from ...kernels import passes
 from ...problem.roles import NULL
@@ -17,7 +18,7 @@ from ...steps.expressions import Expr, load, nodes_of, store
 from ...steps.operations import operation
 from ...steps.reductions import Reduction
 from ...steps.step import Step
-from .roots import Places, Root, Roots, base_of, broadcast, placed, through
+from .roots import Root, Roots, base_of, placed
 
 _MAX_VIEWS = 48  # of one stage; a kernel's parameter must hold them all
 _KINDS = {"arglargest": "largest", "argsmallest": "smallest"}  # which always give indices
