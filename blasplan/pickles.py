@@ -122,7 +122,7 @@ def _plan(
         **rest,
     )
     numbers = {name: complex(*parts) for name, parts in scalars.items()}
-    return restored(Problem(**problem | described), choice, has_out, numbers, traced)
+    return restored(Problem(**problem | described), choice, has_out, numbers, traced=traced)
 
 
 def _einsum_fields(plan: EinsumPlan) -> Fields:

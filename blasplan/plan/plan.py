@@ -153,6 +153,7 @@ def restored(
     choice: Choice,
     has_out: bool,
     scalars: dict[str, complex],
+    *,
     traced: Traced | None = None,
 ) -> Plan:
     """A plan that was pickled."""
