@@ -4,6 +4,7 @@
 are read. A `Traced` may be given as `epilogue`, as a function may.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,17 +21,23 @@ from ..problem.roles import EXTRAS, RESULTS
 from .arguments import result_shape
 
 __all__ = [
-    "CONTAINERS", "EXTRAS", "RESULTS", "Function", "Traced", "batched", "call_type", "record",
+    "CONTAINERS", "EXTRAS", "RESULTS", "Function", "Traced", "batched", "call_type", "input_forms",
+    "record",
     "result_forms", "site_in", "sorted_out", "trace", "with_arguments",
 ]  # fmt: skip
 
 
+@functools.lru_cache(maxsize=256)
+def _types(a: Any, b: Any, out_dtype: Any) -> tuple[DType, DType, DType]:
+    """Of the operands and the result. FP8 operands need none if the function reduces all of z."""
+    a, b = as_dtype(a, "a"), as_dtype(b, "b")
+    default = F32 if a.is_fp8 and b.is_fp8 else None
+    return a, b, result_type(a, b, default if out_dtype is None else as_dtype(out_dtype, "out"))
+
+
 def call_type(arguments: Mapping[str, Any]) -> DType:
-    """The call's result type. FP8 operands need none if the function reduces all of z."""
-    a, b = [as_dtype(arguments[name].dtype, name) for name in "ab"]
-    if (wanted := arguments.get("out_dtype")) is not None:
-        return result_type(a, b, as_dtype(wanted, "the result"))
-    return result_type(a, b, F32 if a.is_fp8 and b.is_fp8 else None)
+    """The call's result type."""
+    return _types(arguments["a"].dtype, arguments["b"].dtype, arguments.get("out_dtype"))[2]
 
 
 def site_in(arguments: Mapping[str, Any]) -> Site:
@@ -40,20 +47,34 @@ def site_in(arguments: Mapping[str, Any]) -> Site:
         (tuple(x.shape), as_dtype(x.dtype, name, EXACT)) if kind == "array" else None
         for name, x, kind in zip(EXTRAS, extras, sorted_out(extras)[0], strict=False)
     ]
-    shape, types = result_shape(a.shape, b.shape, arguments), (a.dtype, b.dtype)
-    dtype = z_type(*map(as_dtype, types, "ab"), call_type(arguments), arguments.get("compute"))
+    shape = result_shape(a.shape, b.shape, arguments)
+    dtype = z_type(*_types(a.dtype, b.dtype, arguments.get("out_dtype")), arguments.get("compute"))
     return Site(shape, z_axes(a.shape, b.shape, shape), dtype, tuple(arrays))
+
+
+class _Symbolic(Site):
+    """Its extents may be a compiler's symbols, which have no hash."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
 
 def trace(function: Callable[..., Any], arguments: Mapping[str, Any], is_torch: bool) -> Traced:
     """As `matmul` does. `is_torch` gives methods the meanings that they have in torch."""
     kinds, numbers = sorted_out(arguments["epilogue_args"])
-    return tracing.trace(function, kinds, numbers, site_in(arguments), is_torch)
+    return tracing.trace(function, kinds, numbers, _Symbolic(*site_in(arguments)), is_torch)
 
 
 def with_arguments(traced: Traced, extras: Sequence[Any]) -> Traced:
     """With the numbers among these `epilogue_args`, which a plan's call may have changed."""
     return tracing.with_numbers(traced, sorted_out(extras)[1])
+
+
+def input_forms(arguments: Mapping[str, Any]) -> list[tuple[Shape, str]]:
+    """The shape and the dtype in which a function sees z, and each of `epilogue_args`."""
+    kinds = sorted_out(arguments["epilogue_args"])[0]
+    nodes = (("z", (), None), *[("argument", (), i) for i in range(len(kinds))])
+    graph = Graph(Function(nodes, (), "tuple", len(kinds)), kinds, site_in(arguments))
+    return [(x.shape, x.dtype.name) for x in graph.nodes]
 
 
 def _graph(arguments: Mapping[str, Any]) -> Graph:

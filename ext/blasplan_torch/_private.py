@@ -30,6 +30,7 @@ function_modes: Any = torch.overrides._get_current_function_mode_stack
 DeviceMode = _device.DeviceContext
 without_dispatch_modes = _python_dispatch._disable_current_modes
 without_autocast = _C._DisableAutocast
+without_functions = _C.DisableTorchFunction
 without_subclass_functions = _C.DisableTorchFunctionSubclass
 forward_mode = forward_ad._set_fwd_grad_enabled
 record_function = _C._profiler._RecordFunctionFast
@@ -177,6 +178,45 @@ def hints(values: Iterable[Any]) -> tuple[int, ...]:
     """The compiler's symbols at their present values, without a guard on any."""
     found = [x.node.hint if isinstance(x, torch.SymInt) else x for x in values]
     return tuple([_UNKNOWN_LENGTH if x is None else int(x) for x in found])
+
+
+def hint(x: Any) -> Any:
+    """That of one symbol. It raises if the symbol depends on data."""
+    if x.node.hint is None:
+        raise TypeError("a number depends on a tensor's values")
+    return x.node.pytype(x.node.hint)
+
+
+def guarded(x: Any) -> Any:
+    """A symbol's present value, which the graph then depends on."""
+    hint(x)
+    return torch.fx.experimental.symbolic_shapes.guard_scalar(x)
+
+
+def traced_graph() -> Any:
+    """The one that the compiler is adding to."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output.current_tracer.graph
+
+
+def example_of(node: Any) -> Any:
+    """A fake tensor or a symbol, of one of that graph's nodes."""
+    return node.meta.get("example_value")
+
+
+def numpy_call(target: Any) -> tuple[str, Any]:
+    """Of a node that stands for a call of NumPy's: "function" and torch's copy of it, or "method"
+    and its name. Of any other: "", and what to call."""
+    from torch._dynamo import utils
+
+    if isinstance(target, utils.numpy_to_tensor_wrapper):
+        return "function", target.f
+    if isinstance(target, utils.numpy_method_wrapper):
+        return "method", target.method
+    if isinstance(target, utils.numpy_operator_wrapper):
+        return "", target.op
+    return "", getattr if target is utils.numpy_attr_wrapper else target
 
 
 @constant

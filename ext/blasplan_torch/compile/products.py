@@ -9,6 +9,7 @@ import blasplan as bp
 from blasplan.frontend import arguments
 from blasplan.frontend.arguments import INDICES, OPTIONS, PARTS, SCALARS, TERMS
 from blasplan.frontend.experts import layer
+from blasplan.frontend.functions import EXTRAS, RESULTS
 
 from .. import _private, formulas, mixture, ops, policy
 from ..autograd import operators, transforms
@@ -16,12 +17,37 @@ from ..tensors import operands
 from ..tensors.dtypes import NAMES
 from ..tensors.operands import PackedOperand, needs_gradient
 from ..tensors.subclasses import BARE
+from .epilogues import traced_call
 from .tracing import is_numpy_scalar, needs_reading, outside_the_graph, resolved
+
+
+def _other_arrays(kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """`out`, and what is no number among `epilogue_args`, by slot. None if they are malformed."""
+    out, extras = kwargs.get("out"), kwargs.get("epilogue_args") or ()
+    if "epilogue" not in kwargs:
+        return None if extras else {} if out is None else {"out": out}
+    outs = out if isinstance(out, (tuple, list)) else [] if out is None else [out]
+    if (
+        not isinstance(extras, (tuple, list))
+        or len(extras) > len(EXTRAS)
+        or len(outs) > len(RESULTS)
+    ):
+        return None
+    named = [*zip(RESULTS, outs, strict=False)]
+    named += [x for x in zip(EXTRAS, extras, strict=False) if not _is_number(x[1])]
+    return dict(named)
+
+
+def _is_number(x: Any) -> bool:
+    return x is None or isinstance(x, (int, float, complex)) or is_numpy_scalar(x)
 
 
 def _is_as_planned(plan: bp.Plan, a: Any, b: Any, passed: dict[str, Any]) -> bool:
     """Strides are left out, because in a graph the compiler chooses them."""
     named = {**passed, "a": a, "b": b}
+    if "epilogue" in plan.options:
+        named.pop("out", None)
+        named |= _other_arrays({**passed, "epilogue": plan}) or {}
     tensors = {name: x for name, x in named.items() if isinstance(x, Tensor)}
     for name, (scheme, dtype) in arguments.planned_storage(plan).items():
         x = named[name]
@@ -35,8 +61,8 @@ def _is_as_planned(plan: bp.Plan, a: Any, b: Any, passed: dict[str, Any]) -> boo
         x = tensors.pop(name, None)
         if x is None or tuple(x.shape) != shape or NAMES[x.dtype] != dtype:
             return False
-    options = [name for name in OPTIONS if passed.get(name) is not None]
-    return not options and list(tensors) in ([], ["out"])
+    options = [name for name in (*OPTIONS, "epilogue") if passed.get(name) is not None]
+    return not options and all(name in ("out", *RESULTS) for name in tensors)
 
 
 def traced_product(a: Any, b: Any, passed: dict[str, Any], plan: bp.Plan | None) -> Any:
@@ -45,7 +71,10 @@ def traced_product(a: Any, b: Any, passed: dict[str, Any], plan: bp.Plan | None)
     if left is None or right is None:
         return None
     kwargs, frozen = arguments.completed(passed, plan), operands.arrays_in(left, right)
-    arrays = [*frozen, *[kwargs[name] for name in (*TERMS, *INDICES, "out") if name in kwargs]]
+    arrays = [*frozen, *[kwargs[name] for name in (*TERMS, *INDICES) if name in kwargs]]
+    if (others := _other_arrays(kwargs)) is None:
+        return None
+    arrays += others.values()
     arrays += [kwargs[name] for name in SCALARS if isinstance(kwargs.get(name), Tensor)]
     out, is_transformed = kwargs.pop("out", None), transforms.is_active()
     needs_grad = needs_gradient(left, right, *arrays)
@@ -53,7 +82,6 @@ def traced_product(a: Any, b: Any, passed: dict[str, Any], plan: bp.Plan | None)
         not all(isinstance(x, Tensor) and not needs_reading(type(x)) for x in arrays)
         or needs_gradient(*frozen)
         or arguments.without_gradient(kwargs)
-        or "epilogue" in kwargs
         or (out is not None and (needs_grad or is_transformed))
         or (plan is not None and (flag_a, flag_b) != (plan.trans_a, plan.trans_b))
         or (plan is not None and not _is_as_planned(plan, left, right, passed))
@@ -64,12 +92,14 @@ def traced_product(a: Any, b: Any, passed: dict[str, Any], plan: bp.Plan | None)
     for name in SCALARS:
         if is_numpy_scalar(kwargs.get(name)):
             kwargs.update({name: torch.as_tensor(kwargs[name], device="cpu"), "by_value": True})
-    if out is not None:
+    if out is not None and "epilogue" not in kwargs:
         kwargs = {"out_dtype": out.dtype, **kwargs}
-    elif plan is None and _private.is_any_autocast_enabled():
+    elif out is None and plan is None and _private.is_any_autocast_enabled():
         left, right, kwargs = operands.autocast(left, right, kwargs)
     if not ops.takes(left, right, kwargs):
         return None
+    if "epilogue" in kwargs:
+        return traced_call(left, right, kwargs, out)
     if is_transformed:
         is_differentiated = torch.is_grad_enabled() or _private.is_forward_mode()
         return operators.matmul(left, right, kwargs, is_differentiated)

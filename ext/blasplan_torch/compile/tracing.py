@@ -62,8 +62,8 @@ def is_quantized(cls: type) -> bool:
 
 
 @torch.compiler.disable(  # type: ignore[untyped-decorator]
-    reason="only a product of tensors or Quantized with c, bias, alpha, beta, offsets, a_index and "
-    "a plain out is an operator, and a plan's must be as planned"
+    reason="only a product of tensors or Quantized with c, bias, alpha, beta, offsets, a_index, "
+    "a plain out and a valid epilogue function is an operator, and a plan's must be as planned"
 )
 def outside_the_graph(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     # A NumPy scalar that has been through a graph comes out of it as an array.
