@@ -103,6 +103,10 @@ class Function(NamedTuple):
     container: str
     arity: int  # of `epilogue_args`
 
+    def count_numbers(self) -> int:
+        """Those of a `Traced`."""
+        return self.arity + sum([name == "number" for name, _, _ in self.nodes])
+
     def text(self) -> str:
         return json.dumps(self, separators=(",", ":"))
 

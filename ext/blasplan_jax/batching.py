@@ -8,10 +8,13 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import batching
 
+import blasplan as bp
+from blasplan.frontend import functions
 from blasplan.frontend.arguments import PARTS, Shape
+from blasplan.frontend.functions import EXTRAS, Traced
 from blasplan.frontend.routines import Problem
 
-from .calls import Form, problem_of
+from .calls import Epilogue, Form, problem_of
 from .products import primitive
 
 Axes = Sequence[int | None]
@@ -78,6 +81,9 @@ def _rule(arrays: Sequence[Any], axes: Axes, *, form: Form) -> Any:
         if slot in _SHARED:
             batched.append(x)
             continue
+        if slot in EXTRAS:
+            batched.append(x if slot in mapped else x[None])
+            continue
         shape, lead = single.shape, (count,) * (slot in mapped)
         if slot.partition("_")[0] in ("a", "b"):
             operand = a if slot[0] == "a" else b
@@ -92,8 +98,29 @@ def _rule(arrays: Sequence[Any], axes: Axes, *, form: Form) -> Any:
         x = x.reshape(*lead, *shape) if lead or shape else x.reshape(())
         is_whole = slot == "aux" and not lead  # it alone does not broadcast
         batched.append(jnp.broadcast_to(x, (count, *shape)) if is_whole else x)
+    if form.epilogue:
+        found = _with_function(form, singles, batched, gained, count)
+        return found or one_by_one(primitive, arrays, axes, form=form)
     results = primitive.bind(*batched, form=form._replace(plan=None))
     return [x.squeeze(tuple(gained)) for x in results], [0] * len(results)
+
+
+def _with_function(
+    form: Form, singles: list[Any], batched: list[Any], gained: list[int], count: int
+) -> Any:
+    """None if the function cannot have the mapped axis."""
+    assert form.epilogue
+    single, whole = (form.whole(x) for x in (singles, batched))
+    traced = Traced(functions.batched(single, gained), single["epilogue"].numbers)
+    try:
+        forms = functions.result_forms(whole | {"epilogue": traced})
+    except bp.UnsupportedError:
+        return None
+    pairs = zip(forms, form.epilogue.results, strict=True)
+    epilogue = Epilogue.of(whole | {"epilogue": traced}, [(x[0], y[1]) for x, y in pairs])
+    results = primitive.bind(*batched, form=form._replace(plan=None, epilogue=epilogue))
+    axes = [0 if len(x) == count else None for x in results]
+    return [x[0] if axis is None else x for x, axis in zip(results, axes, strict=True)], axes
 
 
 def _with_axes(shape: Shape, axes: list[int]) -> Shape:

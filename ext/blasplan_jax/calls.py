@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,13 +10,45 @@ import jax
 import numpy as np
 
 import blasplan as bp
-from blasplan.frontend import Oriented, peel, routines
-from blasplan.frontend.arguments import ARRAYS, NUMBERS, PARTS, dtype_name
+from blasplan.frontend import Oriented, functions, peel, routines
+from blasplan.frontend.arguments import ARRAYS, FUNCTION, NUMBERS, PARTS, Shape, dtype_name
+from blasplan.frontend.functions import EXTRAS, RESULTS, Function, Traced
 from blasplan.frontend.routines import Problem
 
-from .custom_calls import Specs, buffer_of, specs_of
+from .custom_calls import Specs, buffer_of, numbers_in, specs_of
 
 Pairs = tuple[tuple[str, Any], ...]
+
+
+class Epilogue(NamedTuple):
+    """An epilogue function, with the shape and the dtype of each of its results."""
+
+    function: Function
+    kinds: tuple[str, ...]  # of `epilogue_args`
+    results: tuple[tuple[Shape, str], ...]
+    numbers: str  # a text, in which -0.0 is not 0.0, and NaN is NaN
+
+    @staticmethod
+    def of(arguments: Mapping[str, Any], results: Any = None) -> "Epilogue":
+        """`arguments` have "a" and "b". Without 64-bit types, indices are int32, as JAX's are."""
+        traced, kinds = arguments["epilogue"], functions.sorted_out(arguments["epilogue_args"])[0]
+        index = jax.dtypes.canonicalize_dtype(np.int64).name
+        forms = results or functions.result_forms(arguments)
+        results = tuple([(shape, index if x == "int64" else x) for shape, x, *_ in forms])
+        return Epilogue(traced.function, kinds, results, json.dumps(traced.numbers, default=str))
+
+    def arguments(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        """It takes its own out of `arrays`, which are by slot."""
+        numbers = numbers_in(self.numbers)
+        extras = [
+            arrays.pop(slot) if kind == "array" else None if kind == "none" else _as_kind(x, kind)
+            for slot, kind, x in zip(EXTRAS, self.kinds, numbers, strict=False)
+        ]
+        return {"epilogue": Traced(self.function, numbers), "epilogue_args": tuple(extras)}
+
+
+def _as_kind(number: Any, kind: str) -> Any:
+    return {"bool": bool, "int": int, "float": float, "complex": complex}[kind](number)
 
 
 class Form(NamedTuple):
@@ -28,6 +61,7 @@ class Form(NamedTuple):
     options: Pairs
     keeps_aux: bool = False  # then the pre-activation is a second result
     plan: tuple[bool, Any, bool] | None = None  # as `routines.choice_in` gives it
+    epilogue: Epilogue | None = None
 
     def __str__(self) -> str:
         """As a jaxpr shows it."""
@@ -40,13 +74,28 @@ class Form(NamedTuple):
         for name, form in storage.items():
             by_slot[name] = routines.quantized([by_slot.pop(name + x, None) for x in PARTS], *form)
         a, b = map(Oriented, self.flags, (by_slot.pop("a"), by_slot.pop("b")))
-        return a, b, by_slot | dict(self.scalars + self.options)
+        own = self.epilogue.arguments(by_slot) if self.epilogue else {}
+        return a, b, by_slot | own | dict(self.scalars + self.options)
+
+    def whole(self, arrays: Sequence[Any]) -> dict[str, Any]:
+        """All arguments, with "a" and "b" among them. Only their shapes and types will be read."""
+        a, b, arguments = self.join([bp.Spec(x.shape, x.dtype) for x in arrays])
+        return arguments | {"a": a, "b": b}
+
+    def outputs(self) -> tuple[str, ...]:
+        """The slots of its results."""
+        if self.epilogue:
+            return RESULTS[: len(self.epilogue.results)]
+        return ("out", "aux")[: 1 + self.keeps_aux]
 
     def plain_data(self) -> Any:
         """What planning needs of it. Of a scalar that is only its kind."""
         storage = [(name, dataclasses.astuple(x), dtype) for name, (x, dtype) in self.storage]
         kinds = [(name, routines.scalar_kind(value)) for name, value in self.scalars]
-        return self.slots, self.flags, storage, kinds, self.options
+        data = self.slots, self.flags, storage, kinds, self.options
+        return (
+            (*data, (self.epilogue.function.text(), *self.epilogue[1:3])) if self.epilogue else data
+        )
 
 
 def parts_of(name: str, packed: Any) -> dict[str, Any]:
@@ -55,7 +104,10 @@ def parts_of(name: str, packed: Any) -> dict[str, Any]:
     return {name + part: x for part, x in zip(PARTS, arrays, strict=True) if x is not None}
 
 
-def split(a: Any, b: Any, arguments: Mapping[str, Any]) -> tuple[Form, list[Any]]:
+def split(
+    a: Any, b: Any, arguments: Mapping[str, Any], results: Any = None
+) -> tuple[Form, list[Any]]:
+    """`results` are the forms of a function's, in place of those that it would have."""
     arrays, flags, storage, scalars, options = {}, [], [], [], {}
     for name, x in ("a", a), ("b", b):
         flag, parent = peel(x)
@@ -67,7 +119,7 @@ def split(a: Any, b: Any, arguments: Mapping[str, Any]) -> tuple[Form, list[Any]
             arrays |= parts_of(name, found)
             storage.append((name, (found.scheme, dtype_name(found.dtype))))
     for name, x in sorted(arguments.items()):
-        if x is None:
+        if x is None or name in FUNCTION:
             continue
         if name not in ARRAYS:
             options[name] = x
@@ -82,15 +134,29 @@ def split(a: Any, b: Any, arguments: Mapping[str, Any]) -> tuple[Form, list[Any]
         tuple(scalars),
         routines.plain_options(**options),
     )
+    if "epilogue" in arguments:
+        extras = arguments.get("epilogue_args", ())
+        traced = functions.with_arguments(arguments["epilogue"], extras)
+        whole = {**arguments, "a": a, "b": b, "epilogue": traced, "epilogue_args": extras}
+        epilogue = Epilogue.of(whole, results)
+        own = zip(EXTRAS, extras, epilogue.kinds, strict=False)
+        arrays |= {slot: x for slot, x, kind in own if kind == "array"}
+        form = form._replace(slots=tuple(arrays), epilogue=epilogue)
     return form, list(arrays.values())
 
 
 def problem_from(data: Any, specs: Specs, is_repeated: bool = False) -> Problem:
     """From `Form.plain_data`. `specs` has an `aux` beyond the form's slots if that is kept."""
-    slots, flags, storage, kinds, options = data
+    slots, flags, storage, kinds, options, *function = data
     storage = tuple((name, (bp.QuantScheme(*scheme), dtype)) for name, scheme, dtype in storage)
-    a, b, arguments = Form(slots, flags, storage, (), options).join([specs[x] for x in slots])
-    return routines.problem_of(a, b, arguments | {"aux": specs.get("aux")}, kinds, is_repeated)
+    form, written = Form(slots, flags, storage, (), options), {"aux": specs.get("aux")}
+    for text, own_kinds, results in function:
+        zeros = [0] * (parsed := Function.parse(text)).count_numbers()
+        form = form._replace(epilogue=Epilogue(parsed, own_kinds, results, json.dumps(zeros)))
+        device = specs[slots[0]].device
+        written["out"] = tuple([bp.Spec(*x, device=device) for x in results])  # type: ignore[assignment]
+    a, b, arguments = form.join([specs[x] for x in slots])
+    return routines.problem_of(a, b, arguments | written, kinds, is_repeated)
 
 
 def problem_of(form: Form, arrays: Sequence[Any]) -> Problem:

@@ -37,6 +37,12 @@ class Job(NamedTuple):
     kind: str
     details: Any
     scalars: Sequence[complex] = (1, 1, 1)  # alpha, beta and out_scale
+    numbers: str = "[]"  # those of an epilogue function, for `numbers_in`
+
+
+def numbers_in(text: str) -> tuple[complex, ...]:
+    """Of a JSON list, in which a complex one is a string."""
+    return tuple([complex(x) if isinstance(x, str) else x for x in json.loads(text)])
 
 
 class Buffer(NamedTuple):
@@ -78,7 +84,7 @@ def _routine(text: str, device: int) -> Routine:
 
 @functools.lru_cache(maxsize=4096)
 def _load(text: bytes, device: int) -> runtime.Loaded:
-    what, rest = text.decode().split("\n")
+    what, rest, *numbers = text.decode().split("\n")  # older executables have none
     routine, (slots, scalars, room) = _routine(what, device), json.loads(rest)
     if routine.workspace_size > room:
         raise bp.UnsupportedError(
@@ -86,7 +92,8 @@ def _load(text: bytes, device: int) -> runtime.Loaded:
             f"this program has {room} bytes of scratch for a call that needs "
             f"{routine.workspace_size} on {device_name(device)}; compile it again here",
         )
-    return runtime.Loaded(routine.program, slots, [complex(*parts) for parts in scalars])
+    scalars = [complex(*parts) for parts in scalars]
+    return runtime.Loaded(routine.program, slots, scalars, *map(numbers_in, numbers))
 
 
 def emit(
@@ -103,7 +110,7 @@ def emit(
     # Scratch is one more result, so XLA plans its memory, and may capture the call.
     results = [*ctx.avals_out, *[jax.core.ShapedArray((room,), np.uint8)] * bool(room)]
     rule = jax.ffi.ffi_lowering(_TARGET)
-    lowered = rule(ctx.replace(avals_out=results), *operands, text=f"{what}\n{rest}")
+    lowered = rule(ctx.replace(avals_out=results), *operands, text=f"{what}\n{rest}\n{job.numbers}")
     return list(lowered)[: len(ctx.avals_out)]
 
 

@@ -17,6 +17,7 @@ import blasplan as bp
 from blasplan.frontend import Oriented
 from blasplan.frontend.gradients import needs_aux, ragged_axis
 
+from . import epilogues
 from .calls import Form, problem_of
 from .products import multiply, primitive
 from .transposes import in_groups, transpose, wide_type
@@ -115,11 +116,14 @@ def _rule(arrays: Sequence[Any], tangents: Sequence[Any], *, form: Form) -> Any:
         if not isinstance(x, ad.Zero) and x.dtype != jax.dtypes.float0
     }
     problem = problem_of(form, arrays)
-    if not moving or problem.out.dtype.kind == "int":
+    if not moving or (problem.out.dtype.kind == "int" and not form.epilogue):
         results = primitive.bind(*arrays, form=form)
         return results, [_zero(x) for x in results]
     a, b, arguments = form.join(arrays)
     _check(form, moving, arguments)
+    if form.epilogue:
+        results, found = epilogues.derivative(arrays, moving, form)
+        return results, [found[i] if i in found else _zero(x) for i, x in enumerate(results)]
     activation, gated = problem.options.activation, problem.options.gated
     forward = form._replace(keeps_aux=True, plan=None) if needs_aux(activation, gated) else form
     results = primitive.bind(*arrays, form=forward)

@@ -7,6 +7,7 @@ import jax
 import blasplan as bp
 from blasplan.frontend import HOST, routines
 from blasplan.frontend.arguments import INDICES, NUMBERS, completed
+from blasplan.frontend.functions import CONTAINERS
 
 from . import custom_calls
 from .arrays import as_jax, new_type
@@ -19,7 +20,7 @@ _BAD_VALUE = "blasplan: ValueError: "
 def _result_types(*inputs: Any, form: Form) -> list[Any]:
     problem = problem_of(form, inputs)
     types = [(problem.out.shape, problem.out.dtype.name), *[aux_type(problem)] * form.keeps_aux]
-    return [new_type(shape, dtype, inputs) for shape, dtype in types]
+    return [new_type(*x, inputs) for x in (form.epilogue.results if form.epilogue else types)]
 
 
 def _make(details: Any, specs: Specs) -> routines.Routine:
@@ -28,7 +29,7 @@ def _make(details: Any, specs: Specs) -> routines.Routine:
 
 
 def _lower(ctx: Any, *operands: Any, device: int, form: Form) -> Any:
-    slots = (*form.slots, "out", *["aux"] * form.keeps_aux)
+    slots = *form.slots, *form.outputs()
     buffers = list(map(buffer_of, slots, (*ctx.avals_in, *ctx.avals_out)))
     sources, (is_for_host, choice, is_repeated) = list(operands), form.plan or (None, None, False)
     choice = choice if is_for_host == (device == HOST) else None
@@ -42,6 +43,7 @@ def _lower(ctx: Any, *operands: Any, device: int, form: Form) -> Any:
     problem = problem_from(data, custom_calls.specs_of(buffers, device), is_repeated)
     scalars = [dict(form.scalars).get(name, 1) for name in NUMBERS]
     job = Job("matmul", (data, routines.for_product(problem, choice).choice, is_repeated), scalars)
+    job = job._replace(numbers=form.epilogue.numbers) if form.epilogue else job
     return custom_calls.emit(ctx, sources, job, buffers, device)
 
 
@@ -57,23 +59,21 @@ def multiply(a: Any, b: Any, **arguments: Any) -> Any:
 
 def intercept(a: Any, b: Any, arguments: dict[str, Any], plan: bp.Plan | None) -> Any:
     arguments = completed(arguments, plan)
-    if "epilogue" in arguments:
-        raise bp.UnsupportedError(bp.Refusal.EPILOGUE, "JAX's arrays cannot have epilogue")
     form, arrays = split(a, b, arguments)
     if any(isinstance(x, bp.Spec) for x in arrays):
         raise TypeError("a Spec has no elements, so it can only be used for planning")
     arrays = list(map(as_jax, arrays))
     if plan is not None:
         form = form._replace(plan=routines.choice_in(plan, problem_of(form, arrays)))
-    if set(INDICES).isdisjoint(form.slots):
-        return run(primitive, arrays, form=form)[0]
-    return _with_indices(form, arrays)
+    is_indexed = not set(INDICES).isdisjoint(form.slots)
+    results = _with_indices(form, arrays) if is_indexed else run(primitive, arrays, form=form)
+    return CONTAINERS[form.epilogue.function.container](results) if form.epilogue else results[0]
 
 
 def _with_indices(form: Form, arrays: list[Any]) -> Any:
     """The host checks them as it runs. An eager call waits for that, to raise as NumPy's does."""
     try:
-        result = run(primitive, arrays, form=form)[0]
+        result, *_ = results = run(primitive, arrays, form=form)
         if (
             not isinstance(result, jax.core.Tracer)
             and next(iter(result.devices())).platform == "cpu"
@@ -83,4 +83,4 @@ def _with_indices(form: Form, arrays: list[Any]) -> Any:
         if _BAD_VALUE not in str(error):
             raise
         raise ValueError(str(error).partition(_BAD_VALUE)[2]) from None
-    return result
+    return results

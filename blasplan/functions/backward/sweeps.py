@@ -130,7 +130,7 @@ class Writer:
     ) -> None:
         self._function, self._graph, self._site, self._kinds = function, graph, site, kinds
         (self.shape, self.split), self._stored, self._targets = domain, stored, targets
-        self._count = function.arity + sum(node[0] == "number" for node in function.nodes)
+        self._count = function.count_numbers()
         nodes: dict[Node, int] = {("z", (), None): 0}
         self._tape = _Tape(nodes, (), [0] * self._count, site, False, 16 * MAX_DERIVED_OPERATIONS)
         self._known: dict[tuple[int, Places], Proxy] = {}
