@@ -19,12 +19,16 @@ from .checkpoints.pretrained import from_pretrained
 from .checkpoints.saving.hooks import serve_save_pretrained
 from .compile import inductor as inductor  # which defines an operator, and imports `pickles`
 from .enabling import enabled
+from .loss import linear_cross_entropy
 from .nn.adapters import serve_peft
 from .nn.linear import Linear
 from .tensors import memory, reading, subclasses
 from .tensors.operands import METHODS
 
-__all__ = ["Linear", "accelerate", "enabled", "from_pretrained", "load_checkpoint", "report"]
+__all__ = [
+    "Linear", "accelerate", "enabled", "from_pretrained", "linear_cross_entropy", "load_checkpoint",
+    "report",
+]  # fmt: skip
 
 
 class _Tracer:

@@ -176,6 +176,8 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     found = [_proposal(p, variant, machine) for variant in _possible(p, context)]
     for each in sorted(found, key=lambda x: x.cost)[: _OFFERS if context.pinned else 1]:
         least = 0 if VARIANTS[each.variant].copies else _LEAST_GAIN
+        if p.epilogue.condition:  # it usually ends at once, which cuBLASLt cannot
+            each = each._replace(cost=machine.launch)
         yield each if is_needed else each._replace(cost=_MARGIN * each.cost + least)
 
 

@@ -1,0 +1,125 @@
+"""The loss with its gradients in three products, a chunk of tokens at a time.
+
+The first product writes `exp(z - shift)` beside its row statistics, for a shift that is guessed
+beforehand. That is the softmax times a number for each row, which the other two divide by. So no
+pass reads the chunk. If a guess was so far off that the range of the type might not do, the first
+product runs again. The GPU decides that for itself.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import blasplan as bp
+from blasplan.frontend.functions import record
+
+from ..tensors.dtypes import compute_for
+from .formula import Head, capped, statistics
+
+_TILE = 256  # rows
+_ALIGNED = 64  # elements, to which the rows of a chunk are padded
+_MANY_ROWS = 4096  # with which a chunk's products are as fast as with more
+_SAMPLE = 256  # classes, from whose logits the shifts are guessed
+_FAR = 60  # exp(88) overflows bfloat16 and float32
+
+Gradients = list[Tensor | None]  # of x, the weight and the bias
+
+
+def _times_slope(grad: Any, z: Any, softcap: Any) -> Any:
+    """Back through the cap, which gave `z`."""
+    return grad if softcap is None else grad * (1 - (z * (1 / softcap)) ** 2)
+
+
+def _exponentials(z: Any, softcap: Any, shifts: Any) -> Any:
+    z = capped(z, softcap)
+    return _times_slope(torch.exp(z - shifts), z, softcap)
+
+
+def _first_try(z: Any, softcap: Any, shifts: Any, labels: Any) -> Any:
+    return _exponentials(z, softcap, shifts), *statistics(z, softcap, labels)
+
+
+def _second_try(z: Any, softcap: Any, shifts: Any, is_due: Any) -> Any:
+    return record("only_if", _exponentials(z, softcap, shifts), is_due)
+
+
+def _largest(z: Any, softcap: Any) -> Any:
+    return capped(z, softcap).amax(-1, keepdim=True)
+
+
+def _guess(head: Head) -> Tensor:
+    if not isinstance(head.weight, Tensor):
+        return torch.zeros_like(head.factors)
+    bias = None if head.bias is None else head.bias[:_SAMPLE]
+    found: Tensor = head._replace(weight=head.weight[:_SAMPLE], bias=bias).logits(_largest)
+    return found
+
+
+def _write_gradient(head: Head, shifts: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
+    """Gives the tokens' losses, and the column by which `out` is the gradient of the logits."""
+    totals, picked = torch.empty_like(shifts), torch.empty_like(shifts)
+    head.logits(_first_try, shifts, head.labels, out=(out, totals, picked))
+    is_near = (totals - shifts).abs() < _FAR
+    shifts, is_due = torch.where(is_near, shifts, totals), ~is_near.all()
+    if out.is_cuda or is_due:
+        head.logits(_second_try, shifts, is_due, out=out)
+    sums, logs = (totals - shifts).exp(), picked - totals
+    out.scatter_(1, head.labels, _times_slope(sums * logs.expm1(), picked, head.softcap).to(out))
+    return -logs, head.factors / sums
+
+
+def _chunking(head: Head, needs_weight: bool) -> tuple[int, torch.dtype]:
+    """The rows of a chunk, which are under a quarter of all, and the type of the weight's sums.
+
+    In 16 bits each chunk rounds those once more, so the chunks are few. float32 sums take as much
+    memory as `2 * width` rows.
+    """
+    tokens, width = head.x.shape
+    most, dtype = (tokens - 1) // (4 * _TILE), head.x.dtype
+    if not needs_weight or dtype.itemsize > 2 or most * _TILE > _MANY_ROWS + 2 * width:
+        most, dtype = min(most, _MANY_ROWS // _TILE), head.factors.dtype
+    tiles = -(-tokens // _TILE)
+    count = -(-tiles // most)
+    return -(-tiles // count) * _TILE, dtype
+
+
+def forward(head: Head, needs: Sequence[bool]) -> tuple[Tensor, Callable[[Any], Gradients]]:
+    """The loss, and a function to be called once, that finishes the gradients which are needed.
+
+    It takes a factor for that of the weight, which its last product applies at no cost. The other
+    two gradients are in the type of the loss.
+    """
+    x, weight, wide = head.x, head.weight, head.factors.dtype
+    (rows, dtype), classes, compute = _chunking(head, needs[1]), weight.shape[0], compute_for(x)
+    buffer = x.new_empty(rows, classes + -classes % _ALIGNED)[:, :classes]
+    shifts, losses = _guess(head), torch.empty_like(head.factors)
+    x_grad = x.new_empty(x.shape, dtype=wide) if needs[0] else None
+    weight_sums = x.new_empty(weight.shape, dtype=dtype) if needs[1] else None
+    bias_grad = x.new_zeros(classes, dtype=wide) if needs[2] else None
+
+    def add_to_weight(out: Any, **terms: Any) -> Any:
+        """The latest chunk's part."""
+        return bp.matmul(chunk.T, (part.x * scales).to(x), out=out, compute=compute, **terms)
+
+    for start in range(0, len(x), rows):
+        own = slice(start, start + rows)
+        part = head._replace(x=x[own], labels=head.labels[own], factors=head.factors[own])
+        chunk = buffer[: len(part.x)]
+        losses[own], scales = _write_gradient(part, shifts[own], chunk)
+        if x_grad is not None:
+            bp.matmul(chunk, weight, alpha=scales, out=x_grad[own], compute=compute)
+        if bias_grad is not None:
+            bp.matmul(scales[:, 0].to(x), chunk, c=bias_grad, out=bias_grad)
+        if weight_sums is not None and own.stop < len(x):
+            add_to_weight(weight_sums, c=weight_sums if start else None)
+
+    def finish(factor: Any) -> Gradients:
+        out = weight_sums
+        if out is not None:
+            out = out if dtype == x.dtype else torch.empty_like(out, dtype=x.dtype)
+            add_to_weight(out, c=weight_sums, alpha=factor, beta=factor)
+        return [x_grad, out, bias_grad]
+
+    return head.weighted(losses), finish
