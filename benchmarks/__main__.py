@@ -9,14 +9,14 @@ from pathlib import Path
 from . import perplexity
 from .peers import PEERS
 from .sections import SECTIONS, run
-from .specialists.experts import SPECIALISTS
+from .specialists import epilogues, experts
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     usual = [name for name in SECTIONS if name not in ("float32-models", "quality", "fit")]
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=usual)
-    optional = [*list(PEERS)[1:], *SPECIALISTS]
+    optional = list({**PEERS, **experts.SPECIALISTS, **epilogues.PEERS})[1:]
     parser.add_argument("--without", nargs="+", choices=optional, default=[], help="peers")
     parser.add_argument(
         "--patience", type=float, default=600, help="seconds for the specialists to compile"

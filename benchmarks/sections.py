@@ -24,6 +24,7 @@ from . import (
     fit,
     fp8,
     fp8_quality,
+    functions,
     layers,
     lengths,
     lists,
@@ -39,7 +40,7 @@ from . import (
     structure,
     sweep,
 )
-from .specialists import dense, experts
+from .specialists import dense, epilogues, experts
 
 
 def under_jit(options: Namespace) -> str:
@@ -60,6 +61,7 @@ SECTIONS: dict[str, list[Part]] = {
     "ragged": [ragged.products, ragged.gates, ragged.layers],
     "dense-fp8": [dense.run],
     "experts": [experts.run],
+    "epilogues": [epilogues.run, functions.built_in, functions.tracing, functions.compiling],
     "segments": [segments.run],
     "structure": [structure.run],
     "lists": [lists.run],

@@ -6,7 +6,7 @@ import blasplan as bp
 
 torch = pytest.importorskip("torch")
 
-from benchmarks.specialists import dense, operands, race, tables  # noqa: E402
+from benchmarks.specialists import dense, loss, operands, race, reductions, tables  # noqa: E402
 from benchmarks.specialists.libraries import blasplan as ours  # noqa: E402
 
 
@@ -32,3 +32,14 @@ def test_an_empty_cell_is_explained_and_one_of_ours_fails_the_part(capsys):
     with pytest.raises(RuntimeError, match="no time"):
         tables.report("Row", names, results, {"the best": names[:3]})
     assert "| 6.00 |" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("kind", [*reductions.FAMILIES, loss.TIME])
+def test_a_reduced_result_passes_its_check_and_a_shifted_one_does_not(kind):
+    row = loss.Row(kind, 200, 32, 300) if kind == loss.TIME else reductions.Row(kind, 200, 300, 32)
+    for program, is_rounded in (row.fused, False), (row.plain, True):
+        found = row.call(program)()
+        *others, last = found if isinstance(found, tuple) else [found]
+        row.check([*others, last], is_rounded)
+        with pytest.raises(ArithmeticError):
+            row.check([*others, last.roll(1, 0)], is_rounded)

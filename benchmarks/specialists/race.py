@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
+from itertools import chain
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Protocol
@@ -28,7 +29,8 @@ _TURN = 20  # seconds, after which a replay is taken to hang
 
 class Entrant(NamedTuple):
     function: str  # in `libraries`, as "module.name"
-    kinds: tuple[str, ...]  # of the weights that it takes
+    kinds: tuple[str, ...]  # of the rows that it takes
+    processes: int = 0  # among which its rows are dealt; by default there is one for each group
 
     def load(self) -> Callable[..., Any]:
         module, name = self.function.split(".")
@@ -45,6 +47,9 @@ class Row(Protocol):
         """Raise unless this is the result of the last of the calls."""
 
 
+Prepare = Callable[[Any, Entrant], Clock]  # for a row, whose result it checks
+
+
 def _checked_clock(row: Row, entrant: Entrant) -> Clock:
     """What is checked comes from a replay of the graph that will be timed."""
     *others, last = row.calls(entrant)
@@ -53,12 +58,16 @@ def _checked_clock(row: Row, entrant: Entrant) -> Clock:
     results[-1].fill_(math.nan)
     clock()
     row.check(results[-1])
-    torch.cuda.empty_cache()  # the processes share the GPU's memory
     return clock
 
 
-def _serve(pipe: Connection, name: str, entrant: Entrant, rows: Sequence[Row]) -> None:
-    """Send None for each row that is ready, or else the reason. Then time the rows asked for."""
+def _serve(
+    pipe: Connection, name: str, entrant: Entrant, rows: Sequence[Row], prepare: Prepare
+) -> None:
+    """Send None for each row that is ready, or else the reason. Then time the rows asked for.
+
+    The processes share the GPU's memory. So idle memory goes back after a row, and on a None.
+    """
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries log where the tables go
     if name == OURS:
         with suppress(Exception):  # it comes up again, at its row
@@ -67,7 +76,8 @@ def _serve(pipe: Connection, name: str, entrant: Entrant, rows: Sequence[Row]) -
     with side_stream():
         for row in rows:
             try:
-                clocks[row] = _checked_clock(row, entrant)
+                clocks[row] = prepare(row, entrant)
+                torch.cuda.empty_cache()
                 pipe.send(None)
             except ModuleNotFoundError as error:
                 pipe.send(f"{error.name} is not installed")
@@ -75,16 +85,17 @@ def _serve(pipe: Connection, name: str, entrant: Entrant, rows: Sequence[Row]) -
                 print(f"{name}, {row}: {traceback.format_exc(-4)}", file=sys.stderr)
                 pipe.send(f"{type(error).__name__}: {error}".splitlines()[0][:120])
         while True:
-            pipe.send(clocks[pipe.recv()]())
+            row = pipe.recv()
+            pipe.send(torch.cuda.empty_cache() if row is None else clocks[row]())
 
 
 class _Worker:
-    def __init__(self, name: str, entrant: Entrant, rows: Sequence[Row]) -> None:
+    def __init__(self, name: str, entrant: Entrant, rows: Sequence[Row], prepare: Prepare) -> None:
         context = get_context("spawn")
         self.name, self.rows, self._end = name, rows, ""
         self.reasons: dict[Row, str | None] = {}  # for which rows have no time
         self._pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, name, entrant, rows))
+        self.process = context.Process(target=_serve, args=(theirs, name, entrant, rows, prepare))
         self.process.start()
         theirs.close()
 
@@ -102,10 +113,13 @@ class _Worker:
     def wait(self, deadline: float) -> None:
         self.reasons = {row: self._receive(deadline - time.monotonic()) for row in self.rows}
 
-    def clock(self, row: Row) -> float:
+    def ask(self, row: Row | None) -> Any:
         with suppress(OSError):
             self._pipe.send(row)
-        if isinstance(answer := self._receive(_TURN), str):
+        return self._receive(_TURN)
+
+    def clock(self, row: Row) -> float:
+        if isinstance(answer := self.ask(row), str):
             self.reasons[row] = answer
             return math.nan
         return answer
@@ -118,19 +132,29 @@ class Results(NamedTuple):
     times: dict[Row, dict[str, float]]  # by row, and by library
     absences: dict[tuple[str, str], list[Row]]  # by library and reason
 
+    def of(self, rows: Sequence[Row]) -> "Results":
+        absences = {key: [x for x in each if x in rows] for key, each in self.absences.items()}
+        return Results({x: self.times[x] for x in rows}, {k: x for k, x in absences.items() if x})
+
+
+def _shares(entrant: Entrant, groups: Sequence[Sequence[Row]]) -> Iterable[Sequence[Row]]:
+    shares = [[row for row in group if row.kind in entrant.kinds] for group in groups]
+    if count := entrant.processes:
+        shares = [list(chain(*shares))[start::count] for start in range(count)]
+    return filter(None, shares)
+
 
 def race(
-    entrants: Mapping[str, Entrant], groups: Iterable[Sequence[Row]], patience: float
+    entrants: Mapping[str, Entrant],
+    groups: Sequence[Sequence[Row]],
+    patience: float,
+    prepare: Prepare = _checked_clock,
 ) -> Results:
-    """A process for each library and group of rows has `patience` seconds to get ready."""
-    workers, results, start = [], Results({}, {}), time.monotonic()
+    """The processes have `patience` seconds to get ready."""
+    workers, results, start = [], Results({row: {} for row in chain(*groups)}, {}), time.monotonic()
     try:
-        for group in groups:
-            results.times.update({row: {} for row in group})
-            for name, entrant in entrants.items():
-                workers.append(
-                    _Worker(name, entrant, [x for x in group if x.kind in entrant.kinds])
-                )
+        for name, entrant in entrants.items():
+            workers += [_Worker(name, entrant, rows, prepare) for rows in _shares(entrant, groups)]
         for worker in workers:
             worker.wait(start + patience)
         print(f"ready after {time.monotonic() - start:.0f} s", file=sys.stderr)
@@ -138,6 +162,8 @@ def race(
             ready = [x for x in workers if x.has(row)]
             times = medians({x.name: partial(x.clock, row) for x in ready}, _ROUNDS)
             cells.update({x.name: times[x.name] for x in ready if x.has(row)})
+            for worker in ready:
+                worker.ask(None)
     finally:
         for worker in workers:
             worker.process.kill()

@@ -22,13 +22,10 @@ def _summary(title: str, speedups: Mapping[Row, float]) -> str:
     return summary(title, groups)
 
 
-def report(
+def text_of(
     title: str, names: Sequence[str], results: Results, rivals: Mapping[str, Collection[str]]
 ) -> str:
-    """Times, speed-ups over the fastest of each set of rivals, and why cells are empty.
-
-    If one of blasplan's is empty, this prints what there is, and raises.
-    """
+    """Times, speed-ups over the fastest of each set of rivals, and why cells are empty."""
     over = {f"Over {name}": _speedups(results, each) for name, each in rivals.items()}
     lines = [
         (row, *(times.get(name, "") for name in names), *(x.get(row, "") for x in over.values()))
@@ -39,8 +36,18 @@ def report(
         for (name, reason), rows in results.absences.items()
     )
     summaries = [_summary(*item) for item in over.items() if item[1]]
-    text = "\n\n".join([table([title, *names, *over], lines), *summaries, notes]).rstrip()
+    return "\n\n".join([table([title, *names, *over], lines), *summaries, notes]).rstrip()
+
+
+def if_complete(text: str, results: Results) -> str:
+    """If one of blasplan's cells is empty, this prints what there is, and raises."""
     if any(name == OURS for name, _ in results.absences):
         print(text, end="\n\n", flush=True)
         raise RuntimeError("blasplan has no time for some rows")
     return text
+
+
+def report(
+    title: str, names: Sequence[str], results: Results, rivals: Mapping[str, Collection[str]]
+) -> str:
+    return if_complete(text_of(title, names, results, rivals), results)

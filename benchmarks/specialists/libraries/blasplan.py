@@ -1,6 +1,8 @@
 """blasplan, which may round the activations to FP8 where the weights are quantized."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,3 +42,7 @@ def experts(w_in: Matrices, w_out: Matrices) -> Layer:
     return lambda x, routing: bp.experts(
         x, *pair, routing.ids, routing.weights, activation="silu", compute=compute
     )
+
+
+def fused(row: Any) -> Callable[[], Any]:
+    return row.call(row.fused)
