@@ -27,6 +27,11 @@ def test_experts(engine):
     assert "matches" in run_example(engine, "experts.py")
 
 
+@pytest.mark.parametrize("name", ["kmeans.py", "gaussian_process.py"])
+def test_epilogue_functions(engine, name):
+    run_example(engine, name)
+
+
 SCIENCE = pytest.mark.parametrize("name", ["finite_elements.py", "kalman.py"])
 
 
