@@ -59,7 +59,7 @@ def test_results_and_gradients(device, name, needs_grad):
         with torch.set_grad_enabled(needs_grad), products() as calls:
             found = run(experts_of(model), model.lm_head.weight, tokens)
             assert_close(found, run(reference, reference.down_proj, tokens), 2**-5)
-        assert "a_index" in calls[0] and ("gated" in calls[0]) == (name == "qwen3 moe")
+        assert {"a_index", "gated" if name == "qwen3 moe" else "epilogue"} <= calls[0].keys()
 
 
 def test_an_index_past_the_last_expert_adds_nothing(device):
@@ -95,6 +95,72 @@ def test_a_gate_that_is_patched_later_runs(taking, monkeypatch, owner):
         target = type(each) if owner == "class" else each
         monkeypatch.setattr(target, "_apply_gate", lambda *x: x[-1][..., ::2].tanh())
     assert_close(run(model, model.down_proj), run(stock, stock.down_proj), 2**-5)
+
+
+def gpt_oss(device="cpu"):
+    """Its experts, and their reference. They have biases, and a limit that the gate reaches."""
+    models = pair("gpt-oss", device, torch.bfloat16)
+    both = experts_of(models[1]), experts_of(looping(models[0]))
+    for each in both:
+        each.limit = 0.125
+        for bias in each.gate_up_proj_bias.data, each.down_proj_bias.data:
+            bias.copy_(torch.linspace(-0.25, 0.25, bias.numel()).bfloat16().view_as(bias))
+    return both
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled", "MXFP4"])
+def test_a_models_own_gate_is_fused_with_its_current_numbers(device, way):
+    experts, reference = gpt_oss(device)
+    if way == "MXFP4":
+        blasplan_torch.accelerate(experts, weights=bp.schemes.MXFP4)
+        for part in "gate_up_proj", "down_proj":
+            getattr(reference, part).data = bp.dequantize(getattr(experts, part).double())
+    call = compiled(experts) if way == "compiled" else experts
+    for alpha in 1.702, -8.0:
+        experts.alpha = reference.alpha = alpha
+        expected, found = run(reference, reference.down_proj), run(call, experts.down_proj_bias)
+        assert_close(found, {name: expected[name] for name in found}, 2**-5)
+    assert "its own gate fused" in blasplan_torch.report(experts)
+
+
+SEEN = []
+
+
+def clamped(self, z):
+    gate, up = z.chunk(2, -1)
+    return (gate if self.nothing is None else -gate).clamp(max=self.limit) * self.act_fn(up)
+
+
+def counting(self, z):
+    self.limit += 1
+    return z[..., ::2] * self.limit
+
+
+GATES = {
+    "activation": clamped,
+    "hook": clamped,
+    "attribute": counting,
+    "list": lambda self, z: SEEN.append(z.shape) or z[..., ::2],
+    "tensor": lambda self, z: z[..., ::2] * self.down_proj_bias[0, 0],
+    "unknown": lambda self, z: z[..., ::2].cumsum(-1),
+    "branch": lambda self, z: z[..., ::2] if self.limit > 0 else z[..., 1::2],
+}
+
+
+@pytest.mark.parametrize("case", GATES)
+def test_a_gate_with_effects_or_state_is_called_once_on_the_product(taking, monkeypatch, case):
+    experts, reference = gpt_oss()
+    reference.config._experts_implementation_internal = "batched_mm"
+    monkeypatch.setattr(type(experts), "_apply_gate", GATES[case])
+    for each in experts, reference:
+        each.act_fn, each.nothing = torch.nn.SiLU(), None
+        if case == "hook":
+            each.act_fn.register_forward_hook(lambda module, inputs, output: 2 * output)
+    SEEN.clear()
+    with products() as calls:
+        found = run(experts, experts.down_proj)
+    assert len(SEEN) == (case == "list") and ("epilogue" in calls[0]) == (case == "activation")
+    assert_close(found, run(reference, reference.down_proj), 2**-5)
 
 
 @pytest.mark.parametrize("wrap", [functools.wraps, lambda _: lambda f: f], ids=["wraps", "bare"])
@@ -157,7 +223,7 @@ def test_compile_gets_four_operators(device, name):
     experts = experts_of(pair(name, device, torch.bfloat16)[1]).requires_grad_(False)
     x, weights = (torch.randn(9, n).to(experts.down_proj) for n in (64, 2))
     index = torch.rand(9, 4, device=device).topk(2).indices
-    names = "route", "matmul", "matmul", "weighted_sum"
+    names = "route", "fused" if name == "gpt-oss" else "matmul", "matmul", "weighted_sum"
     assert operators_in(experts, x, index, weights) == [f"blasplan.{x}.default" for x in names]
 
 

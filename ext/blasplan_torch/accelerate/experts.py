@@ -22,7 +22,7 @@ from ..tensors.dtypes import FP8, compute_for
 from ..tensors.quantized import QuantizedTensor, is_rearranged
 from ..weights.copies import to_stored_order
 from ..weights.products import operand
-from . import activations
+from . import activations, gates
 
 NAME = "blasplan"
 _HOME = "transformers.integrations.moe"
@@ -69,6 +69,12 @@ def fused_activation(experts: Any) -> str | None:
     ):
         return None
     return activations.name_of(experts.act_fn)
+
+
+def fused_gate(experts: Any, up: Any) -> dict[str, Any]:
+    """The arguments that make the model's own gate that epilogue, if it can be."""
+    columns = up.shape[-1 if experts.is_transposed else -2]
+    return gates.as_epilogue(experts, columns) if experts.has_gate else {}
 
 
 def _as_before(experts: Any, x: Tensor, index: Tensor, weights: Tensor) -> Any:
@@ -158,6 +164,7 @@ def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     name, is_transposed = fused_activation(experts), experts.is_transposed
     first = {"a_index": routing.tokens, "bias": biases[0], "activation": name, **ragged}
     first["gated"] = name is not None and experts.has_gate
+    first |= fused_gate(experts, up) if name is None else {}
     # Then nothing lies between the products, and the first may round its result for the second.
     is_bare = ragged["compute"] == FP8 and name and not (up_factors or down_factors)
     if is_bare and _is_as_stored(up, is_transposed) and _is_as_stored(down, is_transposed):
@@ -171,7 +178,7 @@ def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
             return bp.matmul(h, following, **more, **ragged)
         return _product(h, down, down_factors, is_transposed, chosen, **more, **ragged)
 
-    if name is None:
+    if name is None and "epilogue" not in first:
         h = experts._apply_gate(h) if experts.has_gate else experts.act_fn(h)
     has_norm = getattr(experts, "has_post_expert_norm", False)
     if not (has_norm or experts.has_bias):

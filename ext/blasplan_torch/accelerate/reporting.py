@@ -55,7 +55,7 @@ def _of_experts(module: Any) -> tuple[str, str, str]:
     shape = " x ".join(map(str, first.shape))
     if (used := module.config._experts_implementation) != experts.NAME:
         return shape, "torch", f"the experts implementation is {used}"
-    name = experts.fused_activation(module)
+    name = experts.fused_activation(module) or (experts.fused_gate(module, first) and "its own")
     way = f"ragged products{f' in {schemes}' if schemes else ''}"
     way += f", {name} {'gate ' * module.has_gate}fused" if name else ""
     if schemes:
