@@ -21,7 +21,7 @@ _INSTRUCTIONS = {  # of the nodes that do not take one
     **dict.fromkeys(("power", "remainder", "floor_divide"), 60),
 }
 _IN_FLOAT64 = 40  # more, for each that takes several
-_FEW_INSTRUCTIONS, _FEW_LOADS, _FEW_REGISTERS = 48, 4, 10
+_FEW_INSTRUCTIONS, _FEW_LOADS, _FEW_REGISTERS = 80, 4, 10
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ class Epilogue:
     def is_crowded(self) -> bool:
         """Whether it is a function that needs more registers than the largest tiles leave."""
         state = sum([x.registers for x in self.reductions]) * self.math.bits // 32
-        is_long = self.instructions > _FEW_INSTRUCTIONS or len(self.loads) > _FEW_LOADS
+        is_long = self.instructions + 4 * state > _FEW_INSTRUCTIONS or len(self.loads) > _FEW_LOADS
         return not self.builtin and (is_long or state > _FEW_REGISTERS)
 
     def with_factors(self, factors: Iterable[Expr]) -> "Epilogue":

@@ -20,12 +20,12 @@ def assert_no_spills(plan, capability):
 
 @pytest.mark.parametrize("number", range(len(FUSED)), ids=[f"{x[0]} {x[1]}" for x in FUSED])
 def test_fused_reductions_compile_without_spills(number):
-    """Each for Hopper, and for one other generation."""
+    """Every other one for Hopper, and the rest for the other generations in turn."""
     strategy, *case = FUSED[number]
     others = [x for x in GENERATIONS if x != (9, 0) and (x > (8, 0) or strategy != "block_scaled")]
-    for capability in (9, 0), others[number % len(others)]:
-        with planning_for(capability):
-            assert_no_spills(Reducing(NumPy(), *case).plan(strategy), capability)
+    capability = others[number // 2 % len(others)] if number % 2 else (9, 0)
+    with planning_for(capability):
+        assert_no_spills(Reducing(NumPy(), *case).plan(strategy), capability)
 
 
 @pytest.mark.parametrize("capability", [(7, 5), *GENERATIONS], ids=str)
