@@ -21,6 +21,7 @@ _INSTRUCTIONS = {  # of the nodes that do not take one
     **dict.fromkeys(("power", "remainder", "floor_divide"), 60),
 }
 _IN_FLOAT64 = 40  # more, for each that takes several
+_MOST_INSTRUCTIONS = 3000  # in the code of one kernel
 _FEW_INSTRUCTIONS, _FEW_LOADS, _FEW_REGISTERS = 80, 4, 10
 
 
@@ -130,6 +131,11 @@ class Epilogue:
         counts = [_INSTRUCTIONS.get(x.name, 1) for x in self.program]
         is_double = REAL.get(self.math, self.math) is F64
         return sum([count + _IN_FLOAT64 * (count > 1) if is_double else count for count in counts])
+
+    @property
+    def most_copies(self) -> int:
+        """For how many elements its code may stand in a kernel, which is to compile quickly."""
+        return 1 << max(0, (_MOST_INSTRUCTIONS // max(self.instructions, 1)).bit_length() - 1)
 
     @functools.cached_property
     def is_crowded(self) -> bool:

@@ -53,17 +53,22 @@ template <class Args, int COLUMN_AXIS, class ByColumn, bool IS_CUT> struct Chunk
         }
     }
 
-    // Of a narrow matrix, the one that meets the lane's column j.
-    template <class A, class W, int WIDTH> void load_row(W (&row)[WIDTH], int j) const {
-        const int64 start = start_of<A>(0), stride = A::stride(args, COLUMN_AXIS);
+    // Of a narrow matrix. Row j is the one that meets the lane's column j.
+    template <class A> auto rows_of() const {
+        return [this, start = start_of<A>(0)]<class W, int WIDTH>(W(&row)[WIDTH], int j) {
+            if constexpr (A::mode == STRIPED) {
 #pragma unroll
-        for (int w = 0; w < WIDTH * (A::mode == STRIPED); ++w)
-            row[w] = element<A, W>(start + w * A::stride(args, Args::K), j);
-        if (A::mode != STRIPED) read_row<A>(row, args, start + column(j) * stride, has_column(j));
+                for (int w = 0; w < WIDTH; ++w)
+                    row[w] = element<A, W>(start + w * A::stride(args, Args::K), j);
+            } else {
+                const int64 offset = start + column(j) * A::stride(args, COLUMN_AXIS);
+                read_row<A>(row, args, offset, has_column(j));
+            }
+        };
     }
 
     template <class A, class W> void load(W (&values)[2 * V], bool is_wanted) const {
-        const int64 upper = start_of<A>(0), lower = start_of<A>(1);
+        const int64 upper = start_of<A>(0), lower = is_among<A>(ByColumn()) ? 0 : start_of<A>(1);
 #pragma unroll
         for (int j = 0; j < V; ++j) {
             const W first = element<A, W>(upper, j, is_wanted);

@@ -35,10 +35,12 @@ void reduce_columns(L &lines, const Math (&y)[16], const Chunk &chunk) {
         lines.start(j, args, line_at(j), chunk.has_column(j));
         x[2 * j] = y[j], x[2 * j + 1] = y[8 + j];
     }
-    const auto load = [&]<class A>(A, auto &values, int i) {
-        read_row<A>(values, args, chunk.template start_of<A>(i), chunk.has_row(i));
+    const auto rows_of = [&]<class A>(A) {
+        return [&](auto &row, int i) {
+            read_row<A>(row, args, chunk.template start_of<A>(i), chunk.has_row(i));
+        };
     };
-    lines.add(x, group, [&](int, int i) { return chunk.has_row(i); }, load);
+    lines.add(x, group, [&](int, int i) { return chunk.has_row(i); }, rows_of);
 #pragma unroll
     for (auto &state : lines.states) state.template settle<AlongColumns>();
 #pragma unroll

@@ -59,14 +59,14 @@ struct Store<Mainloop, InTiles<Reducing<Epilogue, Whole, R...>, ByColumn, IS_LON
             const Io io{{chunk.args, chunk.corner, state, y}, chunk};
             Epilogue::apply(io, x[0], x[IS_GATED]);
         };
-        const auto load = [&]<class A>(A, auto &row, int j) { chunk.template load_row<A>(row, j); };
+        const auto rows_of = [&]<class A>(A) { return chunk.template rows_of<A>(); };
         state.rows.each([&]<class L>(L &lines) {
             // Any other row past the end does no harm, as it is never written.
             const auto has = [&](int i, int j) {
                 return chunk.has_column(j) & (!L::IS_TOPK | chunk.has_row(i));
             };
             evaluate(lines);
-            lines.add(y, position + chunk.left + chunk.column(0), has, load);
+            lines.add(y, position + chunk.left + chunk.column(0), has, rows_of);
         });
         Columns().each([&](auto &lines) { evaluate(lines), reduce_columns(lines, y, chunk); });
     }

@@ -53,7 +53,7 @@ class Pass(Fused):
         shape, views, valid = self._coalesced()
         inner, terms = len(shape) - 2, shape[-1]
         columns, size = shape[inner], math.prod(shape[:-1])
-        width = _width(views, columns, size, terms)
+        width = min(_width(views, columns, size, terms), self.epilogue.most_copies)
         accesses, striped = row_accesses(views, inner, width, coarse=size < HUGE)
         grid: list[tuple[int | None, int, int]] = [(inner, ceil_div(columns, width), valid[inner])]
         grid += [(axis, shape[axis], valid[axis]) for axis in reversed(range(inner))]

@@ -89,21 +89,22 @@ template <class R, class Math, class P, int COUNT> struct Lines {
     void add_products(const W (&y)[COUNT][V], auto load) {
         State sums[COUNT];
         State(&targets)[COUNT] = WIDTH > 2 ? states : sums;
-        unrolled<V>([&](int j) {
+#pragma unroll
+        for (int j = 0; j < V; ++j) {
             W weights[WIDTH];
-            load(Other(), weights, j);
+            load(weights, j);
 #pragma unroll
             for (int i = 0; i < COUNT * WIDTH; ++i)
                 multiply_add(targets[i / WIDTH].totals[i % WIDTH], y[i / WIDTH][j],
                              weights[i % WIDTH]);
-        });
+        }
 #pragma unroll
         for (int i = 0; i < COUNT * (WIDTH <= 2); ++i)
             states[i].merge(sums[i], [](W x) { return x; });
     }
 
-    // `has(line, j)` says which exist, and `load(Other(), values, j)` gets a row of `Other`.
-    void add(const Math (&x)[COUNT * V], int first, auto has, auto load) {
+    // `has(line, j)` says which exist, and `rows_of(Other())(values, j)` gets one of its rows.
+    void add(const Math (&x)[COUNT * V], int first, auto has, auto rows_of) {
         W y[COUNT][V];
 #pragma unroll
         for (int i = 0; i < COUNT * V; ++i) {
@@ -111,7 +112,7 @@ template <class R, class Math, class P, int COUNT> struct Lines {
             y[line][j] = has(line, j) ? convert<W>(x[i]) : State::neutral();
         }
         if constexpr (KIND == MATMUL) {
-            add_products(y, load);
+            add_products(y, rows_of(Other()));
         } else {
 #pragma unroll
             for (int line = 0; line < COUNT; ++line) {

@@ -66,7 +66,7 @@ class Reduce(Fused):
         return f"reduction: {self.sweep_text(math.prod(self.shape))}"
 
     def launch(self) -> Launch:
-        sweep = self.lanes, 1, WIDTH
+        sweep = self.lanes, 1, min(WIDTH, self.epilogue.most_copies)
         return launch_sweep(
             self, "reduce", "reduce/sweep", sweep, arrays(self.views, "x"), {}, self.unit
         )

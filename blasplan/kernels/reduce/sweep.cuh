@@ -55,15 +55,15 @@ struct Sweep<C, Reducing<Epilogue, Whole, R...>> {
                 unrolled<C.lines>(
                     [&](int i) { compute<Epilogue, A>(y[i], x[i], x[i], args, at[i], amax); });
             };
+            const auto rows_of = [&]<class A>(A) {
+                return [&, start = offset_of<A>(args, *at)](auto &row, int j) {
+                    read_row<A>(row, args, start + j * C.lanes * A::stride(args, AXIS), at->has(j));
+                };
+            };
             all.each([&]<class L>(L &lines) {
                 evaluate(typename L::Output());
                 unrolled<C.lines * V>([&](int i) { flat[i] = y[i / V][i % V]; });
-                lines.add(
-                    flat, first + own, [&](int i, int j) { return at[i].has(j); },
-                    [&]<class A>(A, auto &values, int j) {
-                        const int64 further = j * C.lanes * A::stride(args, AXIS);
-                        read_row<A>(values, args, offset_of<A>(args, *at) + further, at->has(j));
-                    });
+                lines.add(flat, first + own, [&](int i, int j) { return at[i].has(j); }, rows_of);
             });
             if constexpr (C.stores)
                 Whole::each([&]<class A>(A) {

@@ -73,6 +73,8 @@ class Small(Fused):
     def repays_compiling(self) -> bool:
         """That takes much work, or sides that look fixed: a length would compile at each step."""
         *batch, m, n, k = self.shape
+        if self.epilogue.is_crowded:
+            return False
         if not self._has_vectors and traffic(self.shape, self.views) >= _MUCH:
             return True
         return math.prod(batch) >= _MANY and (
@@ -99,7 +101,7 @@ class Small(Fused):
     def launch(self) -> Launch:
         if self.is_fixed:
             return self._fixed()
-        if math.prod(self.shape[:M]) < _FEW:
+        if math.prod(self.shape[:M]) < _FEW or self.epilogue.is_crowded:
             return self._general()
         return self._general()._replace(specialized=Specialization(self._fixed(), self._keys))
 

@@ -36,6 +36,7 @@ WAYS = "again", "kept", "scaled"
 _WINDOWS = {"": ("z_all",), "halves": ("z_left", "z_right"), "alternate": ("z_even", "z_odd")}
 _LEAST_CHUNK = 128  # rows or columns; with fewer, a product is much slower than its estimate
 _ALPHA = Expr("scalar", "alpha")
+_COPIES = 16  # of an epilogue's code, in a GEMM
 
 Group = list[Root]  # those of one stage
 
@@ -211,6 +212,9 @@ class _Phases:
     def _alone(self, group: Group) -> Proposal:
         if self._can_fuse(root := group[0]):
             stage = self._fused(group)
+            epilogue = stage.product.epilogue
+            if epilogue.most_copies < _COPIES and len(epilogue.reduced_axes) < 2:
+                return self._on_scratch([group], False)
         elif root.has_z:
             return self._on_scratch([group], False)
         else:
