@@ -109,7 +109,7 @@ struct Store<Mainloop, InTiles<Reducing<Epilogue, Whole, R...>, ByColumn, IS_LON
             });
         };
         if constexpr (!Rows::IS_EMPTY) {
-            if ((position = work.position) == 0)
+            if ((position = work.passed) == 0)
                 each_row([&](auto &lines, int i, const At &at, bool exists) {
                     lines.start(i, args, at, exists);
                 });

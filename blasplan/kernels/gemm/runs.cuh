@@ -14,7 +14,7 @@ template <class Base> struct RunScheduler : Base {
     static_assert(CONFIG.split_k == 1 && !CONFIG.is_stacked);
 
     struct Work : Base::Work {
-        uint32 position; // of its first column, in the run
+        uint32 passed; // columns of the run
         bool ends_run;
 
         Work of_matrix(uint32, const Args &) const { return *this; }
@@ -29,9 +29,9 @@ template <class Base> struct RunScheduler : Base {
             left = left / COLUMNS * Index(args.span);
             const uint32 length = min(Index(args.span), Index(args.axes[1].valid) - left);
 #pragma unroll 1
-            for (; work.position < length; work.position += COLUMNS, left += COLUMNS) {
-                work.columns = min(length - work.position, COLUMNS);
-                work.ends_run = length - work.position <= COLUMNS;
+            for (; work.passed < length; work.passed += COLUMNS, left += COLUMNS) {
+                work.columns = min(length - work.passed, COLUMNS);
+                work.ends_run = length - work.passed <= COLUMNS;
                 visit(args, work);
             }
         }

@@ -70,7 +70,7 @@ struct DenseMainloop {
 #pragma unroll
             for (uint32 count = 1; count <= C.stages; ++count)
                 if (C.stages % count == 0 && work.last == count)
-                    return work.position >= C.stages / count * S::COLUMNS;
+                    return work.passed >= C.stages / count * S::COLUMNS;
         return false;
     }
 
