@@ -47,7 +47,15 @@ REDUCTIONS = [
 _FORMS = "plain", "plain", "batch", "batch", "vector", "M", "N", "K", "gathered"
 
 
-def cut_small(patch, size=512):
+def fused(function, **options):
+    return lambda a, b, *extras: bp.matmul(a, b, epilogue=function, epilogue_args=extras, **options)
+
+
+def plainly(function):
+    return lambda a, b, *extras: function(a @ b, *extras)
+
+
+def cut_small(patch, size=256):
     """Then even a test's z has its gradient made in pieces."""
     for name, value in ("PIECE_BYTES", size), ("LEAST_PIECE_BYTES", size), ("_LEAST_SIDE", 4):
         patch.setattr(pieces, name, value)

@@ -8,17 +8,10 @@ import pytest
 import blasplan as bp
 
 from ..torch_helpers import assert_same_gradients, compiled, noting, operators_in, tensors, torch
+from .function_gradients import fused, plainly
 
 blasplan_torch = pytest.importorskip("blasplan_torch")
 F = torch.nn.functional
-
-
-def fused(function, **options):
-    return lambda a, b, *extras: bp.matmul(a, b, epilogue=function, epilogue_args=extras, **options)
-
-
-def plainly(function):
-    return lambda a, b, *extras: function(a @ b, *extras)
 
 
 def counted(function, **options):

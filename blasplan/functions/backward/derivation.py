@@ -208,7 +208,7 @@ class _Derivation:
             places = writer.places(node)
             if source.role == "result" or source.position == node:
                 x = writer.value(node, places, source.role != "result")
-                writer.seed(x, functools.partial(writer.gradient, writer.laid(source, places)))
+                writer.seed(x, functools.partial(writer.read, writer.laid(source, places)))
             elif self._nodes[source.position][0] == "matmul":
                 self._through_product(writer, source.position, targets)
             elif 0 not in self._values[source.position].shape:
@@ -269,7 +269,7 @@ class _Derivation:
                 positions, indices, _ = self._ranks[node]
                 wide = with_entry(own, axes[0], Place(len(writer.shape)))
                 counting = broadcast(self._values[positions].shape, places)
-                return writer.gradient(
+                return writer.read(
                     Scattered(
                         writer.laid(source, wide, k),
                         writer.laid(Array("value", indices), wide, k),
@@ -277,7 +277,7 @@ class _Derivation:
                         places[axes[0]].axis,
                     )
                 )
-            grad = writer.gradient(writer.laid(source, own))
+            grad = writer.read(writer.laid(source, own))
             if name == "mean":
                 return grad * writer.number(1 / math.prod([shape[axis] for axis in axes]))
             if name == "logsumexp":
@@ -304,12 +304,12 @@ class _Derivation:
         is_real = product.dtype in REAL and self._values[x].dtype not in REAL
         if width == 1:
             terms = writer.apply("multiply", [terms, writer.value(v, of_v)], product.dtype)
-            writer.seed(terms, lambda: writer.gradient(writer.laid(source, own)))
+            writer.seed(terms, lambda: writer.read(writer.laid(source, own)))
             return
         grad = writer.laid(source, own, width)
 
         def spread() -> Any:
-            found = writer.gradient(Outer(grad, writer.laid(Array("value", v), of_v, width)))
+            found = writer.read(Outer(grad, writer.laid(Array("value", v), of_v, width)))
             return found.real if is_real else found
 
         writer.seed(terms, spread)

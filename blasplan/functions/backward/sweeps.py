@@ -7,7 +7,7 @@ pieces anywhere. Views of values become views of those arrays, and leave no node
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
-from ...core.dtypes import F64, REAL, DType
+from ...core.dtypes import REAL, DType
 from ...core.errors import Refusal, UnsupportedError
 from ...core.limits import MAX_DERIVED_OPERATIONS, MAX_EXTRAS, MAX_RESULTS
 from ...core.views import M, N, Shape
@@ -157,10 +157,6 @@ class Writer:
     def read(self, x: Input) -> Any:
         return self._tape.add(("argument", (), x))
 
-    def gradient(self, x: Input) -> Any:
-        """`read`, in the type in which the forward function computes."""
-        return self.read(x).double() if self._graph.real is F64 else self.read(x)
-
     def number(self, value: float) -> Any:
         """One that may change with a length, and so is not compiled in."""
         return Proxy(self._tape, Tape.position_of(self._tape, value, "a gradient"))
@@ -285,7 +281,9 @@ class Writer:
         return [self._sweep(outputs[start : start + MAX_RESULTS]) for start in starts]
 
     def _sweep(self, outputs: list[tuple[Output, Proxy]]) -> Sweep:
-        nodes, used = list(self._tape.nodes), {0, *[x._node for _, x in outputs]}
+        # One cast to float64, though nothing reads it, makes a whole function compute in that.
+        widening = constant(Proxy(self._tape, 0), 0).to(self._graph.real.name)
+        nodes, used = list(self._tape.nodes), {0, widening._node, *[x._node for _, x in outputs]}
         for position in reversed(range(len(nodes))):
             if position in used:
                 used.update(nodes[position][1])
