@@ -6,7 +6,8 @@ This module has what a library needs to register itself, and to take operands ap
 - `calls`: running a product from inside an intercepted call;
 - `routines`: planning one for a library that runs it later;
 - `gradients`: the shapes of a backward pass, and the passes between its products;
-- `functions`: tracing an epilogue function, and deriving another from it;
+- `functions`, `proxies`: tracing an epilogue function, and writing one node by node;
+- `backward`: the gradients of a call that has one;
 - `contractions`: the stages of an `einsum`, and their derivatives;
 - `lists`: running a `grouped_matmul`, whole or a product at a time;
 - `experts`: the routing and the sum of a layer of experts;

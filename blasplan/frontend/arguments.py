@@ -4,7 +4,7 @@ An element type is given by its name, and an extent may be a compiler's symbol.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..core.dtypes import F32, as_dtype, name_of
@@ -55,7 +55,7 @@ def result_dtype(a: Any, b: Any, out_dtype: Any) -> str:
     return result_type(as_dtype(a, "a"), as_dtype(b, "b"), wanted).name
 
 
-def product_shape(a: Sequence[int], b: Sequence[int], arguments: dict[str, Any]) -> Shape:
+def product_shape(a: Sequence[int], b: Sequence[int], arguments: Mapping[str, Any]) -> Shape:
     """Ahead of any gate, for operands of these shapes."""
     lengths = [
         None if (x := arguments.get(name)) is None else math.prod(x.shape) for name in INDICES
@@ -63,7 +63,7 @@ def product_shape(a: Sequence[int], b: Sequence[int], arguments: dict[str, Any])
     return irregular.product_shape(Operand(tuple(a), F32), Operand(tuple(b), F32), *lengths)
 
 
-def result_shape(a: Sequence[int], b: Sequence[int], arguments: dict[str, Any]) -> Shape:
+def result_shape(a: Sequence[int], b: Sequence[int], arguments: Mapping[str, Any]) -> Shape:
     shape = product_shape(a, b, arguments)
     return irregular.gated_shape(shape, tuple(b)) if arguments.get("gated") else shape
 

@@ -11,7 +11,6 @@ from typing import Any
 from ..core.dtypes import EXACT, F32, DType, as_dtype
 from ..core.views import Shape
 from ..functions import batching, tracing
-from ..functions.proxy import record
 from ..functions.traced import CONTAINERS, Function, Traced
 from ..functions.tracing import sorted_out
 from ..functions.values import Graph, Site
@@ -22,7 +21,6 @@ from .arguments import result_shape
 
 __all__ = [
     "CONTAINERS", "EXTRAS", "RESULTS", "Function", "Traced", "batched", "call_type", "input_forms",
-    "record",
     "result_forms", "site_in", "sorted_out", "trace", "with_arguments",
 ]  # fmt: skip
 

@@ -30,8 +30,8 @@ class _Batcher:
 
     def padded(self, node: int, rank: int) -> int:
         """With the new axis, and then `rank` more."""
-        own = (ALL if self._has_axis[node] else None,)
-        own += (None,) * (rank - len(self._values[node].shape))
+        added = [None] * (rank - len(self._values[node].shape))
+        own = ALL if self._has_axis[node] else None, *added
         return self.new[node] if own == (ALL,) else self._add("index", (self.new[node],), own)
 
     def _moved(self, name: str, operands: tuple[int, ...], parameter: Any) -> Node:

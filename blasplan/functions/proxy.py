@@ -21,7 +21,9 @@ METHODS: dict[str, Any] = {}
 NUMPY: dict[str, Callable[..., Any]] = {}
 TORCH: dict[str, Callable[..., Any]] = {}
 
-_LIBRARIES = frozenset(["blasplan", "numpy", "torch", "cupy", "cupyx", "scipy", "jax"])
+_LIBRARIES = frozenset(
+    ["blasplan", "numpy", "torch", "cupy", "cupyx", "scipy", "jax", "blasplan_jax"]
+)
 _KINDS: dict[type, str] = {bool: "bool", int: "int", float: "float", complex: "complex"}
 _NARROW_FLOATS = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 
@@ -88,10 +90,12 @@ class Tape:
             return x._node
         if (number := ("float", x) if type(x) is float else as_number(x)) is None:
             if hasattr(x, "shape"):
-                raise TypeError(
+                error = TypeError(
                     f"{name} was given an array that the epilogue function captured or made; "
                     "pass it in epilogue_args"
                 )
+                vars(error)["array_type"] = type(x)
+                raise error
             raise TypeError(f"{name} was given a {type(x).__name__}, which is no array or number")
         nodes, numbers = self.nodes, self.numbers
         nodes["number", (), (len(numbers) - len(self.kinds), number[0])] = position = len(nodes)

@@ -14,6 +14,10 @@ from .values import Site
 
 Kinds = tuple[str, ...]  # "array", "none", or that of a number
 
+# For libraries whose functions take no proxies. Given a function and the error that it raised, each
+# gives another to trace in its place, or None.
+TRANSLATORS: list[Callable[[Any, Exception], Any]] = []
+
 _Z: Node = "z", (), None
 _LEAVES = [
     {node: i for i, node in enumerate([_Z, *[("argument", (), j) for j in range(arity)]])}
@@ -44,17 +48,20 @@ def trace(
     numbers: tuple[complex, ...],
     site: Site | Callable[[], Site],
     is_torch: bool,
-    limit: int = MAX_OPERATIONS,
+    may_translate: bool = True,
 ) -> Traced:
     """With `epilogue_args` as `sorted_out` gives them. One that is traced already gets those."""
     if isinstance(function, Traced):
         return with_numbers(function, numbers)
     if not callable(function):
         raise TypeError(f"epilogue is {function!r}; it must be a function")
-    tape = Tape(_LEAVES[len(kinds)].copy(), kinds, list(numbers), site, is_torch, limit)
+    tape = Tape(_LEAVES[len(kinds)].copy(), kinds, list(numbers), site, is_torch, MAX_OPERATIONS)
     try:
         results, container = _run(function, tape)
     except (TypeError, ValueError, UnsupportedError) as error:
+        for translator in TRANSLATORS if may_translate else ():
+            if translated := translator(function, error):
+                return trace(translated, kinds, numbers, tape.site, is_torch, False)
         node = vars(error).pop("node", None)  # of an earlier line, whose shape was asked for
         place = node and _origin(function, kinds, numbers, tape.site, is_torch, node)
         add_place(error, place or _place_of(error))

@@ -9,8 +9,9 @@ from blasplan.frontend import Methods
 from blasplan.frontend.routines import Deferred, register_deferred_library
 
 from . import arrays, contractions, conversions, products
-from . import batching as batching  # which, like the next three, registers its rules with JAX
+from . import batching as batching  # which, like the next four, registers its rules
 from . import derivatives as derivatives
+from . import jaxprs as jaxprs
 from . import mixture as mixture
 from . import trees as trees
 

@@ -118,7 +118,7 @@ def _gradients(linear: Linear, arrays: Any, saved: Any, grads: dict[int, Any]) -
         dict(zip(linear.saved, saved, strict=True)),
     )
     found = backward.gradients(_LIBRARY, arguments, linear.moving, saved, grads)
-    cotangents = []
+    cotangents: list[Any] = []
     for slot in linear.moving:
         x = arrays[linear.form.slots.index(slot)]
         if slot not in found:

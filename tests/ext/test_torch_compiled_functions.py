@@ -150,6 +150,19 @@ def test_enabled_leaves_a_functions_own_product(device):
     torch.testing.assert_close(found, function(a / 8 @ b, v))
 
 
+def test_a_checkpointed_call_compiles(torch_lib):
+    def function(z, w, t):
+        return soft(z * t / z.shape[0], w)
+
+    def saving(*inputs):
+        return torch.utils.checkpoint.checkpoint(fused(function), *inputs, 3.0, use_reentrant=False)
+
+    inputs = tensors(torch_lib, "float64", (5, 4), (4, 6), (6,))
+    assert_same_gradients(
+        compiled(saving, dynamic=True), lambda *x: plainly(function)(*x, 3), inputs
+    )
+
+
 def test_transforms_compile(torch_lib):
     def per_sample(call):
         gradient = torch.func.grad(lambda b, x, w: call(x, b, w).sum())

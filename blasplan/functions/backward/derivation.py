@@ -7,7 +7,7 @@ that a reduced value is used again. z and the arguments get theirs in the last.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...core.dtypes import REAL
@@ -212,7 +212,8 @@ class _Derivation:
             elif self._nodes[source.position][0] == "matmul":
                 self._through_product(writer, source.position, targets)
             elif 0 not in self._values[source.position].shape:
-                writer.seed(writer.value(node, places), self._spreading(writer, source.position))
+                spread = functools.partial(self._spread, writer, source.position)
+                writer.seed(writer.value(node, places), spread)
         try:
             self.sweeps += writer.sweeps()
         except UnsupportedError as error:
@@ -257,38 +258,36 @@ class _Derivation:
             writer.output(ties, self._is_chosen(writer, node).float())
             self.sweeps += writer.sweeps()
 
-    def _spreading(self, writer: Writer, node: int) -> Callable[[], Any]:
-        """Gives the gradient of what a reduction reduces."""
+    def _spread(self, writer: Writer, node: int) -> Any:
+        """The gradient of what a reduction reduces."""
         name, (x, *_), parameter = self._nodes[node]
-        source, shape = Array("gradient", node), self._values[x].shape
-        places, own = writer.places(x), self._reduced(writer, node)
+        shape, places, own = self._values[x].shape, writer.places(x), self._reduced(writer, node)
         axes = _axes_of(self._nodes[node], len(shape))
+        if name == "topk" and parameter[1] > 1:
+            return writer.read(self._scattered(writer, node, places, axes[0]))
+        grad = writer.read(writer.laid(Array("gradient", node), own))
+        if name == "mean":
+            return grad * writer.number(1 / math.prod([shape[axis] for axis in axes]))
+        if name == "logsumexp":
+            return grad * (writer.value(x, places) - writer.value(node, own)).exp()
+        if self._is_shared(node):
+            grad = grad / writer.read(writer.laid(Array("ties", node), own))
+        if node not in self._ranks:
+            return grad
+        return record("where", self._is_chosen(writer, node), grad, 0)
 
-        def spread() -> Any:
-            if name == "topk" and (k := parameter[1]) > 1:
-                positions, indices, _ = self._ranks[node]
-                wide = with_entry(own, axes[0], Place(len(writer.shape)))
-                counting = broadcast(self._values[positions].shape, places)
-                return writer.read(
-                    Scattered(
-                        writer.laid(source, wide, k),
-                        writer.laid(Array("value", indices), wide, k),
-                        writer.laid(Array("value", positions), counting),
-                        places[axes[0]].axis,
-                    )
-                )
-            grad = writer.read(writer.laid(source, own))
-            if name == "mean":
-                return grad * writer.number(1 / math.prod([shape[axis] for axis in axes]))
-            if name == "logsumexp":
-                return grad * (writer.value(x, places) - writer.value(node, own)).exp()
-            if self._is_shared(node):
-                grad = grad / writer.read(writer.laid(Array("ties", node), own))
-            if node not in self._ranks:
-                return grad
-            return record("where", self._is_chosen(writer, node), grad, 0)
-
-        return spread
+    def _scattered(self, writer: Writer, node: int, places: Places, axis: int) -> Scattered:
+        """The gradient of what `topk` ranks."""
+        (positions, indices, _), k = self._ranks[node], self._values[node].shape[axis]
+        wide = (*places[:axis], Place(len(writer.shape)), *places[axis + 1 :])
+        return Scattered(
+            writer.laid(Array("gradient", node), wide, k),
+            writer.laid(Array("value", indices), wide, k),
+            writer.laid(
+                Array("value", positions), broadcast(self._values[positions].shape, places)
+            ),
+            places[axis].axis or 0,
+        )
 
     def _through_product(self, writer: Writer, node: int, targets: Any) -> None:
         """One with a vector is a sum of terms. A wider one takes two more products a piece."""

@@ -55,7 +55,7 @@ def _is_tensors(x: Any) -> bool:
     return isinstance(x, Tensor) or (isinstance(x, tuple) and any(map(torch.is_tensor, x)))
 
 
-def _last_mark() -> fx.Node:
+def _last_mark() -> Any:
     return next(x for x in reversed(_private.traced_graph().nodes) if x.target is mark)
 
 
@@ -134,8 +134,8 @@ def _traced(end: fx.Node) -> tuple[Traced, list[Any]]:
 
 def _captured(end: fx.Node) -> tuple[str, tuple[int | str, ...], int, int]:
     traced, extras = _traced(end)
-    call = _arguments(end.args[0], extras, _hinted) | {"epilogue": traced}
-    given, arrays, symbols = list(call["epilogue_args"]), list[int | str](), []
+    call = _arguments(end.args[0], extras, _hinted)
+    given, arrays, symbols = list(call["epilogue_args"]), list[int | str](), list[Any]()
     for i, x in enumerate(extras):
         example = _private.example_of(x) if isinstance(x, fx.Node) else x
         if isinstance(example, Tensor):
@@ -144,7 +144,8 @@ def _captured(end: fx.Node) -> tuple[str, tuple[int | str, ...], int, int]:
             _guarded(example)
         elif dtype := _SYMBOLS.get(type(example)):
             given[i] = torch.empty((), dtype=BY_NAME[dtype], device="meta")
-            arrays, symbols = [*arrays, dtype], [*symbols, x]
+            arrays.append(dtype)
+            symbols.append(x)
     numbers = functions.sorted_out(given)[1] + traced.numbers[len(given) :]
     call |= {"epilogue": Traced(traced.function, numbers), "epilogue_args": given}
     are_whole = [is_whole for _, _, is_whole in functions.result_forms(call)]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import blasplan as bp
-from blasplan.frontend.functions import record
+from blasplan.frontend.proxies import record
 
 from ..tensors.dtypes import compute_for
 from .formula import Head, capped, statistics
