@@ -32,10 +32,12 @@ dtype_name = name_of  # of a type in any library's spelling
 def completed(arguments: dict[str, Any], plan: Plan | None) -> dict[str, Any]:
     """The arguments with which `matmul` means the same as this call, less those that are None."""
     kwargs = {name: value for name, value in arguments.items() if value is not None}
-    if plan is None:
-        return kwargs
-    planned = {name: x for name, x in plan.options.items() if x is not None and x is not False}
-    return {**planned, **kwargs}
+    if plan is not None:
+        planned = {name: x for name, x in plan.options.items() if x is not None and x is not False}
+        kwargs = {**planned, **kwargs}
+    if "epilogue" not in kwargs and kwargs.get("epilogue_args") == ():
+        del kwargs["epilogue_args"]
+    return kwargs
 
 
 def without_gradient(arguments: dict[str, Any]) -> list[str]:

@@ -185,7 +185,7 @@ class _Interpreter:
         found = _shaped(name, params, aval.shape, list(map(self.whole, xs, eqn.invars)))
         if found is None:
             raise unknown(f"JAX's {name}")
-        return found
+        return list(map(self.whole, found if isinstance(found, list) else [found], eqn.outvars))
 
     def _call(self, eqn: Any, closed: Any, xs: list[Any]) -> Any:
         info = closed.jaxpr.debug_info

@@ -131,6 +131,11 @@ def test_what_cannot_be_translated_is_named(function, words):
         fused(function)(*arrays((3, 2), (2, 4)))
 
 
+def test_a_refusal_names_the_line():
+    with pytest.raises(bp.UnsupportedError, match=r"test_jax_functions.py:\d+.* a part of z"):
+        fused(lambda z: jnp.exp(z)[:, 1:])(*arrays((3, 2), (2, 4)))
+
+
 def test_eager_calls_see_every_number(jax_lib):
     a, b = arrays((5, 4), (4, 6))
     for captured, given, k in (0.0, 2.0, 1), (-0.0, 2.0, 2), (1.5, jnp.float32(3), 2):

@@ -104,6 +104,16 @@ def test_captured_numbers_are_seen_and_stop_compiling(torch_lib):
     assert len(graphs) <= 3
 
 
+def test_numpys_scalars_are_numbers(torch_lib):
+    def call(a, b, given, captured):
+        return fused(lambda z, t: (z * t / captured).logsumexp(-1))(a, b, given)
+
+    a, b = tensors(torch_lib, "float32", (5, 4), (4, 6), requires_grad=False)
+    function = compiled(call)
+    for numbers in (np.float32(2), np.float64(3)), (np.float32(-1), np.float64(0.5)):
+        torch.testing.assert_close(function(a, b, *numbers), call(a, b, *numbers))
+
+
 def test_a_number_that_shapes_the_function_is_guarded(torch_lib):
     a, b = tensors(torch_lib, "float32", (5, 4), (4, 6), requires_grad=False)
     function = compiled(fused(lambda z, k: z.topk(k)), dynamic=True)
@@ -187,14 +197,15 @@ def test_a_mistake_gets_the_eager_error(function, words):
         compiled(fused(lambda z: function(z, v)), fullgraph=False)(a, b)
 
 
-def test_a_function_that_breaks_the_graph_runs_eagerly(capsys):
+def test_a_function_that_breaks_the_graph_runs_eagerly():
     def talking(z):
         print("traced")
         return z.exp().sum(-1)
 
     a, b = torch.rand(5, 4), torch.rand(4, 6)
-    found = compiled(fused(talking), fullgraph=False)(a, b)
-    torch.testing.assert_close(found, (a @ b).exp().sum(-1))
+    for function in talking, lambda z: z.max(axis=-1):  # which is NumPy's method
+        found = compiled(fused(function), fullgraph=False)(a, b)
+        torch.testing.assert_close(found, fused(function)(a, b))
 
 
 def test_an_exported_program_holds_the_function(torch_lib):

@@ -21,7 +21,7 @@ from blasplan.frontend.functions import EXTRAS, Function, Traced
 
 from .. import _private, ops
 from ..epilogues import operators
-from ..tensors.dtypes import BY_NAME
+from ..tensors.dtypes import BY_NAME, NAMES
 
 _SYMBOLS = {torch.SymInt: "int64", torch.SymFloat: "float64"}
 _KEPT = "blasplan"  # in the mark's `meta`: the symbols that become tensors
@@ -55,6 +55,13 @@ def _is_tensors(x: Any) -> bool:
     return isinstance(x, Tensor) or (isinstance(x, tuple) and any(map(torch.is_tensor, x)))
 
 
+def _symbol_type(x: Any) -> str | None:
+    """That of a tensor for it. The compiler takes a NumPy scalar for a tensor on the host."""
+    if isinstance(x, Tensor):
+        return NAMES[x.dtype] if x.is_cpu and not (x.ndim or x.requires_grad) else None
+    return _SYMBOLS.get(type(x))
+
+
 def _last_mark() -> Any:
     return next(x for x in reversed(_private.traced_graph().nodes) if x.target is mark)
 
@@ -70,6 +77,8 @@ def _body(end: fx.Node) -> list[fx.Node]:
 
 def _for_proxies(node: fx.Node) -> tuple[str, Any]:
     """Its kind and its target, without the compiler's stand-in for NumPy."""
+    if node.target in ("max", "min") and "axis" in node.kwargs:
+        raise TypeError("a tensor gives values and indices here, and a proxy only the values")
     kind, found = _private.numpy_call(node.target)
     if kind == "function":
         home = np.linalg if "linalg" in found.__module__ else np
@@ -118,7 +127,7 @@ def _traced(end: fx.Node) -> tuple[Traced, list[Any]]:
         return functions.with_arguments(Traced(Function(*fields), numbers, fixed), given), [*extras]
     body = _body(end)
     others = [y for x in body for y in x.all_input_nodes if y not in (*stand_ins, *body)]
-    if not all(type(_private.example_of(x)) in _SYMBOLS for x in others):
+    if not all(_symbol_type(_private.example_of(x)) for x in others):
         raise TypeError("an epilogue function captured a tensor")
     symbols, room = list(dict.fromkeys(others)), max(0, len(EXTRAS) - len(extras))
     fixed = {x: _guarded(_private.example_of(x)) for x in symbols[room:]}
@@ -138,11 +147,11 @@ def _captured(end: fx.Node) -> tuple[str, tuple[int | str, ...], int, int]:
     given, arrays, symbols = list(call["epilogue_args"]), list[int | str](), list[Any]()
     for i, x in enumerate(extras):
         example = _private.example_of(x) if isinstance(x, fx.Node) else x
-        if isinstance(example, Tensor):
+        if isinstance(example, Tensor) and i < len(end.args[1]):  # type: ignore[arg-type]
             arrays.append(i)
         elif i in traced.fixed:
             _guarded(example)
-        elif dtype := _SYMBOLS.get(type(example)):
+        elif dtype := _symbol_type(example):
             given[i] = torch.empty((), dtype=BY_NAME[dtype], device="meta")
             arrays.append(dtype)
             symbols.append(x)

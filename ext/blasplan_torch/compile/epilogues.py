@@ -18,6 +18,11 @@ from .tracing import is_numpy_scalar
 torch.compiler.allow_in_graph(operators.transformed)
 
 
+def _one(like: Operand, dtype: str) -> Tensor:
+    """A number times this reaches the device as the argument of a kernel, and not by a copy."""
+    return torch.ones((), dtype=BY_NAME[dtype], device=like.device)
+
+
 def _marked(a: Operand, b: Operand, kwargs: dict[str, Any], function: Any, extras: Any) -> Any:
     """The name of the results' container and the mark's `extras`, or None."""
     inputs = ops.in_order(ops.named_inputs(a, b, kwargs, False))
@@ -42,14 +47,11 @@ def _marked(a: Operand, b: Operand, kwargs: dict[str, Any], function: Any, extra
 def _call(a: Operand, b: Operand, kwargs: dict[str, Any], out: Any) -> Any:
     kwargs = dict(kwargs)
     function, extras = kwargs.pop("epilogue"), kwargs.pop("epilogue_args", ())
-    extras = [x.item() if is_numpy_scalar(x) else x for x in extras]
+    extras = [_one(a, "bool") * torch.as_tensor(x) if is_numpy_scalar(x) else x for x in extras]
     if not (marked := _marked(a, b, kwargs, function, extras)):
         return None
     (container, given), (text, sources, count, whole) = marked, capturing.captured()
-    arrays = [
-        torch.ones((), dtype=BY_NAME[x], device=a.device) * 1 if isinstance(x, str) else given[x]
-        for x in sources
-    ]
+    arrays = [_one(a, x) * 1 if isinstance(x, str) else given[x] for x in sources]
     capturing.finish()
     outs = None if out is None else list(out) if isinstance(out, (tuple, list)) else [out]
     if not text or (outs is not None and len(outs) != count):
