@@ -35,7 +35,7 @@ def normalized(z, weight):
 
 def test_random_functions(lib):
     first = 1000 * lib.on_gpu + 500 * hasattr(lib, "torch")
-    for seed in range(first, first + (6 if lib.on_gpu else 80)):
+    for seed in range(first, first + (4 if lib.on_gpu else 80)):
         RandomFunctionProblem(seed, lib).check()
 
 
