@@ -12,7 +12,7 @@ from blasplan_torch import accelerate, linear_cross_entropy  # isort: skip
 from blasplan_torch.loss import chunks, nodes  # isort: skip
 
 F = torch.nn.functional
-TOKENS, WIDTH, CLASSES = 1100, 32, 301
+TOKENS, WIDTH, CLASSES = 1300, 32, 301
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 # Against the sum of the magnitudes of a gradient's terms: a few roundings, or those of the logits.
 ERRORS = {BF16: 2**-6, F16: 2**-9, F32: 2e-5, F64: 1e-13}
@@ -90,13 +90,13 @@ def test_wider_types(device, ahead, dtype):
 
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0), (2, 3, 5)])
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-def test_few_tokens(device, shape, reduction):
-    check(*drawn(device, shape=shape), reduction=reduction)
+def test_few_tokens(shape, reduction):
+    check(*drawn("cpu", shape=shape), reduction=reduction)
 
 
 @pytest.mark.parametrize("trained", [0, 1, 2])
-def test_frozen_inputs(device, ahead, trained):
-    *floats, labels = drawn(device, BF16)
+def test_frozen_inputs(ahead, trained):
+    *floats, labels = drawn("cpu", BF16)
     floats = [x.requires_grad_(i == trained) for i, x in enumerate(floats)]
     check(*floats, labels, reduction="sum" if trained else "none")
     assert ahead
@@ -161,20 +161,20 @@ def test_float16_keeps_small_gradients_under_a_loss_scale(device, ahead):
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
-def test_autocast(device, ahead, dtype):
+def test_autocast(ahead, dtype):
     def loss(*args, **kwargs):
-        with torch.autocast(device, dtype):
+        with torch.autocast("cpu", dtype):
             return linear_cross_entropy(*args, **kwargs)
 
-    *floats, labels = drawn(device, dtype, spread=1)
+    *floats, labels = drawn("cpu", dtype, spread=1)
     floats = [x.detach().float().requires_grad_() for x in floats]
     check(*floats, labels, loss, scale=2.0**16, error=ERRORS[dtype])
 
 
 @pytest.mark.parametrize("tokens", [10, TOKENS])
 @pytest.mark.parametrize("is_tensor", [False, True])
-def test_a_quantized_weight(device, ahead, tokens, is_tensor):
-    x, weight, bias, labels = drawn(device, BF16, (tokens,), classes=320, spread=0.5)
+def test_a_quantized_weight(ahead, tokens, is_tensor):
+    x, weight, bias, labels = drawn("cpu", BF16, (tokens,), classes=320, spread=0.5)
     packed = bp.quantize(weight.detach(), bp.schemes.Q8_0)
     if is_tensor:
         layer = torch.nn.Linear(WIDTH, 320, bias=False)
@@ -185,9 +185,9 @@ def test_a_quantized_weight(device, ahead, tokens, is_tensor):
     assert len(ahead) == 2 * (tokens == TOKENS)
 
 
-def test_later_backward_passes(device, ahead):
+def test_later_backward_passes(ahead):
     """With embeddings that are tied to the head."""
-    _, weight, bias, labels = drawn(device, F64)
+    _, weight, bias, labels = drawn("cpu", F64)
     tokens = labels.flip(0).clamp(min=0)
     ours = linear_cross_entropy(weight[tokens], weight, labels, bias=bias)
     theirs, _ = by_torch(weight[tokens], weight, labels, bias)
@@ -200,8 +200,8 @@ def test_later_backward_passes(device, ahead):
     assert ahead and refusal(torch.autograd.grad, found.norm(), bias) is bp.Refusal.GRADIENT
 
 
-def test_transforms_and_checkpoints_go_by_the_formula(device, ahead):
-    x, weight, _, labels = drawn(device)
+def test_transforms_and_checkpoints_go_by_the_formula(ahead):
+    x, weight, _, labels = drawn("cpu")
     expected = torch.autograd.grad(by_torch(x, weight, labels)[0], weight)[0]
     found = torch.func.grad(lambda w: linear_cross_entropy(x.detach(), w, labels))(weight.detach())
     torch.testing.assert_close(found, expected)

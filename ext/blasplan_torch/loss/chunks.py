@@ -18,7 +18,8 @@ from blasplan.frontend.proxies import record
 from ..tensors.dtypes import compute_for
 from .formula import Head, capped, statistics
 
-_TILE = 256  # rows
+_TILE = 256  # rows; with fewer, a product would wait for the weight
+LEAST_TOKENS = 5 * _TILE
 _ALIGNED = 64  # elements, to which the rows of a chunk are padded
 _MANY_ROWS = 4096  # with which a chunk's products are as fast as with more
 _SAMPLE = 256  # classes, from whose logits the shifts are guessed
@@ -50,8 +51,7 @@ def _largest(z: Any, softcap: Any) -> Any:
 
 
 def _guess(head: Head) -> Tensor:
-    if not isinstance(head.weight, Tensor):
-        return torch.zeros_like(head.factors)
+    assert isinstance(head.weight, Tensor)
     bias = None if head.bias is None else head.bias[:_SAMPLE]
     found: Tensor = head._replace(weight=head.weight[:_SAMPLE], bias=bias).logits(_largest)
     return found
@@ -71,13 +71,13 @@ def _write_gradient(head: Head, shifts: Tensor, out: Tensor) -> tuple[Tensor, Te
 
 
 def _chunking(head: Head, needs_weight: bool) -> tuple[int, torch.dtype]:
-    """The rows of a chunk, which are under a quarter of all, and the type of the weight's sums.
+    """The rows of a chunk, at most a fifth of all, and the type of the weight's sums.
 
     In 16 bits each chunk rounds those once more, so the chunks are few. float32 sums take as much
     memory as `2 * width` rows.
     """
     tokens, width = head.x.shape
-    most, dtype = (tokens - 1) // (4 * _TILE), head.x.dtype
+    most, dtype = tokens // LEAST_TOKENS, head.x.dtype
     if not needs_weight or dtype.itemsize > 2 or most * _TILE > _MANY_ROWS + 2 * width:
         most, dtype = min(most, _MANY_ROWS // _TILE), head.factors.dtype
     tiles = -(-tokens // _TILE)

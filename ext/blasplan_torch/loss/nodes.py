@@ -10,16 +10,22 @@ import torch
 from torch import Tensor
 
 import blasplan as bp
+from blasplan.frontend import constant
 
-from .. import _private
+from .. import _private, conversions
 from ..autograd import transforms
 from ..tensors.operands import PackedOperand, arrays_in, needs_gradient
 from ..tensors.subclasses import BARE
 from . import chunks
 from .formula import Head, loss_of
 
-_FEW_TOKENS = 1024  # with so few, the products of a chunk wait for the weight and its gradient
 _LEAST_WORK = 2**37  # multiply-adds times an element's bytes, for a product to outlast the launches
+
+
+@constant
+def _is_exporting() -> bool:
+    """Traced, torch 2.11's function says so of any compilation."""
+    return torch.compiler.is_exporting()
 
 
 def _needs(head: Head) -> list[bool]:
@@ -35,7 +41,7 @@ def gains(head: Head, classes: int) -> bool:
     if not any(needs) or x.dtype == torch.float16 or (any(needs[1:]) and not head.is_summed):
         return False
     if torch.compiler.is_compiling():
-        is_followed = transforms.is_active() or torch.compiler.is_exporting()
+        is_followed = transforms.is_active() or _is_exporting()
     else:
         is_followed = _private.is_followed() or _private.has_saved_tensor_hooks()
     packed = arrays_in(head.weight)
@@ -43,19 +49,17 @@ def gains(head: Head, classes: int) -> bool:
     return (
         not (is_followed or needs_gradient(*packed) or x.is_meta)
         and all(type(tensor) in BARE for tensor in tensors)
-        and x.shape[0] > _FEW_TOKENS
+        and x.shape[0] >= chunks.LEAST_TOKENS
+        and (not packed or x.shape[0] >= 2 * x.shape[1])  # its copy is at most half the logits
         and x.numel() * classes * x.dtype.itemsize >= _LEAST_WORK
     )
 
 
 def with_gradients(head: Head) -> Any:
-    x, weight, *rest = head
-    if not torch.compiler.is_compiling():
-        return _apply(*head)
-    if isinstance(weight, Tensor):
-        return _operator(x, weight, *rest, _needs(head), *[None] * 4)[0]
-    values, *others = weight.arrays
-    return _operator(x, values, *rest, _needs(head), *others, weight.scheme)[0]
+    if isinstance(packed := head.weight, PackedOperand):  # else each product would decode it
+        weight = conversions.dequantize([*packed.arrays], packed.scheme, packed.dtype)
+        head = head._replace(weight=weight)
+    return _operator(*head, _needs(head))[0] if torch.compiler.is_compiling() else _apply(*head)
 
 
 class BlasplanCrossEntropy(torch.autograd.Function):
@@ -98,27 +102,21 @@ def _by_formula(inputs: list[Any], needs: tuple[bool, ...], grad: Tensor) -> Any
 
 _SCHEMA = (
     "(Tensor x, Tensor weight, Tensor? bias, Tensor labels, Tensor factors, float? softcap, "
-    "bool is_summed, bool[] needs, Tensor? scales, Tensor? global_scale, Tensor? zero_points, "
-    "str? scheme) -> (Tensor, Tensor, Tensor, Tensor)"
+    "bool is_summed, bool[] needs) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 
 
 @torch.library.custom_op("blasplan::cross_entropy", mutates_args=(), schema=_SCHEMA)
-def _operator(x: Tensor, weight: Any, *rest: Any) -> Any:
-    """The loss and its three gradients, of which those not needed are empty.
-
-    With a `scheme`, `weight` has the values of a `PackedOperand`.
-    """
-    rest, (needs, *scales, scheme) = rest[:-5], rest[-5:]
-    weight = PackedOperand((weight, *scales), scheme, x.dtype, False) if scheme else weight
+def _operator(*inputs: Any) -> Any:
+    """The loss and its three gradients, of which those not needed are empty."""
     with torch.no_grad():
-        loss, finish = chunks.forward(Head(x, weight, *rest), needs)
-        return loss, *[x.new_empty(0) if grad is None else grad for grad in finish(None)]
+        loss, finish = chunks.forward(Head(*inputs[:-1]), inputs[-1])
+        return loss, *[inputs[0].new_empty(0) if x is None else x for x in finish(None)]
 
 
 @_operator.register_fake
 def _(x: Tensor, weight: Tensor, bias: Any, _: Tensor, factors: Tensor, *rest: Any) -> Any:
-    is_summed, needs = rest[1:3]
+    is_summed, needs = rest[1:]
     likes = (x, factors), (weight, x), (bias, factors)
     return factors.new_empty(() if is_summed else factors.shape), *[
         typed.new_empty(shaped.shape) if need else x.new_empty(0)
