@@ -1,12 +1,14 @@
 """What a strategy is, what it is given, and what it gives back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from ..steps.machine import Machine
 from ..steps.schedule import Builder
 from ..steps.step import Step, time_of
 from .product import Product
+
+_FAVOUR = 8  # microseconds
 
 
 class Proposal(NamedTuple):
@@ -22,6 +24,19 @@ class Proposal(NamedTuple):
 
 def one_step(step: Step, machine: Machine) -> Proposal:
     return Proposal(time_of([step], machine), lambda builder: builder.add(step))
+
+
+def favouring(p: Product, found: list[Proposal], usual: Iterable[str]) -> list[Proposal]:
+    """Every other kernel for an epilogue function has to win clearly over the first that is usual,
+    or a new length would often wait for one to be compiled."""
+    if p.ragged or not p.has_function:
+        return found
+    names = [x.variant.removesuffix(" copied") for x in found]
+    first = next((name for name in usual if name in names), None)
+    return [
+        x._replace(cost=max(x.cost - _FAVOUR, x.cost / 4)) if name == first else x
+        for x, name in zip(found, names, strict=True)
+    ]
 
 
 Solve = Callable[[Product], Proposal]

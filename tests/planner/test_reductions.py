@@ -227,14 +227,15 @@ def test_a_large_product_is_never_stored(m, n, k, dtype, axis):
     assert plan._compiled.schedule.steps[0].launch().grid >= 100
 
 
-def test_a_growing_length_meets_few_kernels():
+def test_new_lengths_meet_one_kernel():
     function = lambda z: z.argmin(-1)  # noqa: E731
     with planning_for((9, 0)):
         plans = [
-            bp.plan_matmul(spec(m, 128), T(spec(4096, 128)), epilogue=function)
-            for m in range(3000, 300_000, 9973)
+            bp.plan_matmul(spec(m, 128), T(spec(n, 128)), epilogue=function)
+            for m in (100, 333, *range(1000, 300_000, 29_989))
+            for n in (50, 1001, 4096)
         ]
-    assert len({plan._compiled.schedule.steps[0].launch().source for plan in plans}) <= 2
+    assert len({plan._compiled.schedule.steps[0].launch().source for plan in plans}) == 1
 
 
 def test_tuning_sees_each_way():

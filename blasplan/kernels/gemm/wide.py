@@ -1,6 +1,6 @@
 """What the strategies of the mainloops for 32 bits and more share."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Literal, Protocol
 
@@ -9,7 +9,7 @@ from ...core.errors import Refusal, UnsupportedError
 from ...core.views import N
 from ...products.folding import folded
 from ...products.product import Product
-from ...products.proposal import Context, Proposal
+from ...products.proposal import Context, Proposal, favouring
 from ...products.rewriting import for_speed
 from ...steps.machine import Machine
 from .copies import copied, may_copy, unreadable, worth_copying
@@ -60,7 +60,7 @@ def _prepared(p: Product, types: Collection[DType], machine: Machine) -> Product
 
 def cheapest(
     p: Product,
-    types: Collection[DType],
+    types: Sequence[DType],
     variants: Callable[[Product, Context], Iterable[Variant]],
     context: Context,
     why: str,
@@ -79,8 +79,10 @@ def cheapest(
             if context.variant in (None, name := f"{variant.name} copied"):
                 inner = Context(machine, partial(variant.proposal, machine=machine), False)
                 found.append(for_speed(p, prepare, inner)._replace(variant=name))
+    if p.inputs[0] in types[:2]:  # which are its own
+        found = favouring(p, found, [x.variant for x in found])
     for each in sorted(found, key=lambda x: x.cost)[: _OFFERS if context.pinned else 1]:
-        is_better = p.ragged or may_mirror(p)  # at the same speed
+        is_better = p.ragged or may_mirror(p) or p.has_function  # at the same speed
         yield each._replace(
             cost=each.cost if is_better else _MARGIN * each.cost + _LEAST_GAIN, why=why
         )

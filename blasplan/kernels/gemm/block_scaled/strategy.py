@@ -14,7 +14,7 @@ from ....operands.schemes import FP8_1x128
 from ....products.copies import is_aligned
 from ....products.folding import folded
 from ....products.product import Product
-from ....products.proposal import Context, Proposal, Strategy, one_step
+from ....products.proposal import Context, Proposal, Strategy, favouring, one_step
 from ....steps.machine import Machine
 from ..launch import SWIZZLED, most_tiles
 from ..panels import PANEL, loadings_of
@@ -116,6 +116,7 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
         return
     p = _prepared(p, context.machine)
     found = [_proposal(p, name, context.machine) for name in _possible(p, context)]
+    found = favouring(p, found, [x.variant for x in found])
     yield from sorted(found, key=lambda x: x.cost)[: _OFFERS if context.pinned else 1]
 
 

@@ -15,7 +15,7 @@ from ....core.views import K, M, N, ceil_div
 from ....products.copies import is_slowed
 from ....products.folding import folded, own_axes
 from ....products.product import Product
-from ....products.proposal import Context, Proposal, Strategy, one_step
+from ....products.proposal import Context, Proposal, Strategy, favouring, one_step
 from ....products.rewriting import for_speed
 from ....steps.machine import Machine
 from ..copies import copied, may_copy
@@ -111,7 +111,8 @@ def _suits_epilogue(p: Product, variant: Variant, loadings: Loadings) -> bool:
         is_plain = p.ragged != K and not (variant.is_triangular or p.batch_invariant)
         return p.has_function and is_by_tma and is_plain and not epilogue.is_crowded
     if epilogue.reductions:
-        return tile in REDUCING_TILES
+        is_light = epilogue.reduced_axes == [N] and not epilogue.stores_whole
+        return tile in REDUCING_TILES and (is_light or tile.blocks_per_sm == 1)
     return not epilogue.is_crowded or (tile.n <= 2 * PANEL and tile.blocks_per_sm == 1)
 
 
@@ -174,8 +175,9 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     p = folded(p.transposed() if p.ragged == N else p)
     check_reductions(p)
     found = [_proposal(p, variant, machine) for variant in _possible(p, context)]
+    found = favouring(p, found, [tile.name for tile in REDUCING_TILES])
     for each in sorted(found, key=lambda x: x.cost)[: _OFFERS if context.pinned else 1]:
-        least = 0 if VARIANTS[each.variant].copies else _LEAST_GAIN
+        least = 0 if VARIANTS[each.variant].copies or p.has_function else _LEAST_GAIN
         if p.epilogue.condition:  # it usually ends at once, which cuBLASLt cannot
             each = each._replace(cost=machine.launch)
         yield each if is_needed else each._replace(cost=_MARGIN * each.cost + least)

@@ -4,7 +4,6 @@ It cuts the lines into parts for a kernel that reduces as it multiplies, or else
 computed a chunk at a time, and reduces that.
 """
 
-import math
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -43,18 +42,20 @@ def _in_chunks(p: Product, context: Context) -> Proposal:
     return _in_parts(p, spans, solve, machine)
 
 
+def _fused(p: Product, machine: Machine) -> list[str]:
+    is_packed = [x in p.schemes or p.views[x].dtype.bits <= 8 for x in "ab"]
+    names = [f"fused in {count} parts" for count in counts_of_parts(p, machine)]
+    names += ["fused whole"] * (M in p.epilogue.reduced_axes and max(p.shape[M:K]) <= TILE_SIDE)
+    return names + ["fused by warps"] * (is_packed[0] != is_packed[1])
+
+
 def _variants(p: Product, context: Context) -> list[str]:
     if wide_products(p):
         return ["stored"]
-    names = ["in chunks", *["by axis"] * (len(p.epilogue.reduced_axes) > 1)]
+    unfused = ["in chunks", *["by axis"] * (len(p.epilogue.reduced_axes) > 1)]
     if not p.shape[K]:
-        return names
-    if context.variant is not None:
-        return [context.variant]
-    names += ["fused whole"] * (M in p.epilogue.reduced_axes and max(p.shape[M:K]) <= TILE_SIDE)
-    is_packed = [x in p.schemes or p.views[x].dtype.bits <= 8 for x in "ab"]
-    names += ["fused by warps"] * (is_packed[0] != is_packed[1])
-    return names + [f"fused in {count} parts" for count in counts_of_parts(p, context.machine)]
+        return unfused
+    return [context.variant] if context.variant else _fused(p, context.machine) + unfused
 
 
 def _proposal(p: Product, name: str, context: Context) -> Proposal:
@@ -80,17 +81,16 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
         raise UnsupportedError(Refusal.EPILOGUE, "it needs an epilogue function that reduces")
     if p.epilogue.reduced_axes == [M] and not p.epilogue.is_gated:
         p = p.transposed()
-    p, found, refusals = folded(p), [], []
-    for name in _variants(p, context):
+    p, found = folded(p), list[Proposal]()
+    for name in (names := _variants(p, context)):
+        if name == "in chunks" and found and context.leads_to_pin:
+            break  # a kernel that is pinned fuses whatever it can
         try:
             found.append(_proposal(p, name, context)._replace(variant=name))
-        except UnsupportedError as error:
-            refusals.append(error)
-    if not found:
-        raise refusals[0]
-    insists = context.leads_to_pin and found[-1].variant.startswith("fused")
-    for each in found:  # a kernel that is pinned fuses whatever it can
-        yield each._replace(cost=math.inf) if insists and "fused" not in each.variant else each
+        except UnsupportedError:
+            if name == names[-1] and not found:
+                raise
+    yield from found
 
 
 STRATEGY = Strategy("reduce", propose, reduces="whole")
