@@ -62,6 +62,7 @@ PRIMITIVES = {
     "abs": _call("abs", 1, "magnitude"),
     "remainder": _call("remainder", 2, "modulo"),
     "power": Primitive("power({0}, {1})", _power),
+    "rounded_multiply": Primitive("rounded_multiply({0}, {1})", operator.mul),
     "negative": Primitive("-{0}", operator.neg),
     "less": Primitive("{0} < {1}", operator.lt),
     "less_equal": Primitive("{0} <= {1}", operator.le),

@@ -152,6 +152,25 @@ def test_each_way_to_use_a_reduced_value_again(engine, way):
     assert_close([engine.host(found)], [normalized(case.z, values)])
 
 
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda z: (z > np.take_along_axis(z, z.argmax(-1)[:, None], -1)).sum(-1), 0),
+        (lambda z: ((y := z * 0.3) - y.min(-1, keepdims=True) == 0).sum(-1), 1),
+        (lambda z: (z >= z.topk(5).values[:, -1:]).sum(-1), 5),
+        (lambda z: (z == z.max()).sum(), 1),
+    ],
+)
+def test_z_equals_its_own_elements(engine, function, count):
+    """Two kernels would round it differently."""
+    rng = np.random.default_rng(0)
+    a, b = (engine.array(ref.random(rng, x, "float16")) for x in ((300, 512), (512, 400)))
+    for limit in None, 300_000:
+        plan = bp.plan_matmul(a, b, epilogue=function, max_workspace=limit)
+        assert plan.route[0] in [("general", "kept"), ("general", "alike")]
+        assert (engine.host(plan(a, b)) == count).all()
+
+
 def test_work_on_reduced_values_and_on_arguments(engine):
     case = Case(engine)
     w, labels = quarters(case.rng, (40, 5), "float32"), case.rng.integers(0, 9, 40)

@@ -99,6 +99,10 @@ template <class W> PartOf<W> magnitude(W x) {
 template <class W> W sign(W x) { return x > 0 ? 1 : x < 0 ? -1 : x; }
 template <class W> W invert(W x) { return same<W, bool> ? !x : ~int64(x); }
 
+// The compiler never contracts these with a sum, so two kernels get the same bits.
+inline float rounded_multiply(float x, float y) { return __fmul_rn(x, y); }
+inline double rounded_multiply(double x, double y) { return __dmul_rn(x, y); }
+
 // These give NaN if either is.
 template <class W> W maximum(W x, W y) {
 #if __CUDA_ARCH__ >= 800

@@ -2,6 +2,7 @@
 
     again     Each stage that needs the product computes it, and so stores nothing of it.
     kept      z goes to scratch once, a chunk at a time, and passes run the stages on that.
+    alike     Each stage has z put there anew, by the same steps, and so sees the same bits.
     scaled    A pass makes `alpha` of the function's first factor, and cuBLASLt can fuse the rest.
 
 A stage that does not need the product is one with K = 0.
@@ -32,7 +33,8 @@ from ..strategies import GENERAL, REDUCE
 from .roots import Root, Roots
 from .stages import Stage, stage_of
 
-WAYS = "again", "kept", "scaled"
+WAYS = "again", "kept", "scaled"  # among which the estimate or a tuner chooses
+_FOR_ONE_Z = "kept", "alike", "again"  # of which the first that suits is taken
 _WINDOWS = {"": ("z_all",), "halves": ("z_left", "z_right"), "alternate": ("z_even", "z_odd")}
 _LEAST_CHUNK = 128  # rows or columns; with fewer, a product is much slower than its estimate
 _ALPHA = Expr("scalar", "alpha")
@@ -50,11 +52,14 @@ def proposal_for(
     way: str | None,
 ) -> Proposal:
     """`p` is the product that would store z, or None if that is empty."""
-    ways = [way] if way in WAYS else list(WAYS)
+    needs_one_z = Roots(graph, slots).needs_one_z
+    ways = [*_FOR_ONE_Z] if needs_one_z else [way] if way in WAYS else [*WAYS]
     if isinstance(solver, Follower):
-        ways = [x for x in WAYS if solver.starts_with(Leg(GENERAL.name, x))] or ["again"]
-    proposals, refusals = [], []
+        ways = [x for x in ways if solver.starts_with(Leg(GENERAL.name, x))] or ["again"]
+    proposals, refusals = list[Proposal](), []
     for name in ways:
+        if needs_one_z and proposals:
+            break
         try:
             proposals.append(getattr(_Phases(Roots(graph, slots), p, solver, pin), name)())
         except UnsupportedError as error:
@@ -126,6 +131,18 @@ class _Phases:
             *map(self._alone, after),
         ]
         return self._in_turn(parts, "kept", "z is kept in chunks for all its uses")
+
+    def alike(self) -> Proposal:
+        """No chunk cuts an axis that any stage needs whole, so all have the same chunks."""
+        groups = self._groups()
+        if self._is_one_call or self._p.batch_invariant:
+            raise _unsuited()
+        roots = [root for group in groups for root in group if root.has_z]
+        whole = [x.axis for x in roots if x.axis] + [N for x in roots if x.value.split]
+        parts = [
+            self._on_scratch([x], True, whole) if x[0].has_z else self._alone(x) for x in groups
+        ]
+        return self._in_turn(parts, "alike", "each use of z gets the same bits, in chunks")
 
     def scaled(self) -> Proposal:
         p, wide = self._p, self._p.epilogue.math
@@ -237,7 +254,9 @@ class _Phases:
         p = p._replace(views=views, epilogue=storing(wide))
         return stage_of(group, self._roots, p, *parts, dtype=wide)
 
-    def _on_scratch(self, groups: Sequence[Group], is_optional: bool) -> Proposal:
+    def _on_scratch(
+        self, groups: Sequence[Group], is_optional: bool, uncut: Sequence[int] = ()
+    ) -> Proposal:
         """z goes there, and passes read it. All their views are cut into chunks as one."""
         p, wide = self._p, self._p.epilogue.math
         shape, splits = p.out_shape, [group[0].value.split for group in groups]
@@ -251,12 +270,13 @@ class _Phases:
 
         # No product is cut along the axis of a reduction, so these stand for the axes to keep.
         whole = [x.axis for stage in stages for x in stage.product.epilogue.reductions]
-        whole += [N] * any(splits) + _torn_axes(views)
+        whole += [N] * any(splits) + _torn_axes(views) + [*uncut]
         marks = tuple([Reduction(NULL, "sum", axis) for axis in whole])
         views[NULL] = View(NULL, wide, (0,) * len(shape))
         joint = p._replace(views=views, epilogue=Epilogue(wide, p.epilogue.effects, marks))
+        lines = 1 if self._roots.needs_one_z else _LEAST_CHUNK
         least = [
-            min(extent, _LEAST_CHUNK if axis >= M else 1) if joint.may_cut(axis) else extent
+            min(extent, lines if axis >= M else 1) if joint.may_cut(axis) else extent
             for axis, extent in enumerate(shape[:K], -len(shape))
         ]
         is_too_large = is_optional and wide.nbytes(math.prod(least)) > CHUNK_BYTES

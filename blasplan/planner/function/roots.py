@@ -15,6 +15,12 @@ from ...kernels.passes import math_type
 from ...problem.roles import EXTRAS, RESULTS
 
 _EXACT_COUNT = 1 << 24  # in float32
+_PICKS = "max", "min", "largest", "smallest", "take"  # the reductions that give an element
+# The operations for which a difference in the last place may decide.
+_STEEP = (
+    "less", "less_equal", "equal", "not_equal", "sign", "floor", "ceil", "trunc", "remainder",
+    "floor_divide", "sqrt", "rsqrt", "log", "power",
+)  # fmt: skip
 
 
 def base_of(x: Value, places: Places | None = None) -> tuple[Value, Places]:
@@ -99,6 +105,8 @@ class Roots:
         values: Those that the results need, in order.
         arrays: Those of them that lie in memory.
         z: The one that stands for the product.
+        needs_one_z: Whether z is compared with an element of itself, as in `z == z.max()`, so that
+            every stage must see the same bits.
     """
 
     def __init__(self, graph: Graph, slots: Views) -> None:
@@ -129,6 +137,18 @@ class Roots:
                 self.ordered.append((depth, Root(x, self._buffer(x, "values of the epilogue"))))
         last = max(depths.values(), default=0) + 1
         self.ordered += [(depths[x.value] if x.has_z else last, x) for x in stored]
+        self.needs_one_z = self._compares_with_an_element()
+
+    def _compares_with_an_element(self) -> bool:
+        picked: set[Value] = set()
+        for x in self.values:
+            is_pick = _reduces(x) and x.parameter[0] in _PICKS and x.operands[0].axes is not None
+            if is_pick or not picked.isdisjoint(x.operands):
+                picked.add(x)
+                is_cut = x.name == "cast" and x.dtype in (BOOL, I32, I64)
+                if x.axes is not None and (x.name in _STEEP or is_cut):
+                    return True
+        return False
 
     def _buffer(self, x: Value, label: str = "reduced values") -> View:
         if x not in self.arrays:

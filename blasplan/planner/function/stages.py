@@ -167,4 +167,6 @@ class _Writer:
             case "length" | "positions", _:
                 counting = View(NULL, POSITION, (1,) * len(x.shape), x.parameter or 0)
                 return self._load(self._role(placed(counting, places, self._rank)), x.dtype)
+            case "multiply", _ if self._roots.needs_one_z and x.dtype.kind == "float":
+                return Expr("rounded_multiply", *operands)
         return operation(x.name, operands, x.operands[-1].dtype)
