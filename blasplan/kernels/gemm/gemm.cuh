@@ -82,6 +82,8 @@ void gemm(const auto &args, const TensorMap &a, const TensorMap &b, const Tensor
         Mainloop::Scheduler::each_tile(args, [&](const auto &args, const auto &work) {
             typename Output::Accumulator accumulator;
             char *buffer = shared<Shared>().buffers[number];
+            if constexpr (requires { Epilogue::prefetch(args, work, number); })
+                Epilogue::prefetch(args, work, number);
             accumulate<C.long_k>(accumulator, mainloop, args, work);
             if (!Reduction::reduce(accumulator, group, number, buffer)) return;
             if constexpr (Mainloop::Scheduler::CONFIG.is_stream_k)

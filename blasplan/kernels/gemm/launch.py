@@ -22,7 +22,7 @@ from ..common.launch import (
 from ..common.source import Template, Value, struct, template
 from ..quantize.scales import scale_rule
 from ..reduce.launch import PARAMETER, with_parts
-from .reducing import in_tiles, run_of
+from .reducing import chunk_accesses, in_tiles, run_of
 from .stream_k import PARTIALS, blocks_for
 
 SWIZZLED = 128  # the bytes of a row that are permuted together
@@ -105,6 +105,31 @@ def _symmetry(views: Views) -> str:
     return "HERMITIAN" if a.dtype.kind == "complex" and a.conj != b.conj else "SYMMETRIC"
 
 
+def whole_loads(step: Fused) -> list[str]:
+    """The arrays that an epilogue function reads, and that have an element for each result."""
+    loads = [] if step.epilogue.builtin else step.epilogue.loads
+    return [role for role in loads if all(step.views[role].strides[M:K])]
+
+
+def _ending(step: Fused, lane: int) -> tuple[Value, list[str]]:
+    """What stands for "Epilogue" in the source, and the headers that it needs."""
+    views, epilogue, headers = step.views, step.epilogue, []
+    ending: Value = "Epilogue"
+    alternates = epilogue.is_gated and not has_halves(step)
+    dense = [role.upper() for role in whole_loads(step) if views[role].strides[N] == 1]
+    if dense and lane == N:
+        ending = template("Prefetching", ending, alternates, *dense)
+        headers.append("prefetching")
+    if scales := views.get("out_blocks"):
+        rule = struct("ScaleRule", **scale_rule(views["out"].dtype, scales.dtype)._asdict())
+        return template("Quantizing", ending, "OUT_BLOCKS", rule), [*headers, "quantizing"]
+    if epilogue.reductions:
+        return in_tiles(ending, epilogue, views, lane), [*headers, "reducing"]
+    if alternates:
+        return template("Alternating", ending), [*headers, "alternating"]
+    return ending, headers
+
+
 def launch_gemm(
     step: Fused,
     name: str,
@@ -179,13 +204,7 @@ def launch_gemm(
         tiles = template("TriangularScheduler", tiles, "A", "B")
     if PARTIALS in views:
         tiles = template("StreamKScheduler", tiles, *arrays(views, PARTIALS))
-    ending: Value = "Epilogue"
-    if scales := views.get("out_blocks"):
-        rule = struct("ScaleRule", **scale_rule(views["out"].dtype, scales.dtype)._asdict())
-        ending = template("Quantizing", ending, "OUT_BLOCKS", rule)
-        source["more_headers"] = ("gemm/quantizing",)
-    if epilogue.is_gated and not is_gated:
-        ending, source["more_headers"] = template("Alternating", ending), ("gemm/alternating",)
+    ending, headers = _ending(step, lane)
     accesses = striped_accesses(views, lane, 8)
     for role, view in views.items():
         if role.removesuffix(UP) in epilogue.stores:
@@ -195,12 +214,12 @@ def launch_gemm(
         elif role in epilogue.loads and view.strides[lane] == 1:  # its offsets take no registers
             accesses[role] = accesses[role]._replace(mode="STRIPED")
     if epilogue.reductions:
-        ending, own = in_tiles(epilogue, views, lane)
-        operands, source["more_headers"] = operands | own, ("gemm/reducing",)
+        operands = operands | chunk_accesses(epilogue, views, lane)
     call = template("gemm", config, mainloop(tiles), ending)
     if epilogue.condition and not isinstance(views["out"].slot, Scratch):
         call = template("gemm_if", epilogue.condition.upper(), *call.args)
     source |= {"name": name, "epilogue": epilogue, "tensor_maps": len(maps)}
+    source["more_headers"] = tuple([f"gemm/{header}" for header in headers])
     found = launch(f"gemm/{name}/mainloop", call, views, accesses | operands, grid, **source)
     if epilogue.reductions:
         found = with_parts(found, epilogue, views, run or 0)

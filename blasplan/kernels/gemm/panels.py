@@ -13,7 +13,7 @@ from ..common.kernel import LONGEST_GROUP, Fused, as_batch, interleaving
 from ..common.launch import Launch, access, arrays, power_of_two
 from ..common.source import Struct, Value, struct, template
 from .launch import SWIZZLED, Mapped, Scheduler, has_halves, launch_gemm, suits_tma, tensor_map
-from .reducing import run_of
+from .reducing import function_time, run_of
 
 PANEL = 64  # of M or N, that are loaded together
 BARRIERS = 256  # bytes of shared memory
@@ -128,12 +128,8 @@ class Panelled(Fused):
 
     def function_time(self, tile: tuple[int, int], machine: Machine) -> float:
         """What an epilogue function costs a tile's SM."""
-        if self.epilogue.builtin:
-            return 0
-        rates, across = machine.rates["reduce"], [x.axis for x in self.epilogue.reductions].count(M)
         size = min(tile[0], round_up(self.shape[M], PANEL)) * min(tile[1], self.shape[N] + 32)
-        each = self.instructions() + rates["across"] * across
-        return size * each / (rates["tile"] * machine.sm_speed)
+        return function_time(self, size, N, machine)
 
     def time_in_waves(
         self, tile: tuple[int, int], k_tile: float, rates: dict[str, float], machine: Machine

@@ -5,9 +5,11 @@ from ...core.errors import Refusal, UnsupportedError
 from ...core.views import M, N, Shape, Views, with_entry
 from ...products.product import Product
 from ...steps.epilogue import UP, Epilogue
+from ...steps.machine import Machine
 from ...steps.reductions import span_of
+from ..common.kernel import Fused
 from ..common.launch import Accesses, access
-from ..common.source import Template, template
+from ..common.source import Template, Value, template
 from ..reduce.launch import reduced_accesses, reducing
 
 RUN = 128  # columns; a run of tiles has a multiple of them
@@ -44,18 +46,33 @@ def _is_long(epilogue: Epilogue) -> bool:
     return sum(sizes) * epilogue.math.bits // 32 > _LONG
 
 
-def in_tiles(epilogue: Epilogue, views: Views, lane: int) -> tuple[Template, Accesses]:
-    """What stands for "Epilogue", and how its arrays are reached. Columns lie along `lane`."""
+def _read(epilogue: Epilogue, views: Views) -> Views:
     weights = [x.other for x in epilogue.reductions if x.kind == "matmul"]
-    accesses = reduced_accesses(epilogue, views)
-    by_column = []
-    for role, view in views.items():
-        if role.removesuffix(UP) in (*epilogue.loads, *weights):
-            if view.strides[lane] == 1 and view.dtype is not POSITION:  # in pairs, if aligned
-                pair = view.dtype.nbytes(2)
-                is_paired = view.alignment(*with_entry(view.strides, lane, 0)) >= pair
-                accesses[role] = access(view)._replace(mode="STRIPED", align=pair * is_paired)
-            if not view.strides[M + N - lane]:
-                by_column.append(role.upper())
-    shared = template("ArrayList", *sorted(by_column))
-    return template("InTiles", reducing(epilogue, views), shared, _is_long(epilogue)), accesses
+    return {r: x for r, x in views.items() if r.removesuffix(UP) in (*epilogue.loads, *weights)}
+
+
+def in_tiles(base: Value, epilogue: Epilogue, views: Views, lane: int) -> Template:
+    """What stands for `base` in the source. The accumulator's columns lie along `lane`."""
+    shared = [r.upper() for r, x in _read(epilogue, views).items() if not x.strides[M + N - lane]]
+    by_column = template("ArrayList", *sorted(shared))
+    return template("InTiles", reducing(epilogue, views, base), by_column, _is_long(epilogue))
+
+
+def chunk_accesses(epilogue: Epilogue, views: Views, lane: int) -> Accesses:
+    """Neighbours along `lane` are read in pairs, if those are aligned."""
+    found = reduced_accesses(epilogue, views)
+    for role, view in _read(epilogue, views).items():
+        if view.strides[lane] == 1 and view.dtype is not POSITION:
+            pair = view.dtype.nbytes(2)
+            is_paired = view.alignment(*with_entry(view.strides, lane, 0)) >= pair
+            found[role] = access(view)._replace(mode="STRIPED", align=pair * is_paired)
+    return found
+
+
+def function_time(step: Fused, elements: int, lane: int, machine: Machine) -> float:
+    """What an epilogue function costs one SM, for so many of its results."""
+    if step.epilogue.builtin:
+        return 0
+    rates, across = machine.rates["reduce"], [x.axis != lane for x in step.epilogue.reductions]
+    each = step.instructions() + rates["across"] * sum(across)
+    return elements * each / (rates["tile" if lane == N else "transposed_tile"] * machine.sm_speed)

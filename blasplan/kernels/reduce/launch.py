@@ -4,13 +4,13 @@ from ...core.views import K, M, N, Shape, Views
 from ...steps.epilogue import Epilogue
 from ...steps.reductions import INDICES
 from ..common.launch import Accesses, Launch, access, arrays
-from ..common.source import Template, template
+from ..common.source import Template, Value, template
 
 PARAMETER = template("WithParts", "Args")
 
 
-def reducing(epilogue: Epilogue, views: Views) -> Template:
-    """What stands for "Epilogue" in the source."""
+def reducing(epilogue: Epilogue, views: Views, base: Value = "Epilogue") -> Template:
+    """What stands for `base` in the source."""
     reduced = [x.role for x in epilogue.reductions]
     stores = [x.args[0] for x in epilogue.program if x.name == "store"]
     whole = template("ArrayList", *[role.upper() for role in stores if role not in reduced])
@@ -18,7 +18,7 @@ def reducing(epilogue: Epilogue, views: Views) -> Template:
         template("Reduction", kind.upper(), axis - M, width, *arrays(views, role, other, INDICES))
         for role, kind, axis, other, width in epilogue.reductions
     ]
-    return template("Reducing", "Epilogue", whole, *reductions)
+    return template("Reducing", base, whole, *reductions)
 
 
 def reduced_accesses(epilogue: Epilogue, views: Views) -> Accesses:

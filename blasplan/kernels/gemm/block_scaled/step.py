@@ -44,6 +44,7 @@ class BlockScaled(Panelled):
         main = ceil_div(k, SWIZZLED * self.parts) * self._k_tile_time(min(m, tile.m), machine)
         store = rates["store"] * tile.n * (rates["long_epilogue"] if has_long_epilogue(self) else 1)
         store += rates["split"] * self.parts * tile.m * tile.n * (self.parts > 1)
+        store += self.function_time((tile.m, tile.n), machine)
         busy = ceil_div(tiles, count) * (main + rates["tile"] + store)
         memory = rates["traffic"] * self.traffic(shape) / machine.bandwidth
         return machine.launch + bound(6, memory, busy)

@@ -11,7 +11,7 @@ from ...common.launch import Launch
 from ...common.source import Struct
 from ...host.memory import Memory
 from ...host.product import HostProduct
-from ..launch import has_long_epilogue
+from ..launch import has_long_epilogue, whole_loads
 from ..panels import PANEL, Panelled
 from .tiles import TALL_TILE, DenseTile
 
@@ -44,11 +44,12 @@ class Dense(Panelled):
         if not epilogue.stores_whole:
             return rates["store_start"]
         if has_long_epilogue(self):
-            reads = "c" in epilogue.loads or "aux" in epilogue.loads
+            reads = len(whole_loads(self)) or "c" in epilogue.loads or "aux" in epilogue.loads
             stores = rates["long_epilogue"] + rates["reading_epilogue"] * reads
         stores += rates["unaligned_store"] * bool(self.views["out"].strides[M] % 8)
         stores += rates["activation"] * bool("bias" in epilogue.loads or epilogue.activation)
         stores += rates["mirror"] * stores * self.is_triangular
+        stores *= 1 + (self.tile is TALL_TILE)
         return rates["store_start"] + rates["store"] * self.tile.n / 256 * stores
 
     def _tile_times(

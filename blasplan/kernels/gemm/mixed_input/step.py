@@ -17,6 +17,7 @@ from ...common.kernel import as_batch
 from ...common.launch import Accesses, Launch, access, arrays
 from ...common.source import struct, template
 from ..launch import SWIZZLED, Mapped, Scheduler, launch_gemm, suits_tma, tensor_map
+from ..reducing import function_time
 from ..stream_k import PARTIALS, share_of
 from .tiles import TALL, Decoder, Pipeline, Tile
 
@@ -119,6 +120,8 @@ class MixedInput(OnPackedWeights):
             busy *= rates["fp8_codes"]
         if self.tile.instruction == "wgmma":
             busy *= 1 + rates["throttling"] * busy / (busy + rates["throttling_time"])
+        results = math.prod(self.shape[M:K] if self.ragged else self.shape[:K])
+        busy += function_time(self, results // machine.multiprocessors, M, machine)
         return machine.launch + bound(4, memory, rates["start"] + busy)
 
     def text(self) -> str:
