@@ -109,7 +109,7 @@ def _suits_epilogue(p: Product, variant: Variant, loadings: Loadings) -> bool:
     if tile is TALL_TILE:
         is_by_tma = all(x.method == "TMA" or (x.is_slow and variant.copies) for x in loadings)
         is_plain = p.ragged != K and not (variant.is_triangular or p.batch_invariant)
-        return p.has_function and is_by_tma and is_plain and not epilogue.is_crowded
+        return is_by_tma and is_plain and not epilogue.is_crowded
     if epilogue.reductions:
         is_light = epilogue.reduced_axes == [N] and not epilogue.stores_whole
         return tile in REDUCING_TILES and (is_light or tile.blocks_per_sm == 1)
@@ -133,6 +133,8 @@ def _possible(p: Product, context: Context) -> Iterator[Variant]:
         if (is_triangular and not may_mirror(p)) or not _suits_epilogue(p, variant, loadings):
             continue
         if tile.instruction not in instructions or not (tile.may_halve or may_cut_panels):
+            continue
+        if tile is TALL_TILE and not (name or p.has_function):
             continue
         if p.ragged and tile.n.bit_count() > 1 and not name:  # waves of groups are never whole
             continue
