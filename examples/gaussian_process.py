@@ -45,9 +45,9 @@ def truth(x: Any) -> Any:
 
 
 # The kernel's length scale is 1. About as many points lie within it, whatever their number.
-rng, side = xp.random.default_rng(0), (POINTS / 4) ** 0.25
-x, new = (side * (rng.random((n, 4), dtype="float32") - 0.5) for n in (POINTS, 200))
-targets = truth(x) + NOISE**0.5 * rng.standard_normal(POINTS, dtype="float32")
+rng, side = np.random.default_rng(0), (POINTS / 4) ** 0.25
+x, new = (xp.asarray(side * (rng.random((n, 4), "float32") - 0.5)) for n in (POINTS, 200))
+targets = truth(x) + NOISE**0.5 * xp.asarray(rng.standard_normal(POINTS, "float32"))
 
 weights = solve(x, targets)
 error = float(((kernel_times(new, x, weights) - truth(new)) ** 2).mean())

@@ -7,7 +7,7 @@ from device import DEVICE, check, xp
 
 import blasplan as bp
 
-POINTS, CENTRES, WIDTH = (2**22, 2**14, 32) if DEVICE == "cuda" else (20000, 100, 32)
+POINTS, CENTRES, WIDTH = (2**22, 2**14, 16) if DEVICE == "cuda" else (20000, 100, 16)
 
 
 def nearest(z: Any, norms: Any) -> Any:
@@ -21,10 +21,10 @@ def assign(points: Any, centres: Any) -> Any:
     return bp.matmul(points, centres.T, epilogue=nearest, epilogue_args=(norms,))
 
 
-rng = xp.random.default_rng(0)
+rng = np.random.default_rng(0)
 sources = rng.standard_normal((CENTRES, WIDTH), dtype="float32")
-points = sources[rng.integers(0, CENTRES, POINTS)]
-points += 0.3 * rng.standard_normal((POINTS, WIDTH), dtype="float32")
+noise = rng.standard_normal((POINTS, WIDTH), dtype="float32")
+points = xp.asarray(sources[rng.integers(0, CENTRES, POINTS)] + 0.3 * noise)
 
 centres, own, errors = points[:CENTRES], (points**2).sum(-1), []
 for step in range(8):

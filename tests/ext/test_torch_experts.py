@@ -8,7 +8,7 @@ import pytest
 import blasplan as bp
 
 from ..processes import python
-from ..torch_helpers import compiled, operators_in, torch
+from ..torch_helpers import compiled, noting, operators_in, torch
 from .conftest import model_gpu, speed_for
 from .small_models import (
     assert_close,
@@ -118,9 +118,19 @@ def test_a_models_own_gate_is_fused_with_its_current_numbers(device, way):
     call = compiled(experts) if way == "compiled" else experts
     for alpha in 1.702, -8.0:
         experts.alpha = reference.alpha = alpha
-        expected, found = run(reference, reference.down_proj), run(call, experts.down_proj_bias)
+        expected = run(reference, reference.down_proj)
+        with torch.set_grad_enabled(way != "compiled"):
+            found = run(call, experts.down_proj_bias)
         assert_close(found, {name: expected[name] for name in found}, 2**-5)
     assert "its own gate fused" in blasplan_torch.report(experts)
+
+
+def test_compiled_training_leaves_a_gate_to_the_compiler(taking):
+    stock, model = pair("gpt-oss", dtype=torch.bfloat16)
+    experts, reference, found = experts_of(model), experts_of(looping(stock)), []
+    results = run(compiled(experts, noting(found)), experts.down_proj)
+    assert_close(results, run(reference, reference.down_proj), 2**-5)
+    assert "blasplan.matmul.default" in found and "blasplan.fused.default" not in found
 
 
 SEEN = []

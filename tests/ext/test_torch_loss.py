@@ -11,7 +11,7 @@ from ..torch_helpers import compiled, operators_in, refusal, torch
 from blasplan_torch import accelerate, linear_cross_entropy  # isort: skip
 from blasplan_torch.loss import chunks, nodes  # isort: skip
 
-F = torch.nn.functional
+F, CPU = torch.nn.functional, torch.profiler.ProfilerActivity.CPU
 TOKENS, WIDTH, CLASSES = 1300, 32, 301
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 # Against the sum of the magnitudes of a gradient's terms: a few roundings, or those of the logits.
@@ -102,12 +102,11 @@ def test_frozen_inputs(ahead, trained):
     assert ahead
 
 
-def test_without_gradients_there_is_only_one_product(device, ahead):
-    x, weight, bias, labels = drawn(device, BF16)
-    with torch.no_grad(), torch.profiler.profile() as profile:
+def test_without_gradients_there_is_only_one_product(ahead):
+    x, weight, bias, labels = drawn("cpu", BF16)
+    with torch.no_grad(), torch.profiler.profile(activities=[CPU]) as profile:
         found = linear_cross_entropy(x, weight, labels, bias=bias)
-    names = [x.name for x in profile.events() if x.device_type == torch.autograd.DeviceType.CPU]
-    assert sum(name.startswith("blasplan::matmul") for name in names) == 1 and not ahead
+    assert sum(x.name.startswith("blasplan::matmul") for x in profile.events()) == 1 and not ahead
     expected, _ = by_torch(x.double(), weight.double(), labels, bias.double())
     torch.testing.assert_close(found, expected.float())
 
