@@ -142,6 +142,7 @@ class Epilogue:
         """Whether it is a function that needs more registers than the largest tiles leave."""
         state = sum([x.registers for x in self.reductions]) * self.math.bits // 32
         is_long = self.instructions + 4 * state > _FEW_INSTRUCTIONS or len(self.loads) > _FEW_LOADS
+        is_long |= self.is_gated and len(self.stores) > 1
         return not self.builtin and (is_long or state > _FEW_REGISTERS)
 
     def with_factors(self, factors: Iterable[Expr]) -> "Epilogue":

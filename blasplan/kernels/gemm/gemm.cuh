@@ -53,6 +53,11 @@ void accumulate(Real (&accumulator)[COUNT], Mainloop &mainloop, const auto &args
     }
 }
 
+// See prefetching.cuh.
+template <class Epilogue> void prefetch_for(const auto &args, const auto &work, uint32 warp) {
+    if constexpr (requires { typename Epilogue::Prefetched; }) Epilogue::prefetch(args, work, warp);
+}
+
 template <GemmConfig C, class Mainloop, class Epilogue>
 void gemm(const auto &args, const TensorMap &a, const TensorMap &b, const TensorMap &b_up) {
     using Reduction = SplitK<Mainloop>;
@@ -82,8 +87,7 @@ void gemm(const auto &args, const TensorMap &a, const TensorMap &b, const Tensor
         Mainloop::Scheduler::each_tile(args, [&](const auto &args, const auto &work) {
             typename Output::Accumulator accumulator;
             char *buffer = shared<Shared>().buffers[number];
-            if constexpr (requires { Epilogue::prefetch(args, work, number); })
-                Epilogue::prefetch(args, work, number);
+            prefetch_for<Epilogue>(args, work, number);
             accumulate<C.long_k>(accumulator, mainloop, args, work);
             if (!Reduction::reduce(accumulator, group, number, buffer)) return;
             if constexpr (Mainloop::Scheduler::CONFIG.is_stream_k)

@@ -3,13 +3,15 @@
 
 #pragma once
 
-#include "common/access.cuh"
+#include "common/epilogue.cuh"
 #include "common/warp.cuh"
 
 namespace blasplan {
 
 // Where the columns of a gate alternate, a tile IS_HALVED on its way to the epilogue.
 template <class Epilogue, bool IS_HALVED, class... Arrays> struct Prefetching : Epilogue {
+    using Prefetched = ArrayList<Arrays...>;
+
     template <class A> static void prefetch_rows(const auto &args, const auto &work, uint32 row) {
         constexpr int LINE = 8 * 128 / A::bits;
         auto at = work.corner;
