@@ -106,6 +106,29 @@ def test_gathered_groups_and_the_rows_in_none(engine, strategy, dtype, axes):
     assert is_fused(problem.check(strategy), strategy) == (axes == ROWS)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_float16_pieces_along_runs(engine, dtype):
+    m = 9000 if engine.on_gpu else 140
+    problem = Reducing(engine, "vectors", ROWS, (m, 1100, 64), dtype, compute="f16x3")
+    assert is_fused(problem.check("split", "wgmma 128x128 3 float16"), "split")
+
+
+def test_a_function_that_reads_a_whole_array(engine):
+    new = Maker(engine)
+    a, b, c = (whole_numbers(new.rng, x, BF16) for x in ((300, 64), (64, 520), (300, 260)))
+
+    def function(z, c):
+        y = (z[..., :260] - z[..., 260:]) * c
+        return y.sum(-1), y
+
+    total, y = new.poisoned((300,)), new.poisoned((300, 260))
+    given = {"epilogue_args": (new.of(c).array,), "out": (total.array, y.array)}
+    bp.matmul(new.of(a).array, new.of(b).array, epilogue=function, strategy="dense", **given)
+    expected = function(ref.wide(a) @ ref.wide(b), ref.wide(c))
+    assert np.array_equal(total.read(), expected[0])
+    assert np.array_equal(y.read(), expected[1])
+
+
 def test_groups_along_the_sum(engine):
     problem, ends = Reducing(engine, "largest", ROWS, (70, 300, 200), BF16), [64, 64, 190]
     a, b = ref.wide(problem.a), ref.wide(problem.b)

@@ -173,8 +173,10 @@ def _ways(p: Product, inputs: DType, context: Context) -> Iterator[tuple[str, st
         for name in names:
             yield name, "gemv", partial(_as_gemv, warps=GEMVS[name], machine=machine)
     variants = _variants(machine.has("clusters"), machine.has("wgmma"), inputs is F32)
-    if p.reduces:  # which needs a whole tile in one block
-        variants = {name: x for name, x in variants.items() if x == Variant(x.tile)}
+    if p.reduces:  # which needs a whole tile in one block, and registers that the tallest lack
+        variants = {
+            name: x for name, x in variants.items() if x == Variant(x.tile) and x.tile.m <= 128
+        }
     for name in _ranked(p, variants, machine) if wanted is None else variants.keys() & {wanted}:
         variant = variants[name]  # stream-K is a kind of its own, as there may be no scratch
         kind = "stream-K" if variant.is_stream_k else variant.tile.instruction
