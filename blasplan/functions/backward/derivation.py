@@ -242,7 +242,9 @@ class _Derivation:
         positions = writer.value(ranks[0], places)
         if name == "take":
             index, length = writer.value(operands[1], places), self._values[ranks[0]].shape
-            return (positions == index) | (positions - writer.number(math.prod(length)) == index)
+            return positions == record(
+                "where", index < 0, index + writer.number(math.prod(length)), index
+            )
         is_first = positions == writer.value(ranks[1], places)
         if not self._is_shared(node):
             return is_first
