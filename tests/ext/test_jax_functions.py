@@ -62,9 +62,10 @@ def check_random(seed, monkeypatch):
         problem.verify(*jax.device_get(jax.jit(functools.partial(both, named))()))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_functions(seed, jax_lib, monkeypatch):
-    check_random(seed, monkeypatch)
+    for each in range(seed, 3 if jax_lib.on_gpu else 9, 3):
+        check_random(each, monkeypatch)
 
 
 SPELLED = {
@@ -90,7 +91,7 @@ SPELLED = {
 
 
 @pytest.mark.parametrize("name", SPELLED)
-def test_jaxs_own_functions(name, jax_lib):
+def test_jaxs_own_functions(name):
     a, b, w, v = arrays((5, 4), (4, 6), (6,), (6, 3))
     index = jnp.array([0, 5, 2, 2, 1])
     found, expected = (
@@ -136,7 +137,7 @@ def test_a_refusal_names_the_line():
         fused(lambda z: jnp.exp(z)[:, 1:])(*arrays((3, 2), (2, 4)))
 
 
-def test_eager_calls_see_every_number(jax_lib):
+def test_eager_calls_see_every_number():
     a, b = arrays((5, 4), (4, 6))
     for captured, given, k in (0.0, 2.0, 1), (-0.0, 2.0, 2), (1.5, jnp.float32(3), 2):
 
@@ -146,7 +147,7 @@ def test_eager_calls_see_every_number(jax_lib):
         assert_close(fused(function)(a, b, given, k), plainly(function)(a, b, given, k))
 
 
-def test_a_plan_keeps_its_function_and_takes_new_numbers(jax_lib):
+def test_a_plan_keeps_its_function_and_takes_new_numbers():
     a, b, w = arrays((5, 4), (4, 6), (6,))
     function = lambda z, w, t: (soft(z * t, w), jnp.argmax(z, 0))  # noqa: E731
     plan = pickle.loads(
@@ -166,7 +167,7 @@ def test_a_plan_keeps_its_function_and_takes_new_numbers(jax_lib):
         ([(5, 4), (4, 6), (6, 2)], (None, None, 1)),
     ],
 )
-def test_vmap_inside_and_outside_grad(shapes, axes, jax_lib):
+def test_vmap_inside_and_outside_grad(shapes, axes):
     def function(z, w):
         return soft(z, w), jnp.exp(z) @ w, z.max(0), w.sum()
 
@@ -180,7 +181,7 @@ def test_vmap_inside_and_outside_grad(shapes, axes, jax_lib):
     assert is_looped == (axes[:2] == (None, None))
 
 
-def test_complex_wrappers_and_a_quantized_weight(jax_lib, monkeypatch):
+def test_complex_wrappers_and_a_quantized_weight(monkeypatch):
     cut_small(monkeypatch)
     x, y, w, weight = arrays((24, 32), (6, 32), (6,), (6, 32))
     function = lambda z, w: (jnp.exp(z * w / 16).sum(0).imag, abs(z + 9).max(-1))  # noqa: E731

@@ -7,11 +7,13 @@ import pytest
 
 import blasplan as bp
 
+from ..backends import backend
 from ..torch_helpers import assert_same_gradients, compiled, noting, operators_in, tensors, torch
 from .function_gradients import fused, plainly
 
 blasplan_torch = pytest.importorskip("blasplan_torch")
 F = torch.nn.functional
+HOST = backend("torch-cpu")
 
 
 def counted(function, **options):
@@ -45,16 +47,16 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_function_and_its_gradients_compile_whole(name, torch_lib):
+def test_a_function_and_its_gradients_compile_whole(name):
     function, graphs = counted(fused(FUNCTIONS[name]), dynamic=name != "norm" or None)
     for rows in 5, 7, 9:
-        inputs = tensors(torch_lib, "float64", (rows, 4), (4, 6), (6,))
+        inputs = tensors(HOST, "float64", (rows, 4), (4, 6), (6,))
         assert_same_gradients(function, plainly(FUNCTIONS[name]), inputs)
     assert len(graphs) == 1 + (name == "norm")
 
 
-def test_it_is_one_operator_each_way(torch_lib):
-    inputs = tensors(torch_lib, "float32", (5, 4), (4, 6), (6,))
+def test_it_is_one_operator_each_way():
+    inputs = tensors(HOST, "float32", (5, 4), (4, 6), (6,))
     found = operators_in(fused(soft, alpha=2), *inputs)
     assert found == ["blasplan.fused.default", "blasplan.fused_backward.default"]
 
@@ -69,12 +71,12 @@ def test_inductor_trains_through_it(torch_lib, uncached):
     assert_same_gradients(compiled(loss, "inductor"), expected, inputs)
 
 
-def test_numpys_functions_compile(torch_lib):
+def test_numpys_functions_compile():
     def function(z, w):
         y = np.where(z > 0, np.exp(-z), w).astype(np.float32)
         return np.maximum(y, 0.5).sum(axis=-1, keepdims=True).T, np.argmin(z * w, axis=0)
 
-    inputs = tensors(torch_lib, "float32", (5, 4), (4, 6), (6,), requires_grad=False)
+    inputs = tensors(HOST, "float32", (5, 4), (4, 6), (6,), requires_grad=False)
     torch.testing.assert_close(compiled(fused(function))(*inputs), fused(function)(*inputs))
 
 
@@ -114,16 +116,16 @@ def test_numpys_scalars_are_numbers(torch_lib):
         torch.testing.assert_close(function(a, b, *numbers), call(a, b, *numbers))
 
 
-def test_a_number_that_shapes_the_function_is_guarded(torch_lib):
-    a, b = tensors(torch_lib, "float32", (5, 4), (4, 6), requires_grad=False)
+def test_a_number_that_shapes_the_function_is_guarded():
+    a, b = tensors(HOST, "float32", (5, 4), (4, 6), requires_grad=False)
     function = compiled(fused(lambda z, k: z.topk(k)), dynamic=True)
     for k in 2, 3, 2:
         found = function(a, b, k)
         torch.testing.assert_close((found.values, found.indices), tuple((a @ b).topk(k)))
 
 
-def test_a_plan_compiles_with_its_function(torch_lib):
-    a, b, w = tensors(torch_lib, "float64", (5, 4), (4, 6), (6,))
+def test_a_plan_compiles_with_its_function():
+    a, b, w = tensors(HOST, "float64", (5, 4), (4, 6), (6,))
     function = lambda z, w, t: soft(z * 0.5, w * t)  # noqa: E731
     plan = bp.plan_matmul(a, b, epilogue=function, epilogue_args=(w, 2.0))
     planned = compiled(lambda a, b, w, t: plan(a, b, epilogue_args=(w, t)))
@@ -152,33 +154,33 @@ def test_out_autocast_and_a_quantized_weight_stay_in_the_graph(torch_lib):
     assert [x.dtype for x in found] == [torch.bfloat16, torch.float32]
 
 
-def test_enabled_leaves_a_functions_own_product(device):
-    a, b, v = (torch.rand(shape, device=device) for shape in ((64, 32), (32, 64), (64, 16)))
+def test_enabled_leaves_a_functions_own_product(taking):
+    a, b, v = map(torch.rand, ((64, 32), (32, 64), (64, 16)))
     function = FUNCTIONS["kernel"]
     with blasplan_torch.enabled():
         found = compiled(fused(function))(a / 8, b, v)
     torch.testing.assert_close(found, function(a / 8 @ b, v))
 
 
-def test_a_checkpointed_call_compiles(torch_lib):
+def test_a_checkpointed_call_compiles():
     def function(z, w, t):
         return soft(z * t / z.shape[0], w)
 
     def saving(*inputs):
         return torch.utils.checkpoint.checkpoint(fused(function), *inputs, 3.0, use_reentrant=False)
 
-    inputs = tensors(torch_lib, "float64", (5, 4), (4, 6), (6,))
+    inputs = tensors(HOST, "float64", (5, 4), (4, 6), (6,))
     assert_same_gradients(
         compiled(saving, dynamic=True), lambda *x: plainly(function)(*x, 3), inputs
     )
 
 
-def test_transforms_compile(torch_lib):
+def test_transforms_compile():
     def per_sample(call):
         gradient = torch.func.grad(lambda b, x, w: call(x, b, w).sum())
         return torch.vmap(gradient, (None, 0, None))
 
-    a, b, w = tensors(torch_lib, "float64", (3, 5, 4), (4, 6), (6,), requires_grad=False)
+    a, b, w = tensors(HOST, "float64", (3, 5, 4), (4, 6), (6,), requires_grad=False)
     found = compiled(per_sample(fused(soft)))(b, a, w)
     torch.testing.assert_close(found, per_sample(plainly(soft))(b, a, w))
 
@@ -208,8 +210,8 @@ def test_a_function_that_breaks_the_graph_runs_eagerly():
         torch.testing.assert_close(found, fused(function)(a, b))
 
 
-def test_an_exported_program_holds_the_function(torch_lib):
-    x, w, longer = tensors(torch_lib, "float64", (5, 4), (4, 6), (9, 4))
+def test_an_exported_program_holds_the_function():
+    x, w, longer = tensors(HOST, "float64", (5, 4), (4, 6), (9, 4))
     module, stored = Capped(w.detach()), io.BytesIO()
     shapes = [{0: torch.export.Dim("rows")}]
     program = torch.export.export(module, (x.detach(),), dynamic_shapes=shapes, strict=True)

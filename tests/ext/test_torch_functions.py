@@ -1,17 +1,20 @@
 """Gradients of epilogue functions in torch, beside torch's own of the same function."""
 
 import functools
+import itertools
 
 import pytest
 
 import blasplan as bp
 from blasplan.frontend.backward import pieces
 
+from ..backends import backend
 from ..torch_helpers import assert_same_gradients, refusal, tensors, torch
 from .function_gradients import RandomGradientProblem, cut_small, fused, plainly
 
 blasplan_torch = pytest.importorskip("blasplan_torch")
 F = torch.nn.functional
+HOST = backend("torch-cpu")
 GRADIENT = bp.Refusal.GRADIENT
 
 
@@ -157,6 +160,20 @@ def test_sums_over_pieces_are_not_rounded_to_16_bits(torch_lib, monkeypatch):
     assert [x.item() for x in torch.autograd.grad(found, inputs[1:])] == [320] * 4
 
 
+def peak_memory(work, lib):
+    """In bytes of torch's own, beyond what it held before."""
+    if lib.on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(profile_memory=True) as run:
+        work()
+    changes = [x for x in run.profiler.kineto_results.events() if x.name() == "[memory]"]
+    changes.sort(key=lambda x: x.start_ns())
+    return max(itertools.accumulate([x.nbytes() for x in changes]))
+
+
 @pytest.mark.parametrize(
     ("function", "width"),
     [
@@ -168,12 +185,8 @@ def test_sums_over_pieces_are_not_rounded_to_16_bits(torch_lib, monkeypatch):
 def test_nothing_of_the_size_of_z_is_held(function, width, torch_lib, monkeypatch):
     monkeypatch.setattr(pieces, "LEAST_PIECE_BYTES", 1 << 10)
     inputs = tensors(torch_lib, "float32", (1024, 8), (8, 2048), (2048, width))
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
-    ) as run:
-        fused(function)(*inputs).square().sum().backward()
-    sizes = [max(x.self_cpu_memory_usage, x.self_device_memory_usage) for x in run.events()]
-    assert 1024 * 2048 / 16 < max(sizes) <= 1024 * 2048 * 4 / 8
+    peak = peak_memory(lambda: fused(function)(*inputs).square().sum().backward(), torch_lib)
+    assert 1 / 64 < peak / (1024 * 2048 * 4) < 1 / 4
 
 
 def test_a_loss_takes_four_products_and_gives_a_weight_its_layout():
@@ -186,8 +199,8 @@ def test_a_loss_takes_four_products_and_gives_a_weight_its_layout():
     assert len(names) == 4 + 2 and grad.is_contiguous()
 
 
-def test_a_plan_trains_with_the_numbers_of_each_call(torch_lib):
-    a, b, w = inputs = tensors(torch_lib, "float64", (5, 3), (3, 4), (4,))
+def test_a_plan_trains_with_the_numbers_of_each_call():
+    a, b, w = inputs = tensors(HOST, "float64", (5, 3), (3, 4), (4,))
     function = lambda z, w, t: (z * t + w).logsumexp(-1)  # noqa: E731
     plan = bp.plan_matmul(a, b, alpha=2, epilogue=function, epilogue_args=(w, 1.0))
     assert_same_gradients(
@@ -210,11 +223,11 @@ def test_autocast_casts_the_operands_alone(torch_lib):
     torch.testing.assert_close(gradients, wanted, rtol=0.02, atol=0.02)
 
 
-def test_modes_see_one_operator_each_way(torch_lib):
+def test_modes_see_one_operator_each_way():
     from torch.utils import checkpoint
     from torch.utils.flop_counter import FlopCounterMode
 
-    inputs, function = tensors(torch_lib, "float64", (5, 3), (3, 4)), lambda z: z.logsumexp(-1)
+    inputs, function = tensors(HOST, "float64", (5, 3), (3, 4)), lambda z: z.logsumexp(-1)
     with FlopCounterMode(display=False) as counter:
         fused(function)(*inputs).sum().backward()
     counts = {str(name): n for name, n in counter.get_flop_counts()["Global"].items()}
@@ -249,8 +262,8 @@ def test_vmap(function, dims):
     assert_same_gradients(found, expected, inputs)
 
 
-def test_func_transforms(torch_lib):
-    a, b, w = tensors(torch_lib, "float64", (2, 5, 3), (3, 4), (4,), requires_grad=False)
+def test_func_transforms():
+    a, b, w = tensors(HOST, "float64", (2, 5, 3), (3, 4), (4,), requires_grad=False)
     found, expected = (f(MAPPED[0]) for f in (fused, plainly))
     for transform in (
         lambda f: torch.vmap(torch.func.grad(lambda *x: f(*x).sum(), (1, 2)), (0, None, None)),

@@ -67,8 +67,9 @@ class Product:
         An operand that a cut leaves whole has its gradient summed, so the best cut leaves the
         smaller one whole. A quantized `b` is never cut, and a quantized `a` is decoded.
         """
-        library, arguments, whole = self._library, self.arguments, size * math.prod(shape)
-        if whole <= (most := min(PIECE_BYTES, max(LEAST_PIECE_BYTES, whole // _LEAST_PIECES))):
+        library, arguments = self._library, self.arguments
+        share = self.gradient_type.nbytes(math.prod(self._site.shape)) // _LEAST_PIECES
+        if size * math.prod(shape) <= (most := min(PIECE_BYTES, max(LEAST_PIECE_BYTES, share))):
             return {}
         if not (library.is_plain(arguments["a"]) or "a_index" in arguments):
             arguments["a"] = library.dequantize(arguments["a"])
