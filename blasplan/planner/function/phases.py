@@ -66,6 +66,7 @@ def proposal_for(
             refusals.append(error)
     if not proposals:
         raise refusals[0]
+    refusals.clear()  # or their frames would keep the call's arrays until the collector runs
     return first_of(iter(sorted(proposals, key=lambda proposal: proposal.cost)))
 
 
