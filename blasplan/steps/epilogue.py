@@ -143,7 +143,7 @@ class Epilogue:
         state = sum([x.registers for x in self.reductions]) * self.math.bits // 32
         is_long = self.instructions + 4 * state > _FEW_INSTRUCTIONS or len(self.loads) > _FEW_LOADS
         is_long |= self.is_gated and len(self.stores) > 1
-        return not self.builtin and (is_long or state > _FEW_REGISTERS)
+        return not self.builtin and (is_long or state > _FEW_REGISTERS or len(self.reductions) > 2)
 
     def with_factors(self, factors: Iterable[Expr]) -> "Epilogue":
         old, new = _scaled(self.factors), _scaled(factors)

@@ -26,6 +26,7 @@ from .tiles import TILES, BlockScaledTile
 
 _OFFERS = 4  # for tuning
 _LEAST_PART = 512  # of K
+_MOST_STATE = 16  # registers for a row's reductions, in a tile of two warpgroups
 # Each tile, with the number of blocks that share it.
 VARIANTS = {
     tile.name + f" in {parts} parts" * (parts > 1): (tile, parts)
@@ -72,6 +73,8 @@ def _fits(p: Product, tile: BlockScaledTile, machine: Machine) -> bool:
     if tile.is_wide and (
         is_crowded or p.reduces or p.epilogue.is_crowded or promotes_columns(p.views)
     ):  # for want of registers
+        return False
+    if tile.m > PANEL and sum([x.registers for x in p.epilogue.reductions]) > _MOST_STATE:
         return False
     least_n = (SWIZZLED if "out" in p.schemes else PANEL) << p.epilogue.is_gated
     return tile.n >= least_n and tile.stages(machine) >= 2

@@ -73,7 +73,8 @@ class Dense(Panelled):
             work + rates["realign_wait"] * bool(realigned),
         )
         store = self._store_time(rates) + self.function_time((tile.m, tile.n), machine)
-        if tile is TALL_TILE or self.epilogue.reductions:  # meanwhile other warpgroups multiply
+        has_others = tile.m * tile.blocks_per_sm > PANEL  # warpgroups, which multiply meanwhile
+        if tile is TALL_TILE or (self.epilogue.reductions and has_others):
             return (both := bound(2, main, store)), max(both, k_tiles * wait)
         exposed = store * rates["exposed_store"] ** (tile.blocks_per_sm - 1)
         return main + exposed, max(main, k_tiles * wait) + store

@@ -112,7 +112,11 @@ def _suits_epilogue(p: Product, variant: Variant, loadings: Loadings) -> bool:
         return is_by_tma and is_plain and not epilogue.is_crowded
     if epilogue.reductions:
         is_light = epilogue.reduced_axes == [N] and not epilogue.stores_whole
-        return tile in REDUCING_TILES and (is_light or tile.blocks_per_sm == 1)
+        needs_most = epilogue.is_crowded and (
+            M in epilogue.reduced_axes or tile.instruction == "mma"
+        )
+        is_roomy = (is_light or tile.blocks_per_sm == 1) and (tile.m == PANEL or not needs_most)
+        return is_roomy and tile in REDUCING_TILES
     return not epilogue.is_crowded or (tile.n <= 2 * PANEL and tile.blocks_per_sm == 1)
 
 

@@ -58,15 +58,4 @@ DENSE_TILES = (
     DenseTile("mma", 64, 128),
 )
 TALL_TILE = DenseTile("wgmma", 256, 128)  # for epilogue functions: its warpgroups hide each other's
-REDUCING_TILES = (
-    TALL_TILE,
-    *[
-        DenseTile(*fields)
-        for fields in (
-            ("wgmma", 128, 128),
-            ("wgmma", 64, 128, 2),
-            ("mma", 128, 128),
-            ("mma", 64, 128),
-        )
-    ],
-)
+REDUCING_TILES = TALL_TILE, *[tile for tile in DENSE_TILES if tile.n == 128]

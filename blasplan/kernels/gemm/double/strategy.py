@@ -39,6 +39,7 @@ def _variants(p: Product, context: Context) -> Iterator[Variant]:
         if (
             tile.accumulators(dtype) * tile.blocks_per_sm**2 <= 128 * 128  # that registers allow
             and (machine.has("wgmma") or not tile.is_large(dtype))  # which comes with reallocation
+            and not (tile.is_large(dtype) and p.epilogue.is_crowded)
             and tile.n >= PANEL << p.epilogue.is_gated
         ):
             yield from (Variant(tile, mirrors) for mirrors in mirrorings(p, context))
