@@ -4,7 +4,8 @@ usage: python -m tests.soak_models [MODEL_TYPE ...]
 
 It runs on the GPU if there is one. The policy is told of a GPU on which every product gains, so
 that small models are taken over as large ones are. Each model is compared in float32, in inference
-and with its gradients. So are its experts in bfloat16, and its Q8_0 form with dequantized weights.
+and with its gradients. So are its experts in bfloat16, and its Q8_0 form with dequantized weights,
+and what it generates with `graphs=True`, which on the host has a stand-in for the graph.
 A mismatch is "ill-conditioned" if the stock model misses itself likewise when its weights are
 nudged. That proves nothing either way.
 """
@@ -33,6 +34,7 @@ from blasplan_torch import accelerate
 from blasplan_torch.accelerate.experts import is_experts
 
 from .ext.conftest import model_slow_torch
+from .ext.host_graphs import counting, use_host_graphs
 from .ext.small_models import assert_close, products
 
 HEADS = "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "IMAGE_CLASSIFICATION"
@@ -203,6 +205,36 @@ def compare_quantized(stock, inputs):
     compare_models(model, stock, inputs)
 
 
+def compare_graphs(stock, inputs):
+    """With padding, on fixed tokens. The result says whether any graph was replayed."""
+
+    def logits(model, length):
+        tokens = inputs["input_ids"][:, :length]
+        mask = torch.ones_like(tokens)
+        mask[1, :2] = 0
+        found = model.generate(
+            tokens,
+            attention_mask=mask,
+            max_new_tokens=5,
+            do_sample=False,
+            prefix_allowed_tokens_fn=lambda _, tokens: [3 + len(tokens)],
+            return_dict_in_generate=True,
+            output_logits=True,
+        )
+        return {length: torch.stack(found.logits).clamp(min=-1e4)}
+
+    try:
+        expected = logits(stock, 5) | logits(stock, 8)
+    except Exception:  # it does not generate from text
+        return False
+    with pytest.MonkeyPatch.context() as patch:
+        if stock.device.type == "cpu":
+            use_host_graphs(patch)
+        counts, model = counting(patch), accelerate(copy.deepcopy(stock), graphs=True)
+        assert_close(logits(model, 5) | logits(model, 8), expected, 2e-3)
+    return counts["replays"] > 0
+
+
 def compare_nudged(stock, inputs):
     """With no blasplan, and weights a few roundings off. That may cross a ReLU's kink, or a tie."""
     model = copy.deepcopy(stock)
@@ -216,10 +248,10 @@ def verdict(compare, stock, inputs):
     """It is "right", "unused" if blasplan had no part, or an error."""
     try:
         with products() as calls:
-            compare(stock, inputs)
+            is_used = compare(stock, inputs)
     except Exception as error:
         return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-    return "right" if calls else "unused"
+    return "right" if calls and is_used is not False else "unused"
 
 
 class OutOfTime(BaseException):
@@ -244,7 +276,8 @@ def examine(kind):
         built = None
     signal.alarm(0)
     results = {}
-    for compare in (compare_plain, compare_experts, compare_quantized) if built else ():
+    comparisons = compare_plain, compare_experts, compare_quantized, compare_graphs
+    for compare in comparisons if built else ():
         own = copy.deepcopy(built[0]), built[1]
         result = verdict(compare, *own)
         is_whole_model = compare is not compare_experts

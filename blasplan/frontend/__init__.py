@@ -11,7 +11,8 @@ This module has what a library needs to register itself, and to take operands ap
 - `contractions`: the stages of an `einsum`, and their derivatives;
 - `lists`: running a `grouped_matmul`, whole or a product at a time;
 - `experts`: the routing and the sum of a layer of experts;
-- `estimates`: what a product would cost here, and in torch.
+- `estimates`: what a product would cost here, and in torch;
+- `graphs`: capturing a stream.
 """
 
 from ..arrays.quantized import unchecked

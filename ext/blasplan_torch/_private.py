@@ -1,9 +1,10 @@
 """Every private name of torch that this package uses. Check these against each new torch."""
 
+import contextlib
 import ctypes
 import operator
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -111,6 +112,20 @@ def refuse_as_data(cls: type) -> Any:
 empty_on_host = _C._dynamo.guards._empty_strided_cpu
 empty_on_gpu = _C._dynamo.guards._empty_strided_cuda
 current_gpu: Any = getattr(_C, "_cuda_getDevice", None)  # a build for the host has none
+
+
+@contextlib.contextmanager
+def allocating_from(pool: Any, device: torch.device) -> Iterator[None]:
+    """On this thread. The pool lasts for good: freeing a `MemPool` during a capture aborts."""
+    _C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
+    try:
+        yield
+    finally:
+        _C._cuda_endAllocateToPool(device.index, pool)
+
+
+def version_of(x: Tensor) -> int | None:
+    return None if x.is_inference() else x._version
 
 
 def storage_bounds() -> Bounds:
@@ -243,6 +258,14 @@ parameters_of, buffers_of = operator.attrgetter(PARAMETERS), operator.attrgetter
 _CALL = nn.Module._wrapped_call_impl
 _BEFORE, _AFTER = _modules._global_forward_pre_hooks, _modules._global_forward_hooks
 _BEFORE_BACKWARD, _BACKWARD = _modules._global_backward_pre_hooks, _modules._global_backward_hooks
+GLOBAL_FORWARD_HOOKS = _BEFORE, _AFTER
+forward_hooks_of = operator.attrgetter("_forward_pre_hooks", "_forward_hooks")
+# The attributes that every module has, but for those that its results depend on.
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training", PARAMETERS, "_buffers", "_modules"}
+
+
+def is_call_replaced(module: nn.Module) -> bool:
+    return "forward" in module.__dict__ or "_compiled_call_impl" in module.__dict__
 
 
 def modules_of(module: nn.Module) -> Any:

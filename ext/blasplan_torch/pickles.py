@@ -18,6 +18,8 @@ from blasplan.frontend import when_imported
 from . import ops
 from ._private import buffers_of
 from .accelerate import layers, mlp
+from .generation import new_graphs
+from .generation.graphs import Graphs
 from .nn.linear import Linear, watch_loading
 from .nn.subclassing import Subclass, recipe_of, subclass
 from .tensors.operands import scheme_of
@@ -79,6 +81,14 @@ when_imported(
     f"{__package__}.checkpoints.quantizer",
     lambda home: copyreg.pickle(home.Quantizer, lambda _: (load_quantizer_1, ())),
 )
+
+
+def load_graphs_1() -> Any:
+    """A copy of a model captures its own."""
+    return new_graphs()
+
+
+copyreg.pickle(Graphs, lambda _: (load_graphs_1, ()))
 
 
 # States and pickles of the first form, in which the arrays of a weight were buffers.

@@ -7,6 +7,7 @@ from torch import nn
 
 import blasplan as bp
 
+from ..generation import check_graphs, set_graphs
 from ..nn.linear import Linear, watch_loading
 from ..nn.models import check_transformers, mark
 from ..nn.subclassing import may_change, original_class, subclass
@@ -25,6 +26,7 @@ def accelerate(
     weights: bp.QuantScheme | None = None,
     skip: Iterable[str] = (),
     compute: str | None = None,
+    graphs: bool | None = None,
 ) -> M:
     """Make a model faster in place, and return it. `report` says what was done.
 
@@ -37,12 +39,15 @@ def accelerate(
         compute: A mode that layers may use where it gains, in the backward pass too: "fp8" for
             those of 16-bit numbers other than heads and routers, or one such as "f16x3" for those
             of 32-bit numbers. "f32" takes back an earlier one.
+        graphs: Whether `generate` replays its decoding step as a CUDA graph. By default that stays
+            as it is.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
     if skip and weights is None:
         raise ValueError("skip was given, but it needs weights")
     check_compute(compute)
+    check_graphs(graphs)
     modules: list[Any] = list(model.modules())
     mixtures = [module for module in modules if experts.may_take(module)]
     if mixtures:
@@ -67,4 +72,6 @@ def accelerate(
             watch_loading(module, weights if layers.is_taken(module) else None)
         mlp.forget_sizes(model)
         mark(model)
+    if graphs is not None:
+        set_graphs(model, graphs)
     return model

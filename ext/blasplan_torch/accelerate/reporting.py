@@ -12,6 +12,7 @@ from blasplan.frontend import ALIGNMENT
 from .. import policy
 from .._private import weight_and_bias
 from ..enabling import Enabled
+from ..generation import GRAPHS
 from ..nn.adapters import base_and_factors
 from ..nn.linear import Linear
 from ..nn.models import is_conv1d
@@ -129,7 +130,8 @@ def report(model: nn.Module | Enabled) -> str:
     if not isinstance(model, nn.Module):
         kind = type(model).__name__
         raise TypeError(f"model is a {kind}, but must be a torch.nn.Module, or from enabled()")
-    return _table(_OF_MODEL, *_of_model(model))
+    graphs = [f"generate: {vars(x)[GRAPHS]}" for x in model.modules() if GRAPHS in vars(x)]
+    return "\n\n".join([_table(_OF_MODEL, *_of_model(model)), *graphs])
 
 
 def _table(*lines: tuple[str, ...]) -> str:

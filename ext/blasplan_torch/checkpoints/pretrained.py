@@ -17,6 +17,7 @@ from ..accelerate import accelerate
 from ..formats import native
 from ..formats.layer import Config
 from ..formats.methods import check_known, method_of
+from ..generation import check_graphs
 from ..nn.models import check_version, is_marked
 from ..tensors.dtypes import check_compute
 from .folder import Entry, entries_of, only_file, open_file, quantization_config, read_json
@@ -129,6 +130,7 @@ def from_pretrained(
     weights: bp.QuantScheme | None = None,
     skip: Iterable[str] = (),
     compute: str | None = None,
+    graphs: bool | None = None,
     device: Any = None,
     dtype: Any = "auto",
     gguf_file: str | None = None,
@@ -142,6 +144,7 @@ def from_pretrained(
         weights: A scheme in which to quantize plain weights as they are read.
         skip: Patterns for the names of modules that `weights` leaves plain.
         compute: A mode that the layers may use, as for `accelerate`.
+        graphs: Whether `generate` replays its decoding step as a CUDA graph.
         device: By default the GPU, if there is one and no `device_map`.
         dtype: The type of the activations and of the plain weights.
         gguf_file: A GGUF file in the folder, to read in place of its other files.
@@ -155,6 +158,7 @@ def from_pretrained(
 
     name, auto_class = os.fspath(name), auto_class or transformers.AutoModelForCausalLM
     check_compute(compute)
+    check_graphs(graphs)
     if more.pop("quantization_config", None) is not None:
         raise ValueError("quantization_config would choose another quantizer; give weights instead")
     if not (placing := [key for key in _PLACING if more.get(key) is not None]):
@@ -176,7 +180,7 @@ def from_pretrained(
 
         hub = {key: more.pop(key) for key in _HUB if key in more}
         model, info = load(name, os.fspath(gguf_file), auto_class, dtype, quantizer, hub, more)
-    accelerate(model, compute=compute)
+    accelerate(model, compute=compute, graphs=graphs)
     return (model, info) if wants_info else model
 
 
