@@ -13,7 +13,7 @@ import blasplan_torch
 from .report import table
 from .timing import graph_clock, medians, side_stream, wall_clock
 
-_SIZES = {
+SIZES = {
     "vocab_size": 128256,
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -23,6 +23,14 @@ _SIZES = {
 }
 _MODELS = {"bfloat16, stock": None, "Q4_0, accelerated": bp.schemes.Q4_0}
 _CONTEXT, _PROMPT, _STEPS = 512, 128, 30
+
+
+def build(sizes: dict[str, Any]) -> Any:
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    config = LlamaConfig(**sizes, eos_token_id=None)
+    with torch.device("cuda"):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
 def decoding_step(model: Any, sequences: int = 1) -> Callable[[], Tensor]:
@@ -40,11 +48,7 @@ def decoding_step(model: Any, sequences: int = 1) -> Callable[[], Tensor]:
 
 def _prepared(weights: bp.QuantScheme | None) -> tuple[Callable[[], Tensor], list[float]]:
     """A model's decoding step; and the GiB of its weights, and of its peak in decoding."""
-    from transformers import AutoModelForCausalLM, LlamaConfig
-
-    others = torch.cuda.memory_allocated()
-    with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(LlamaConfig(**_SIZES), dtype=torch.bfloat16).eval()
+    others, model = torch.cuda.memory_allocated(), build(SIZES)
     if weights:
         blasplan_torch.accelerate(model, weights=weights)
     torch.cuda.reset_peak_memory_stats()

@@ -25,6 +25,7 @@ from . import (
     fp8,
     fp8_quality,
     functions,
+    generation,
     layers,
     lengths,
     lists,
@@ -70,6 +71,7 @@ SECTIONS: dict[str, list[Part]] = {
     "interleaved": [einsum.interleaved],
     "programs": [programs.run],
     "models": [models.run],
+    "generate": [generation.decoding],
     "float32-models": [models.float32],  # only if it is asked for, as "models" has its rows
     "fp8-models": [models.fp8],
     "quality": [perplexity.run, fp8_quality.run],  # only if asked for, as it downloads a model
