@@ -45,12 +45,11 @@ def _of_product(arguments: dict[str, Any], grad: Any, types: dict[str, str]) -> 
             call.pop("compute", None)  # which may not suit the wider type
         return multiply(call.pop("a"), call.pop("b"), **call)
 
-    return {
-        name: jax.vjp(functools.partial(product, name), arguments[name].astype(dtype))[1](
-            grad.conj()
-        )[0].conj()
-        for name, dtype in types.items()
-    }
+    found = {}
+    for name, dtype in types.items():
+        _, back = jax.vjp(functools.partial(product, name), arguments[name].astype(dtype))
+        found[name] = back(grad.conj())[0].conj()
+    return found
 
 
 def _oriented(flag: str, x: Any) -> Any:

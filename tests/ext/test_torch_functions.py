@@ -85,6 +85,10 @@ def test_ties_and_kinks_are_as_in_torch(function):
         (lambda z, w: (z[:, 0] * z[:, 1] * w).sum(), [(40, 3), (3, 2), ()]),
         (lambda z, w: (z * w).logsumexp(-1), [(2, 40, 3), (3,), (40,)]),
         (lambda z, w: z * w, [(3,), (3,), ()]),
+        (
+            lambda z, w: (z, z.sum(-1) * w * (z > w).any(-1), z.topk(0).values),
+            [(9, 3), (3, 12), ()],
+        ),
         (lambda z, w: (z * w).logsumexp(0), [(0, 3), (3, 4), (4,)]),
         (lambda z, w: (z + w).logsumexp(0), [(5, 0), (0, 4), (4,)]),
     ],

@@ -130,9 +130,8 @@ class _Derivation:
     def _factors(self, node: int) -> tuple[int, int]:
         """Of a product: what it reduces, and the narrow matrix."""
         left, right = self._nodes[node][1]
-        return (
-            (right, left) if is_on_right(self._values[left], self._values[right]) else (left, right)
-        )
+        is_swapped = is_on_right(self._values[left], self._values[right])
+        return (right, left) if is_swapped else (left, right)
 
     def _product(self, node: int) -> Any:
         value = self._values[node]

@@ -103,9 +103,7 @@ def _gradients(ctx: Any, needs: Sequence[bool], grads: Sequence[Any]) -> list[An
     inputs = [y if x is None else x for x, y in zip(tensors, ctx.inputs, strict=False)]
     given = {i: gradients.in_memory(x) for i, x in enumerate(grads) if x is not None}
     wanted, call = [i for i, is_needed in enumerate(needs) if is_needed], arguments_of(inputs)
-    plain = [
-        x for x in (*DIFFERENTIABLE, *EXTRAS) if x in EXTRAS or isinstance(call.get(x), Tensor)
-    ]
+    plain = [*EXTRAS, *[name for name in DIFFERENTIABLE if isinstance(call.get(name), Tensor)]]
     if any(epilogue.names()[i] not in plain for i in wanted):
         gradients.refuse_packed()
     if any(map(_private.is_batched_gradient, given.values())):
