@@ -106,6 +106,23 @@ def test_views_and_shapes(function, shapes, is_cut, monkeypatch):
         assert_as_torch(function, inputs)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda z: z.where(z >= z.topk(3).values[:, -1:], 0).sum(0),
+        lambda z: (z * (z - z.amin(0) == 0)).sum(-1),
+        lambda z: (z * (z >= z.gather(1, z.argmax(1, True)))).sum(0),
+    ],
+)
+def test_an_extreme_equals_itself_though_z_rounds_otherwise(function, monkeypatch):
+    cut_small(monkeypatch)
+    a, b = tensors(HOST, "float64", (12, 3), (3, 20))
+    found, expected = (f(function)(a, b).sum() for f in (fused, plainly))
+    wanted = torch.autograd.grad(expected, (a, b))
+    a.data *= 1 - 1e-12  # as another order of summation might
+    torch.testing.assert_close(torch.autograd.grad(found, (a, b)), wanted)
+
+
 def test_an_argument_may_run_backwards_and_an_index_may_be_negative(torch_lib):
     inputs = tensors(torch_lib, "float64", (5, 3), (3, 4), (8,))
     index = torch.tensor([[-1], [0], [-4], [3], [2]], device=inputs[0].device)

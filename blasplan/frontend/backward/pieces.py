@@ -1,7 +1,7 @@
 """Cutting a product into pieces, whose gradients take a bounded amount of memory."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from ...core.dtypes import BF16, F16, F32, REAL, DType, promote
@@ -61,7 +61,7 @@ class Product:
         pairs = [(axis, own) for own, axis in enumerate(axes) if axis in known]
         return {known.index(axis): own for axis, own in pairs if shape[own] != 1}
 
-    def cuts(self, shape: Shape, size: int, keeps_columns: bool) -> Cuts:
+    def cuts(self, shape: Shape, size: int, spanned: Container[int]) -> Cuts:
         """For pieces that hold `size` bytes for each element of this shape.
 
         An operand that a cut leaves whole has its gradient summed, so the best cut leaves the
@@ -75,7 +75,7 @@ class Product:
             arguments["a"] = library.dequantize(arguments["a"])
         axes, order = {name: self.axes(name) for name in "ab"}, []
         for i, axis in enumerate(self._site.axes):
-            is_fixed = (axis == N and keeps_columns) or (axis < M and "offsets" in arguments)
+            is_fixed = i in spanned or (axis < M and "offsets" in arguments)
             if not is_fixed and (library.is_plain(arguments["b"]) or i not in axes["b"]):
                 summed = [math.prod(arguments[name].shape) for name in "ab" if i not in axes[name]]
                 order.append((sum(summed), i, _LEAST_SIDE if axis >= M else 1))

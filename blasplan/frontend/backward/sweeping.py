@@ -139,7 +139,7 @@ class Sweeper:
             return {}
         held = [dtype for x, dtype in zip(sweep.outputs, types, strict=True) if not x.summed]
         held += [graph.real for x in sweep.inputs if not isinstance(x, Laid)]
-        return self._product.cuts(sweep.shape, sum([x.nbytes(1) for x in held]), bool(sweep.split))
+        return self._product.cuts(sweep.shape, sum([x.nbytes(1) for x in held]), sweep.spanned)
 
     def _sweep(self, sweep: Sweep, function: Function, like: Any) -> None:
         library, product = self._library, self._product

@@ -18,7 +18,7 @@ from ..places import Places, broadcast, through
 from ..proxy import record
 from ..traced import REDUCTIONS, VIEWS, Function, Node
 from ..values import Graph, Place, Site, is_on_right
-from .sweeps import Array, Laid, Outer, Output, Scattered, Sweep, Writer, passes_gradient
+from .sweeps import Array, Laid, Outer, Output, Scattered, Sweep, Writer, axes_of, passes_gradient
 
 _REDUCING = frozenset([*REDUCTIONS, "topk", "argtopk", "take", "matmul"])
 
@@ -66,13 +66,6 @@ def _with_activation(call: Forward) -> tuple[Function, Site]:
     return function._replace(nodes=nodes, results=tuple(results)), site
 
 
-def _axes_of(node: Node, rank: int) -> list[int]:
-    """Those that a reduction other than a product is along."""
-    name, _, (axes, *_) = node
-    axes = range(rank) if axes is None else axes if name in REDUCTIONS else [axes]
-    return sorted([axis % rank for axis in axes])
-
-
 def _with_ranks(function: Function, graph: Graph) -> tuple[Function, dict[int, list[int]]]:
     """With nodes that say which elements each reduction chose, and for each reduction those:
     positions along one of its axes, and then the indices and the extremes along that."""
@@ -87,7 +80,7 @@ def _with_ranks(function: Function, graph: Graph) -> tuple[Function, dict[int, l
         if name not in ("max", "min", "topk", "take"):
             continue
         x, value = operands[:1], graph.nodes[operands[0]]
-        axes = _axes_of(nodes[position], len(value.shape))
+        axes = axes_of(nodes[position], len(value.shape))
         axes = [axis for axis in axes if value.axes is None or value.axes[axis] in (M, N)]
         if not axes:
             continue
@@ -224,7 +217,7 @@ class _Derivation:
     def _reduced(self, writer: Writer, node: int) -> Places:
         """The places of a reduction's result, along the axes of what it reduces."""
         places = writer.places(self._nodes[node][1][0])
-        axes, keeps = _axes_of(self._nodes[node], len(places)), len(self._values[node].shape)
+        axes, keeps = axes_of(self._nodes[node], len(places)), len(self._values[node].shape)
         if keeps == len(places):
             return tuple([Place(None) if i in axes else x for i, x in enumerate(places)])
         return tuple([x for i, x in enumerate(places) if i not in axes])
@@ -248,7 +241,7 @@ class _Derivation:
         if not self._is_shared(node):
             return is_first
         extreme = writer.value(node, self._reduced(writer, node))
-        if len(_axes_of(self._nodes[node], len(places))) > 1:
+        if len(axes_of(self._nodes[node], len(places))) > 1:
             is_first = is_first & (writer.value(ranks[2], places) == extreme)
         return is_first | (writer.value(operands[0], places) == extreme)
 
@@ -263,7 +256,7 @@ class _Derivation:
         """The gradient of what a reduction reduces."""
         name, (x, *_), parameter = self._nodes[node]
         shape, places, own = self._values[x].shape, writer.places(x), self._reduced(writer, node)
-        axes = _axes_of(self._nodes[node], len(shape))
+        axes = axes_of(self._nodes[node], len(shape))
         if name == "topk" and parameter[1] > 1:
             return writer.read(self._scattered(writer, node, places, axes[0]))
         grad = writer.read(writer.laid(Array("gradient", node), own))

@@ -1,7 +1,7 @@
 """A sweep is one elementwise function over a shape, whose results are summed into arrays.
 
 Every array that it reads or adds to is laid along the axes of that shape, so it can be cut into
-pieces anywhere. Views of values become views of those arrays, and leave no node behind.
+pieces. Views of values become views of those arrays, and leave no node behind.
 """
 
 from collections.abc import Callable, Container, Sequence
@@ -14,11 +14,14 @@ from ...core.views import M, N, Shape
 from ..places import Places, broadcast, through
 from ..proxy import Proxy, Tape, record
 from ..spellings.elementwise import constant
-from ..traced import VIEWS, Function, Node
+from ..traced import ALL, REDUCTIONS, VIEWS, Function, Node
 from ..values import Graph, Place, Site, kind_of
 from . import rules
 
 ALTERNATE = "alternate"
+
+_COMPARISONS = "less", "less_equal", "equal", "not_equal"
+_Key = tuple[int, Places, bool]  # a node, its places, and whether it is to be compared with z
 
 
 class Array(NamedTuple):
@@ -92,6 +95,7 @@ class Sweep(NamedTuple):
     numbers: tuple[complex, ...]  # captured after those of the forward function
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
+    spanned: frozenset[int] = frozenset()  # the axes that no piece may cut
 
     @property
     def halves(self) -> int:
@@ -133,7 +137,8 @@ class Writer:
         self._count = function.count_numbers()
         nodes: dict[Node, int] = {("z", (), None): 0}
         self._tape = _Tape(nodes, (), [0] * self._count, site, False, 16 * MAX_DERIVED_OPERATIONS)
-        self._known: dict[tuple[int, Places], Proxy] = {}
+        self._known: dict[_Key, Proxy] = {}
+        self._spanned = {len(self.shape) - 1} if self.split else set()
         self._types: dict[int, DType] = {}  # of the forward nodes on the tape
         self._moving: set[int] = set()  # those that depend on a target
         self._leaves: dict[int, Laid] = {}  # the targets among them
@@ -163,27 +168,57 @@ class Writer:
 
     def value(self, node: int, places: Places, is_computed: bool = False) -> Any:
         """A node's, where its axes have these places. With `is_computed`, even a stored one."""
-        nodes, values = self._function.nodes, self._graph.nodes
-
-        def operands(node: int, places: Places) -> list[tuple[int, Places]]:
-            name, xs, _ = nodes[node]
-            own = through(values[node], places) if name in VIEWS else places
-            return [(x, broadcast(values[x].shape, own)) for x in xs]
-
-        key = node, broadcast(values[node].shape, places)
+        key = node, broadcast(self._graph.nodes[node].shape, places), False
         if is_computed:
-            return self._computed(node, [self.value(*x) for x in operands(*key)])
+            return self._computed(node, [self._value(x) for x in self._operands(key)])
+        return self._value(key)
+
+    def _value(self, key: _Key) -> Proxy:
         stack = [key]
         while key not in self._known:
-            top = stack[-1]
-            if top[0] in self._stored:
-                self._known[stack.pop()] = self._leaf(*top)
-            elif missing := [x for x in operands(*top) if x not in self._known]:
+            node, places, is_compared = top = stack[-1]
+            if node in self._stored:
+                found = self._chosen_again(node, places) if is_compared else None
+                self._known[stack.pop()] = self._leaf(node, places) if found is None else found
+            elif missing := [x for x in self._operands(top) if x not in self._known]:
                 stack += missing
             else:
-                xs = [self._known[x] for x in operands(*top)]
-                self._known[stack.pop()] = self._computed(top[0], xs)
+                xs = [self._known[x] for x in self._operands(top)]
+                self._known[stack.pop()] = self._computed(node, xs)
         return self._known[key]
+
+    def _operands(self, key: _Key) -> list[_Key]:
+        (node, places, is_compared), values = key, self._graph.nodes
+        name, xs, _ = self._function.nodes[node]
+        own = through(values[node], places) if name in VIEWS else places
+        is_compared |= name in _COMPARISONS and values[node].axes is not None
+        return [(x, broadcast(values[x].shape, own), is_compared) for x in xs]
+
+    def _chosen_again(self, node: int, places: Places) -> Any:
+        """An element of z that is compared with z. The saved one might not equal itself, as z may
+        round otherwise when it is computed again. None if the node is no such element."""
+        name, operands, _ = own = self._function.nodes[node]
+        if name not in ("max", "min", "topk", "take"):
+            return None
+        x, value = operands[0], self._graph.nodes[operands[0]]
+        if value.axes is None or value.split != self.split:
+            return None
+        around, (axis, *more) = self.places(x), axes_of(own, len(value.shape))
+        if len(places) < len(around):
+            places = (*places[:axis], Place(None), *places[axis:])
+        if more or (along := around[axis].axis) is None or places[axis].axis is not None:
+            return None
+        if (*places[:axis], around[axis], *places[axis + 1 :]) != around:
+            return None
+        self._spanned.add(along)
+        terms = self._value((x, around, True))
+        if name == "take":
+            return record(name, terms, self.value(operands[1], around), parameter=(along, True))
+        if name != "topk":
+            return record(name, terms, parameter=((along,), True))
+        rank = places[axis].start
+        found = record(name, terms, parameter=(along, rank + 1, own[2][2]))
+        return record("index", found, parameter=(*[ALL] * along, (rank, rank + 1, 1)))
 
     def _z(self, which: int) -> Any:
         """Its type follows that of the sweep's first result, so the forward type is restored."""
@@ -307,7 +342,15 @@ class Writer:
         results = tuple([new[x._node] for _, x in outputs])
         function = Function(tuple(kept), results, "tuple", len(inputs))
         numbers, targets = tuple(self._tape.numbers[self._count :]), tuple([x for x, _ in outputs])
-        return Sweep(self.shape, self.split, function, numbers, inputs, targets)
+        spanned = frozenset(self._spanned)
+        return Sweep(self.shape, self.split, function, numbers, inputs, targets, spanned)
+
+
+def axes_of(node: Node, rank: int) -> list[int]:
+    """Those that a reduction other than a product is along."""
+    name, _, (axes, *_) = node
+    axes = range(rank) if axes is None else axes if name in REDUCTIONS else [axes]
+    return sorted([axis % rank for axis in axes])
 
 
 def passes_gradient(name: str, dtype: DType) -> bool:
