@@ -59,7 +59,8 @@ def test_results_and_gradients(device, name, needs_grad):
         with torch.set_grad_enabled(needs_grad), products() as calls:
             found = run(experts_of(model), model.lm_head.weight, tokens)
             assert_close(found, run(reference, reference.down_proj, tokens), 2**-5)
-        assert {"a_index", "gated" if name == "qwen3 moe" else "epilogue"} <= calls[0].keys()
+        assert "a_index" in calls[0] and (name != "qwen3 moe" or "gated" in calls[0])
+        assert ("epilogue" in calls[0]) == (name == "gpt-oss" and not needs_grad)
 
 
 def test_an_index_past_the_last_expert_adds_nothing(device):
@@ -119,7 +120,7 @@ def test_a_models_own_gate_is_fused_with_its_current_numbers(device, way):
     for alpha in 1.702, -8.0:
         experts.alpha = reference.alpha = alpha
         expected = run(reference, reference.down_proj)
-        with torch.set_grad_enabled(way != "compiled"):
+        with torch.no_grad():
             found = run(call, experts.down_proj_bias)
         assert_close(found, {name: expected[name] for name in found}, 2**-5)
     assert "its own gate fused" in blasplan_torch.report(experts)
@@ -131,6 +132,21 @@ def test_compiled_training_leaves_a_gate_to_the_compiler(taking):
     results = run(compiled(experts, noting(found)), experts.down_proj)
     assert_close(results, run(reference, reference.down_proj), 2**-5)
     assert "blasplan.matmul.default" in found and "blasplan.fused.default" not in found
+
+
+def test_a_models_own_gate_has_a_second_derivative(taking):
+    def second(experts):
+        torch.manual_seed(0)
+        x, weights = (torch.randn(9, n).to(experts.down_proj) for n in (64, 2))
+        y = experts(x.requires_grad_(), torch.rand(9, 4).topk(2).indices, weights)
+        (first,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return {"x": torch.autograd.grad(first.square().sum(), x)[0]}
+
+    stock, model = pair("gpt-oss", dtype=torch.bfloat16)
+    with products() as calls:
+        found = second(experts_of(model))
+    assert calls
+    assert_close(found, second(experts_of(looping(stock))), 2**-5)
 
 
 SEEN = []
@@ -167,10 +183,11 @@ def test_a_gate_with_effects_or_state_is_called_once_on_the_product(taking, monk
         if case == "hook":
             each.act_fn.register_forward_hook(lambda module, inputs, output: 2 * output)
     SEEN.clear()
-    with products() as calls:
-        found = run(experts, experts.down_proj)
-    assert len(SEEN) == (case == "list") and ("epilogue" in calls[0]) == (case == "activation")
-    assert_close(found, run(reference, reference.down_proj), 2**-5)
+    with torch.no_grad():
+        with products() as calls:
+            found = run(experts, experts.down_proj)
+        assert len(SEEN) == (case == "list") and ("epilogue" in calls[0]) == (case == "activation")
+        assert_close(found, run(reference, reference.down_proj), 2**-5)
 
 
 @pytest.mark.parametrize("wrap", [functools.wraps, lambda _: lambda f: f], ids=["wraps", "bare"])

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 import blasplan as bp
@@ -77,12 +76,6 @@ def fused_gate(experts: Any, up: Any) -> dict[str, Any]:
     """The arguments that make the model's own gate that epilogue, if it can be."""
     columns = up.shape[-1 if experts.is_transposed else -2]
     return gates.as_epilogue(experts, columns) if experts.has_gate else {}
-
-
-def _is_left_to_compiler(x: Tensor, up: Tensor) -> bool:
-    """A fused gate's backward pass multiplies again. That beats eager torch's dozens of passes,
-    but not the compiler's two."""
-    return torch.compiler.is_compiling() and needs_gradient(x, up)
 
 
 def _as_before(experts: Any, x: Tensor, index: Tensor, weights: Tensor) -> Any:
@@ -172,7 +165,8 @@ def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     name, is_transposed = fused_activation(experts), experts.is_transposed
     first = {"a_index": routing.tokens, "bias": biases[0], "activation": name, **ragged}
     first["gated"] = name is not None and experts.has_gate
-    if name is None and not _is_left_to_compiler(x, up):
+    # Fused, a gate would multiply again in the backward pass, and have no second derivative.
+    if name is None and not needs_gradient(x, up, biases[0], *[y for f in up_factors for y in f]):
         first |= fused_gate(experts, up)
     # Then nothing lies between the products, and the first may round its result for the second.
     is_bare = ragged["compute"] == FP8 and name and not (up_factors or down_factors)
