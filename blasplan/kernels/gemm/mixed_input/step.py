@@ -16,7 +16,7 @@ from ...common.format import OnPackedWeights, in_pieces
 from ...common.kernel import as_batch
 from ...common.launch import Accesses, Launch, access, arrays
 from ...common.source import struct, template
-from ..launch import SWIZZLED, Mapped, Scheduler, launch_gemm, suits_tma, tensor_map
+from ..launch import ROW_STEP, SWIZZLED, Mapped, Scheduler, launch_gemm, suits_tma, tensor_map
 from ..reducing import function_time
 from ..stream_k import PARTIALS, share_of
 from .tiles import TALL, Decoder, Pipeline, Tile
@@ -41,9 +41,8 @@ class Variant(NamedTuple):
         so a growing length would wait for many more kernels to be compiled."""
         if self.is_stream_k:
             return machine.rates["stream_k"]["margin"]
-        return machine.rates["mixed_input"]["margin"] * (
-            self.tile.compiled(is_ragged).m.bit_count() > 1
-        )
+        is_rare = self.tile.m.bit_count() > 1 and (is_ragged or self.tile.m not in TALL)
+        return machine.rates["mixed_input"]["margin"] * is_rare
 
 
 def _heights(m: int, tile: Tile, is_ragged: bool) -> list[tuple[int, float]]:
@@ -59,7 +58,7 @@ def _index_time(rows: int, is_ragged: bool, bits: int, tile: Tile, machine: Mach
     """For one index of K, in a tile that has so many rows."""
     rates, used = machine.rates[f"mixed_{tile.instruction}"], max(rows, 2.0)
     if tile.instruction != "fma":
-        skipped = tile.m - round_up(rows, tile.row_step(True)) if is_ragged else 0
+        skipped = tile.m - round_up(rows, tile.row_step(is_ragged))
         used = tile.m - skipped * machine.rates["mixed_input"]["skipping"]
     dequantize = (1 + 16 / (min(tile.consumers, 24) + 8)) / rates["dequantize"]
     work = tile.n * math.hypot(dequantize, used / rates["rate"]) / machine.sm_speed
@@ -110,6 +109,14 @@ class MixedInput(OnPackedWeights):
     def _streams(self) -> bool:
         return PARTIALS in self.views
 
+    @property
+    def _shares_kernel(self) -> bool:
+        return self.tile.shares_kernel(bool(self.ragged), self._streams, self.decoder)
+
+    @property
+    def _row_step(self) -> int:
+        return ROW_STEP if self._shares_kernel else self.tile.row_step(bool(self.ragged))
+
     def time(self, machine: Machine) -> float:
         rates, variant = machine.rates["mixed_input"], Variant(self.tile, self.parts, self._streams)
         memory = self.traffic(as_batch(self.shape, self.ragged)) / machine.bandwidth
@@ -138,8 +145,7 @@ class MixedInput(OnPackedWeights):
         if not (self.has_tma and suits_tma(view)) or (role == "a" and self.gathered):
             return None
         if role == "a":
-            rows = self.tile.row_step(bool(self.ragged))
-            return tensor_map(view, shape, M, k, (SWIZZLED // view.dtype.nbytes(1), rows))
+            return tensor_map(view, shape, M, k, (SWIZZLED // view.dtype.nbytes(1), self._row_step))
         if has_gaps(view, self.format, k) or (view.strides[N] == 0 and shape[N] > 1):
             return None
         box = self.decoder.code_pitch, self.tile.n >> halves
@@ -166,8 +172,9 @@ class MixedInput(OnPackedWeights):
         return found | ({"a_index": access(views["a_index"])} if self.gathered else {})
 
     def launch(self) -> Launch:
-        tile, pipeline, decoder = self.tile.compiled(bool(self.ragged)), self.pipeline, self.decoder
-        row_step, is_shared = tile.row_step(bool(self.ragged)), tile.m in TALL and not self.ragged
+        pipeline, decoder = self.pipeline, self.decoder
+        row_step, is_shared = self._row_step, self._shares_kernel
+        tile = self.tile._replace(m=TALL[-1]) if is_shared else self.tile
         maps = [self._tensor_map(r) for r in ("a", "codes", "codes" + UP) if r in self.views]
         config = struct(
             "MixedInputConfig",

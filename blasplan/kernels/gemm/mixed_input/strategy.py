@@ -27,7 +27,7 @@ from .. import stream_k
 from ..launch import most_tiles, suits_tma
 from ..reducing import check_reductions
 from .step import MixedInput, Variant, busy_time
-from .tiles import LEAST_GROUP, TILES, decoder_for, fitted
+from .tiles import LEAST_GROUP, TALL, TILES, decoder_for, fitted
 
 _FEW_ROWS = 64  # up to which the weights are never written out, whatever the estimates say
 _LEAST_PART = 512  # of K
@@ -103,15 +103,17 @@ def _solve(p: Product, variant: Variant, machine: Machine) -> Proposal:
         raise UnsupportedError(Refusal.SHAPE, "so tall a tile gathers no rows")
     if tile.instruction == "wgmma" and not (p.gathered or suits_tma(views["a"])):
         raise UnsupportedError(Refusal.LAYOUT, "TMA cannot follow the activations")
-    compiled = tile.compiled(bool(p.ragged)).adapted(bool(p.gathered), is_stream_k)
+    height = TALL[-1] if tile.shares_kernel(bool(p.ragged), is_stream_k, decoder) else tile.m
+    compiled = tile._replace(m=height).adapted(bool(p.gathered), is_stream_k)
     fit = fitted(compiled, decoder, views["a"].dtype, machine)
-    is_tight = is_stream_k and tile.k_groups > 2 and decoder.group_k <= 16
+    is_full = (is_stream_k and tile.k_groups > 2) or (p.epilogue.is_gated and tile.m == TALL[-1])
+    is_tight = is_full and decoder.group_k <= 16
     if not fit or is_tight or (decoder.has_many_scales and (p.gathered or is_stream_k)):
         raise UnsupportedError(Refusal.DEVICE, "its tile needs more shared memory or registers")
     tile, pipeline = fit[0]._replace(m=tile.m), fit[1]
     step = MixedInput(*fields, tile, pipeline, decoder, parts, blocks, machine.has("tma"))
     if is_stream_k:
-        step.views = views | stream_k.partials(p, compiled.m, tile.n, blocks)
+        step.views = views | stream_k.partials(p, tile.m, tile.n, blocks)
     found = one_step(step, machine)
     return found._replace(cost=found.cost + variant.margin(bool(p.ragged), machine))
 

@@ -51,17 +51,15 @@ class Tile(NamedTuple):
             a_warps=1 + (gathers and self.m >= 64),
         )
 
-    def compiled(self, is_ragged: bool) -> "Tile":
-        """Without groups the tallest tile's kernel serves all the tall ones, or a growing length
-        would wait for each to be compiled."""
-        return self._replace(m=TALL[-1]) if self.m in TALL and not is_ragged else self
+    def shares_kernel(self, is_ragged: bool, is_stream_k: bool, decoder: "Decoder") -> bool:
+        """Whether the tallest tile's serves it, so that a growing length meets few. Groups have
+        steps of their own, and stream-K or a scale for each 16 leaves too few registers."""
+        return self.m in TALL and not (is_ragged or is_stream_k or decoder.group_k <= 16)
 
     def row_step(self, is_ragged: bool) -> int:
-        """To which the rows that it multiplies are rounded up. The last tile of a group is seldom
-        full, but fewer than 64 rows would save nothing, as dequantizing then takes longer."""
-        if is_ragged:
-            return 64 if self.m in (128, 192) else self.m
-        return ROW_STEP if self.m in TALL else self.m
+        """To which the rows that it multiplies are rounded up. Fewer than 64 would save nothing,
+        as dequantizing then takes longer, and the tallest tile has too few stages to gain."""
+        return 64 if is_ragged and self.m in (128, 192) else self.m
 
     @property
     def store_bytes(self) -> int:
