@@ -178,7 +178,7 @@ class Panelled(Fused):
         """`more` are further arguments of the mainloop's template, and `rest` of `launch_gemm`."""
         views, names = self.views, arrays(self.views, "a", "b", "a_index", "b_index")
         own = [role for role in views if role.removesuffix(UP) not in self.epilogue.roles]
-        columns = scheduler.tile[1] >> self.epilogue.is_gated
+        columns = scheduler.tile[1] >> has_halves(self)
         return launch_gemm(
             self,
             self.kind,
