@@ -18,7 +18,6 @@ from .tiles import SPLIT_TILES, SplitTile, Stages
 
 _COARSE = "tf32", "fast_f16", "fast_bf16"  # for which the 16 bits of two pieces are enough
 # In a shorter sum, what one k-tile truncates can be more than all the roundings of float32.
-# It seldom is, and under an epilogue function the gain is worth that.
 _LEAST_K = 128
 
 
@@ -54,7 +53,7 @@ def _variants(p: Product, context: Context) -> Iterator[Variant]:
 
 
 def may_gain(p: Product) -> bool:
-    is_long = p.shape[K] >= (MAX_SIDE if p.compute in _COARSE else _LEAST_K) or p.has_function
+    is_long = p.shape[K] >= (MAX_SIDE if p.compute in _COARSE else _LEAST_K)
     return p.inputs[0] in (F32, C64) and is_long and bool(p.ragged or min(p.shape[M:K]) > MAX_SIDE)
 
 
