@@ -23,7 +23,11 @@ class Refusal(enum.Enum):
 
 
 class UnsupportedError(RuntimeError):
-    """A well-formed request that cannot be served. No output has been touched."""
+    """A well-formed request that cannot be served. No output has been touched.
+
+    To raise one later, keep its `args`. The error itself would make a cycle with its frames, which
+    would hold the call's arrays until the collector runs.
+    """
 
     def __init__(self, reason: Refusal, message: str) -> None:
         super().__init__(reason, message)

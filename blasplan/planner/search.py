@@ -35,9 +35,9 @@ def first_of(proposals: Iterator[Proposal]) -> Proposal:
             try:
                 return builder.attempt(proposal.build)
             except UnsupportedError as error:
-                refusals.append(error)
+                refusals.append(error.args)
         # A limit that the caller set is the cause that the caller can do something about.
-        raise min(refusals, key=lambda error: error.reason is not Refusal.WORKSPACE)
+        raise UnsupportedError(*min(refusals, key=lambda x: x[0] is not Refusal.WORKSPACE))
 
     return Proposal(best.cost, build, *best[2:])
 
@@ -130,13 +130,13 @@ class Search:
                     found.append(proposal)
                     proposed = True
             except UnsupportedError as error:
-                refusal = refusal if refusal and pin else error.with_traceback(None)
+                refusal = refusal if refusal and pin else error.args
             if found and (found[-1].decisive or pin or p.batch_invariant):
                 yield from sorted(found, key=lambda proposal: proposal.cost)
                 found = []
         yield from sorted(found, key=lambda proposal: proposal.cost)
         if not proposed:
-            raise refusal or UnsupportedError(Refusal.SHAPE, "it has nothing to offer here")
+            raise UnsupportedError(*refusal or (Refusal.SHAPE, "it has nothing to offer here"))
 
     def _ask(self, strategy: Strategy, p: Product, pin: Strategy | None) -> Iterator[Proposal]:
         pinned = strategy is pin

@@ -1,5 +1,6 @@
 """Holding a plan: what it checks, what may change between calls, and what it says of itself."""
 
+import contextlib
 import gc
 import pickle
 import subprocess
@@ -183,6 +184,25 @@ class TestWorkspace:
         with pytest.raises(bp.UnsupportedError) as caught:
             plan(x.array, x.array, out=x.array, workspace=workspace[: plan.workspace_size])
         assert caught.value.reason is bp.Refusal.WORKSPACE
+
+
+@pytest.mark.parametrize("function", [None, lambda z: (2 * z).sum(-1)])
+@pytest.mark.parametrize("limit", [None, 0])
+@pytest.mark.parametrize("shape", [(1001, 67, 5003), (8, 20001, 24), (2048, 32, 8192)], ids=str)
+def test_planning_leaves_no_array_to_the_collector(engine, fresh_cache, shape, limit, function):
+    """An error that was kept while other routes were tried would hold the caller's frames."""
+
+    def call():
+        a, b = (engine.array(np.ones(x), "bfloat16") for x in (shape[:2], shape[1:]))
+        with contextlib.suppress(bp.UnsupportedError):
+            bp.matmul(a, b, max_workspace=limit, epilogue=function)
+        return weakref.ref(a)
+
+    gc.disable()
+    try:
+        assert call()() is None
+    finally:
+        gc.enable()
 
 
 def test_neither_a_plan_nor_the_cache_holds_an_array(lib):

@@ -199,13 +199,13 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
         try:
             cost, build, *_ = rewriting(p, partial(_staged, inputs=inputs), solve, machine)
         except UnsupportedError as error:
-            refusal = error
+            refusal = error.args
             continue
         offered[kind] += 1
         why = "the weights are dequantized in registers, and never written out"
         yield Proposal(cost, build, why, name, is_decisive)
     if refusal and not offered:
-        raise refusal
+        raise UnsupportedError(*refusal)
 
 
 STRATEGY = Strategy(
