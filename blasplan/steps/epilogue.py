@@ -231,15 +231,9 @@ class Builtin(NamedTuple):
 def _built(arguments: Builtin) -> Epilogue:
     math, arrays, numbers, activation, is_gradient, is_gated, limit = arguments
 
-    def value(name: str) -> Expr:
-        return load(name) if name in arrays else Expr("scalar", name)
-
     effects = []
-    y = _scaled([value(name) for name in ("alpha", *SCALES) if name in arrays | numbers])
-    if "c" in arrays:
-        y += Expr("scale", Expr("load", "c", value("beta")), value("beta"))
-    if "bias" in arrays:
-        y += load("bias")
+    factors = [_value(name, arrays) for name in ("alpha", *SCALES) if name in arrays | numbers]
+    y = with_terms(_scaled(factors), arrays)
     if activation and is_gradient:
         (y,) = gradients(Expr(activation, load("aux")), y, [load("aux")])
     elif activation:
@@ -254,10 +248,22 @@ def _built(arguments: Builtin) -> Epilogue:
     if "amax" in arrays:
         effects.append(Expr("amax", y, False))
     if "out_scale" in arrays | numbers:
-        y *= value("out_scale")
+        y *= _value("out_scale", arrays)
     if limit:
         y = Expr("clamp", y, -limit, limit)
     return _shared(math, (*effects, store("out", y)), ())
+
+
+def _value(name: str, arrays: Collection[str]) -> Expr:
+    return load(name) if name in arrays else Expr("scalar", name)
+
+
+def with_terms(y: Expr, arrays: Collection[str]) -> Expr:
+    """Plus `beta * c` and the bias, where they are among these roles."""
+    if "c" in arrays:
+        beta = _value("beta", arrays)
+        y += Expr("scale", Expr("load", "c", beta), beta)
+    return y + load("bias") if "bias" in arrays else y
 
 
 def gate(activation: str, first: Expr, second: Expr) -> Expr:

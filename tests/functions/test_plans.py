@@ -147,6 +147,15 @@ def test_a_function_that_spells_a_builtin_epilogue_becomes_it(function, argument
         assert made_of(spelled) == made_of(bp.plan_matmul(a, b, bias=bias, **arguments))
 
 
+@pytest.mark.parametrize(
+    "function", [lambda z, c, v: z + c + v, lambda z, c, v: c + (v + z), lambda z, c, v: z + c]
+)
+def test_a_residual_becomes_c(engine, function):
+    a, b, c, v = map(engine.array, (A, B, Z[::-1].astype(A.dtype), V))
+    found = bp.matmul(a, b, epilogue=function, epilogue_args=(c, v), strategy="direct")
+    assert_close([engine.host(found)], [function(Z, Z[::-1], V)])
+
+
 def test_a_first_factor_may_become_alpha(engine):
     a, b, v = map(engine.array, (A, B, V))
     plan = bp.plan_matmul(

@@ -22,7 +22,7 @@ from ...problem.roles import NULL
 from ...products.product import Product
 from ...products.proposal import Proposal, Strategy, one_step
 from ...products.rewriting import Rewrite, rewriting
-from ...steps.epilogue import UP, Epilogue, storing
+from ...steps.epilogue import UP, Epilogue, storing, with_terms
 from ...steps.expressions import ACCUMULATOR, Expr, load, nodes_of
 from ...steps.packed import parts_of
 from ...steps.reductions import Reduction
@@ -63,10 +63,9 @@ def proposal_for(
         try:
             proposals.append(getattr(_Phases(Roots(graph, slots), p, solver, pin), name)())
         except UnsupportedError as error:
-            refusals.append(error)
+            refusals.append(error.args)
     if not proposals:
-        raise refusals[0]
-    refusals.clear()  # or their frames would keep the call's arrays until the collector runs
+        raise UnsupportedError(*refusals[0])
     return first_of(iter(sorted(proposals, key=lambda proposal: proposal.cost)))
 
 
@@ -167,12 +166,25 @@ class _Phases:
         part = self._after([step], self._solve(stage.product))
         return self._in_turn([part], "scaled", "the function's factor becomes alpha")
 
+    def _take_terms(self) -> None:
+        """A residual and a bias get their own roles, under which cuBLASLt may fuse them."""
+        p, terms = self._p, dict[str, View]()
+        if p.ragged in (M, N) or "bias" in p.views or p.epilogue.activation:
+            return
+        while found := self._roots.next_term(len(p.shape)):
+            total, view = found
+            is_matrix = all(view.strides[axis] for axis in (M, N))
+            role = "c" if is_matrix and "c" not in p.views | terms else "bias"
+            if role in terms:
+                break
+            self._roots.z, terms[role] = total, view
+        self._p = p.over(p.shape, p.views | terms)
+        self._z = with_terms(self._z, terms)
+
     def _groups(self) -> list[Group]:
-        """In order. A bias first gets its own role, under which cuBLASLt may fuse it."""
+        """In order."""
+        self._take_terms()
         p = self._p
-        may_add = not (p.ragged in (M, N) or "bias" in p.views or p.epilogue.activation)
-        if may_add and (bias := self._roots.take_bias(len(p.shape))):
-            self._p, self._z = p.over(p.shape, p.views | {"bias": bias}), self._z + load("bias")
         groups: dict[tuple[object, ...], Group] = {}
         for position, (depth, root) in enumerate(self._roots.ordered):
             if not root.has_z:

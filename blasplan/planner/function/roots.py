@@ -204,8 +204,8 @@ class Roots:
         self.z = user
         return user.name, number
 
-    def take_bias(self, rank: int) -> View | None:
-        """Likewise, an argument that is added to z, and has no other use."""
+    def next_term(self, rank: int) -> tuple[Value, View] | None:
+        """If an argument that has no other use is added to z: their sum, and its view."""
         if not (found := self._next_operation("add")):
             return None
         user, term = found
@@ -214,5 +214,4 @@ class Roots:
             term = term.operands[0]
         if x.name != "argument" or self.arrays[x].dtype.kind == "raw" or self._users[term][1:]:
             return None
-        self.z = user
-        return placed(self.arrays[x], places, rank)
+        return user, placed(self.arrays[x], places, rank)
