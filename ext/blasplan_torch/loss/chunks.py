@@ -38,8 +38,15 @@ def _exponentials(z: Any, softcap: Any, shifts: Any) -> Any:
     return _times_slope(torch.exp(z - shifts), z, softcap)
 
 
-def _first_try(z: Any, softcap: Any, shifts: Any, labels: Any) -> Any:
-    return _exponentials(z, softcap, shifts), *statistics(z, softcap, labels)
+def _first_try(z: Any, softcap: Any, guesses: Any, labels: Any, factors: Any) -> Any:
+    """With all that follows for each token, as torch's operations would keep the GPU waiting."""
+    totals, picked = statistics(z, softcap, labels)
+    is_near = abs(totals - guesses) < _FAR
+    shifts = torch.where(is_near, guesses, totals)
+    sums, logs = (totals - shifts).exp(), picked - totals
+    at_labels = _times_slope(sums * logs.expm1(), picked, softcap)
+    found = -logs, factors / sums, shifts, at_labels
+    return _exponentials(z, softcap, guesses), *found, (~is_near).float().amax()
 
 
 def _second_try(z: Any, softcap: Any, shifts: Any, is_due: Any) -> Any:
@@ -57,17 +64,16 @@ def _guess(head: Head) -> Tensor:
     return found
 
 
-def _write_gradient(head: Head, shifts: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-    """Gives the tokens' losses, and the column by which `out` is the gradient of the logits."""
-    totals, picked = torch.empty_like(shifts), torch.empty_like(shifts)
-    head.logits(_first_try, shifts, head.labels, out=(out, totals, picked))
-    is_near = (totals - shifts).abs() < _FAR
-    shifts, is_due = torch.where(is_near, shifts, totals), ~is_near.all()
+def _write_gradient(head: Head, guesses: Tensor, out: Tensor, *columns: Tensor) -> None:
+    """The columns get the tokens' losses, and the scales by which `out` is the gradient of the
+    logits."""
+    shifts, at_labels = torch.empty_like(guesses), out.new_empty(guesses.shape)
+    is_due = guesses.new_empty(())
+    results = out, *columns, shifts, at_labels, is_due
+    head.logits(_first_try, guesses, head.labels, head.factors, out=results)
     if out.is_cuda or is_due:
         head.logits(_second_try, shifts, is_due, out=out)
-    sums, logs = (totals - shifts).exp(), picked - totals
-    out.scatter_(1, head.labels, _times_slope(sums * logs.expm1(), picked, head.softcap).to(out))
-    return -logs, head.factors / sums
+    out.scatter_(1, head.labels, at_labels)
 
 
 def _chunking(head: Head, needs_weight: bool) -> tuple[int, torch.dtype]:
@@ -94,26 +100,29 @@ def forward(head: Head, needs: Sequence[bool]) -> tuple[Tensor, Callable[[Any], 
     x, weight, wide = head.x, head.weight, head.factors.dtype
     (rows, dtype), classes, compute = _chunking(head, needs[1]), weight.shape[0], compute_for(x)
     buffer = x.new_empty(rows, classes + -classes % _ALIGNED)[:, :classes]
-    shifts, losses = _guess(head), torch.empty_like(head.factors)
+    guesses, losses, all_scales = _guess(head), *x.new_empty(2, len(x), 1, dtype=wide)
     x_grad = x.new_empty(x.shape, dtype=wide) if needs[0] else None
     weight_sums = x.new_empty(weight.shape, dtype=dtype) if needs[1] else None
     bias_grad = x.new_zeros(classes, dtype=wide) if needs[2] else None
 
     def add_to_weight(out: Any, **terms: Any) -> Any:
         """The latest chunk's part."""
-        return bp.matmul(chunk.T, (part.x * scales).to(x), out=out, compute=compute, **terms)
+        scaled = torch.mul(part.x, scales, out=torch.empty_like(part.x))
+        return bp.matmul(chunk.T, scaled, out=out, compute=compute, **terms)
 
     for start in range(0, len(x), rows):
         own = slice(start, start + rows)
         part = head._replace(x=x[own], labels=head.labels[own], factors=head.factors[own])
-        chunk = buffer[: len(part.x)]
-        losses[own], scales = _write_gradient(part, shifts[own], chunk)
+        chunk, scales = buffer[: len(part.x)], all_scales[own]
+        _write_gradient(part, guesses[own], chunk, losses[own], scales)
         if x_grad is not None:
-            bp.matmul(chunk, weight, alpha=scales, out=x_grad[own], compute=compute)
+            bp.matmul(chunk, weight, out=x_grad[own], compute=compute)
         if bias_grad is not None:
             bp.matmul(scales[:, 0].to(x), chunk, c=bias_grad, out=bias_grad)
         if weight_sums is not None and own.stop < len(x):
             add_to_weight(weight_sums, c=weight_sums if start else None)
+    if x_grad is not None:
+        x_grad *= all_scales
 
     def finish(factor: Any) -> Gradients:
         out = weight_sums
