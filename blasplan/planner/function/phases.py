@@ -38,6 +38,7 @@ _FOR_ONE_Z = "kept", "alike", "again"  # of which the first that suits is taken
 _WINDOWS = {"": ("z_all",), "halves": ("z_left", "z_right"), "alternate": ("z_even", "z_odd")}
 _LEAST_CHUNK = 128  # rows or columns; with fewer, a product is much slower than its estimate
 _ALPHA = Expr("scalar", "alpha")
+_LONG = 8  # launches; beside a product that takes so long, staging alpha costs next to nothing
 _COPIES = 16  # of an epilogue's code, in a GEMM
 
 Group = list[Root]  # those of one stage
@@ -164,6 +165,8 @@ class _Phases:
         if (stage := self._fused(groups[0])).product.has_function:
             raise _unsuited()
         part = self._after([step], self._solve(stage.product))
+        if part.cost > _LONG * self._solver.machine.launch:
+            part = part._replace(cost=0)  # the built-in's own route, which compiles least
         return self._in_turn([part], "scaled", "the function's factor becomes alpha")
 
     def _take_terms(self) -> None:
