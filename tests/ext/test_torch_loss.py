@@ -9,7 +9,7 @@ import blasplan as bp
 from ..torch_helpers import compiled, operators_in, refusal, torch
 
 from blasplan_torch import accelerate, linear_cross_entropy  # isort: skip
-from blasplan_torch.loss import chunks, nodes  # isort: skip
+from blasplan_torch.loss import chunks, few_tokens, nodes  # isort: skip
 
 F, CPU = torch.nn.functional, torch.profiler.ProfilerActivity.CPU
 TOKENS, WIDTH, CLASSES = 1300, 32, 301
@@ -92,6 +92,18 @@ def test_wider_types(device, ahead, dtype):
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_few_tokens(shape, reduction):
     check(*drawn("cpu", shape=shape), reduction=reduction)
+
+
+@pytest.mark.parametrize(("dtype", "softcap"), [(BF16, None), (BF16, 4), (F32, 4)])
+def test_few_tokens_and_many_classes(device, monkeypatch, dtype, softcap):
+    calls, forward = [], few_tokens.forward
+    monkeypatch.setattr(nodes, "_LEAST_WORK", 0)
+    monkeypatch.setattr(few_tokens, "forward", lambda *x: calls.append(1) or forward(*x))
+    x, weight, bias, labels = drawn(device, dtype, (3, 25), classes=1301)
+    check(x, weight, bias, labels, softcap=softcap)
+    check(x, weight.detach(), None, labels, softcap=softcap, reduction="none")
+    check(x, weight, bias, labels, compiled(linear_cross_entropy), softcap=softcap)
+    assert len(calls) == 3
 
 
 @pytest.mark.parametrize("trained", [0, 1, 2])

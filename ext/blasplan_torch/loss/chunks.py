@@ -16,26 +16,18 @@ import blasplan as bp
 from blasplan.frontend.proxies import record
 
 from ..tensors.dtypes import compute_for
-from .formula import Head, capped, statistics
+from .formula import CHUNKS, TILE, Gradients, Head, capped, statistics, times_slope
 
-_TILE = 256  # rows; with fewer, a product would wait for the weight
-LEAST_TOKENS = 5 * _TILE
+LEAST_TOKENS = CHUNKS * TILE
 _ALIGNED = 64  # elements, to which the rows of a chunk are padded
 _MANY_ROWS = 4096  # with which a chunk's products are as fast as with more
 _SAMPLE = 256  # classes, from whose logits the shifts are guessed
 _FAR = 60  # exp(88) overflows bfloat16 and float32
 
-Gradients = list[Tensor | None]  # of x, the weight and the bias
-
-
-def _times_slope(grad: Any, z: Any, softcap: Any) -> Any:
-    """Back through the cap, which gave `z`."""
-    return grad if softcap is None else grad * (1 - (z * (1 / softcap)) ** 2)
-
 
 def _exponentials(z: Any, softcap: Any, shifts: Any) -> Any:
     z = capped(z, softcap)
-    return _times_slope(torch.exp(z - shifts), z, softcap)
+    return times_slope(torch.exp(z - shifts), z, softcap)
 
 
 def _first_try(z: Any, softcap: Any, guesses: Any, labels: Any, factors: Any) -> Any:
@@ -44,7 +36,7 @@ def _first_try(z: Any, softcap: Any, guesses: Any, labels: Any, factors: Any) ->
     is_near = abs(totals - guesses) < _FAR
     shifts = torch.where(is_near, guesses, totals)
     sums, logs = (totals - shifts).exp(), picked - totals
-    at_labels = _times_slope(sums * logs.expm1(), picked, softcap)
+    at_labels = times_slope(sums * logs.expm1(), picked, softcap)
     found = -logs, factors / sums, shifts, at_labels
     return _exponentials(z, softcap, guesses), *found, (~is_near).float().amax()
 
@@ -84,11 +76,11 @@ def _chunking(head: Head, needs_weight: bool) -> tuple[int, torch.dtype]:
     """
     tokens, width = head.x.shape
     most, dtype = tokens // LEAST_TOKENS, head.x.dtype
-    if not needs_weight or dtype.itemsize > 2 or most * _TILE > _MANY_ROWS + 2 * width:
-        most, dtype = min(most, _MANY_ROWS // _TILE), head.factors.dtype
-    tiles = -(-tokens // _TILE)
+    if not needs_weight or dtype.itemsize > 2 or most * TILE > _MANY_ROWS + 2 * width:
+        most, dtype = min(most, _MANY_ROWS // TILE), head.factors.dtype
+    tiles = -(-tokens // TILE)
     count = -(-tiles // most)
-    return -(-tiles // count) * _TILE, dtype
+    return -(-tiles // count) * TILE, dtype
 
 
 def forward(head: Head, needs: Sequence[bool]) -> tuple[Tensor, Callable[[Any], Gradients]]:

@@ -12,6 +12,11 @@ from blasplan.frontend import Oriented
 from ..tensors.dtypes import compute_for
 from ..tensors.operands import Operand
 
+TILE = 256  # tokens or classes; with fewer, a product would wait for its other operand
+CHUNKS = 5  # of the logits at least, where a gradient is made from one at a time
+
+Gradients = list[Tensor | None]  # of x, the weight and the bias
+
 
 class Head(NamedTuple):
     """A call's inputs, with a row for each token."""
@@ -43,6 +48,11 @@ class Head(NamedTuple):
 
 def capped(z: Any, softcap: Any) -> Any:
     return z if softcap is None else softcap * torch.tanh(z * (1 / softcap))
+
+
+def times_slope(grad: Any, z: Any, softcap: Any) -> Any:
+    """Back through the cap, which gave `z`."""
+    return grad if softcap is None else grad * (1 - (z * (1 / softcap)) ** 2)
 
 
 def statistics(z: Any, softcap: Any, labels: Any) -> tuple[Any, Any]:

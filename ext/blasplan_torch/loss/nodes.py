@@ -1,4 +1,4 @@
-"""Gradients that the forward pass computes, as an autograd node and as an operator.
+"""Gradients that need only a factor from the backward pass, as an autograd node and as an operator.
 
 The compiler traces `gains` and `with_gradients`.
 """
@@ -16,7 +16,7 @@ from .. import _private, conversions
 from ..autograd import transforms
 from ..tensors.operands import PackedOperand, arrays_in, needs_gradient
 from ..tensors.subclasses import BARE
-from . import chunks
+from . import chunks, few_tokens
 from .formula import Head, loss_of
 
 _LEAST_WORK = 2**37  # multiply-adds times an element's bytes, for a product to outlast the launches
@@ -49,9 +49,8 @@ def gains(head: Head, classes: int) -> bool:
     return (
         not (is_followed or needs_gradient(*packed) or x.is_meta)
         and all(type(tensor) in BARE for tensor in tensors)
-        and x.shape[0] >= chunks.LEAST_TOKENS
         and (not packed or x.shape[0] >= 2 * x.shape[1])  # its copy is at most half the logits
-        and x.numel() * classes * x.dtype.itemsize >= _LEAST_WORK
+        and x.numel() * classes * x.dtype.itemsize > _LEAST_WORK
     )
 
 
@@ -62,12 +61,17 @@ def with_gradients(head: Head) -> Any:
     return _operator(*head, _needs(head))[0] if torch.compiler.is_compiling() else _apply(*head)
 
 
+def _forward(head: Head, needs: Any) -> Any:
+    way = chunks if len(head.x) >= chunks.LEAST_TOKENS else few_tokens
+    return way.forward(head, needs)
+
+
 class BlasplanCrossEntropy(torch.autograd.Function):
     """Its first backward pass gives the gradients away. Any other goes by the formula."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        loss, ctx.finish = chunks.forward(Head(*inputs), ctx.needs_input_grad[:3])
+        loss, ctx.finish = _forward(Head(*inputs), ctx.needs_input_grad[:3])
         ctx.constants = [None if isinstance(x, Tensor) else x for x in inputs]
         ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in inputs])
         return loss
@@ -110,7 +114,7 @@ _SCHEMA = (
 def _operator(*inputs: Any) -> Any:
     """The loss and its three gradients, of which those not needed are empty."""
     with torch.no_grad():
-        loss, finish = chunks.forward(Head(*inputs[:-1]), inputs[-1])
+        loss, finish = _forward(Head(*inputs[:-1]), inputs[-1])
         return loss, *[inputs[0].new_empty(0) if x is None else x for x in finish(None)]
 
 
