@@ -2,7 +2,7 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import geometric_mean
@@ -20,6 +20,7 @@ from .workloads import BANDWIDTH, ROTATED_BYTES, TYPES
 
 SHAPES = (14336, 4096), (4096, 14336), (28672, 8192)
 ROWS = 1, 4, 16, 64, 512
+PART_WAVES = (48, 5120, 13824), (512, 1024, 4096), (512, 2048, 2048), (700, 18944, 3584)  # M, N, K
 _MANY_ROWS = 64  # past which tinygemm takes milliseconds, and a few calls fill a graph
 _GROUP = 32  # of tinygemm's weights, as Q4_0 has
 
@@ -67,14 +68,16 @@ def _tinygemm(n: int, k: int) -> list[tuple[Tensor, int, Tensor]]:
     return [weights() for _ in _copies(n * k // 2)]
 
 
-def _measure(n: int, k: int) -> list[Row]:
-    inputs = {m: torch.randn(m, k, device="cuda", dtype=torch.bfloat16) for m in ROWS}
+def _measure(
+    n: int, k: int, lengths: Sequence[int] = ROWS, names: Iterable[str] = FORMATS
+) -> list[Row]:
+    inputs = {m: torch.randn(m, k, device="cuda", dtype=torch.bfloat16) for m in lengths}
     outs = {m: x.new_empty(m, n) for m, x in inputs.items()}
-    plain = [torch.randn_like(inputs[1].expand(n, k).contiguous()) for _ in _copies(2 * n * k)]
+    plain = [inputs[lengths[0]].new_empty(n, k).normal_() for _ in _copies(2 * n * k)]
     tiny, rows = _tinygemm(n, k), []
-    firsts = {name: random_weights(format, n, k) for name, format in FORMATS.items()}
+    firsts = {name: random_weights(FORMATS[name], n, k) for name in names}
     with ThreadPoolExecutor() as pool:  # compiles the kernels
-        for m, w in ((m, bp.transpose(w)) for m in ROWS for w in firsts.values()):
+        for m, w in ((m, bp.transpose(w)) for m in lengths for w in firsts.values()):
             pool.submit(bp.plan_matmul, inputs[m], w, out=outs[m])
     for name, first in progress(f"packed {n} x {k}", firsts.items()):
         weights = [first, *(random_weights(FORMATS[name], n, k) for _ in _copies(_size(first)))]
@@ -100,6 +103,14 @@ def _by_format(rows: list[Row]) -> str:
 
     header = "Speed-up over bf16: mean (worst)", *(f"M = {m}" for m in ROWS)
     return table(header, [(name, *(cell(name, m) for m in ROWS)) for name in FORMATS])
+
+
+def part_waves(options: Namespace) -> str:
+    """Products whose tiles do not fill whole waves."""
+    with side_stream():
+        rows = [x for m, n, k in PART_WAVES for x in _measure(n, k, [m], ["Q4_0", "Q6_K"])]
+    lines = [(x.outcome().name, x.limit, x.bf16, x.ours, x.bf16 / x.ours) for x in rows]
+    return table(("Format, M x N x K", "Limit", "bf16 `matmul`", "blasplan", "Speed-up"), lines)
 
 
 def run(options: Namespace) -> str:

@@ -24,7 +24,8 @@ GROUPED = {
     (8, 14336, 4096): (32, 8192),
     (64, 128, 128): (262144,),
 }
-GATED = (16, 8192, 2048), (512, 8192, 2048), (4096, 4096, 4096)  # the weights have 2N rows
+# The weights have 2N rows.
+GATED = (16, 8192, 2048), (200, 5632, 3072), (512, 8192, 2048), (4096, 4096, 4096)
 # The experts, those that a token visits, the model's width and theirs; and the tokens.
 LAYERS = {(128, 8, 2048, 768): (1024, 8192), (8, 2, 4096, 14336): (4096,)}
 _FEW_ROWS = 8  # in a group, up to which 4-bit experts are timed

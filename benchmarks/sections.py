@@ -57,7 +57,7 @@ SECTIONS: dict[str, list[Part]] = {
     "device": [device.run],
     "sweep": [sweep.run],
     "fp8": [fp8.products, fp8.conversions],
-    "packed": [packed.run, llama.run],
+    "packed": [packed.run, packed.part_waves, llama.run],
     "layers": [layers.run],
     "ragged": [ragged.products, ragged.gates, ragged.layers],
     "dense-fp8": [dense.run],
