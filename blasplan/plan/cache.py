@@ -8,7 +8,7 @@ from ..core import log
 from ..core.errors import Refusal, UnsupportedError
 from ..engines import default_device
 from ..operands.libraries import ANY_DEVICE
-from ..planner.families import lengths
+from ..planner.families import has_coarse_families, lengths
 from ..problem.describe import describe
 from ..problem.problem import Problem
 from ..runtime._call import Call, Routine
@@ -106,7 +106,8 @@ class PlanCache:
         binder = binding.record(call, varying, tuned_shapes(problem))
         if binder is None or (routine := binder.bind(call)) is None:
             return None
-        self._table.add_binder(call.family_key(), binder, self._series_of(problem, varying))
+        family = call.family_key(has_coarse_families(problem))
+        self._table.add_binder(family, binder, self._series_of(problem, varying))
         log.report(start, "planned %s, and the lengths near it,", summary(problem))
         return routine
 

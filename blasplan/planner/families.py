@@ -4,6 +4,7 @@ The route is chosen for a fixed member, the family's longest. So it is a functio
 alone, and the bits of a result never depend on which length came first.
 """
 
+import math
 from collections.abc import Callable, Iterator
 
 from ..core.limits import ALIGNMENT, MAX_SIDE
@@ -14,6 +15,7 @@ from ..problem.roles import OPERANDS
 from ..runtime._signature import longest_like
 
 _GAP = 256  # elements; a multiple of every alignment that counts
+_FEW_ROWS = 16
 
 
 def _tied_extents(problem: Problem) -> list[int]:
@@ -44,13 +46,27 @@ def _aligned_run(problem: Problem) -> int:
     return 8 * ALIGNMENT // min(x.dtype.bits for name, x in problem.arrays if name in ("a", "b"))
 
 
+def has_coarse_families(problem: Problem) -> bool:
+    """Whether a length that leaves rows unaligned has a coarse family.
+
+    Each alignment has families of its own, so such lengths meet four times as many. But a batch of
+    16-bit matrices with a few rows for each, as in a decoder's attention, only waits for memory,
+    so the number of tiles or of waves hardly decides between kernels.
+    """
+    b, options = problem.b, problem.options
+    if len(b.shape) < 3 or b.dtype.bits != 16 or not b.is_plain or options.epilogue:
+        return False
+    matrices, rows = math.prod(b.shape[:-2]), math.prod(problem.out.shape[:-1])
+    return matrices > 1 and rows <= _FEW_ROWS * matrices and "offsets" not in dict(problem.arrays)
+
+
 def _lengthening(problem: Problem) -> Callable[[int], int]:
     """Gives each extent its length in the fixed member. Equal extents stay equal."""
     tied = _tied_extents(problem)
     arrays = dict(problem.arrays)
     layouts = [x for name, x in arrays.items() if name not in ("a_index", "alpha")]
     runs = [n for x in layouts for n, step in zip(x.shape, x.strides, strict=True) if step == 1]
-    unit = _aligned_run(problem)
+    unit, is_coarse = _aligned_run(problem), has_coarse_families(problem)
     # A short side decides between kernels, but tensor cores take the rows of `a` in eights.
     *rest, k = problem.a.oriented_shape
     rest += arrays["a_index"].shape if "a_index" in arrays else ()
@@ -61,9 +77,9 @@ def _lengthening(problem: Problem) -> Callable[[int], int]:
     def lengthen(extent: int) -> int:
         if extent <= 1 or extent in tied or (extent <= MAX_SIDE and extent not in rows):
             return int(extent)
-        longest = int(longest_like(extent))
         if extent not in runs or (aligned := power_dividing(extent, unit)) == unit:
-            return longest
+            return int(longest_like(extent))
+        longest = int(longest_like(extent, is_coarse))
         return longest if longest % (2 * aligned) else longest - aligned  # as badly aligned
 
     return lengthen

@@ -1,5 +1,6 @@
 """Asking the strategies: all that may serve, to rank their proposals, or those on a known route."""
 
+import heapq
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -7,7 +8,7 @@ from functools import partial
 from ..core.errors import Refusal, UnsupportedError
 from ..core.views import K
 from ..products.product import Product
-from ..products.proposal import Context, Proposal, Strategy
+from ..products.proposal import Bound, Context, Offers, Proposal, Strategy
 from ..steps.machine import Machine
 from ..steps.schedule import Builder, Leg, Route
 from .strategies import ORDERED, REDUCE, STRATEGIES
@@ -42,19 +43,19 @@ def first_of(proposals: Iterator[Proposal]) -> Proposal:
     return Proposal(best.cost, build, *best[2:])
 
 
-def _may_see(strategy: Strategy, p: Product) -> bool:
-    """So packed bytes are never read as numbers, and no output is left unwritten."""
-    if (p.has_sums or p.has_mask) and not (strategy.leads_to_cublaslt and p.shape[K]):
-        return False
-    if strategy is REDUCE:
-        return p.reduces != "parts"
-    if p.reduces not in ("", strategy.reduces):
-        return False
-    if p.is_irregular and not strategy.irregular:
-        return False
+def _seeing(p: Product, strategies: Sequence[Strategy]) -> list[Strategy]:
+    """Those that may see `p`, so that packed bytes are never read as numbers, and no output is left
+    unwritten."""
+    has_terms, reduces = p.shape[K] > 0, p.reduces
+    if p.has_sums or p.has_mask:
+        strategies = [s for s in strategies if s.leads_to_cublaslt and has_terms]
+    if reduces:
+        strategies = [s for s in strategies if s.reduces == reduces]
+    if p.is_irregular:
+        strategies = [s for s in strategies if s.irregular or s is REDUCE]
     if not p.is_plain:
-        return bool(strategy.quantized)
-    return _takes_plain(strategy) and (strategy.is_general or p.shape[K] > 0)
+        return [s for s in strategies if s.quantized or s is REDUCE]
+    return [s for s in strategies if _takes_plain(s) and (has_terms or s.is_general or s is REDUCE)]
 
 
 def _leads_to(pin: Strategy, strategy: Strategy, p: Product) -> bool:
@@ -81,6 +82,42 @@ def _noted(strategy: Strategy, proposal: Proposal, builder: Builder) -> None:
     proposal.build(builder)
 
 
+class _Ranking:
+    """Best-first search. A strategy that gives a bound waits in line at that cost, so the order is
+    the same as if it had made all its proposals. Of two that cost the same, the earlier turn wins.
+    """
+
+    def __init__(self, heeds_bounds: bool) -> None:
+        self._heeds_bounds = heeds_bounds
+        self._heap: list[tuple[float, int, int, Proposal | Offers]] = []
+        self._count = itertools.count()
+        self.has_proposed = False
+        self.refusals: dict[int, UnsupportedError] = {}  # by turn
+
+    def take(self, turn: int, offers: Offers) -> Proposal | None:
+        """One strategy's proposals, up to its next bound. It returns the last."""
+        last = None
+        try:
+            for offer in offers:
+                if isinstance(offer, Proposal):
+                    heapq.heappush(self._heap, (offer.cost, turn, next(self._count), offer))
+                    last, self.has_proposed = offer, True
+                elif self._heeds_bounds:
+                    heapq.heappush(self._heap, (offer.cost, turn, next(self._count), offers))
+                    break
+        except UnsupportedError as error:
+            self.refusals[turn] = error.with_traceback(None)
+        return last
+
+    def drain(self) -> Iterator[Proposal]:
+        while self._heap:
+            _, turn, _, cheapest = heapq.heappop(self._heap)
+            if isinstance(cheapest, Proposal):
+                yield cheapest
+            else:
+                self.take(turn, cheapest)
+
+
 class Search:
     """One search for a way to do a product, with one strategy pinned or none."""
 
@@ -99,6 +136,7 @@ class Search:
     def _eligible(
         self, p: Product, plain: Sequence[Strategy], pin: Strategy | None
     ) -> list[Strategy]:
+        asked: Sequence[Strategy]
         if p.reduces == "whole" and pin and pin.is_one_call:
             raise UnsupportedError(Refusal.EPILOGUE, "cuBLASLt fuses no reduction")
         if p.reduces == "whole" or pin is REDUCE:
@@ -114,41 +152,40 @@ class Search:
         elif not (pin or self.machine.is_gpu) and p.is_gram and p.compute != "i32":
             asked = [ORDERED]  # which mirrors, where BLAS might round the two triangles apart
         else:
-            asked = [pin] if pin else list(plain)
-        on_gpu = self.machine.is_gpu
-        return [s for s in asked if _may_see(s, p) and (on_gpu or s is pin or not s.is_for_gpus)]
+            asked = [pin] if pin else plain
+        if not self.machine.is_gpu:
+            asked = [s for s in asked if s is pin or not s.is_for_gpus]
+        return _seeing(p, asked)
 
     def _ranked(
         self, p: Product, strategies: Sequence[Strategy], pin: Strategy | None
     ) -> Iterator[Proposal]:
-        refusal = None
-        found: list[Proposal] = []
-        proposed = False
-        for strategy in strategies:
-            try:
-                for proposal in self._ask(strategy, p, pin):
-                    found.append(proposal)
-                    proposed = True
-            except UnsupportedError as error:
-                refusal = refusal if refusal and pin else error.with_traceback(None)
-            if found and (found[-1].decisive or pin or p.batch_invariant):
-                yield from sorted(found, key=lambda proposal: proposal.cost)
-                found = []
-        yield from sorted(found, key=lambda proposal: proposal.cost)
-        if not proposed:
+        takes_first = bool(pin or p.batch_invariant)
+        ranking = _Ranking(heeds_bounds=not takes_first)
+        for turn, strategy in enumerate(strategies):
+            last = ranking.take(turn, self._ask(strategy, p, pin))
+            if last and (last.decisive or takes_first):
+                yield from ranking.drain()
+        yield from ranking.drain()
+        if not ranking.has_proposed:
+            errors = ranking.refusals
+            refusal = errors and errors[min(errors) if pin else max(errors)]
             raise refusal or UnsupportedError(Refusal.SHAPE, "it has nothing to offer here")
 
-    def _ask(self, strategy: Strategy, p: Product, pin: Strategy | None) -> Iterator[Proposal]:
+    def _ask(self, strategy: Strategy, p: Product, pin: Strategy | None) -> Offers:
         pinned = strategy is pin
         following = _FOLLOWING.get(strategy.name, _PLAIN)
         solve = partial(self._solve, plain=following, pin=None if pinned else pin)
         variant = self._variant if pinned else None
         context = Context(self.machine, solve, pinned, variant, pin is not None and not pinned)
-        for proposal in strategy.propose(p, context):
+        for offer in strategy.propose(p, context):
+            if isinstance(offer, Bound):
+                yield offer
+                continue
             if pinned:
-                self.variants.setdefault(proposal.variant, proposal)
-            if variant in (None, proposal.variant):
-                yield Proposal(proposal.cost, partial(_noted, strategy, proposal), *proposal[2:])
+                self.variants.setdefault(offer.variant, offer)
+            if variant in (None, offer.variant):
+                yield Proposal(offer.cost, partial(_noted, strategy, offer), *offer[2:])
 
 
 class Follower:
@@ -165,9 +202,9 @@ class Follower:
 
     def _build(self, p: Product, builder: Builder) -> None:
         for name, variant in self._route[len(builder.reasons) :][:1]:
-            if (strategy := STRATEGIES.get(name)) and _may_see(strategy, p):
+            if (strategy := STRATEGIES.get(name)) and _seeing(p, [strategy]):
                 context = Context(self.machine, self.solve, True, variant)
-                for proposal in strategy.propose(p, context):
-                    if proposal.variant == variant:
-                        return builder.attempt(partial(_noted, strategy, proposal))
+                for offer in strategy.propose(p, context):
+                    if isinstance(offer, Proposal) and offer.variant == variant:
+                        return builder.attempt(partial(_noted, strategy, offer))
         raise UnsupportedError(Refusal.SHAPE, "its route does not suit this product")

@@ -1,5 +1,6 @@
 """What a strategy is, what it is given, and what it gives back."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
@@ -20,6 +21,28 @@ class Proposal(NamedTuple):
     variant: str = ""  # tells a strategy's proposals apart; stored routes name it
     decisive: bool = False  # no later strategy is worth asking unless this one fails
     untried: bool = False  # on its hardware, so that only a caller's own pin may select it
+
+
+class Bound(NamedTuple):
+    """The least that a strategy's further proposals cost. The search asks for them only if it finds
+    nothing cheaper, so none of them may be the first that is decisive."""
+
+    cost: float
+
+
+Offers = Iterator[Proposal | Bound]
+
+
+def least_time(p: Product, machine: Machine) -> float:
+    """Of any way to do `p`: one launch, which moves the operands and the result once.
+
+    It is 0 where that need not hold, and where nothing is estimated.
+    """
+    if not (machine.is_estimating and p.is_plain) or p.is_irregular or p.has_function or p.reduces:
+        return 0
+    views = [p.views[role] for role in ("a", "out", "b")[: 3 - p.shares_operands]]
+    bits = sum([math.prod(view.extents(p.shape)) * view.dtype.bits for view in views])
+    return machine.launch + bits / 8 / machine.bandwidth
 
 
 def one_step(step: Step, machine: Machine) -> Proposal:
@@ -53,11 +76,12 @@ class Context(NamedTuple):
 class Strategy(NamedTuple):
     """A way to put products to the GPU, and the traits by which the search treats it.
 
-    `propose` yields proposals. If it is pinned and has none, it raises UnsupportedError to say why.
+    `propose` yields proposals, and may yield a bound ahead of those that take long to estimate. If
+    it is pinned and has no proposal, it raises UnsupportedError to say why.
     """
 
     name: str
-    propose: Callable[[Product, Context], Iterator[Proposal]]
+    propose: Callable[[Product, Context], Offers]
     # What is quantized in the products that it is for. Only these are ever shown such a product.
     quantized: Literal["", "operands", "result"] = ""
     takes_plain: bool = False  # it is shown plain products as well

@@ -87,6 +87,11 @@ def for_speed(p: Product, prepare: Prepare, context: Context) -> Proposal:
     return proposal._replace(cost=_MARGIN * proposal.cost + _HOST_TIME)
 
 
+def least_for_speed(least: float, machine: Machine) -> float:
+    """Of such a rewrite of a product with this `least_time`, as it takes two launches or more."""
+    return _MARGIN * (least + machine.launch) + _HOST_TIME
+
+
 def repeated_time(p: Product, prepare: Prepare, machine: Machine) -> float:
     """What the steps before take more, where each chunk must run them again for one operand."""
     if not machine.is_estimating:

@@ -29,4 +29,4 @@ cdef class Signature:
     cdef int finish(self) except -1
     cdef object _with_options(self, bytes words)
     cpdef object key(self)
-    cpdef object family_key(self)
+    cpdef object family_key(self, bint is_coarse=*)

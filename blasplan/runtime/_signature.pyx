@@ -42,19 +42,20 @@ ctypedef fused Extent:
     object
 
 
-cdef inline Extent longest(Extent extent):
+cdef inline Extent longest(Extent extent, bint is_coarse):
     cdef int64_t step = 8
-    while extent > step * (16 if step < 64 else 32):
+    while extent > step * (4 if is_coarse else 16 if step < 64 else 32):
         step *= 2
     return (extent + step - 1) // step * step
 
 
-def longest_like(extent):
+def longest_like(extent, bint is_coarse=False):
     """The longest extent of a family. An octave has eight families, and from 1024 on sixteen.
 
     With four, the algorithm for the longest is 3.4% slow for the others; with eight, 2%.
+    It has only two coarse ones.
     """
-    return longest[object](extent)
+    return longest[object](extent, is_coarse)
 
 
 cdef int kind_of_number(double real, double imaginary) noexcept:
@@ -180,7 +181,7 @@ cdef class Signature:
     cpdef object key(self):
         return self._with_options((<char *>self.words)[:8 * self.length])
 
-    cpdef object family_key(self):
+    cpdef object family_key(self, bint is_coarse=False):
         """Equal for calls that differ only in strides, and in extents of one family."""
         cdef bytes blurred = PyBytes_FromStringAndSize(<char *>self.words, 8 * self.length)
         cdef int64_t *words = <int64_t *><char *>blurred
@@ -188,7 +189,7 @@ cdef class Signature:
         while at < self.arrays_end:
             rank = self.words[at] >> 16 & 255
             for i in range(at + 1, at + 1 + rank):
-                words[i], words[i + rank] = longest[int64_t](words[i]), 0
+                words[i], words[i + rank] = longest[int64_t](words[i], is_coarse), 0
             at += 1 + 2 * rank
         return self._with_options(blurred)
 

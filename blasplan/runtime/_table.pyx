@@ -64,11 +64,12 @@ cdef class Table:
             return entry.value
         if not self._binders:
             return None
-        for binder, series in self._binders.get(signature.family_key(), ()):
-            routine = (<Binder>binder).bind(signature)
-            if routine is not None:
-                self.misses += 1
-                return self.add(key, routine, tier_of_next(series)).value
+        for is_coarse in False, True:
+            for binder, series in self._binders.get(signature.family_key(is_coarse), ()):
+                routine = (<Binder>binder).bind(signature)
+                if routine is not None:
+                    self.misses += 1
+                    return self.add(key, routine, tier_of_next(series)).value
         return None
 
     cpdef Entry get(self, key):

@@ -1,6 +1,6 @@
 """What the strategies of the mainloops for 32 bits and more share."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Literal, Protocol
 
@@ -9,7 +9,7 @@ from ...core.errors import Refusal, UnsupportedError
 from ...core.views import N
 from ...products.folding import folded
 from ...products.product import Product
-from ...products.proposal import Context, Proposal, favouring
+from ...products.proposal import Bound, Context, Offers, Proposal, favouring, least_time
 from ...products.rewriting import for_speed
 from ...steps.machine import Machine
 from .copies import copied, may_copy, unreadable, worth_copying
@@ -65,10 +65,13 @@ def cheapest(
     context: Context,
     why: str,
     others: Callable[[Product, Context], Iterable[Proposal]] | None = None,
-) -> Iterator[Proposal]:
+) -> Offers:
     """Of the variants that suit `p`, those that suit copies of its operands, and any others."""
     machine = context.machine
     p, prepare = _prepared(p, types, machine), partial(copied, machine=machine)
+    is_better = p.ragged or may_mirror(p) or p.has_function  # at the same speed
+    if not is_better and (least := least_time(p, machine)):
+        yield Bound(_MARGIN * least + _LEAST_GAIN)
     found = list(others(p, context)) if others else []
     for variant in () if unreadable(p) else variants(p, context):
         if context.variant in (None, variant.name):
@@ -82,7 +85,6 @@ def cheapest(
     if p.inputs[0] in types[:2]:  # which are its own
         found = favouring(p, found, [x.variant for x in found])
     for each in sorted(found, key=lambda x: x.cost)[: _OFFERS if context.pinned else 1]:
-        is_better = p.ragged or may_mirror(p) or p.has_function  # at the same speed
         yield each._replace(
             cost=each.cost if is_better else _MARGIN * each.cost + _LEAST_GAIN, why=why
         )

@@ -21,6 +21,12 @@ _STRIPES = 4  # the rows that a thread finishes at a time, where they are not al
 _BATCH_AXES = 2  # one kernel serves up to so many
 
 
+def rate_of(multiply: Multiply, machine: Machine) -> float:
+    """One SM's multiply-adds."""
+    rate = machine.rates["medium"][multiply] * machine.sm_speed
+    return rate * (machine.double_speed / machine.speed if multiply == "doubles" else 1)
+
+
 @dataclass
 class Medium(Fused):
     """A product over `(*batch, m, n, k)` with its epilogue. It takes K in order."""
@@ -74,8 +80,7 @@ class Medium(Fused):
     def _tile_time(self, machine: Machine) -> float:
         """What a tile costs its SM."""
         tile, wide, k, rates = self.tile, self.epilogue.math, self.shape[K], machine.rates["medium"]
-        rate = rates[self.multiply] * machine.sm_speed
-        rate *= machine.double_speed / machine.speed if self.multiply == "doubles" else 1
+        rate = rate_of(self.multiply, machine)
         padded = round_up(k, tile.k if tile.stages > 1 else 4)
         work = math.prod(tile.held(wide)) * padded * (4 if wide.kind == "complex" else 1)
         loads = [x.nbytes / rates["skewed_load" if x.is_skewed else "load"] for x in self._panels]

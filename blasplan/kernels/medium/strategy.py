@@ -2,18 +2,18 @@
 cuBLASLt's tiles and mostly have unaligned rows."""
 
 import itertools
-from collections.abc import Iterator
+import math
 
 from ...core.dtypes import BF16, C64, C128, F16, F32, F64
 from ...core.errors import Refusal, UnsupportedError
 from ...core.limits import MAX_SIDE
 from ...core.views import K, M
 from ...products.product import Product
-from ...products.proposal import Context, Proposal, Strategy, one_step
+from ...products.proposal import Bound, Context, Offers, Proposal, Strategy, least_time, one_step
 from ...steps.machine import Machine
 from ...steps.reductions import span_of
 from ..small.step import Small
-from .step import LONGEST_STRIDE, Medium
+from .step import LONGEST_STRIDE, Medium, rate_of
 from .tiles import TILE_SIDE, TILE_SIDES, MediumTile, Multiply, tile_for
 
 _TYPES = F16, BF16, F32, F64, C64, C128
@@ -67,7 +67,7 @@ def _gains_by_doubles(p: Product, machine: Machine) -> bool:
     return is_exact and is_faster and min(p.shape[M:]) >= MAX_SIDE < max(p.shape[M:K])
 
 
-def propose(p: Product, context: Context) -> Iterator[Proposal]:
+def propose(p: Product, context: Context) -> Offers:
     machine = context.machine
     if context.pinned or _is_middling(p, machine):
         why = "{}x{} results would fill only part of cuBLASLt's tiles".format(*p.shape[M:K])
@@ -77,6 +77,10 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
         return
     _check(p, machine)
     multiplies = _multiplies(p, machine)[: 2 if context.pinned else 1]
+    if least := least_time(p, machine):
+        work = math.prod(p.shape) * (4 if p.epilogue.math.kind == "complex" else 1)
+        rate = max([rate_of(x, machine) for x in multiplies]) * machine.multiprocessors
+        yield Bound(_MARGIN * max(least, machine.launch + work / rate) + _LEAST_GAIN)
     found: dict[tuple[Multiply, MediumTile], str] = {}
     for multiply, sides in itertools.product(multiplies, TILE_SIDES[: 1 if p.reduces else None]):
         if context.variant in (None, name := "{} {}x{}".format(multiply, *sides)):

@@ -186,7 +186,7 @@ def _shapes_in(folder: Path, modified: int) -> dict[Shape, list[tuple[Shape, Sha
 
 
 def _family(a: Shape, b: Shape) -> Shape:
-    return tuple(map(longest_like, a + b))
+    return tuple([longest_like(extent, is_coarse=True) for extent in a + b])
 
 
 def _shapes_of(problem: Problem) -> tuple[Shape, Shape]:

@@ -4,13 +4,11 @@ Those kernels need every pointer, leading dimension and contiguous extent to be 
 16 bytes. Padding the leading dimension alone gains nothing.
 """
 
-from collections.abc import Iterator
-
 from ...core.views import K, M, N
 from ...products.copies import is_aligned, is_slowed
 from ...products.product import Product
-from ...products.proposal import Context, Proposal, Strategy
-from ...products.rewriting import Rewrite, for_speed
+from ...products.proposal import Bound, Context, Offers, Strategy, least_time
+from ...products.rewriting import Rewrite, for_speed, least_for_speed
 from ..staging import defer_epilogue, stage_operands
 
 _LONG = 1024  # an operand with this many columns is cheaper to cut than to copy
@@ -32,10 +30,12 @@ def _trimmed(p: Product) -> Rewrite:
     return Rewrite(before, [*cores, p.take(N, n - n % 8, n % 8)], after)
 
 
-def propose(p: Product, context: Context) -> Iterator[Proposal]:
+def propose(p: Product, context: Context) -> Offers:
     *_, m, n, _ = p.shape
     if not context.pinned and not is_slowed(p):
         return
+    if least := least_time(p, context.machine):
+        yield Bound(least_for_speed(least, context.machine))
     if (
         n % 8
         and n > (8 if context.pinned else _LONG)

@@ -6,7 +6,6 @@ multiprocessors idle. The parts stay in the compute type, and are added in a fix
 
 import math
 import re
-from collections.abc import Iterator
 from functools import partial
 
 from ...core.dtypes import F32
@@ -18,8 +17,8 @@ from ...kernels.gemm.panels import may_mirror
 from ...kernels.gemm.split import strategy as split
 from ...products.copies import is_aligned
 from ...products.product import Product
-from ...products.proposal import Context, Proposal, Strategy
-from ...products.rewriting import Rewrite, for_speed
+from ...products.proposal import Bound, Context, Offers, Strategy, least_time
+from ...products.rewriting import Rewrite, for_speed, least_for_speed
 from ...steps.cublaslt import rates_for, uses_tensor_cores
 from ...steps.machine import Machine
 
@@ -112,10 +111,12 @@ def _counts(p: Product, context: Context) -> list[int]:
     return list(dict.fromkeys(counts))
 
 
-def propose(p: Product, context: Context) -> Iterator[Proposal]:
+def propose(p: Product, context: Context) -> Offers:
     k = p.shape[K]
     if not (counts := _counts(p, context)):
         raise UnsupportedError(Refusal.SHAPE, "K is short, or there are tiles enough without it")
+    if least := least_time(p, context.machine):
+        yield Bound(least_for_speed(least, context.machine))
     for parts in counts:
         yield for_speed(p, partial(_split, parts=parts), context)._replace(
             why=f"K={k} is long for so few output tiles, so it runs in {parts} parts"

@@ -15,8 +15,17 @@ from ....core.views import K, M, N, ceil_div
 from ....products.copies import is_slowed
 from ....products.folding import folded, own_axes
 from ....products.product import Product
-from ....products.proposal import Context, Proposal, Strategy, favouring, one_step
-from ....products.rewriting import for_speed
+from ....products.proposal import (
+    Bound,
+    Context,
+    Offers,
+    Proposal,
+    Strategy,
+    favouring,
+    least_time,
+    one_step,
+)
+from ....products.rewriting import for_speed, least_for_speed
 from ....steps.machine import Machine
 from ..copies import copied, may_copy
 from ..launch import most_tiles
@@ -173,20 +182,22 @@ def _may_gain(p: Product) -> bool:
     return is_slowed(p) or may_mirror(p) or is_thin or p.has_function
 
 
-def propose(p: Product, context: Context) -> Iterator[Proposal]:
+def propose(p: Product, context: Context) -> Offers:
     machine, is_needed = context.machine, p.is_irregular or p.reduces
     if not (is_needed or context.pinned or _may_gain(p)):
         return
     _check(p, machine)
+    if least := least_time(p, machine):
+        yield Bound(min(_MARGIN * least + _LEAST_GAIN, least_for_speed(least, machine)))
     p = folded(p.transposed() if p.ragged == N else p)
     check_reductions(p)
     found = [_proposal(p, variant, machine) for variant in _possible(p, context)]
     found = favouring(p, found, [tile.name for tile in REDUCING_TILES])
     for each in sorted(found, key=lambda x: x.cost)[: _OFFERS if context.pinned else 1]:
-        least = 0 if VARIANTS[each.variant].copies or p.has_function else _LEAST_GAIN
+        gain = 0 if VARIANTS[each.variant].copies or p.has_function else _LEAST_GAIN
         if p.epilogue.condition:  # it usually ends at once, which cuBLASLt cannot
             each = each._replace(cost=machine.launch)
-        yield each if is_needed else each._replace(cost=_MARGIN * each.cost + least)
+        yield each if is_needed else each._replace(cost=_MARGIN * each.cost + gain)
 
 
 STRATEGY = Strategy("dense", propose, irregular="also", reduces="parts", is_for_gpus=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ....core.dtypes import C64, C128, F32, F64
 from ....products.product import Product
-from ....products.proposal import Context, Proposal, Strategy, one_step
+from ....products.proposal import Context, Offers, Proposal, Strategy, one_step
 from ....steps.machine import Machine
 from ..panels import PANEL, loadings_of, may_mirror
 from ..wide import cheapest, mirrorings
@@ -45,7 +45,7 @@ def _variants(p: Product, context: Context) -> Iterator[Variant]:
             yield from (Variant(tile, mirrors) for mirrors in mirrorings(p, context))
 
 
-def propose(p: Product, context: Context) -> Iterator[Proposal]:
+def propose(p: Product, context: Context) -> Offers:
     machine = context.machine
     is_wide = p.inputs[0] in _TYPES and (p.compute == "f64" or machine.has("fp64_mma"))
     if context.pinned or (is_wide and (p.is_irregular or p.has_function or may_mirror(p))):

@@ -8,7 +8,7 @@ from ....core.dtypes import C64, F32
 from ....core.limits import MAX_SIDE
 from ....core.views import K, M
 from ....products.product import Product
-from ....products.proposal import Context, Proposal, Strategy, one_step
+from ....products.proposal import Context, Offers, Proposal, Strategy, one_step
 from ....steps.machine import Machine
 from ..panels import PANEL, loadings_of, may_mirror
 from ..presplit.rewriting import presplit
@@ -58,7 +58,7 @@ def may_gain(p: Product) -> bool:
     return p.inputs[0] in (F32, C64) and is_long and bool(p.ragged or min(p.shape[M:K]) > MAX_SIDE)
 
 
-def propose(p: Product, context: Context) -> Iterator[Proposal]:
+def propose(p: Product, context: Context) -> Offers:
     if context.pinned or may_gain(p):
         why = "the tensor cores multiply 16-bit pieces faster than float32 is multiplied whole"
         is_allowed = p.compute == "f16x3" and not (p.is_irregular or may_mirror(p))
