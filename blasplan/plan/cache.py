@@ -108,7 +108,8 @@ class PlanCache:
             return None
         family = call.family_key(has_coarse_families(problem))
         self._table.add_binder(family, binder, self._series_of(problem, varying))
-        log.report(start, "planned %s, and the lengths near it,", summary(problem))
+        if log.is_heard():
+            log.report(start, "planned %s, and the lengths near it,", summary(problem))
         return routine
 
     def _add(self, problem: Problem, value: _Held) -> "Entry[_Held]":
@@ -157,7 +158,8 @@ def _planned(problem: Problem) -> Compiled | _Refused:
         compiled = compile_best(problem)
     except UnsupportedError as error:
         return _Refused(error.reason, str(error))
-    log.report(start, "planned %s as %r", summary(problem), compiled.strategy)
+    if log.is_heard():
+        log.report(start, "planned %s as %r", summary(problem), compiled.strategy)
     return compiled
 
 

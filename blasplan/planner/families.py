@@ -8,9 +8,9 @@ import math
 from collections.abc import Callable, Iterator
 
 from ..core.limits import ALIGNMENT, MAX_SIDE
-from ..core.views import Layout, power_dividing, round_up, with_entry
+from ..core.views import Layout, power_dividing, round_up
 from ..problem.function import graph_of
-from ..problem.problem import Problem
+from ..problem.problem import Operand, Problem
 from ..problem.roles import OPERANDS
 from ..runtime._signature import longest_like
 
@@ -87,32 +87,27 @@ def _lengthening(problem: Problem) -> Callable[[int], int]:
 
 def lengthened(layout: Layout, lengthen: Callable[[int], int]) -> Layout:
     """Dense where `layout` is dense. Elsewhere only the alignment of a stride is kept."""
-    shape = tuple([lengthen(extent) for extent in layout.shape])
-    strides = (0,) * len(shape)
-    moving = [axis for axis, stride in enumerate(layout.strides) if stride]
+    shape = tuple(map(lengthen, layout.shape))
+    strides = [0] * len(shape)
     dense = longer = 1
-    for axis in sorted(moving, key=lambda axis: abs(layout.strides[axis])):
-        stride = abs(layout.strides[axis])
+    for stride, axis in sorted([(abs(x), axis) for axis, x in enumerate(layout.strides) if x]):
         if stride != dense:
             longer = round_up(longer, _GAP) + power_dividing(stride, ALIGNMENT)
-        strides = with_entry(strides, axis, longer if layout.strides[axis] > 0 else -longer)
+        strides[axis] = longer if layout.strides[axis] > 0 else -longer
         dense, longer = stride * layout.shape[axis], longer * shape[axis]
-    return layout._replace(shape=shape, strides=strides)
+    return Layout(layout.dtype, shape, tuple(strides), *layout[3:])
 
 
 def _member(problem: Problem, lengthen: Callable[[int], int]) -> Problem:
-    a, b, out = (
-        x._replace(shape=tuple([lengthen(extent) for extent in x.shape]))
-        for x in (problem.a, problem.b, problem.out)
-    )
+    a, b, out = [Operand(tuple(map(lengthen, x.shape)), *x[1:]) for x in problem[1:4]]
     arrays = tuple([(name, lengthened(layout, lengthen)) for name, layout in problem.arrays])
-    return problem._replace(a=a, b=b, out=out, arrays=arrays)
+    return Problem(problem.device, a, b, out, arrays, *problem[5:])
 
 
 def lengths(problem: Problem) -> list[int]:
     """The extents that are shorter than in the fixed member."""
     lengthen = _lengthening(problem)
-    return [n for _, layout in problem.arrays for n in layout.shape if lengthen(n) != n]
+    return [n for n in {n for _, x in problem.arrays for n in x.shape} if lengthen(n) != n]
 
 
 def fixed_members(problem: Problem) -> Iterator[Problem]:

@@ -1,8 +1,8 @@
 """The working form of a problem, which strategies rewrite until a step can do it."""
 
 import math
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeVar
 
 from ..core.dtypes import BF16, BIT, C64, C128, E5M2, F32, F64, DType, promote
 from ..core.views import K, M, N, Scratch, Shape, View, Views, are_mirrored, coalesce, with_entry
@@ -12,6 +12,8 @@ from ..problem.roles import SUMS
 from ..steps.epilogue import SCALES, UP, Epilogue, storing
 from ..steps.expressions import nodes_of
 from ..steps.packed import parts_of
+
+T = TypeVar("T")
 
 FREE_AXIS = {"a": M, "b": N}
 
@@ -158,7 +160,7 @@ class Product(NamedTuple):
         return values.strides[FREE_AXIS[role]] != 1
 
     def over(self, shape: Shape, views: Views) -> "Product":
-        return Product(shape, views, *self[2:])
+        return tuple.__new__(Product, (shape, views, *self[2:]))  # as in `View.restride`
 
     def without(self, *roles: str) -> "Product":
         return self.over(self.shape, {r: v for r, v in self.views.items() if r not in roles})
@@ -238,6 +240,18 @@ class Product(NamedTuple):
 
 
 _TERMS = ("a", "b", "a_blocks", "b_blocks", "a_index", "b_index", "offsets")
+
+
+def remembering(function: Callable[[Product], T]) -> Callable[[Product], T]:
+    """For the variants of a strategy, which all ask about the same product. It cannot be hashed."""
+    known: dict[int, tuple[Product, T]] = {}
+
+    def remembered(p: Product) -> T:
+        if id(p) not in known:
+            known[id(p)] = p, function(p)
+        return known[id(p)][1]
+
+    return remembered
 
 
 def accumulator(compute: str, inputs: DType) -> DType:

@@ -72,6 +72,9 @@ class Context(NamedTuple):
     variant: str | None = None  # the only one that is wanted
     leads_to_pin: bool = False  # a strategy that follows is pinned
 
+    def wants(self, variant: str) -> bool:
+        return self.variant in (None, variant)
+
 
 class Strategy(NamedTuple):
     """A way to put products to the GPU, and the traits by which the search treats it.

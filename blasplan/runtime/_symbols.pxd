@@ -12,7 +12,10 @@ cdef struct Instruction:  # its result goes to the register with its own number
 cdef class Tape:
     cdef Instruction *code
     cdef int length, capacity
-    cdef dict _known
+    cdef int *_buckets  # a hash table of the instructions' numbers, twice as long as `capacity`
+    cdef bint _is_closed
+    cdef int *_bucket(self, Instruction wanted) noexcept
+    cdef int _grow(self) except -1
     cdef int _append(self, int operation, int x, int64_t y) except -1
     cdef int _register(self, x) except -1
     cdef int close(self) except -1

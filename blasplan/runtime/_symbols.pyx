@@ -7,9 +7,12 @@ path, so playing the tape on them gives exactly the numbers that the code would.
 """
 
 cimport cython
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from cpython.object cimport Py_EQ, Py_GE, Py_GT, Py_LT, Py_NE
 from libc.math cimport fabs
+from libc.stdint cimport uint64_t
+from libc.string cimport memset
 
 cdef enum:
     CONSTANT, WORD, EXPECT
@@ -17,6 +20,7 @@ cdef enum:
     EQUAL, LESS
 
 cdef double LARGEST = 2.0 ** 62
+cdef uint64_t MIXER = 0x9E3779B97F4A7C15ULL
 
 
 class UnrecordableError(Exception):
@@ -57,31 +61,51 @@ cdef inline bint compute(int operation, int64_t x, int64_t y, int64_t *result) n
 @cython.final
 @cython.no_gc
 cdef class Tape:
-    def __cinit__(self):
-        self._known = {}
-
     def __dealloc__(self):
         PyMem_Free(self.code)
+        PyMem_Free(self._buckets)
 
     def word(self, int position, int64_t value):
         """A symbol for one word of a signature, which now has this value."""
         return symbol(self, self._append(WORD, position, 0), value)
 
+    cdef int *_bucket(self, Instruction wanted) noexcept:
+        """The one that has the instruction's number, or else a free one, which has -1."""
+        cdef uint64_t digest = (<uint64_t>wanted.y * MIXER + wanted.x * 16 + wanted.operation) * MIXER
+        cdef int mask = 2 * self.capacity - 1, at = digest >> 32 & mask
+        cdef Instruction *found
+        while self._buckets[at] >= 0:
+            found = self.code + self._buckets[at]
+            if found.y == wanted.y and found.x == wanted.x and found.operation == wanted.operation:
+                break
+            at = (at + 1) & mask
+        return self._buckets + at
+
+    cdef int _grow(self) except -1:
+        cdef int i, capacity = 2 * self.capacity or 512
+        cdef void *grown = PyMem_Realloc(self.code, capacity * sizeof(Instruction))
+        if grown == NULL:
+            raise MemoryError
+        self.code = <Instruction *>grown
+        grown = PyMem_Realloc(self._buckets, 2 * capacity * sizeof(int))
+        if grown == NULL:
+            raise MemoryError
+        self._buckets, self.capacity = <int *>memset(grown, -1, 2 * capacity * sizeof(int)), capacity
+        for i in range(self.length):
+            self._bucket(self.code[i])[0] = i
+        return 0
+
     cdef int _append(self, int operation, int x, int64_t y) except -1:
-        if self._known is None:
+        """The instruction's register. One that is on the tape already is not repeated."""
+        if self._is_closed:
             raise RuntimeError("a symbol has outlived its tape")
-        number = self._known.setdefault((operation, x, y), self.length)
-        if number < self.length:
-            return number
-        cdef void *grown
         if self.length == self.capacity:
-            grown = PyMem_Realloc(self.code, (self.capacity + 64) * sizeof(Instruction))
-            if grown == NULL:
-                raise MemoryError
-            self.code, self.capacity = <Instruction *>grown, self.capacity + 64
-        self.code[self.length] = Instruction(operation, x, y)
-        self.length += 1
-        return number
+            self._grow()
+        cdef int *bucket = self._bucket(Instruction(operation, x, y))
+        if bucket[0] < 0:
+            self.code[self.length], bucket[0] = Instruction(operation, x, y), self.length
+            self.length += 1
+        return bucket[0]
 
     cdef int _register(self, x) except -1:
         if type(x) is not Symbol:
@@ -91,7 +115,12 @@ cdef class Tape:
         return (<Symbol>x).register
 
     cdef int close(self) except -1:
-        self._known = None
+        """It is kept for long, so it gives back what only recording needs."""
+        cdef void *shrunk = PyMem_Realloc(self.code, self.length * sizeof(Instruction))
+        if shrunk != NULL:
+            self.code = <Instruction *>shrunk
+        PyMem_Free(self._buckets)
+        self._buckets, self._is_closed = NULL, True
         return 0
 
     cdef bint play(self, int64_t *words, int64_t *registers) noexcept:
@@ -121,9 +150,11 @@ cdef Symbol symbol(Tape tape, int register, int64_t value):
 cdef int64_t value_of(x) except? -1:
     if type(x) is Symbol:
         return (<Symbol>x).value
-    if not isinstance(x, int) or abs(x) >= LARGEST:
+    cdef int overflow = not isinstance(x, int)
+    cdef int64_t value = 0 if overflow else PyLong_AsLongLongAndOverflow(x, &overflow)
+    if overflow or fabs(<double>value) >= LARGEST:
         raise UnrecordableError(f"a tape cannot compute with {x!r}")
-    return x
+    return value
 
 
 cdef Symbol record(int operation, x, y):

@@ -127,6 +127,8 @@ def interleaving(shape: Shape, role: str, view: View) -> int:
 
     Each matrix with an element in a sector moves all of it, and reads it first to write a part.
     """
+    if not any(view.strides[:M]):
+        return 1
     nearest = min([abs(s) for s in view.strides[M:] if s], default=0)
     between = [n for n, s in zip(shape, view.strides[:M], strict=False) if 0 < abs(s) < nearest]
     times = min(math.prod(between), 8 * _SECTOR // view.dtype.bits)

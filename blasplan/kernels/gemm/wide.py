@@ -8,12 +8,12 @@ from ...core.dtypes import DType
 from ...core.errors import Refusal, UnsupportedError
 from ...core.views import N
 from ...products.folding import folded
-from ...products.product import Product
+from ...products.product import Product, remembering
 from ...products.proposal import Bound, Context, Offers, Proposal, favouring, least_time
 from ...products.rewriting import for_speed
 from ...steps.machine import Machine
 from .copies import copied, may_copy, unreadable, worth_copying
-from .panels import may_mirror
+from .panels import Loadings, loadings_of, may_mirror
 from .reducing import check_reductions
 
 Instruction = Literal["wgmma", "mma"]
@@ -26,7 +26,7 @@ _MARGIN, _LEAST_GAIN = 1.05, 4
 class Variant(Protocol):
     @property
     def name(self) -> str: ...
-    def proposal(self, p: Product, machine: Machine) -> Proposal: ...
+    def proposal(self, p: Product, loadings: Loadings, machine: Machine) -> Proposal: ...
 
 
 def instructions(context: Context) -> list[Instruction]:
@@ -68,19 +68,24 @@ def cheapest(
 ) -> Offers:
     """Of the variants that suit `p`, those that suit copies of its operands, and any others."""
     machine = context.machine
-    p, prepare = _prepared(p, types, machine), partial(copied, machine=machine)
+    p, prepare = _prepared(p, types, machine), remembering(partial(copied, machine=machine))
+    loading = remembering(partial(loadings_of, machine=machine))
+
+    def solve(variant: Variant, q: Product) -> Proposal:
+        return variant.proposal(q, loading(q), machine)
+
     is_better = p.ragged or may_mirror(p) or p.has_function  # at the same speed
     if not is_better and (least := least_time(p, machine)):
         yield Bound(_MARGIN * least + _LEAST_GAIN)
     found = list(others(p, context)) if others else []
     for variant in () if unreadable(p) else variants(p, context):
-        if context.variant in (None, variant.name):
-            found.append(variant.proposal(p, machine)._replace(variant=variant.name))
+        if context.wants(variant.name):
+            found.append(solve(variant, p)._replace(variant=variant.name))
     # Copies could not be mirrored, and a Gram product is to be exactly symmetric.
     if unreadable(p) or (may_copy(p) and worth_copying(p, machine) and not may_mirror(p)):
         for variant in variants(prepare(p).cores[0], context):
-            if context.variant in (None, name := f"{variant.name} copied"):
-                inner = Context(machine, partial(variant.proposal, machine=machine), False)
+            if context.wants(name := f"{variant.name} copied"):
+                inner = Context(machine, partial(solve, variant), False)
                 found.append(for_speed(p, prepare, inner)._replace(variant=name))
     if p.inputs[0] in types[:2]:  # which are its own
         found = favouring(p, found, [x.variant for x in found])

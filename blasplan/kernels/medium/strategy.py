@@ -83,7 +83,7 @@ def propose(p: Product, context: Context) -> Offers:
         yield Bound(_MARGIN * max(least, machine.launch + work / rate) + _LEAST_GAIN)
     found: dict[tuple[Multiply, MediumTile], str] = {}
     for multiply, sides in itertools.product(multiplies, TILE_SIDES[: 1 if p.reduces else None]):
-        if context.variant in (None, name := "{} {}x{}".format(multiply, *sides)):
+        if context.wants(name := "{} {}x{}".format(multiply, *sides)):
             tile = tile_for(p.shape, sides, p.epilogue.math, multiply)
             found.setdefault((multiply, tile), name)
     for (multiply, tile), name in found.items():

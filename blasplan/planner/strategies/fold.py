@@ -22,10 +22,10 @@ from ..translate import contiguous_axis, result_matrix
 _THIN = 128  # fewer rows than this leave cuBLASLt's best tiles partly empty
 
 
-def _in_place(p: Product) -> bool:
-    return bool(
-        contiguous_axis(p, "a") and contiguous_axis(p, "b") and result_matrix(p, p.views["out"])
-    )
+def _is_complete(p: Product) -> bool:
+    """Whether nothing is left to fold, and cuBLASLt needs no copy."""
+    is_read = all(contiguous_axis(p, role) and not own_axes(p, role) for role in "ab")
+    return is_read and result_matrix(p, p.views["out"]) is not None
 
 
 def _are_few_vectors(p: Product, q: Product) -> bool:
@@ -58,21 +58,22 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
     q = folded(p)
     if q is not p:
         why = f"{p.batch // q.batch} products that share an operand become one"
-        complete = _in_place(q) and not (own_axes(q, "a") or own_axes(q, "b"))
+        complete = context.variant == "in place" or _is_complete(q)
         decisive = complete and not (context.machine.is_gpu and _are_few_vectors(p, q))
         cost, build, *_ = context.solve(q)
         yield Proposal(cost, build, why, "in place", decisive)
         if complete:
             return
     for role, free in FREE_AXIS.items():
-        is_wanted = context.pinned or p.shape[free] < _THIN
+        variant = f"gather {'rows' if role == 'a' else 'columns'}"
+        is_wanted = context.wants(variant) and (context.pinned or p.shape[free] < _THIN)
         if own[role] and is_wanted and not (p.has_sums or p.has_mask):
             name = p.views[role].slot
             yield rewriting(
                 p, partial(_gathered, role=role), context.solve, context.machine
             )._replace(
                 why=f"reordering {name} and the result lets products that share an operand merge",
-                variant=f"gather {'rows' if role == 'a' else 'columns'}",
+                variant=variant,
             )
 
 

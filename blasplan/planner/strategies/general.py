@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from ...core.dtypes import F32
-from ...core.errors import Refusal, UnsupportedError
+from ...core.errors import UnsupportedError
 from ...core.limits import ALIGNMENT
 from ...core.views import K, M, N, round_up, scratch_view, with_entry
 from ...kernels import passes
@@ -90,13 +90,12 @@ def propose(p: Product, context: Context) -> Iterator[Proposal]:
         yield Proposal(0, lambda builder: builder.add(step), why)
         return
     solve = partial(looped, machine=machine)
-    with contextlib.suppress(UnsupportedError):
-        if "amax" in p.views:  # each call would overwrite it
-            raise UnsupportedError(Refusal.EPILOGUE, "amax cannot be fused into several calls")
-        yield rewriting(p, _fused_with_scales, solve, machine)._replace(
-            why="cuBLASLt needs copies or several calls, but writes the result itself",
-            variant="fused",
-        )
+    if context.wants("fused") and "amax" not in p.views:  # which each call would overwrite
+        with contextlib.suppress(UnsupportedError):
+            yield rewriting(p, _fused_with_scales, solve, machine)._replace(
+                why="cuBLASLt needs copies or several calls, but writes the result itself",
+                variant="fused",
+            )
     proposal = rewriting(p, unfused, solve, machine)
     what = "write this result" if is_bare(p) else "fuse this epilogue, or not as fast"
     yield proposal._replace(why=f"cuBLASLt cannot {what}, so a pass does", variant="pass")

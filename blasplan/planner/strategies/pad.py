@@ -37,7 +37,8 @@ def propose(p: Product, context: Context) -> Offers:
     if least := least_time(p, context.machine):
         yield Bound(least_for_speed(least, context.machine))
     if (
-        n % 8
+        context.wants("trim")
+        and n % 8
         and n > (8 if context.pinned else _LONG)
         and is_aligned(p.views["b"])
         and "amax" not in p.views

@@ -114,10 +114,8 @@ def _has_huge_rows(g: Gemm, algorithm: Algorithm) -> bool:
 
 
 def _shares_gpu(g: Gemm, algorithm: Algorithm) -> bool:
-    share = os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "100")
-    return (
-        algorithm.id == NVJET and share != "100" and algorithm.cluster_shape not in _SMALL_CLUSTERS
-    )
+    is_large = algorithm.id == NVJET and algorithm.cluster_shape not in _SMALL_CLUSTERS
+    return is_large and os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "100") != "100"
 
 
 def _is_emulated(g: Gemm) -> bool:

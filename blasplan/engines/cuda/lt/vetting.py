@@ -1,6 +1,5 @@
 """Keeping only the algorithms that are known to be right, wherever they come from."""
 
-import contextlib
 from collections.abc import Iterator
 
 from ....core.errors import Refusal, UnsupportedError
@@ -37,8 +36,9 @@ class Vetter:
         may_unfuse = g.may_unfuse and room >= LIBRARY_WORKSPACE  # a pass may need scratch
         for offers in self._rounds(g, room, struck):
             for opaque, workspace in offers:
-                kernel = self._mended(g, VettedAlgorithm(fields_of(opaque), workspace, opaque))
-                if defect := self._defect(g, kernel):
+                offered = VettedAlgorithm(fields_of(opaque), workspace, opaque)
+                kernel, defect = self._mended(g, offered)
+                if defect:
                     struck.append(defect)
                     if defect.response is Response.UNFUSE and may_unfuse and not found:
                         raise self._refusal(defect)
@@ -63,8 +63,8 @@ class Vetter:
     def adapt(self, g: Gemm, kernel: VettedAlgorithm) -> VettedAlgorithm:
         """A kernel that was chosen for other extents, mended if it is wrong for these."""
         self._check_call(g)
-        kernel = self._mended(g, kernel)
-        if defect := self._defect(g, kernel):
+        kernel, defect = self._mended(g, kernel)
+        if defect:
             raise self._refusal(defect)
         assert kernel.algorithm is not None
         uses_workspace = kernel.welcome or kernel.algorithm.split_k > 1
@@ -106,13 +106,16 @@ class Vetter:
         if g.matrices["A"].dtype.bits <= 8:  # some of these are only refused at the launch
             rules.check(g)
 
-    def _mended(self, g: Gemm, kernel: VettedAlgorithm) -> VettedAlgorithm:
-        with contextlib.suppress(lt.cuBLASLtError):
-            while (defect := self._defect(g, kernel)) and defect.mend and kernel.algorithm:
-                algorithm = defect.mend(kernel.algorithm)
+    def _mended(self, g: Gemm, kernel: VettedAlgorithm) -> tuple[VettedAlgorithm, Defect | None]:
+        """With the defect that still strikes it, if any."""
+        while (defect := self._defect(g, kernel)) and defect.mend and kernel.algorithm:
+            algorithm = defect.mend(kernel.algorithm)
+            try:
                 opaque = opaque_of(algorithm, g, self._driver.handle)
-                kernel = kernel._replace(algorithm=algorithm, opaque=opaque, is_trusted=False)
-        return kernel
+            except lt.cuBLASLtError:
+                break
+            kernel = kernel._replace(algorithm=algorithm, opaque=opaque, is_trusted=False)
+        return kernel, defect
 
     def _defect(self, g: Gemm, kernel: VettedAlgorithm) -> Defect | None:
         assert kernel.algorithm is not None

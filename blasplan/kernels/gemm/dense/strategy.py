@@ -4,7 +4,7 @@ It finds groups on the device, gathers rows, gates, and reads and writes unalign
 Whether it serves a product depends on the types alone, as batch invariance needs.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from ....core.limits import MAX_SIDE
 from ....core.views import K, M, N, ceil_div
 from ....products.copies import is_slowed
 from ....products.folding import folded, own_axes
-from ....products.product import Product
+from ....products.product import Product, remembering
 from ....products.proposal import (
     Bound,
     Context,
@@ -93,10 +93,12 @@ def _with_last(p: Product, axis: int) -> Product:
     return p.over(tuple([p.shape[x] for x in axes]), {r: v.pick(axes) for r, v in p.views.items()})
 
 
-def _in_one_launch(p: Product, variant: Variant, machine: Machine) -> Proposal:
+def _in_one_launch(
+    p: Product, variant: Variant, loading: Callable[[Product], Loadings], machine: Machine
+) -> Proposal:
     axis = _stacking_axis(p) if variant.is_stacked else None
-    p = p if axis is None else _with_last(p, axis)
-    tile, loadings = variant.tile, loadings_of(p, machine)
+    p = p if axis is None or axis == len(p.shape) - 4 else _with_last(p, axis)
+    tile, loadings = variant.tile, loading(p)
     step = Dense(
         *(p.shape, p.twinned, p.epilogue, p.ragged, p.gathered, loadings),
         variant.is_triangular and may_mirror(p),
@@ -129,12 +131,12 @@ def _suits_epilogue(p: Product, variant: Variant, loadings: Loadings) -> bool:
     return not epilogue.is_crowded or (tile.n <= 2 * PANEL and tile.blocks_per_sm == 1)
 
 
-def _possible(p: Product, context: Context) -> Iterator[Variant]:
+def _possible(p: Product, loadings: Loadings, context: Context) -> Iterator[Variant]:
     """Unless one is named, they have the GPU's best instruction, and look promising."""
     machine, name = context.machine, context.variant
     instructions = ["wgmma" if machine.has("wgmma") else "mma"]
     instructions += ["mma"] * (name is not None and not p.batch_invariant)
-    loadings, (*_, m, n, k) = loadings_of(p, machine), p.shape
+    *_, m, n, k = p.shape
     may_split = machine.has("clusters") and not p.batch_invariant
     would_copy = may_copy(p) and any(x.is_slow for x in loadings)
     may_stack = _stacking_axis(p) is not None and (name or 0 < m % (2 * PANEL) <= PANEL)
@@ -143,9 +145,9 @@ def _possible(p: Product, context: Context) -> Iterator[Variant]:
         tile, parts, is_stacked, copies, is_triangular = variant
         if (parts > 1 and not may_split) or (is_stacked and not may_stack) or copies > would_copy:
             continue
-        if (is_triangular and not may_mirror(p)) or not _suits_epilogue(p, variant, loadings):
-            continue
         if tile.instruction not in instructions or not (tile.may_halve or may_cut_panels):
+            continue
+        if (is_triangular and not may_mirror(p)) or not _suits_epilogue(p, variant, loadings):
             continue
         if tile is TALL_TILE and not (name or p.has_function):
             continue
@@ -163,14 +165,18 @@ def _possible(p: Product, context: Context) -> Iterator[Variant]:
             yield variant
 
 
-def _proposal(p: Product, variant: Variant, machine: Machine) -> Proposal:
-    solve = partial(_in_one_launch, variant=variant, machine=machine)
-    if variant.copies:
-        found = for_speed(p, partial(copied, machine=machine), Context(machine, solve, False))
-        why = "it reads aligned copies, and writes the result in place"
-    else:
-        found, why = solve(p), "one launch does all of it, in place"
-    return found._replace(why=why, variant=variant.name)
+def _proposals(p: Product, context: Context) -> Iterator[Proposal]:
+    machine = context.machine
+    loading = remembering(partial(loadings_of, machine=machine))
+    prepare = remembering(partial(copied, machine=machine))
+    for variant in _possible(p, loading(p), context):
+        solve = partial(_in_one_launch, variant=variant, loading=loading, machine=machine)
+        if variant.copies:
+            cost, build, *_ = for_speed(p, prepare, Context(machine, solve, False))
+            why = "it reads aligned copies, and writes the result in place"
+        else:
+            (cost, build, *_), why = solve(p), "one launch does all of it, in place"
+        yield Proposal(cost, build, why, variant.name)
 
 
 def _may_gain(p: Product) -> bool:
@@ -191,8 +197,7 @@ def propose(p: Product, context: Context) -> Offers:
         yield Bound(min(_MARGIN * least + _LEAST_GAIN, least_for_speed(least, machine)))
     p = folded(p.transposed() if p.ragged == N else p)
     check_reductions(p)
-    found = [_proposal(p, variant, machine) for variant in _possible(p, context)]
-    found = favouring(p, found, [tile.name for tile in REDUCING_TILES])
+    found = favouring(p, list(_proposals(p, context)), [tile.name for tile in REDUCING_TILES])
     for each in sorted(found, key=lambda x: x.cost)[: _OFFERS if context.pinned else 1]:
         gain = 0 if VARIANTS[each.variant].copies or p.has_function else _LEAST_GAIN
         if p.epilogue.condition:  # it usually ends at once, which cuBLASLt cannot

@@ -8,7 +8,7 @@ from ....core.dtypes import C64, C128, F32, F64
 from ....products.product import Product
 from ....products.proposal import Context, Offers, Proposal, Strategy, one_step
 from ....steps.machine import Machine
-from ..panels import PANEL, loadings_of, may_mirror
+from ..panels import PANEL, Loadings, may_mirror
 from ..wide import cheapest, mirrorings
 from .step import DOUBLE_TILES, Double, DoubleTile
 
@@ -23,9 +23,8 @@ class Variant(NamedTuple):
     def name(self) -> str:
         return self.tile.name + " triangular" * self.is_triangular
 
-    def proposal(self, p: Product, machine: Machine) -> Proposal:
+    def proposal(self, p: Product, loadings: Loadings, machine: Machine) -> Proposal:
         tile, blocks = self.tile, self.tile.blocks_per_sm * machine.multiprocessors
-        loadings = loadings_of(p, machine)
         step = Double(
             *(p.shape, p.twinned, p.epilogue, p.ragged, p.gathered, loadings),
             *(self.is_triangular, blocks, tile, tile.stages(loadings, machine)),

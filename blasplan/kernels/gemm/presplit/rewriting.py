@@ -58,6 +58,6 @@ def _multiplied(p: Product, instruction: Instruction, machine: Machine) -> Propo
 def presplit(p: Product, context: Context) -> Iterator[Proposal]:
     for instruction in () if unreadable(p) else instructions(context):
         name = f"{instruction} {SIDE}x{SIDE} 3 float16"
-        if context.variant in (None, name):
+        if context.wants(name):
             solve = partial(_multiplied, instruction=instruction, machine=context.machine)
             yield rewriting(p, _in_pieces, solve, context.machine)._replace(variant=name)

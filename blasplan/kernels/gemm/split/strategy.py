@@ -10,7 +10,7 @@ from ....core.views import K, M
 from ....products.product import Product
 from ....products.proposal import Context, Offers, Proposal, Strategy, one_step
 from ....steps.machine import Machine
-from ..panels import PANEL, loadings_of, may_mirror
+from ..panels import PANEL, Loadings, may_mirror
 from ..presplit.rewriting import presplit
 from ..wide import cheapest, instructions, mirrorings
 from .step import Split, products
@@ -33,9 +33,9 @@ class Variant(NamedTuple):
         name = f"{self.tile.name} {products(self.pieces)} bfloat16"
         return name + " triangular" * self.is_triangular
 
-    def proposal(self, p: Product, machine: Machine) -> Proposal:
+    def proposal(self, p: Product, loadings: Loadings, machine: Machine) -> Proposal:
         step = Split(
-            *(p.shape, p.twinned, p.epilogue, p.ragged, p.gathered, loadings_of(p, machine)),
+            *(p.shape, p.twinned, p.epilogue, p.ragged, p.gathered, loadings),
             *(self.is_triangular, machine.multiprocessors, self.tile, self.pieces, self.stages),
         )
         return one_step(step, machine)
