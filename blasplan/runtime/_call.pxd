@@ -14,6 +14,7 @@ cdef class Routine:
     cdef readonly str dtype
     cdef readonly int64_t workspace_size
     cdef readonly object results
+    cdef tuple strides  # of a result that it allocates, once it has
 
 
 @cython.final
@@ -38,7 +39,7 @@ cdef class Call(Signature):
     cdef int _results(self, out) except -1
     cdef tuple _extras(self)
     cdef int _trace(self, function, tuple kinds, tuple numbers, bint is_planned) except -1
-    cdef object _allocate(self, int slot, tuple shape, str dtype)
+    cdef object _allocate(self, int slot, tuple shape, tuple strides, str dtype)
     cdef object _allocate_results(self, results)
     cdef int _operand(self, int slot, x, planned) except -1
     cdef int _contents(self, int slot, x, Reader reader) except -1

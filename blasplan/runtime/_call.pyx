@@ -387,20 +387,21 @@ cdef class Call(Signature):
 
     cpdef object allocate(self, tuple shape, str dtype):
         """A new array of the call's library, on its device."""
-        return self._allocate(OUT, shape, dtype)
+        return self._allocate(OUT, shape, dense_strides(shape), dtype)
 
-    cdef object _allocate(self, int slot, tuple shape, str dtype):
+    cdef object _allocate(self, int slot, tuple shape, tuple strides, str dtype):
         if self.has_spec:
             raise TypeError("a Spec has no elements, so it can only be used for planning")
         if self.stream is None and self.reader.empty_strided is not None:
-            result = self.reader.empty_strided(self.like, shape, dense_strides(shape), dtype)
+            result = self.reader.empty_strided(self.like, shape, strides, dtype)
         else:
             result = self.reader.empty(self.like, shape, dtype, self.stream)
         self.frame.slots[slot] = reader_of(result).address_of_new(result, self.device)
         return result
 
     cdef object _allocate_results(self, results):
-        return [self._allocate(RESULT + i, x[0], x[1]) for i, x in enumerate(results[1])]
+        return [self._allocate(RESULT + i, x[0], dense_strides(x[0]), x[1])
+                for i, x in enumerate(results[1])]
 
     cpdef object run(self, Routine routine):
         cdef uintptr_t start = <uintptr_t>self.low[WORKSPACE]
@@ -417,7 +418,9 @@ cdef class Call(Signature):
         self.frame.stream = <void *>self.stream_in_use()
         result = self.out
         if result is None and routine.results is None:
-            result = self._allocate(OUT, routine.shape, routine.dtype)
+            if routine.strides is None:
+                routine.strides = dense_strides(routine.shape)
+            result = self._allocate(OUT, routine.shape, routine.strides, routine.dtype)
         elif result is None:
             result = self._allocate_results(routine.results)
         if self.exports is None or self.device == HOST:

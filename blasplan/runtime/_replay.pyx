@@ -85,7 +85,8 @@ cdef class Recorder:
         if frame.number_count:
             memcpy(key + 10 + slots, frame.numbers, frame.number_count * sizeof(Number))
         for i in range(length):
-            digest = (digest ^ key[i] ^ digest >> 29) * 0x9E3779B97F4A7C15ULL
+            if key[i]:  # most slots are empty
+                digest = (digest ^ key[i] + i ^ digest >> 29) * 0x9E3779B97F4A7C15ULL
         cdef int place = self._count_sighting(digest)
         if place < 0 or run.functions.is_capturing(frame.stream, &capture) or capture:
             return steps

@@ -35,6 +35,8 @@ WRITTEN_SLOTS = sum([<uint64_t>1 << <int>SLOTS.index(name) for name in written_s
 cdef int64_t MAX_EXTENT = limits.MAX_EXTENT, MAX_BYTES = limits.MAX_BYTES
 cdef uintptr_t ALIGNMENT = limits.ALIGNMENT
 cdef tuple SCALAR_KINDS = (None, "zero", "one", "integer", "real", "complex", "faint")
+# So large a block would make malloc merge its small free ones on every call.
+cdef int64_t *spare_words = NULL
 
 
 ctypedef fused Extent:
@@ -82,13 +84,17 @@ cdef inline (int64_t, int64_t) axis_of(int64_t *header, int back) noexcept:
 
 cdef class Signature:
     def __cinit__(self):
-        self.words = <int64_t *>PyMem_Malloc(MAX_WORDS * 8)
+        global spare_words
+        self.words = spare_words if spare_words else <int64_t *>PyMem_Malloc(MAX_WORDS * 8)
+        spare_words = NULL
         if self.words == NULL:
             raise MemoryError
         self.device = ANY_DEVICE
 
     def __dealloc__(self):
-        PyMem_Free(self.words)
+        global spare_words
+        PyMem_Free(spare_words)
+        spare_words = self.words
 
     cdef int add_array(self, int slot, Array *array, bint is_real) except -1:
         """`array` has been read with its shape in place, one word past the end."""

@@ -71,8 +71,8 @@ cdef class Tape:
 
     cdef int *_bucket(self, Instruction wanted) noexcept:
         """The one that has the instruction's number, or else a free one, which has -1."""
-        cdef uint64_t digest = (<uint64_t>wanted.y * MIXER + wanted.x * 16 + wanted.operation) * MIXER
-        cdef int mask = 2 * self.capacity - 1, at = digest >> 32 & mask
+        cdef uint64_t digest = <uint64_t>wanted.y * MIXER + wanted.x * 16 + wanted.operation
+        cdef int mask = 2 * self.capacity - 1, at = digest * MIXER >> 32 & mask
         cdef Instruction *found
         while self._buckets[at] >= 0:
             found = self.code + self._buckets[at]
@@ -90,7 +90,8 @@ cdef class Tape:
         grown = PyMem_Realloc(self._buckets, 2 * capacity * sizeof(int))
         if grown == NULL:
             raise MemoryError
-        self._buckets, self.capacity = <int *>memset(grown, -1, 2 * capacity * sizeof(int)), capacity
+        self._buckets, self.capacity = <int *>grown, capacity
+        memset(grown, -1, 2 * capacity * sizeof(int))
         for i in range(self.length):
             self._bucket(self.code[i])[0] = i
         return 0
