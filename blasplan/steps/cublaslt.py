@@ -76,7 +76,8 @@ class Gemm(NamedTuple):
     def alignment(self, role: str) -> int:
         """In bits, of the start and the end of every column of a matrix."""
         matrix, rows = self.matrices[role], self.extents(role)[0]
-        return power_dividing(_start(matrix), rows * matrix.dtype.bits)
+        bits = matrix.dtype.bits
+        return power_dividing(8 * matrix.align, matrix.ld * bits, rows * bits)
 
     def is_model_for(self, other: "Gemm") -> bool:
         """Whether its kernel suits `other`, which has other extents and is no worse aligned."""

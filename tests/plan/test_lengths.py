@@ -124,6 +124,24 @@ def test_slices_of_a_key_cache_are_one_family(engine, counted):
     assert counted["describe"] <= 8
 
 
+@pytest.mark.parametrize("is_summed", [False, True])
+def test_a_decoders_scattered_lengths_are_mostly_bound(engine, counted, is_summed):
+    def attend(n):
+        new = Maker(engine, n)
+        a = new.random((2, 4, 1, n if is_summed else 16), "float16")
+        b = new.random((2, 1, n, 16) if is_summed else (2, 1, 16, n), "float16")
+        found = engine.host(bp.matmul(a.array, b.array))
+        ref.assert_product(found, a.values, b.values)
+        return found
+
+    lengths = random.Random(0).sample([n for n in range(1025, 2049) if n % 8], 60)
+    forwards = {n: attend(n) for n in lengths}
+    assert counted["describe"] <= 12  # for two coarse families of each of three alignments
+    bp.cache_clear()
+    for n in lengths[::-7]:
+        assert np.array_equal(attend(n), forwards[n])
+
+
 @pytest.mark.parametrize("kinds", [(None, s.Q4_0), (s.FP8_ROW, s.FP8_ROW), (s.FP8_1x128,) * 2])
 def test_the_rows_beside_quantized_weights_are_bound(engine, counted, kinds):
     new = Maker(engine)
@@ -207,6 +225,21 @@ def test_a_tuned_length_keeps_its_winner_among_bound_ones(tuning_folder, monkeyp
         cache, "compile_best", lambda p: compiled.append(store.compile_best(p)) or compiled[-1]
     )
     for n in 600, 609, 610, 612:
+        call(bp.matmul, n)
+    assert [list(x.schedule.route) for x in compiled] == [winner]
+
+
+def test_a_tuned_length_keeps_its_winner_in_a_coarse_family(tuning_folder, monkeypatch):
+    def call(function, n):
+        return function(np.ones((2, 4, 8), "f2"), np.ones((2, 8, n), "f2"))
+
+    monkeypatch.setattr(trial, "pick", lambda times: 1)
+    winner, compiled = call(bp.tune, 601).route, []
+    bp.cache_clear()
+    monkeypatch.setattr(
+        cache, "compile_best", lambda p: compiled.append(store.compile_best(p)) or compiled[-1]
+    )
+    for n in 701, 601, 603:
         call(bp.matmul, n)
     assert [list(x.schedule.route) for x in compiled] == [winner]
 

@@ -60,6 +60,13 @@ def test_only_comparisons_narrow_a_tape():
     assert binder.bind(call_of((10, 3))) is None
 
 
+def test_a_long_tape_repeats_the_code():
+    def sums(shape):
+        return [shape[0] * i + shape[1] for i in [*range(700), *range(700)]]
+
+    assert recorded(sums, (20, 3)).bind(call_of((7, 5))) == tuple(sums((7, 5)))
+
+
 def test_a_number_beyond_the_registers_declines():
     binder = recorded(lambda s: [s[0] * s[0] * s[0]], (20,))
     assert binder.bind(call_of((2**20,))) == (2**60,)
