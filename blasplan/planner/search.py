@@ -36,9 +36,9 @@ def first_of(proposals: Iterator[Proposal]) -> Proposal:
             try:
                 return builder.attempt(proposal.build)
             except UnsupportedError as error:
-                refusals.append(error)
+                refusals.append(error.args)
         # A limit that the caller set is the cause that the caller can do something about.
-        raise min(refusals, key=lambda error: error.reason is not Refusal.WORKSPACE)
+        raise UnsupportedError(*min(refusals, key=lambda x: x[0] is not Refusal.WORKSPACE))
 
     return Proposal(best.cost, build, *best[2:])
 
@@ -92,7 +92,7 @@ class _Ranking:
         self._heap: list[tuple[float, int, int, Proposal | Offers]] = []
         self._count = itertools.count()
         self.has_proposed = False
-        self.refusals: dict[int, UnsupportedError] = {}  # by turn
+        self.refusals: dict[int, tuple[Refusal, str]] = {}  # by turn
 
     def take(self, turn: int, offers: Offers) -> Proposal | None:
         """One strategy's proposals, up to its next bound. It returns the last."""
@@ -106,7 +106,7 @@ class _Ranking:
                     heapq.heappush(self._heap, (offer.cost, turn, next(self._count), offers))
                     break
         except UnsupportedError as error:
-            self.refusals[turn] = error.with_traceback(None)
+            self.refusals[turn] = error.args
         return last
 
     def drain(self) -> Iterator[Proposal]:
@@ -168,9 +168,8 @@ class Search:
                 yield from ranking.drain()
         yield from ranking.drain()
         if not ranking.has_proposed:
-            errors = ranking.refusals
-            refusal = errors and errors[min(errors) if pin else max(errors)]
-            raise refusal or UnsupportedError(Refusal.SHAPE, "it has nothing to offer here")
+            refusals = ranking.refusals or {0: (Refusal.SHAPE, "it has nothing to offer here")}
+            raise UnsupportedError(*refusals[min(refusals) if pin else max(refusals)])
 
     def _ask(self, strategy: Strategy, p: Product, pin: Strategy | None) -> Offers:
         pinned = strategy is pin
