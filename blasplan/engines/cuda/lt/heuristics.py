@@ -1,6 +1,7 @@
 """Asking cuBLASLt's heuristic for algorithms, and remembering its answers."""
 
 import ctypes
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ....core.errors import CudaError
@@ -45,24 +46,28 @@ class Heuristics:
 
     def __init__(self, driver: Driver, machine: Machine, hazards: list[Defect]) -> None:
         self._driver, self._machine, self._hazards = driver, machine, hazards
-        # A query takes as long as all the rest of planning.
         self._answers: Table[list[Offer]] = Table(_REMEMBERED)
 
-    def offers(self, g: Gemm, question: Question) -> list[Offer]:
-        key = questions.subject(g), question
-        if (entry := self._answers.get(key)) is None:
-            answer = self._query(g, question)
-            if questions.wants_wide_tiles(g, self._machine):
-                answer.sort(key=lambda offer: questions.has_narrow_tiles(fields_of(offer.opaque)))
-            entry = self._answers.add(key, answer)
+    def offers(self, g: Gemm, question: Question) -> Iterator[Offer]:
+        """The best nearly always serves, and asking for it alone can take half as long."""
+        if questions.wants_wide_tiles(g, self._machine):
+            answer = self._answer(g, question, _CANDIDATES)
+            yield from sorted(answer, key=lambda x: questions.has_narrow_tiles(fields_of(x.opaque)))
+        else:
+            yield from (best := self._answer(g, question, 1))
+            yield from (x for x in self._answer(g, question, _CANDIDATES) if x not in best)
+
+    def _answer(self, g: Gemm, question: Question, most: int) -> list[Offer]:
+        key = questions.subject(g), question, most
+        entry = self._answers.get(key) or self._answers.add(key, self._query(g, question, most))
         return entry.value
 
-    def _query(self, g: Gemm, question: Question) -> list[Offer]:
+    def _query(self, g: Gemm, question: Question, most: int) -> list[Offer]:
         # Asking about the legacy stream fails, harmlessly, while a blocking stream is capturing.
         if self._hazards and cu.cuStreamIsCapturing(_LEGACY_STREAM)[0]:
             raise CudaError(f"with this cuBLASLt, {self._hazards[0]}")
         descriptors, names = descriptors_of(g, self._driver), lt.MatmulPreferenceAttribute
-        results, count = (_Result * _CANDIDATES)(), ctypes.c_int()
+        results, count = (_Result * most)(), ctypes.c_int()
         preference = lt.matmul_preference_create()
         try:
             _prefer(preference, names.MAX_WORKSPACE_BYTES, ctypes.c_uint64(question.room))
@@ -74,7 +79,7 @@ class Heuristics:
                 self._driver.handle,
                 *descriptors.handles,
                 preference,
-                _CANDIDATES,
+                most,
                 ctypes.addressof(results),
                 ctypes.addressof(count),
             )
