@@ -8,9 +8,9 @@ from ....core.dtypes import C64, F32
 from ....core.limits import MAX_SIDE
 from ....core.views import K, M
 from ....products.product import Product
-from ....products.proposal import Context, Proposal, Strategy, one_step
+from ....products.proposal import Context, Offers, Proposal, Strategy, one_step
 from ....steps.machine import Machine
-from ..panels import PANEL, loadings_of, may_mirror
+from ..panels import PANEL, Loadings, may_mirror
 from ..presplit.rewriting import presplit
 from ..wide import cheapest, instructions, mirrorings
 from .step import Split, products
@@ -32,9 +32,9 @@ class Variant(NamedTuple):
         name = f"{self.tile.name} {products(self.pieces)} bfloat16"
         return name + " triangular" * self.is_triangular
 
-    def proposal(self, p: Product, machine: Machine) -> Proposal:
+    def proposal(self, p: Product, loadings: Loadings, machine: Machine) -> Proposal:
         step = Split(
-            *(p.shape, p.twinned, p.epilogue, p.ragged, p.gathered, loadings_of(p, machine)),
+            *(p.shape, p.twinned, p.epilogue, p.ragged, p.gathered, loadings),
             *(self.is_triangular, machine.multiprocessors, self.tile, self.pieces, self.stages),
         )
         return one_step(step, machine)
@@ -57,7 +57,7 @@ def may_gain(p: Product) -> bool:
     return p.inputs[0] in (F32, C64) and is_long and bool(p.ragged or min(p.shape[M:K]) > MAX_SIDE)
 
 
-def propose(p: Product, context: Context) -> Iterator[Proposal]:
+def propose(p: Product, context: Context) -> Offers:
     if context.pinned or may_gain(p):
         why = "the tensor cores multiply 16-bit pieces faster than float32 is multiplied whole"
         is_allowed = p.compute == "f16x3" and not (p.is_irregular or may_mirror(p))
