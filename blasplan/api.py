@@ -7,8 +7,9 @@ from typing import Any, Unpack
 
 from . import engines
 from .contractions import calls as contractions
+from .contractions.ordering import optimizer_of
 from .contractions.plan import EinsumPlan, plan_for
-from .contractions.stages import Request, optimizer_of
+from .contractions.stages import Request
 from .contractions.subscripts import from_sublists, of_tensordot
 from .core.errors import UnsupportedError
 from .lists import calls as lists

@@ -1,36 +1,29 @@
 """Cutting a contraction into stages, from its subscripts and extents alone.
 
-opt_einsum chooses the pairs. A pair that only scales an operand then joins the product next to it,
-and each intermediate gets the order of axes that suits the stages on both sides.
+The extents choose the pairs, and the rest is shared by all extents that choose the same. A pair that
+only scales an operand joins the product next to it, and each intermediate gets the order of axes
+that suits the stages on both sides.
 """
 
-import contextlib
 import functools
 import itertools
 import json
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from ..core.dtypes import BF16, C64, F16, F32, F64, REAL, DType, promote
 from ..core.errors import Refusal, UnsupportedError
-from ..core.limits import MAX_BYTES, MAX_RANK
+from ..core.limits import MAX_RANK
 from ..core.views import Shape
-from ..problem.arguments import Options, one_of
+from ..problem.arguments import Options
 from ..problem.problem import Reading
 from ..problem.result import compute_mode, result_type
+from .ordering import Optimizer, Path, optimizer_of, path_of
 from .subscripts import Contraction, parse
 
 T = TypeVar("T")
-Path = tuple[tuple[int, ...], ...]
-Optimizer = str | bool | Path | tuple[str, int]  # the last limits an intermediate's elements
 Operands = tuple[tuple[Shape, str], ...]  # the shape and the dtype's name of each
 Pairs = tuple[tuple[int, int], ...]
-
-OPTIMIZERS = ("auto", "auto-hq", "greedy", "optimal", "dp", "branch-all", "branch-2", "branch-1")
-# For so few operands "auto" tries every order, and counts an intermediate's trip through memory
-# as this many multiply-adds an element.
-_FEW, _ELEMENT_COST = 6, 32
 
 
 class Request(NamedTuple):
@@ -88,42 +81,6 @@ def through(stages: Sequence[Stage], operands: Sequence[T], do: Callable[[Stage,
     for number, stage in enumerate(stages, len(operands)):
         values[number] = do(stage, [values.pop(i) for i in stage.inputs])
     return values[number]
-
-
-def optimizer_of(optimize: Any) -> Optimizer:
-    """`optimize` in a form that can be hashed. A path may be one of `numpy.einsum_path`."""
-    if optimize is None or isinstance(optimize, bool):
-        return "auto" if optimize else False
-    if isinstance(optimize, str):
-        return one_of("optimize", optimize, OPTIMIZERS)
-    if not isinstance(optimize, list | tuple):
-        raise TypeError(f"optimize is {optimize!r}; it must be a name, True, False or a path")
-    if len(optimize) == 2 and isinstance(optimize[0], str) and optimize[0] != "einsum_path":
-        return one_of("optimize", optimize[0], OPTIMIZERS), int(min(optimize[1], MAX_BYTES))
-    return tuple([tuple(map(operator.index, x)) for x in optimize if x != "einsum_path"])
-
-
-def _path(whole: Contraction, shapes: Sequence[Shape], optimize: Optimizer) -> Path:
-    count, limit = len(shapes), None
-    if isinstance(optimize, tuple):
-        if not (optimize and isinstance(optimize[0], str)):
-            return optimize
-        optimize, limit = optimize
-    if count <= 2 or not optimize:
-        return (tuple(range(count)),)
-    import opt_einsum  # only now, as it takes longer to import than a product takes to plan
-
-    extents = {label: max(1, extent) for label, extent in whole.extents(shapes).items()}
-    terms = [frozenset(term) for term in whole.terms]
-    find = opt_einsum.paths.get_path_fn(optimize)
-    if optimize == "auto" and count <= _FEW:
-        find = opt_einsum.DynamicProgramming(f"combo-{_ELEMENT_COST}", False, search_outer=True)
-    search = functools.partial(find, terms, frozenset(whole.result), extents)
-    # Where no order of pairs keeps to the limit, NumPy does without intermediates. We cannot.
-    with contextlib.suppress(RuntimeError):
-        if limit is not None and max(map(len, path := search(limit))) <= 2:
-            return tuple(map(tuple, path))
-    return tuple(map(tuple, search(None)))
 
 
 def _pairs(whole: Contraction, path: Path) -> list[Stage]:
@@ -190,10 +147,10 @@ def _with_factors(stages: list[Stage], count: int) -> list[Stage]:
     return [x._replace(inputs=tuple([numbers[i] for i in x.inputs])) for x in by_number.values()]
 
 
-def _awkwardness(contraction: Contraction, extents: dict[str, int]) -> int:
+def _awkwardness(contraction: Contraction, units: str) -> int:
     """How far C-contiguous arrays with these labels are from being one batch of matrices."""
     a, b, out = (
-        "".join([label for label in term if extents[label] > 1])
+        "".join([label for label in term if label not in units])
         for term in (*contraction.terms[:2], contraction.result)
     )
     total = 0
@@ -216,8 +173,8 @@ def _orders(labels: str, contraction: Contraction, first: str, second: str) -> l
     return ["".join(batch + rows + columns), "".join(batch + columns + rows)]
 
 
-def _laid_out(stages: list[Stage], count: int, extents: dict[str, int]) -> list[Stage]:
-    """From the last stage back, as the result's order is given."""
+def _laid_out(stages: list[Stage], count: int, units: str) -> list[Stage]:
+    """From the last stage back, as the result's order is given. The labels `units` do not count."""
     for number in reversed(range(len(stages))):
         for side, source in enumerate(stages[number].inputs):
             if source < count or side == 2:
@@ -233,7 +190,7 @@ def _laid_out(stages: list[Stage], count: int, extents: dict[str, int]) -> list[
                 )
                 for order in orders
             ]
-            maker, taker = min(pairs, key=lambda x: sum([_awkwardness(y, extents) for y in x]))
+            maker, taker = min(pairs, key=lambda x: sum([_awkwardness(y, units) for y in x]))
             stages[source - count] = stages[source - count]._replace(contraction=maker)
             stages[number] = stages[number]._replace(contraction=taker)
     return stages
@@ -283,6 +240,14 @@ def _typed(stages: list[Stage], dtypes: Sequence[DType], options: Options) -> li
 
 
 @functools.lru_cache(maxsize=1024)
+def _along(
+    whole: Contraction, path: Path, units: str, dtypes: tuple[DType, ...], options: Options
+) -> tuple[Stage, ...]:
+    stages = _with_factors(_pairs(whole, path), len(dtypes))
+    return tuple(_typed(_laid_out(stages, len(dtypes), units), dtypes, options))
+
+
+@functools.lru_cache(maxsize=1024)
 def stages_of(
     subscripts: str | Contraction,
     optimize: Optimizer,
@@ -291,5 +256,6 @@ def stages_of(
     options: Options,
 ) -> tuple[Stage, ...]:
     whole = parse(subscripts, shapes) if isinstance(subscripts, str) else subscripts
-    stages = _with_factors(_pairs(whole, _path(whole, shapes, optimize)), len(shapes))
-    return tuple(_typed(_laid_out(stages, len(shapes), whole.extents(shapes)), dtypes, options))
+    extents = whole.extents(shapes)
+    units = "".join([label for label, extent in extents.items() if extent <= 1])
+    return _along(whole, path_of(whole, extents, optimize), units, dtypes, options)

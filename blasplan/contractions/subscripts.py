@@ -1,5 +1,7 @@
 """Reading subscripts by NumPy's rules, and checking them against the operands' shapes."""
 
+import contextlib
+import functools
 import itertools
 import operator
 import re
@@ -150,8 +152,7 @@ def _extents(terms: Sequence[str], shapes: Sequence[Sequence[int]], spare: str) 
     return extents
 
 
-def parse(subscripts: str, shapes: Sequence[Sequence[int]]) -> Contraction:
-    """An axis of extent 1 that broadcasts gets a label of its own, and so is summed away."""
+def _parsed(subscripts: str, shapes: Sequence[Sequence[int]]) -> Contraction:
     inputs, arrow, output = subscripts.partition("->")
     terms = [_term(text, f"operand {i}") for i, text in enumerate(inputs.split(","))]
     if len(terms) != len(shapes):
@@ -175,3 +176,17 @@ def parse(subscripts: str, shapes: Sequence[Sequence[int]]) -> Contraction:
         for term, shape in zip(terms, shapes, strict=True)
     ]
     return Contraction(tuple(terms), result)
+
+
+_remembered = functools.lru_cache(maxsize=1024)(_parsed)
+
+
+def parse(subscripts: str, shapes: Sequence[Sequence[int]]) -> Contraction:
+    """An axis of extent 1 that broadcasts gets a label of its own, and so is summed away."""
+    with contextlib.suppress(ValueError):  # which is raised again below, with the true extents
+        alike = tuple([tuple([1 if n == 1 else 2 for n in shape]) for shape in shapes])
+        whole = _remembered(subscripts, alike)
+        labels = "".join(whole.terms)
+        if len({*zip(labels, itertools.chain(*shapes), strict=True)}) == len({*labels}):
+            return whole
+    return _parsed(subscripts, shapes)
