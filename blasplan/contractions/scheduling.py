@@ -16,7 +16,7 @@ from ..steps.epilogue import storing
 from ..steps.expressions import ACCUMULATOR
 from ..steps.machine import Machine
 from ..steps.schedule import Builder, scratch_of
-from .lowering import Way, proposals, sharing, ways
+from .lowering import Way, candidates, proposals, sharing
 from .slicing import Extents, Form, Nest, Slicing, sum_type
 from .stages import Pairs, Stage
 from .sweeps import cleared, multiplied
@@ -152,7 +152,7 @@ class _Loops(NamedTuple):
         target = part.target.map(lambda view: view.pick(axes))
         # cuBLASLt would round the scalars to float16 too.
         compute = "f32" if stage.compute == "f16" and not target.is_plain else stage.compute
-        found = list(ways(tuple(extents.values()), inputs, target, compute, machine))
+        found = candidates(tuple(extents.values()), inputs, target, compute, machine)
         found = sharing(found, machine) if stage.inputs[:2] in part.grams else found
         ranked = proposals(found, machine)
 
@@ -170,6 +170,7 @@ class _Loops(NamedTuple):
             if (slicing := whole.within(room, builder.is_limited)).sliced:
                 cost = best.cost * slicing.time / whole.time
                 best = Proposal(cost, partial(_add_sliced, slicing, part))
-            ranked = [(best, way), *proposals([x for x in found if size(x) <= room], machine)]
+            fitting = [x for x in found if size(x.build()) <= room]
+            ranked = [(best, way), *proposals(fitting, machine)]
         in_order = sorted([proposal for proposal, _ in ranked], key=lambda proposal: proposal.cost)
         builder.attempt(first_of(iter(in_order)).build)

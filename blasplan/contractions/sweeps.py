@@ -10,13 +10,14 @@ from ..core.views import Shape, View, coalesce, memory_order, scratch_view
 from ..kernels import passes
 from ..kernels.common.kernel import traffic
 from ..kernels.contraction.boxes import in_boxes
+from ..kernels.contraction.costs import INPUTS
 from ..kernels.contraction.covers import fastest_first
-from ..kernels.contraction.step import INPUTS, Contraction
+from ..kernels.contraction.step import Contraction
 from ..steps.machine import Machine
 from ..steps.step import Step, time_of
 from .target import Target
 
-_WORTH_COMPILING = 8 << 20  # bytes; each box is a kernel of its own
+WORTH_COMPILING = 8 << 20  # bytes; each box is a kernel of its own
 _FEW_PARTS = 16  # which one thread adds up for each result
 _LONG_ROW = 128  # bytes
 
@@ -26,7 +27,7 @@ def _views(inputs: Sequence[View], out: View) -> dict[str, View]:
 
 
 def suits_boxes(shape: Shape, inputs: Sequence[View], out: View, machine: Machine) -> bool:
-    is_large = traffic(shape, _views(inputs, out)) >= _WORTH_COMPILING and math.prod(shape) > 1
+    is_large = traffic(shape, _views(inputs, out)) >= WORTH_COMPILING and math.prod(shape) > 1
     return machine.is_gpu and is_large and all(x.dtype.bits > 8 for x in (*inputs, out))
 
 

@@ -25,7 +25,7 @@ CASES = [
 
 @pytest.fixture(autouse=True)
 def boxes_first(monkeypatch):
-    monkeypatch.setattr(sweeps, "_WORTH_COMPILING", 0)
+    monkeypatch.setattr(sweeps, "WORTH_COMPILING", 0)
     monkeypatch.setattr(scheduling, "proposals", lambda x, gpu: lowering.proposals(x[:1], gpu))
     with planning_for((9, 0)):
         yield

@@ -7,8 +7,9 @@ from dataclasses import replace
 from ...core.dtypes import DType
 from ...core.views import Shape, View, Views, round_up, with_entry
 from ...steps.machine import Machine
+from .costs import INPUTS, Costs, idleness
 from .covers import fastest_first
-from .step import BLOCKS_WANTED, INPUTS, Contraction, idleness
+from .step import BLOCKS_WANTED, Contraction
 
 
 def _whole(extent: int) -> int:
@@ -25,17 +26,6 @@ def _rounded(shape: Shape, view: View) -> View:
     return View("", view.dtype, tuple(strides))
 
 
-def _merit(step: Contraction, may_part: bool, machine: Machine) -> float:
-    """Less is better. Unlike the time, this gains from all that a box improves."""
-    work, fits = step.work(machine)
-    memory, blocks = step.memory_time(machine), step.blocks
-    if may_part:  # each block's sums go to memory and back
-        blocks = min(math.prod(step.counts), max(blocks, BLOCKS_WANTED * machine.multiprocessors))
-        sums = blocks * math.prod(step.views["out"].extents(step.box))
-        memory += 2 * step.math.nbytes(sums) / machine.bandwidth
-    return idleness(blocks, machine) * (work + 2 * memory) if fits else math.inf
-
-
 @functools.lru_cache(maxsize=256)
 def _best_box(
     shape: Shape,
@@ -45,7 +35,7 @@ def _best_box(
     machine: Machine,
 ) -> Shape:
     """Double whichever side gains most, while one does. Then try that at the cost of another."""
-    step = Contraction(shape, dict(views), wide, (1,) * len(shape))
+    costs, out = Costs(shape, dict(views), wide, machine), dict(views)["out"]
 
     def larger(box: Shape) -> list[Shape]:
         return [
@@ -60,9 +50,14 @@ def _best_box(
 
     @functools.cache
     def merit(box: Shape) -> float:
-        return _merit(replace(step, box=box), may_part, machine)
+        """Less is better. Unlike the time, this gains from all that a box improves."""
+        memory, work, boxes, blocks, fits = costs.of(box)
+        if may_part:  # each block's sums go to memory and back
+            blocks = min(boxes, max(blocks, BLOCKS_WANTED * machine.multiprocessors))
+            memory += 2 * wide.nbytes(blocks * math.prod(out.extents(box))) / machine.bandwidth
+        return idleness(blocks, machine) * (work + 2 * memory) if fits else math.inf
 
-    box = step.box
+    box = (1,) * len(shape)
     while True:
         for moves in larger, traded:
             if merit(best := min(moves(box), key=merit, default=box)) < 0.999 * merit(box):

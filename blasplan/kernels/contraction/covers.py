@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ...core.dtypes import DType
-from ...core.views import Shape, View, ceil_div
+from ...core.views import Shape, View
 from ..common.source import THREADS
 
 _BANKS = 128  # bytes
@@ -15,18 +15,20 @@ def fastest_first(view: View) -> list[int]:
 
 
 def spread_by(box: Shape, wishes: Iterable[tuple[int, int, int]]) -> Shape:
-    """Threads along each axis. A wish has an axis, and the most threads along it and in all."""
+    """Threads along each axis. A wish has an axis, the fewest of its indices that a thread takes,
+    and the most threads in all."""
     spread, total = [1] * len(box), 1
-    for axis, along, in_all in wishes:
-        others = total // spread[axis]
-        if (count := min(along, in_all // others)) > spread[axis]:
-            spread[axis] = ceil_div(box[axis], ceil_div(box[axis], count))
-            total = others * spread[axis]
+    for axis, fewest, in_all in wishes:
+        if (side := box[axis]) > (threads := spread[axis]):
+            others = total // threads
+            if (count := min(side // fewest, in_all // others)) > threads:
+                spread[axis] = threads = -(-side // -(-side // count))
+                total = others * threads
     return tuple(spread)
 
 
 def loading_spread(box: Shape, view: View) -> Shape:
-    return spread_by(box, [(axis, box[axis], THREADS) for axis in fastest_first(view)])
+    return spread_by(box, [(axis, 1, THREADS) for axis in fastest_first(view)])
 
 
 def divisors_of(spread: Shape, order: list[int]) -> list[int]:

@@ -17,13 +17,9 @@ from ..common.launch import Grid, Launch, launch, striped_accesses
 from ..common.source import THREADS, Template, struct, template
 from ..host.epilogue import finish
 from ..host.memory import Memory
+from .costs import INPUTS, Costs, idleness, multiplying_wishes
 from .covers import divisors_of, fastest_first, loading_spread, pitches_of, spread_by
 
-INPUTS = "a", "b", "weight"
-# What a thread may hold: registers of loaded elements and of sums, and multiply-adds in its code.
-_MOST_LOADED, _MOST_SUMS, _MOST_UNROLLED = 32, 32, 512
-_MOST_SHARED = 40 << 10
-_REUSE = 4  # results along an axis that one thread keeps, to use each term again
 BLOCKS_WANTED = 6  # for each SM
 
 
@@ -62,65 +58,13 @@ class Contraction(Kernel):
         counts = self.counts
         return math.prod([counts[axis] for axis in self.summed])
 
-    @property
-    def spread(self) -> Shape:
-        """Of the threads that multiply. A warp follows the result, and terms are shared last."""
-        box, inputs, kept = self.box, self.inputs, fastest_first(self.views["out"])
-        reused = [i for i in kept if self.summed and not all(x.strides[i] for x in inputs[:2])]
-        wishes = [(axis, box[axis], 16) for axis in kept]
-        wishes += [(i, box[i] // (_REUSE if i in reused else 1), THREADS) for i in kept]
-        wishes += [(axis, box[axis], THREADS) for axis in kept + self.summed]
-        return spread_by(box, wishes)
-
-    def _span(self, view: View) -> int:
-        """The bytes that lie together in a view's part of a box."""
-        run = 1
-        for axis in fastest_first(view):
-            if abs(view.strides[axis]) != run:
-                break
-            run *= min(self.box[axis], self.shape[axis])
-        return view.dtype.nbytes(run)
-
-    def memory_time(self, machine: Machine) -> float:
-        once = again = 0.0
-        counts, rates = self.counts[1:], machine.rates["contraction"]
-        for role, view in self.views.items():
-            size = view.dtype.nbytes(math.prod(view.extents(self.shape)))
-            once += (moved := size * (1 + rates["gap"] / self._span(view)))
-            if role in INPUTS:
-                times = [n for n, s in zip(counts, view.strides[1:], strict=True) if not s]
-                again += moved * (math.prod(times) - 1)
-        return (once + again * rates["cached"]) / machine.bandwidth
-
-    def work(self, machine: Machine) -> tuple[float, bool]:
-        """The time for its instructions, and whether a block has room for the box."""
-        wide, box, out = self.math, self.box, self.views["out"]
-        own, words = tuple(map(ceil_div, box, self.spread)), wide.bits // 32
-        loads = sum([
-            math.prod(x.extents(tuple(map(ceil_div, box, loading_spread(box, x)))))
-            for x in self.inputs
-        ])  # fmt: skip
-        reads = sum([math.prod(x.extents(own)) for x in self.inputs])
-        results, terms = math.prod(out.extents(own)), math.prod(own)
-        fits = (
-            loads * words <= _MOST_LOADED
-            and results * words <= _MOST_SUMS
-            and terms <= _MOST_UNROLLED
-            and wide.nbytes(sum([math.prod(x.extents(box)) for x in self.inputs])) <= _MOST_SHARED
-        )
-        slower = 2 * machine.speed / machine.double_speed if _is_double(wide) else 1
-        arithmetic = terms * slower * (4 if wide.kind == "complex" else 1)
-        each = 40 + (5 + 4 * words) * loads + max(4 * words * reads, reads + arithmetic)
-        total = math.prod(self.counts[1:]) * each + self.blocks * (80 + 6 * results)
-        return THREADS * total / (machine.rates["contraction"]["issue"] * machine.speed), fits
-
     def is_ample(self, machine: Machine) -> bool:
         """Whether there are so many blocks that partial sums could not help."""
         return self.blocks >= 2 * BLOCKS_WANTED * machine.multiprocessors
 
     def time(self, machine: Machine) -> float:
-        busy = math.hypot(self.memory_time(machine), self.work(machine)[0])
-        return machine.launch + idleness(self.blocks, machine) * busy
+        cost = Costs(self.shape, self.views, self.math, machine).of(self.box)
+        return machine.launch + idleness(cost.blocks, machine) * math.hypot(cost.memory, cost.work)
 
     def text(self) -> str:
         sources = " * ".join(map(array_text, self.inputs))
@@ -139,7 +83,8 @@ class Contraction(Kernel):
         finish(self.epilogue or storing(self.math), parts.shape, self.views, memory, parts)
 
     def launch(self) -> Launch:
-        views, box, summed, spread = self.views, self.box, self.summed, self.spread
+        views, box, summed = self.views, self.box, self.summed
+        spread = spread_by(box, multiplying_wishes(views))
         kept = [axis for axis in fastest_first(views["out"]) if axis]
         order, rounds = kept + summed, self.rounds
         # Blocks that read the same part of the largest operand run together.
@@ -177,13 +122,3 @@ class Contraction(Kernel):
             epilogue=self.epilogue,
             blocks_per_sm=3 if rounds > 1 else 4,
         )._replace(grid=self.blocks)
-
-
-def idleness(blocks: int, machine: Machine) -> float:
-    """How many times longer it takes for want of blocks."""
-    wanted = machine.rates["contraction"]["occupancy"] * machine.multiprocessors
-    return math.cbrt(1 + (wanted / blocks) ** 3)
-
-
-def _is_double(wide: DType) -> bool:
-    return wide.bits == (128 if wide.kind == "complex" else 64)
