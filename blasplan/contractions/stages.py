@@ -25,6 +25,8 @@ T = TypeVar("T")
 Operands = tuple[tuple[Shape, str], ...]  # the shape and the dtype's name of each
 Pairs = tuple[tuple[int, int], ...]
 
+_SHORT = 16  # an extent that fills no tile
+
 
 class Request(NamedTuple):
     """What a caller asks for, but for the arrays."""
@@ -173,8 +175,14 @@ def _orders(labels: str, contraction: Contraction, first: str, second: str) -> l
     return ["".join(batch + rows + columns), "".join(batch + columns + rows)]
 
 
-def _laid_out(stages: list[Stage], count: int, units: str) -> list[Stage]:
-    """From the last stage back, as the result's order is given. The labels `units` do not count."""
+def _laid_out(stages: list[Stage], count: int, units: str, short: str) -> list[Stage]:
+    """From the last stage back, as the result's order is given. The labels `units` do not count,
+    and between equally good orders one wins whose rows are not `short`."""
+
+    def demerits(pair: tuple[Contraction, Contraction]) -> tuple[int, bool]:
+        total = sum([_awkwardness(x, units) for x in pair])
+        return total, total > 0 and pair[0].result.rstrip(units)[-1:] in short
+
     for number in reversed(range(len(stages))):
         for side, source in enumerate(stages[number].inputs):
             if source < count or side == 2:
@@ -190,7 +198,7 @@ def _laid_out(stages: list[Stage], count: int, units: str) -> list[Stage]:
                 )
                 for order in orders
             ]
-            maker, taker = min(pairs, key=lambda x: sum([_awkwardness(y, units) for y in x]))
+            maker, taker = min(pairs, key=demerits)
             stages[source - count] = stages[source - count]._replace(contraction=maker)
             stages[number] = stages[number]._replace(contraction=taker)
     return stages
@@ -241,10 +249,10 @@ def _typed(stages: list[Stage], dtypes: Sequence[DType], options: Options) -> li
 
 @functools.lru_cache(maxsize=1024)
 def _along(
-    whole: Contraction, path: Path, units: str, dtypes: tuple[DType, ...], options: Options
+    whole: Contraction, path: Path, units: str, short: str, dtypes: tuple[DType, ...], options: Options
 ) -> tuple[Stage, ...]:
     stages = _with_factors(_pairs(whole, path), len(dtypes))
-    return tuple(_typed(_laid_out(stages, len(dtypes), units), dtypes, options))
+    return tuple(_typed(_laid_out(stages, len(dtypes), units, short), dtypes, options))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -257,5 +265,5 @@ def stages_of(
 ) -> tuple[Stage, ...]:
     whole = parse(subscripts, shapes) if isinstance(subscripts, str) else subscripts
     extents = whole.extents(shapes)
-    units = "".join([label for label, extent in extents.items() if extent <= 1])
-    return _along(whole, path_of(whole, extents, optimize), units, dtypes, options)
+    units, short = ("".join([x for x, n in extents.items() if n <= most]) for most in (1, _SHORT))
+    return _along(whole, path_of(whole, extents, optimize), units, short, dtypes, options)
