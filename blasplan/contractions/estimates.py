@@ -15,6 +15,9 @@ from ..steps.cublaslt import rates_for
 from ..steps.machine import Machine
 from .sweeps import WORTH_COMPILING
 
+_BOXES = 1.15  # the least by which any box misses the roofline
+_SPLIT, _MEDIUM = 6, 4.5  # microseconds that split-K adds, and that the medium kernel has to save
+
 
 def size_of(shape: Shape, view: View) -> int:
     return math.prod(view.extents(shape)) * view.dtype.bits // 8
@@ -32,7 +35,7 @@ def boxes_time(shape: Shape, views: Sequence[View], wide: DType, machine: Machin
     memory = sum([n * x.dtype.bits // 8 for n, x in zip(sizes, views, strict=True)])
     words, issue = wide.bits // 32, machine.rates["contraction"]["issue"] * machine.speed
     work = 2 * words * math.prod(shape) + (5 + 4 * words) * sum(sizes[:-1]) + 6 * sizes[-1]
-    return machine.launch + math.hypot(memory / machine.bandwidth, work / issue)
+    return machine.launch + _BOXES * math.hypot(memory / machine.bandwidth, work / issue)
 
 
 class Roofline:
@@ -60,11 +63,12 @@ class Roofline:
         arithmetic = (work if narrow == 1 else padded) / (rates["rate"] * self._speed)
         arithmetic /= self._gain if narrow > MAX_SIDE and k >= MAX_SIDE else 1
         reading = max(memory, again / machine.rates["cublaslt"]["l2_speedup"])
-        busy = math.hypot(arithmetic, reading, batch * rates["least"])
+        serial = min(k * rates["latency"], _SPLIT) * (batch > 1 and narrow > 1)
+        busy = math.hypot(arithmetic, reading, serial, batch * rates["least"])
         best = machine.rates["launch"]["cublaslt"] + preparing + busy
         if narrow > 1 and wide <= TILE_SIDE and batch >= machine.multiprocessors:
-            best = min(best, 2 * machine.launch + math.hypot(arithmetic / 2, memory))
-        if max(narrow, k) <= MAX_SIDE:
+            best = min(best, machine.launch + _MEDIUM + math.hypot(arithmetic / 2, memory))
+        if max(narrow, k) <= MAX_SIDE and batch * max(1, wide // MAX_SIDE) * rates["least"] >= 4:
             small = machine.rates["small"]
             busy = math.hypot(small["traffic"] * memory, work / (small["rate"] * self._speed))
             best = min(best, machine.launch + busy + small["latency"] * k)

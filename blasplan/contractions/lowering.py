@@ -17,22 +17,22 @@ from ..core.limits import MAX_EXTENT
 from ..core.views import M, Shape, View, Views, memory_order, scratch_view
 from ..kernels import passes
 from ..kernels.common.kernel import memory_time, traffic
-from ..planner.search import Search
-from ..planner.strategies import STRATEGIES
 from ..products.product import Product, accumulator, input_types
 from ..products.proposal import Proposal
 from ..steps.machine import Machine
 from ..steps.schedule import Builder, scratch_of
 from ..steps.step import Step, time_of
 from .estimates import Roofline, boxes_time, size_of, sweep_time
+from .families import by_family, searched
 from .stages import intermediate_type
-from .sweeps import boxed, multiplied, suits_boxes, summed
+from .sweeps import WORTH_COMPILING, boxed, multiplied, suits_boxes, summed
 from .target import Target
 
 Run = list[int]  # axes, slowest first, that every view steps over as over one
 
 # A candidate is priced if this part of its rough time would still save so many microseconds.
 _OPTIMISM, _LEAST_GAIN = 0.95, 0.5
+_BRIEF = 12  # microseconds
 # The operands that are copied, and whether the result is.
 _CHOICES = list(itertools.product(("", "a", "b", "ab"), (False, True)))
 
@@ -293,7 +293,9 @@ def candidates(
     out = target.out
     lost = [axis for axis in range(len(shape)) if not out.strides[axis]]
     if len(inputs) == 1:
-        return [Candidate(0, lambda: Way(summed(shape, inputs[0], lost, target, machine), None, []))]
+        return [
+            Candidate(0, lambda: Way(summed(shape, inputs[0], lost, target, machine), None, []))
+        ]
     inputs, before, staged = list(inputs), list[Step](), list[View]()
     for position, x in enumerate(inputs):  # what one operand alone has is summed ahead
         others = inputs[:position] + inputs[position + 1 :]
@@ -367,11 +369,19 @@ def _scattering(p: Product, machine: Machine) -> float:
     return 2 * traffic(p.shape, apart) / machine.bandwidth
 
 
-def _proposal_for(way: Way, machine: Machine) -> Proposal:
-    """Only the small kernel takes a weight."""
-    p, cost = way.product, time_of(way.before + way.after, machine)
-    pin = STRATEGIES["small"] if p and "weight" in p.views else None
-    core = p and Search(machine, pin).solve(p)
+def _is_brief(p: Product, time: float) -> bool:
+    return time < _BRIEF and not p.shares_operands and traffic(p.shape, p.views) < WORTH_COMPILING
+
+
+def _proposal_for(way: Way, time: float, machine: Machine) -> Proposal:
+    """For a brief way, the rough `time` stands as its cost."""
+    p, core = way.product, None
+    if p and _is_brief(p, time):
+        core, cost = by_family(p, time, machine), time
+    else:
+        cost = time_of(way.before + way.after, machine)
+        if p:
+            cost += (core := searched(p, machine)).cost + _scattering(p, machine)
 
     def build(builder: Builder) -> None:
         builder.reserve(scratch_of(way.before + way.after))
@@ -380,7 +390,7 @@ def _proposal_for(way: Way, machine: Machine) -> Proposal:
             builder.attempt(core.build)
         builder.add(*way.after)
 
-    return Proposal(cost + (core.cost + _scattering(p, machine) if p and core else 0), build)
+    return Proposal(cost, build)
 
 
 def proposals(found: Sequence[Candidate], machine: Machine) -> list[tuple[Proposal, Way]]:
@@ -390,6 +400,6 @@ def proposals(found: Sequence[Candidate], machine: Machine) -> list[tuple[Propos
         if not _may_beat(time, best):
             break
         with contextlib.suppress(UnsupportedError):
-            ranked.append((proposal := _proposal_for(way := build(), machine), way))
+            ranked.append((proposal := _proposal_for(way := build(), time, machine), way))
             best = min(best, proposal.cost)
     return sorted(ranked, key=lambda pair: pair[0].cost)

@@ -1,8 +1,8 @@
 """Cutting a contraction into stages, from its subscripts and extents alone.
 
-The extents choose the pairs, and the rest is shared by all extents that choose the same. A pair that
-only scales an operand joins the product next to it, and each intermediate gets the order of axes
-that suits the stages on both sides.
+The extents choose the pairs, and all extents that choose the same share the rest. A pair that only
+scales an operand joins the product next to it, and each intermediate gets the order of axes that
+suits the stages on both sides.
 """
 
 import functools
@@ -249,7 +249,12 @@ def _typed(stages: list[Stage], dtypes: Sequence[DType], options: Options) -> li
 
 @functools.lru_cache(maxsize=1024)
 def _along(
-    whole: Contraction, path: Path, units: str, short: str, dtypes: tuple[DType, ...], options: Options
+    whole: Contraction,
+    path: Path,
+    units: str,
+    short: str,
+    dtypes: tuple[DType, ...],
+    options: Options,
 ) -> tuple[Stage, ...]:
     stages = _with_factors(_pairs(whole, path), len(dtypes))
     return tuple(_typed(_laid_out(stages, len(dtypes), units, short), dtypes, options))

@@ -90,8 +90,9 @@ class Search:
         self.machine, self._pin, self._variant = machine, pin, variant
         self.variants: dict[str, Proposal] = {}  # what the pinned strategy proposed
 
-    def solve(self, p: Product) -> Proposal:
-        return self._solve(p, _PLAIN, self._pin)
+    def solve(self, p: Product, without: Strategy | None = None) -> Proposal:
+        plain = [s for s in _PLAIN if s is not without] if without else _PLAIN
+        return self._solve(p, plain, self._pin)
 
     def _solve(self, p: Product, plain: Sequence[Strategy], pin: Strategy | None) -> Proposal:
         return first_of(self._ranked(p, self._eligible(p, plain, pin), pin))

@@ -132,10 +132,11 @@ def test_random_contractions_in_half_their_scratch(seed, as_gpu):
 @pytest.mark.parametrize("rank", range(0, 12, 3))
 def test_the_copies_of_any_way_are_sliced(rank, monkeypatch):
     def one(found, machine):
-        copying = [way for way in found if way.staged] or found
+        copying = [x for x in found if x.build().staged] or found
         return lowering.proposals(copying[rank % max(1, len(copying)) :][:1], machine)
 
     monkeypatch.setattr(scheduling, "proposals", one)
+    monkeypatch.setattr(lowering, "_OPTIMISM", 0)  # so that no copies are ruled out
     shapes = [(6, 17, 5, 8), (7, 8, 9, 17)]
     with planning_for((9, 0)):
         problem = RandomContraction(
