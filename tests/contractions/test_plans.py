@@ -27,7 +27,7 @@ def gpu_plan(subscripts, *shapes, dtype="float32", **options):
     ("subscripts", "shapes", "dtype", "kinds"),
     [
         ("bshd,hde->bshe", [(8, 256, 4, 128), (4, 128, 128)], "bfloat16", ["gemm"]),
-        ("abk,kcd->cdab", [(30, 40, 200), (200, 20, 50)], "float32", ["gemm"]),
+        ("abk,kcd->cdab", [(30, 40, 200), (200, 20, 50)], "float64", ["gemm"]),
         ("ij,ajb->aib", [(2, 2), (512, 2, 512)], "complex64", ["small"]),
         ("fij,fj,fkj->fik", [(9999, 6, 6), (9999, 6), (9999, 6, 6)], "float32", ["small"]),
         ("f,fij,fjk->fik", [(9999,), (9999, 6, 6), (9999, 6, 6)], "float32", ["small"]),
