@@ -3,6 +3,7 @@
 They take a few microseconds each, where building a way and searching its product take hundreds.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -13,14 +14,12 @@ from ..kernels.common.kernel import memory_time
 from ..kernels.medium.tiles import TILE_SIDE
 from ..steps.cublaslt import rates_for
 from ..steps.machine import Machine
-from .sweeps import WORTH_COMPILING
+from .sweeps import WORTH_COMPILING, count_of, size_of
 
-_BOXES = 1.15  # the least by which any box misses the roofline
+_BOXES = 1.05  # the least by which any box misses the roofline
+_TENSOR_CORES = 2.5  # times as fast as cuBLASLt, for 32-bit operands
 _SPLIT, _MEDIUM = 6, 4.5  # microseconds that split-K adds, and that the medium kernel has to save
-
-
-def size_of(shape: Shape, view: View) -> int:
-    return math.prod(view.extents(shape)) * view.dtype.bits // 8
+_SMALL = 4  # microseconds that cuBLASLt must spend on starting tiles, for the small kernel to run
 
 
 def sweep_time(shape: Shape, source: View, target: View, machine: Machine) -> float:
@@ -29,47 +28,54 @@ def sweep_time(shape: Shape, source: View, target: View, machine: Machine) -> fl
     return memory_time(size, machine, "transposed_traffic" if crosses else "traffic")
 
 
-def boxes_time(shape: Shape, views: Sequence[View], wide: DType, machine: Machine) -> float:
-    """A thread reads a word from shared memory for every two multiply-adds, at best."""
-    sizes = [math.prod(x.extents(shape)) for x in views]
-    memory = sum([n * x.dtype.bits // 8 for n, x in zip(sizes, views, strict=True)])
+def boxes_time(
+    shape: Shape, inputs: Sequence[View], out: View, wide: DType, machine: Machine
+) -> float:
+    """A thread reads one number from shared memory for every two multiply-adds, at best."""
+    memory = sum([size_of(shape, x) for x in (*inputs, out)]) / machine.bandwidth
     words, issue = wide.bits // 32, machine.rates["contraction"]["issue"] * machine.speed
-    work = 2 * words * math.prod(shape) + (5 + 4 * words) * sum(sizes[:-1]) + 6 * sizes[-1]
-    return machine.launch + _BOXES * math.hypot(memory / machine.bandwidth, work / issue)
+    loads = sum([count_of(shape, x) for x in inputs])
+    work = 2 * words * math.prod(shape) + (5 + 4 * words) * loads + 6 * count_of(shape, out)
+    return machine.launch + _BOXES * math.hypot(memory, work / issue)
 
 
 class Roofline:
-    """For the products of one stage, which have the same types and the same arithmetic."""
+    """For products of one type."""
 
     def __init__(self, dtype: DType, compute: str, machine: Machine) -> None:
-        self._machine, self._itemsize = machine, dtype.bits / 8
-        self._rates = rates_for(dtype, compute, machine)
         speed = machine.double_speed if compute == "f64" else machine.speed
-        self._speed = speed / (4 if dtype.kind == "complex" else 1)
-        self._gain = 2.5 if dtype in (F32, C64) and compute == "f32" else 1  # by tensor cores
+        speed /= 4 if dtype.kind == "complex" else 1
+        self._machine, self._launch = machine, machine.rates["launch"]
+        self._rates, self._small = rates_for(dtype, compute, machine), machine.rates["small"]
+        self._rate, self._small_rate = (x["rate"] * speed for x in (self._rates, self._small))
+        self._gain = _TENSOR_CORES if dtype in (F32, C64) and compute == "f32" else 1
         self._tile = 64 if dtype.bits <= 16 else 32
+        self._cached = machine.rates["cublaslt"]["l2_speedup"] * machine.bandwidth * 8 / dtype.bits
 
     def least(self, work: int, size: int) -> float:
         """For so many multiply-adds and bytes, in any layout."""
-        arithmetic = work / (self._gain * self._rates["rate"] * self._speed)
-        return self._machine.launch + math.hypot(arithmetic, size / self._machine.bandwidth)
+        arithmetic, memory = work / (self._gain * self._rate), size / self._machine.bandwidth
+        return self._launch["kernel"] + math.hypot(arithmetic, memory)
 
-    def time(self, batch: int, m: int, n: int, k: int, size: int, preparing: float) -> float:
+    def time(self, lengths: Sequence[int], size: int, preparing: float) -> float:
         """`preparing` is what cuBLASLt needs besides, and kernels that take any strides do not."""
-        machine, rates, narrow, wide = self._machine, self._rates, min(m, n), max(m, n)
-        memory, work = size / machine.bandwidth, batch * m * n * k
-        again = batch * (m * k + k * n + m * n) * self._itemsize / machine.bandwidth
+        batch, m, n, k = lengths
+        rates, launch, (narrow, wide) = self._rates, self._launch["kernel"], sorted((m, n))
+        memory, work = size / self._machine.bandwidth, batch * m * n * k
         padded = batch * round_up(wide, self._tile) * round_up(narrow, 32) * round_up(k, 16)
-        arithmetic = (work if narrow == 1 else padded) / (rates["rate"] * self._speed)
+        arithmetic = (work if narrow == 1 else padded) / self._rate
         arithmetic /= self._gain if narrow > MAX_SIDE and k >= MAX_SIDE else 1
-        reading = max(memory, again / machine.rates["cublaslt"]["l2_speedup"])
-        serial = min(k * rates["latency"], _SPLIT) * (batch > 1 and narrow > 1)
-        busy = math.hypot(arithmetic, reading, serial, batch * rates["least"])
-        best = machine.rates["launch"]["cublaslt"] + preparing + busy
-        if narrow > 1 and wide <= TILE_SIDE and batch >= machine.multiprocessors:
-            best = min(best, machine.launch + _MEDIUM + math.hypot(arithmetic / 2, memory))
-        if max(narrow, k) <= MAX_SIDE and batch * max(1, wide // MAX_SIDE) * rates["least"] >= 4:
-            small = machine.rates["small"]
-            busy = math.hypot(small["traffic"] * memory, work / (small["rate"] * self._speed))
-            best = min(best, machine.launch + busy + small["latency"] * k)
+        reading = max(memory, batch * (m * k + k * n + m * n) / self._cached)
+        serial = min(k * rates["latency"], _SPLIT) * (narrow > 1)
+        starting = batch * rates["least"]
+        busy = math.hypot(arithmetic, reading, serial, starting)
+        best = self._launch["cublaslt"] + preparing + busy
+        if narrow > 1 and wide <= TILE_SIDE and batch >= self._machine.multiprocessors:
+            best = min(best, launch + _MEDIUM + math.hypot(arithmetic / 2, memory))
+        if max(narrow, k) <= MAX_SIDE and starting * max(1, wide // MAX_SIDE) >= _SMALL:
+            busy = math.hypot(self._small["traffic"] * memory, work / self._small_rate)
+            best = min(best, launch + busy + self._small["latency"] * k)
         return best
+
+
+roofline_of = functools.cache(Roofline)

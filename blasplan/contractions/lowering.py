@@ -22,10 +22,10 @@ from ..products.proposal import Proposal
 from ..steps.machine import Machine
 from ..steps.schedule import Builder, scratch_of
 from ..steps.step import Step, time_of
-from .estimates import Roofline, boxes_time, size_of, sweep_time
+from .estimates import boxes_time, roofline_of, sweep_time
 from .families import by_family, searched
 from .stages import intermediate_type
-from .sweeps import WORTH_COMPILING, boxed, multiplied, suits_boxes, summed
+from .sweeps import WORTH_COMPILING, boxed, count_of, multiplied, size_of, suits_boxes, summed
 from .target import Target
 
 Run = list[int]  # axes, slowest first, that every view steps over as over one
@@ -33,8 +33,11 @@ Run = list[int]  # axes, slowest first, that every view steps over as over one
 # A candidate is priced if this part of its rough time would still save so many microseconds.
 _OPTIMISM, _LEAST_GAIN = 0.95, 0.5
 _BRIEF = 12  # microseconds
-# The operands that are copied, and whether the result is.
-_CHOICES = list(itertools.product(("", "a", "b", "ab"), (False, True)))
+# The operands that are copied, whether the result is, and the roles of all those.
+_CHOICES = [
+    (copied, is_staged, {*copied, *["out"] * is_staged})
+    for copied, is_staged in itertools.product(("", "a", "b", "ab"), (False, True))
+]
 
 
 class Way(NamedTuple):
@@ -59,27 +62,29 @@ def _runs(shape: Shape, axes: Sequence[int], views: Sequence[View]) -> list[Run]
     """The fewest runs that cover these axes, longest first."""
     if len(axes) < 2:
         return [list(axes)] * len(axes)
+    strides = list(zip(*[view.strides for view in views], strict=True))
     runs: list[Run] = []
-    for axis in sorted(axes, key=lambda axis: [-abs(view.strides[axis]) for view in views]):
-        if (
-            runs
-            and all(x.strides[runs[-1][-1]] == x.strides[axis] * shape[axis] for x in views)
-            and _length(shape, runs[-1]) * shape[axis] <= MAX_EXTENT
-        ):
+    length, outer = 0, None  # of the last run, and its strides
+    for axis in sorted(axes, key=lambda axis: [*map(abs, strides[axis])], reverse=True):
+        extent = shape[axis]
+        if outer == tuple([x * extent for x in strides[axis]]) and length * extent <= MAX_EXTENT:
             runs[-1].append(axis)
         else:
             runs.append([axis])
-    return sorted(runs, key=lambda run: -_length(shape, run))
+            length = 1
+        length, outer = length * extent, strides[axis]
+    return sorted(runs, key=partial(_length, shape), reverse=True) if runs[1:] else runs
 
 
 def _length(shape: Shape, axes: Sequence[int]) -> int:
-    return math.prod([shape[axis] for axis in axes])
+    return math.prod(map(shape.__getitem__, axes))
 
 
 def _sides(shape: Shape, axes: Sequence[int], views: Sequence[View]) -> list[Run]:
     """The runs that are worth trying as a side of the matrices: the longest, and dense ones."""
-    longest, *others = _runs(shape, axes, views) or [[]]
-    return [longest, *(run for run in others if any(x.strides[run[-1]] == 1 for x in views))]
+    if len(runs := _runs(shape, axes, views)) < 2:
+        return runs or [[]]
+    return [runs[0], *[run for run in runs[1:] if 1 in [x.strides[run[-1]] for x in views]]]
 
 
 def _ordered(axes: Sequence[int], view: View) -> list[int]:
@@ -88,6 +93,22 @@ def _ordered(axes: Sequence[int], view: View) -> list[int]:
 
 def _innermost(view: View) -> int | None:
     return next(reversed(memory_order(view)), None)
+
+
+class _Axes(NamedTuple):
+    """The part that each axis plays in a product."""
+
+    batch: list[int]
+    rows: Run
+    columns: Run
+    terms: Run
+    lengths: list[int]  # of those four
+
+
+def _axes(shape: Shape, rows: Run, columns: Run, terms: Run) -> _Axes:
+    sides = rows + columns + terms
+    parts = [axis for axis in range(len(shape)) if axis not in sides], rows, columns, terms
+    return _Axes(*parts, [_length(shape, x) for x in parts])
 
 
 class _Sweep(NamedTuple):
@@ -115,15 +136,13 @@ class _Pair:
         self.shape, self.operands, self.out = shape, {"a": a, "b": b}, target.out
         self.target, self.compute, self.machine = target, compute, machine
         kept = memory_order(self.out)
-        self.summed = [axis for axis in range(len(shape)) if axis not in kept]
-        self.free = {
-            role: [axis for axis in kept if x.strides[axis] and not y.strides[axis]]
-            for role, x, y in (("a", a, b), ("b", b, a))
-        }
-        self.batch = [axis for axis in kept if axis not in self.free["a"] + self.free["b"]]
-        self.sizes = {"a": size_of(shape, a), "b": size_of(shape, b)}
-        self.sizes["out"] = size_of(shape, self.out)
-        self.roofline = Roofline(self._inputs(a.dtype, b.dtype)[0], compute, machine)
+        self.summed = [axis for axis, stride in enumerate(self.out.strides) if not stride]
+        self.free: dict[str, list[int]] = {"a": [], "b": []}
+        self.batch: list[int] = []
+        for axis in kept:
+            is_shared = bool(a.strides[axis]) == bool(b.strides[axis])
+            (self.batch if is_shared else self.free["a" if a.strides[axis] else "b"]).append(axis)
+        self.roofline = roofline_of(self._inputs(a.dtype, b.dtype)[0], compute, machine)
 
     def _inputs(self, a: DType, b: DType) -> tuple[DType, DType]:
         return input_types(a, b, self.compute, self.machine.has("fp8"))
@@ -141,24 +160,34 @@ class _Pair:
         copy = scratch_view(f"copy of {source.slot}", dtype, self.shape, batch + sides)
         return _Sweep(sources, Target(copy))
 
+    def _copies(
+        self, roles: str, is_staged: bool, factors: dict[str, View | None]
+    ) -> dict[str, _Sweep]:
+        """Their terms follow the operand that stays, or else the larger."""
+        operands = self.operands
+        larger = max("ab", key=lambda role: count_of(self.shape, operands[role]))
+        terms = _ordered(self.summed, operands[{"a": "b", "b": "a"}.get(roles, larger)])
+        return {
+            role: self._copy(
+                role, terms, operands[role] if is_staged else self.out, factors.get(role)
+            )
+            for role in roles
+        }
+
     def _staged_result(self, views: Views, dtype: DType, terms: Sequence[int] = ()) -> View:
         rows, columns = (_ordered(self.free[role], views[role]) for role in "ab")
         sides = columns + rows if _innermost(self.out) in rows else rows + columns
         label = "partial products" if terms else "product"
         return scratch_view(label, dtype, self.shape, [*terms, *self.batch, *sides])
 
-    def _product(
-        self, views: Views, target: Target, rows: Run, columns: Run, terms: Run
-    ) -> Product:
+    def _product(self, views: Views, target: Target, axes: _Axes) -> Product:
         if "alpha" not in target.loads:  # in that role, cuBLASLt too takes a factor of one number
             views = {"alpha" if role == "factor" else role: x for role, x in views.items()}
         factors, views = views.keys() & {"alpha", "factor"}, views | {"out": target.out}
         views |= target.loads
-        sides = rows, columns, terms
-        batch = [axis for axis in range(len(self.shape)) if axis not in rows + columns + terms]
-        shape = (*[self.shape[axis] for axis in batch], *[_length(self.shape, x) for x in sides])
-        axes = [*batch, *[run[-1] if run else -1 for run in sides]]
-        views = {role: x.restride((*x.strides, 0)).pick(axes) for role, x in views.items()}
+        shape = (*[self.shape[axis] for axis in axes.batch], *axes.lengths[1:])
+        last = [*axes.batch, *[run[-1] if run else -1 for run in axes[1:4]]]
+        views = {role: x.restride((*x.strides, 0)).pick(last) for role, x in views.items()}
         a, b, out = views["a"].dtype, views["b"].dtype, views["out"]
         sums = accumulator(self.compute, passes.math_type(a, b))
         epilogue = target.epilogue(passes.math_type(sums, out.dtype), factors)
@@ -166,39 +195,40 @@ class _Pair:
         compute = "f32" if self.compute == "tf32" and inputs[0].bits < 32 else self.compute
         return Product(shape, views, epilogue, compute, inputs, may_unfuse=self.machine.is_gpu)
 
-    def _time(self, views: Views, out: View, rows: Run, columns: Run, terms: Run) -> float:
+    def _time(self, a: View, b: View, out: View, axes: _Axes) -> float:
         """Roughly, of the product alone."""
-        shape, machine, a, b = self.shape, self.machine, views["a"], views["b"]
-        batch = [axis for axis in range(len(shape)) if axis not in rows + columns + terms]
-        preparing = machine.launch * (len(_runs(shape, batch, (a, b, out))) > 1)
-        size, scattered = 0, 0
-        for x, *sides in (a, rows, terms), (b, columns, terms), (out, rows, columns):
+        shape, machine, (batch, rows, columns, terms, lengths) = self.shape, self.machine, axes
+        has_table = len(_runs(shape, batch, (a, b, out))) > 1
+        size, scattered, preparing = 0, 0, machine.launch if has_table else 0
+        for x, one, other in (a, rows, terms), (b, columns, terms), (out, rows, columns):
             size += (own := size_of(shape, x))
-            strides = [x.strides[run[-1]] for run in sides if run]
-            if len(strides) == 2 and 1 not in strides:
+            if one and other and x.strides[one[-1]] != 1 and x.strides[other[-1]] != 1:
                 preparing += memory_time(2 * own, machine)
-            scattered += own * (bool(strides) and any(x.strides[axis] == 1 for axis in batch))
-        counts = [_length(shape, axes) for axes in (batch, rows, columns, terms)]
-        return self.roofline.time(*counts, size, preparing) + 2 * scattered / machine.bandwidth
+            if (one or other) and 1 in x.strides and x.strides.index(1) in batch:
+                scattered += own
+        return self.roofline.time(lengths, size, preparing) + 2 * scattered / machine.bandwidth
 
     def _way(
         self, before: list[_Sweep], product: Callable[[], Product], after: list[_Sweep]
     ) -> Way:
-        first, last = (
-            [step for x in sweeps for step in x.steps(self.shape, self.machine)]
-            for sweeps in (before, after)
-        )
+        first = [step for x in before for step in x.steps(self.shape, self.machine)]
+        last = [step for x in after for step in x.steps(self.shape, self.machine)]
         staged = [*[x.target.out for x in before], *[x.sources[0] for x in after]]
         return Way(first, product().coalesced().row_major(), last, staged)
 
-    def _over(self, before: list[_Sweep], views: Views, is_staged: bool) -> Iterator[Candidate]:
-        """With these operands. Terms that make no single run are multiplied as a batch."""
+    def _over(
+        self, before: list[_Sweep], views: Views, is_staged: bool
+    ) -> Iterator[tuple[Candidate, bool]]:
+        """With these operands, and whether all three arrays are then batches of matrices.
+
+        Terms that make no single run are multiplied as a batch.
+        """
         shape, out = self.shape, self.out
+        wide = passes.math_type(out.dtype, *[view.dtype for view in views.values()])
         read = [view for role, view in views.items() if role != "factor"]
         for terms in _sides(shape, self.summed, read):
             rest = [axis for axis in self.summed if axis not in terms]
             target, after, given = self.target, [], dict(views)
-            wide = passes.math_type(out.dtype, *[view.dtype for view in views.values()])
             if rest:
                 if is_staged:
                     return
@@ -221,51 +251,42 @@ class _Pair:
                 )
                 for role in "ab"
             ]):  # fmt: skip
-                time = sweeping + self._time(given, target.out, rows, columns, terms)
-                product = partial(self._product, given, target, rows, columns, terms)
-                yield Candidate(time, partial(self._way, before, product, after))
+                axes, arrays = _axes(shape, rows, columns, terms), (*read[:2], target.out)
+                is_tidy = len(axes.batch) == len(self.batch) and not (
+                    self.batch and any(_innermost(x) in self.batch for x in arrays)
+                )
+                build = partial(
+                    self._way, before, partial(self._product, given, target, axes), after
+                )
+                yield Candidate(sweeping + self._time(*arrays, axes), build), is_tidy
 
-    def _is_tidy(self) -> bool:
-        """Whether all three are batches of matrices already, so that no copy could help."""
-        a, b, out = *self.operands.values(), self.out
-        results = [out, *self.target.loads.values()]
-        sides = [(self.free[role], [x, *results]) for role, x in self.operands.items()]
-        sides.append((self.summed, [a, b]))
-        return all(len(_runs(self.shape, axes, views)) <= 1 for axes, views in sides) and all(
-            _innermost(x) not in self.batch for x in (a, b, out)
-        )
+    def _least(self, moved: set[str]) -> float:
+        """Of any way that copies these arrays."""
+        arrays = {**self.operands, "out": self.out}
+        sizes = {role: size_of(self.shape, x) for role, x in arrays.items()}
+        sweeping = sum([memory_time(2 * sizes[role], self.machine) for role in sorted(moved)])
+        return sweeping + self.roofline.least(math.prod(self.shape), sum(sizes.values()))
 
     def candidates(self, factor: View | None = None, place: str = "") -> Iterator[Candidate]:
         """`place` is the operand whose copy takes the factor, or else its role in the product.
 
-        Copies are not considered if they alone would lose to a candidate that has fewer.
+        No copy is added to a way that has batches of matrices, nor if it alone would lose.
         """
-        operands, sizes, best = self.operands, self.sizes, math.inf
-        larger = max("ab", key=lambda role: sizes[role] // operands[role].dtype.nbytes(1))
-        least = self.roofline.least(math.prod(self.shape), sum(sizes.values()))
-        choices = [(place * (place in operands), False)] if self._is_tidy() else _CHOICES
-        for copied, is_staged in choices:
+        operands, best, enough = self.operands, math.inf, list[set[str]]()
+        for copied, is_staged, moved in _CHOICES:
             if (place in operands and place not in copied) or (place == "weight" and copied):
                 continue
-            moved = [*copied, *["out"] * is_staged]
-            sweeping = sum([memory_time(2 * sizes[role], self.machine) for role in moved])
-            if _OPTIMISM * (least + sweeping) > best:
+            if any(map(moved.issuperset, enough)):
                 continue
-            terms = _ordered(self.summed, operands[{"a": "b", "b": "a"}.get(copied, larger)])
-            copies = {
-                role: self._copy(
-                    role,
-                    terms,
-                    operands[role] if is_staged else self.out,
-                    factor if role == place else None,
-                )
-                for role in copied
-            }
+            if best < math.inf and best < _OPTIMISM * self._least(moved):
+                continue
+            copies = self._copies(copied, is_staged, {place: factor}) if copied else {}
             views = operands | {role: copy.target.out for role, copy in copies.items()}
             if factor and place not in operands:
                 views[place] = factor
-            for candidate in self._over(list(copies.values()), views, is_staged):
+            for candidate, is_tidy in self._over(list(copies.values()), views, is_staged):
                 best = min(best, candidate.time)
+                enough += [moved] * is_tidy
                 yield candidate
 
 
@@ -328,7 +349,7 @@ def _products(
         wide = passes.math_type(*[x.dtype for x in (*inputs, out)])
         wide = promote(wide, accumulator(compute, wide))
         yield Candidate(
-            boxes_time(shape, [*inputs, out], wide, machine),
+            boxes_time(shape, inputs, out, wide, machine),
             lambda: Way(boxed(shape, inputs, target, wide, machine), None, []),
         )
     pair = _Pair(shape, a, b, target, compute, machine)
@@ -370,7 +391,8 @@ def _scattering(p: Product, machine: Machine) -> float:
 
 
 def _is_brief(p: Product, time: float) -> bool:
-    return time < _BRIEF and not p.shares_operands and traffic(p.shape, p.views) < WORTH_COMPILING
+    size = sum([size_of(p.shape, x) for x in p.views.values()])
+    return time < _BRIEF and size < WORTH_COMPILING and not p.shares_operands
 
 
 def _proposal_for(way: Way, time: float, machine: Machine) -> Proposal:

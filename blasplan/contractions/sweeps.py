@@ -1,5 +1,6 @@
 """Multiplying and summing strided views without a product: by passes, or in boxes."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +9,6 @@ from ..core.dtypes import DType
 from ..core.limits import MAX_EXTENT
 from ..core.views import Shape, View, coalesce, memory_order, scratch_view
 from ..kernels import passes
-from ..kernels.common.kernel import traffic
 from ..kernels.contraction.boxes import in_boxes
 from ..kernels.contraction.costs import INPUTS
 from ..kernels.contraction.covers import fastest_first
@@ -22,12 +22,21 @@ _FEW_PARTS = 16  # which one thread adds up for each result
 _LONG_ROW = 128  # bytes
 
 
+def count_of(shape: Shape, view: View) -> int:
+    return math.prod(itertools.compress(shape, view.strides))
+
+
+def size_of(shape: Shape, view: View) -> int:
+    return count_of(shape, view) * view.dtype.bits // 8
+
+
 def _views(inputs: Sequence[View], out: View) -> dict[str, View]:
     return dict(zip(INPUTS, inputs, strict=False), out=out)
 
 
 def suits_boxes(shape: Shape, inputs: Sequence[View], out: View, machine: Machine) -> bool:
-    is_large = traffic(shape, _views(inputs, out)) >= WORTH_COMPILING and math.prod(shape) > 1
+    size = sum([size_of(shape, x) for x in (*inputs, out)])
+    is_large = size >= WORTH_COMPILING and math.prod(shape) > 1
     return machine.is_gpu and is_large and all(x.dtype.bits > 8 for x in (*inputs, out))
 
 
@@ -69,9 +78,7 @@ def _is_straight(shape: Shape, inputs: Sequence[View], out: View) -> bool:
     """Whether large arrays are read, all in long rows along one axis. A pass is then as fast."""
     shape, views = coalesce(shape, _views(inputs, out), 0, "out")
     *read, written = views.values()
-    large = [
-        x for x in read if any(x.strides) and 8 * math.prod(x.extents(shape)) > math.prod(shape)
-    ]
+    large = [x for x in read if any(x.strides) and 8 * count_of(shape, x) > math.prod(shape)]
     axes = {fastest_first(x)[0] for x in (*large, written)}
     return bool(large) and len(axes) == 1 and out.dtype.nbytes(shape[-1]) >= _LONG_ROW
 
