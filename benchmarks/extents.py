@@ -21,6 +21,7 @@ Ranges = Mapping[str, int | tuple[int, int]]  # by the labels that share an exte
 
 LIBRARIES: dict[str, Einsum] = {"torch": torch.einsum, "blasplan": bp.einsum}
 _WARMING, _COUNT = 5, 30
+_STALL = 100_000  # microseconds
 _BOND = 20, 300
 _HAMILTONIAN = "awb,astc,wsux,xtvy,cyd->buvd"  # on two sites of a matrix product state
 _SITES, _ITERATIONS = 40, 10
@@ -71,23 +72,25 @@ def _check(cases: list[Case]) -> None:
         check(case, operands, bp.einsum(case.subscripts, *operands))
 
 
+def _figures(times: list[float]) -> tuple[float, float, float, int]:
+    usual = [time for time in times if time < _STALL]
+    return statistics.median(usual), statistics.mean(usual), max(usual), len(times) - len(usual)
+
+
 def first_calls(options: Namespace) -> str:
-    """A mean includes each wait for a kernel to be compiled or loaded."""
+    """A call that waits for a compiler counts as a stall, and in no other figure."""
     draw, rows = random.Random(options.seed), []
     _fill_allocator()
     for kind in progress("new extents", KINDS):
         cases = list(itertools.islice(new_cases(*kind, draw), _WARMING + _COUNT))
-        theirs, ours = (
-            [f(times[_WARMING:]) for f in (statistics.median, statistics.mean, max)]
-            for times in _time_once(cases).values()
-        )
+        theirs, ours = (_figures(times[_WARMING:]) for times in _time_once(cases).values())
         _check(cases[::4])
         ratios = ours[0] / theirs[0], ours[1] / theirs[1]
         rows.append((f"`{kind[0]}` {kind[1]}", *theirs, *ours, *ratios))
     header = (
-        "First call, in wall time",
-        *("torch: median", "Arithmetic mean", "Maximum"),
-        *("blasplan: median", "Arithmetic mean", "Maximum"),
+        f"First call at each of {_COUNT} shapes, in wall time",
+        *("torch: median", "Arithmetic mean", "Maximum", "Stalls"),
+        *("blasplan: median", "Arithmetic mean", "Maximum", "Stalls"),
         *("Times torch's: median", "Arithmetic mean"),
     )
     return table(header, rows)

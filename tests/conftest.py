@@ -118,9 +118,9 @@ def gram_products(monkeypatch, fresh_cache):
     """A list that receives each Gram product for which a route is searched."""
     found, solve = [], Search.solve
 
-    def noting(search, p):
+    def noting(search, p, **options):
         found.extend([p] * p.is_gram)
-        return solve(search, p)
+        return solve(search, p, **options)
 
     monkeypatch.setattr(Search, "solve", noting)
     return found

@@ -27,16 +27,13 @@ def searched(p: Product, machine: Machine) -> Proposal:
     return Search(machine, pin).solve(p, without=STRATEGIES["fold"])
 
 
-def _middle(extent: int) -> int:
-    """A family spans two octaves, so that none reaches across 32 or 128, where kernels change. A
-    power of two is seldom a passing length, and stays as it is."""
-    if extent & extent - 1 == 0:
+def _middle(extent: int, heeds_alignment: bool) -> int:
+    """Of its family. One spans two octaves, and none reaches across 32 or 128, where kernels
+    change. A power of two is seldom a passing length, and stays as it is."""
+    if extent.bit_count() <= 1:
         return extent
-    return 5 << (extent.bit_length() // 2 * 2 - 1) >> 1
-
-
-def _unaligned_middle(extent: int) -> int:
-    return _middle(extent) - (extent > 8 and extent % 8 > 0)
+    least = 1 << extent.bit_length() // 2 * 2 - 1
+    return 5 * least // 2 - (heeds_alignment and extent > 8 and extent % 8 > 0)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -52,19 +49,20 @@ def _route(
 
 def by_family(p: Product, time: float, machine: Machine) -> Proposal:
     """A product that its family's route does not suit is searched after all."""
-    lengthen = _unaligned_middle if p.inputs[0].bits <= 16 else _middle
+    lengths = {n: _middle(n, p.inputs[0].bits <= 16) for n in p.shape}
 
     def member(role: str, x: View) -> View:
-        strides = lengthened(Layout(x.dtype, p.shape, x.strides), lengthen).strides
+        strides = lengthened(Layout(x.dtype, p.shape, x.strides), lengths.__getitem__).strides
         return View(role, x.dtype, strides, *x[3:])
 
     views = tuple([(role, member(role, x)) for role, x in p.views.items()])
     rest = p.epilogue, p.compute, p.inputs, p.may_unfuse
-    route = _route(tuple(map(lengthen, p.shape)), views, rest, machine)
+    route = _route(tuple([lengths[n] for n in p.shape]), views, rest, machine)
 
     def build(builder: Builder) -> None:
+        taken = [leg for leg, _ in builder.reasons]  # by the stages before
         try:
-            builder.attempt(Follower(machine, (*builder.finish().route, *route)).solve(p).build)
+            builder.attempt(Follower(machine, (*taken, *route)).solve(p).build)
         except UnsupportedError:
             searched(p, machine).build(builder)
 

@@ -267,10 +267,12 @@ class _Pair:
         sweeping = sum([memory_time(2 * sizes[role], self.machine) for role in sorted(moved)])
         return sweeping + self.roofline.least(math.prod(self.shape), sum(sizes.values()))
 
-    def candidates(self, factor: View | None = None, place: str = "") -> Iterator[Candidate]:
+    def candidates(
+        self, prunes: bool, factor: View | None = None, place: str = ""
+    ) -> Iterator[Candidate]:
         """`place` is the operand whose copy takes the factor, or else its role in the product.
 
-        No copy is added to a way that has batches of matrices, nor if it alone would lose.
+        If it `prunes`, no copy is added to batches of matrices, nor one that alone would lose.
         """
         operands, best, enough = self.operands, math.inf, list[set[str]]()
         for copied, is_staged, moved in _CHOICES:
@@ -285,8 +287,9 @@ class _Pair:
             if factor and place not in operands:
                 views[place] = factor
             for candidate, is_tidy in self._over(list(copies.values()), views, is_staged):
-                best = min(best, candidate.time)
-                enough += [moved] * is_tidy
+                if prunes:
+                    best = min(best, candidate.time)
+                    enough += [moved] * is_tidy
                 yield candidate
 
 
@@ -308,9 +311,17 @@ def _following(
 
 
 def candidates(
-    shape: Shape, inputs: Sequence[View], target: Target, compute: str, machine: Machine
+    shape: Shape,
+    inputs: Sequence[View],
+    target: Target,
+    compute: str,
+    machine: Machine,
+    prunes: bool = True,
 ) -> list[Candidate]:
-    """No extent of `shape` is 0 or 1, and the axes that the target lacks are summed."""
+    """No extent of `shape` is 0 or 1, and the axes that the target lacks are summed.
+
+    Unless `prunes` is off, copies that cannot save time are left out.
+    """
     out = target.out
     lost = [axis for axis in range(len(shape)) if not out.strides[axis]]
     if len(inputs) == 1:
@@ -332,16 +343,21 @@ def candidates(
         way = Way(before + multiplied(shape, inputs, target, machine), None, [], staged)
         return [Candidate(0, lambda: way)]
     if not before:
-        return list(_products(shape, inputs, target, compute, machine))
+        return list(_products(shape, inputs, target, compute, machine, prunes))
     axes = sorted(lost + memory_order(out))
     places = [axes.index(axis) if axis in axes else -1 for axis in range(len(shape))]
     shape, target = tuple([shape[axis] for axis in axes]), target.map(lambda x: x.pick(axes))
-    found = _products(shape, [x.pick(axes) for x in inputs], target, compute, machine)
+    found = _products(shape, [x.pick(axes) for x in inputs], target, compute, machine, prunes)
     return [_following(before, staged, places, x, machine) for x in found]
 
 
 def _products(
-    shape: Shape, inputs: Sequence[View], target: Target, compute: str, machine: Machine
+    shape: Shape,
+    inputs: Sequence[View],
+    target: Target,
+    compute: str,
+    machine: Machine,
+    prunes: bool,
 ) -> Iterator[Candidate]:
     """Of two operands and perhaps a factor, with a sum."""
     (a, b, *factors), out = inputs, target.out
@@ -354,33 +370,37 @@ def _products(
         )
     pair = _Pair(shape, a, b, target, compute, machine)
     if not factors:
-        yield from pair.candidates()
+        yield from pair.candidates(prunes)
     for factor in factors:
         places = [role for role, x in (("factor", out), ("a", a), ("b", b)) if _covers(x, factor)]
         if places and "factor" not in places and machine.is_gpu:
             places.insert(0, "weight")
         for place in places:
-            yield from pair.candidates(factor, place)
+            yield from pair.candidates(prunes, factor, place)
         if not places:  # an operand has stride 0 along an axis of the factor
             order = [*dict.fromkeys(memory_order(a) + memory_order(factor))]
             dtype = intermediate_type(promote(a.dtype, factor.dtype), out.dtype, compute)
             both = scratch_view(f"scaled {a.slot}", dtype, shape, order)
             before = multiplied(shape, [a, factor], Target(both), machine)
-            for x in candidates(shape, [both, b], target, compute, machine):
+            for x in candidates(shape, [both, b], target, compute, machine, prunes):
                 yield _following(before, [both], [*range(len(shape))], x, machine)
+
+
+def _shared(build: Callable[[], Way]) -> Way:
+    way = build()
+    if (p := way.product) and "weight" not in p.views:
+        return way._replace(product=p._replace(shares_operands=True))
+    return way
 
 
 def sharing(found: list[Candidate], machine: Machine) -> list[Candidate]:
     """Those of a stage that is a Gram product. The host takes one that is exactly symmetric."""
     every, exact = [], []
     for time, build in found:
-        way = build()
-        if (p := way.product) and "weight" not in p.views:
-            way = way._replace(product=(p := p._replace(shares_operands=True)))
-        if p and p.is_gram:  # of which half may do
-            exact.append(Candidate(time / 2, way._replace))
+        if (p := _shared(build).product) and p.is_gram:  # of which half may do
+            exact.append(Candidate(time / 2, partial(_shared, build)))
         else:
-            every.append(Candidate(time, way._replace))
+            every.append(Candidate(time, build))
     return exact + every if machine.is_gpu else exact or every
 
 

@@ -152,8 +152,9 @@ class _Loops(NamedTuple):
         target = part.target.map(lambda view: view.pick(axes))
         # cuBLASLt would round the scalars to float16 too.
         compute = "f32" if stage.compute == "f16" and not target.is_plain else stage.compute
-        found = candidates(tuple(extents.values()), inputs, target, compute, machine)
-        found = sharing(found, machine) if stage.inputs[:2] in part.grams else found
+        is_gram = stage.inputs[:2] in part.grams  # which a copy of the result may let it mirror
+        found = candidates(tuple(extents.values()), inputs, target, compute, machine, not is_gram)
+        found = sharing(found, machine) if is_gram else found
         ranked = proposals(found, machine)
 
         def size(way: Way) -> int:

@@ -31,7 +31,7 @@ class Form(NamedTuple):
     itemsize: float
 
     def nbytes(self, extents: Extents) -> int:
-        return math.ceil(self.itemsize * math.prod([extents[label] for label in self.labels]))
+        return math.ceil(self.itemsize * math.prod(map(extents.__getitem__, self.labels)))
 
 
 class Nest(NamedTuple):
@@ -88,6 +88,8 @@ class Slicing:
 
     def _nested(self, numbers: list[int], labels: set[str]) -> list[Nest]:
         """These stages, which all feed the last, in loops over these labels."""
+        if not labels:
+            return [Nest(number) for number in numbers]
         nests, waiting = [], dict[int, list[int]]()
         for number in numbers:
             terms, result = (stage := self.stages[number]).contraction
@@ -107,8 +109,10 @@ class Slicing:
         """For each intermediate, the places in the order of stages at which it is needed."""
         born = dict[int, int]()
         for nest in nests:
-            yield from self._lives(nest.body, start)
-            inside = [number for number, _ in nest.walk()]
+            inside = [nest.number]
+            if nest.body:
+                yield from self._lives(nest.body, start)
+                inside = [number for number, _ in nest.walk()]
             born[nest.number], start = start, start + len(inside)
             read = [i for number in inside for i in self.stages[number].inputs]
             yield from ((i, range(born[i], start)) for i in read if i in born)
@@ -117,18 +121,19 @@ class Slicing:
     def offsets(self) -> dict[int, int]:
         """Of the intermediates in scratch. The largest are placed first, as low as they fit."""
         lives, offsets = dict(self._lives(self.nests, 0)), dict[int, int]()
-        for number in sorted(lives, key=self.nbytes, reverse=True):
+        sizes = {number: self.nbytes(number) for number in lives}
+        for number in sorted(lives, key=sizes.__getitem__, reverse=True):
             life, start = lives[number], 0
             for other in sorted(offsets, key=offsets.__getitem__):
                 is_live = lives[other].start < life.stop and life.start < lives[other].stop
-                if is_live and offsets[other] < start + self.nbytes(number):
-                    start = max(start, offsets[other] + self.nbytes(other))
+                if is_live and offsets[other] < start + sizes[number]:
+                    start = max(start, offsets[other] + sizes[other])
             offsets[number] = start
         return offsets
 
     def _adds_slices(self, stage: Stage) -> bool:
         terms, result = stage.contraction
-        return not self.sliced.isdisjoint({*"".join(terms)} - {*result})
+        return any(x not in result and x in "".join(terms) for x in self.sliced)
 
     @functools.cached_property
     def _others(self) -> list[int]:
@@ -140,7 +145,7 @@ class Slicing:
         ]
         return [form.nbytes(self.tile) for form in (*self.copies, *sums)]
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """The bytes of scratch."""
         ends = [offset + self.nbytes(number) for number, offset in self.offsets.items()]

@@ -55,7 +55,7 @@ def test_every_way_is_right(engine, subscripts, shapes, is_update, monkeypatch, 
         return lowering.proposals([found[rank % len(found)]], machine)
 
     monkeypatch.setattr(scheduling, "proposals", only)
-    monkeypatch.setattr(lowering, "_OPTIMISM", 0)  # so that no copies are ruled out
+    monkeypatch.setattr(scheduling, "candidates", lambda *x: lowering.candidates(*x[:-1], False))
     with planning_for((9, 0)):
         rank = 0
         while rank < max(counts):
