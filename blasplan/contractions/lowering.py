@@ -251,7 +251,10 @@ class _Pair:
                 )
                 for role in "ab"
             ]):  # fmt: skip
-                axes, arrays = _axes(shape, rows, columns, terms), (*read[:2], target.out)
+                axes, arrays = (
+                    _axes(shape, rows, columns, terms),
+                    (views["a"], views["b"], target.out),
+                )
                 is_tidy = len(axes.batch) == len(self.batch) and not (
                     self.batch and any(_innermost(x) in self.batch for x in arrays)
                 )
