@@ -106,6 +106,12 @@ def _sites(most: int, draw: random.Random) -> list[Case]:
     ]
 
 
+def _in_order(subscripts: str, *operands: Tensor) -> Tensor:
+    """Left to right, which is the usual order here, and spares torch its search on every call."""
+    with torch.backends.opt_einsum.flags(enabled=False):
+        return torch.einsum(subscripts, *operands)
+
+
 def _sweep(einsum: Einsum, sites: list[list[Tensor]]) -> None:
     """An eigensolver applies each site's Hamiltonian several times."""
     for left, state, *others in sites:
@@ -116,6 +122,7 @@ def _sweep(einsum: Einsum, sites: list[list[Tensor]]) -> None:
 def dmrg(options: Namespace, sweeps: int = 3) -> str:
     """The median of some sweeps, each with bond dimensions of its own, after one that warms up."""
     draw, rows = random.Random(options.seed), []
+    libraries = {**LIBRARIES, "torch in order": _in_order}
     _fill_allocator()
     for most in progress("DMRG", (128, 256, 512)):
         times: dict[str, list[float]] = {}
@@ -123,13 +130,12 @@ def dmrg(options: Namespace, sweeps: int = 3) -> str:
             cases = _sites(most, draw)
             sites = [[x / x.norm() for x in case.operands()] for case in cases]
             for shapes in "new", "known":
-                for name in sorted(LIBRARIES, reverse=turn % 2 == 1):
-                    time = wall_clock(partial(_sweep, LIBRARIES[name], sites), 1000)()
+                for name in sorted(libraries, reverse=turn % 2 == 1):
+                    time = wall_clock(partial(_sweep, libraries[name], sites), 1000)()
                     times.setdefault(f"{name}, {shapes}", []).append(time)
             _check(cases[:2])
         ms = {name: statistics.median(each[1:]) for name, each in sorted(times.items())}
-        rows.append(
-            (f"{most // 2} to {most}", *ms.values(), ms["torch, new"] / ms["blasplan, new"])
-        )
+        gains = [ms[f"{name}, new"] / ms["blasplan, new"] for name in ("torch", "torch in order")]
+        rows.append((f"{most // 2} to {most}", *ms.values(), *gains))
     title = f"{_SITES} sites, {_ITERATIONS} calls for each, in ms: bond dimensions"
-    return table((title, *ms, "Speed-up when new"), rows)
+    return table((title, *ms, "Speed-up when new", "Over torch in order"), rows)

@@ -20,6 +20,11 @@ _BOXES = 1.05  # the least by which any box misses the roofline
 _TENSOR_CORES = 2.5  # times as fast as cuBLASLt, for 32-bit operands
 _SPLIT, _MEDIUM = 6, 4.5  # microseconds that split-K adds, and that the medium kernel has to save
 _SMALL = 4  # microseconds that cuBLASLt must spend on starting tiles, for the small kernel to run
+_OPTIMISM, _LEAST_GAIN = 0.95, 0.5  # a factor, and microseconds
+
+
+def may_beat(rough: float, best: float) -> bool:
+    return _OPTIMISM * rough + _LEAST_GAIN < best
 
 
 def sweep_time(shape: Shape, source: View, target: View, machine: Machine) -> float:
@@ -53,9 +58,9 @@ class Roofline:
         self._cached = machine.rates["cublaslt"]["l2_speedup"] * machine.bandwidth * 8 / dtype.bits
 
     def least(self, work: int, size: int) -> float:
-        """For so many multiply-adds and bytes, in any layout."""
+        """Of a call of cuBLASLt with so many multiply-adds and bytes."""
         arithmetic, memory = work / (self._gain * self._rate), size / self._machine.bandwidth
-        return self._launch["kernel"] + math.hypot(arithmetic, memory)
+        return self._launch["cublaslt"] + math.hypot(arithmetic, memory)
 
     def time(self, lengths: Sequence[int], size: int, preparing: float) -> float:
         """`preparing` is what cuBLASLt needs besides, and kernels that take any strides do not."""
@@ -70,7 +75,9 @@ class Roofline:
         starting = batch * rates["least"]
         busy = math.hypot(arithmetic, reading, serial, starting)
         best = self._launch["cublaslt"] + preparing + busy
-        if narrow > 1 and wide <= TILE_SIDE and batch >= self._machine.multiprocessors:
+        is_many = batch >= self._machine.multiprocessors * (1 if k <= TILE_SIDE else 4)
+        is_fixed = k > TILE_SIDE or min(narrow, k) > MAX_SIDE or size >= WORTH_COMPILING
+        if narrow > 1 and wide <= TILE_SIDE and is_many and is_fixed:
             best = min(best, launch + _MEDIUM + math.hypot(arithmetic / 2, memory))
         if max(narrow, k) <= MAX_SIDE and starting * max(1, wide // MAX_SIDE) >= _SMALL:
             busy = math.hypot(self._small["traffic"] * memory, work / self._small_rate)

@@ -6,11 +6,12 @@ member is searched, and the route is a function of the product alone. cuBLASLt's
 still chosen for the very extents.
 """
 
+import contextlib
 import functools
 from typing import Any
 
 from ..core.errors import UnsupportedError
-from ..core.views import Layout, Shape, View
+from ..core.views import Layout, Shape, View, round_up
 from ..planner.families import lengthened
 from ..planner.search import Follower, Search
 from ..planner.strategies import STRATEGIES
@@ -32,8 +33,10 @@ def _middle(extent: int, heeds_alignment: bool) -> int:
     change. A power of two is seldom a passing length, and stays as it is."""
     if extent.bit_count() <= 1:
         return extent
-    least = 1 << extent.bit_length() // 2 * 2 - 1
-    return 5 * least // 2 - (heeds_alignment and extent > 8 and extent % 8 > 0)
+    middle = 5 << extent.bit_length() // 2 * 2 - 2
+    if not heeds_alignment:
+        return middle
+    return middle | 1 if extent % 8 else round_up(middle, 8)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -43,7 +46,8 @@ def _route(
     epilogue, compute, inputs, may_unfuse = rest
     member = Product(shape, dict(views), epilogue, compute, inputs, may_unfuse=may_unfuse)
     builder = Builder(lambda *_: VettedAlgorithm(None, 0), None)
-    searched(member, machine).build(builder)
+    with contextlib.suppress(UnsupportedError):  # no product can follow an empty route
+        builder.attempt(lambda x: searched(member, machine).build(x))
     return builder.finish().route
 
 

@@ -4,7 +4,6 @@ Every view here lies over all the stage's axes. So a repeated label is a sum of 
 that an array lacks is a stride of 0.
 """
 
-import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,27 +11,18 @@ from functools import partial
 from typing import NamedTuple
 
 from ..core.dtypes import F16, REAL, DType, promote
-from ..core.errors import UnsupportedError
-from ..core.limits import MAX_EXTENT
-from ..core.views import M, Shape, View, Views, memory_order, scratch_view
+from ..core.views import Shape, View, Views, memory_order, scratch_view
 from ..kernels import passes
-from ..kernels.common.kernel import memory_time, traffic
+from ..kernels.common.kernel import memory_time
 from ..products.product import Product, accumulator, input_types
-from ..products.proposal import Proposal
 from ..steps.machine import Machine
-from ..steps.schedule import Builder, scratch_of
 from ..steps.step import Step, time_of
-from .estimates import boxes_time, roofline_of, sweep_time
-from .families import by_family, searched
+from .estimates import boxes_time, may_beat, roofline_of, sweep_time
+from .runs import Axes, axes_of, runs_of, sides_of
 from .stages import intermediate_type
-from .sweeps import WORTH_COMPILING, boxed, count_of, multiplied, size_of, suits_boxes, summed
+from .sweeps import boxed, count_of, multiplied, size_of, suits_boxes, summed
 from .target import Target
 
-Run = list[int]  # axes, slowest first, that every view steps over as over one
-
-# A candidate is priced if this part of its rough time would still save so many microseconds.
-_OPTIMISM, _LEAST_GAIN = 0.95, 0.5
-_BRIEF = 12  # microseconds
 # The operands that are copied, whether the result is, and the roles of all those.
 _CHOICES = [
     (copied, is_staged, {*copied, *["out"] * is_staged})
@@ -54,61 +44,12 @@ class Candidate(NamedTuple):
     build: Callable[[], Way]
 
 
-def _may_beat(time: float, best: float) -> bool:
-    return _OPTIMISM * time + _LEAST_GAIN < best
-
-
-def _runs(shape: Shape, axes: Sequence[int], views: Sequence[View]) -> list[Run]:
-    """The fewest runs that cover these axes, longest first."""
-    if len(axes) < 2:
-        return [list(axes)] * len(axes)
-    strides = list(zip(*[view.strides for view in views], strict=True))
-    runs: list[Run] = []
-    length, outer = 0, None  # of the last run, and its strides
-    for axis in sorted(axes, key=lambda axis: [*map(abs, strides[axis])], reverse=True):
-        extent = shape[axis]
-        if outer == tuple([x * extent for x in strides[axis]]) and length * extent <= MAX_EXTENT:
-            runs[-1].append(axis)
-        else:
-            runs.append([axis])
-            length = 1
-        length, outer = length * extent, strides[axis]
-    return sorted(runs, key=partial(_length, shape), reverse=True) if runs[1:] else runs
-
-
-def _length(shape: Shape, axes: Sequence[int]) -> int:
-    return math.prod(map(shape.__getitem__, axes))
-
-
-def _sides(shape: Shape, axes: Sequence[int], views: Sequence[View]) -> list[Run]:
-    """The runs that are worth trying as a side of the matrices: the longest, and dense ones."""
-    if len(runs := _runs(shape, axes, views)) < 2:
-        return runs or [[]]
-    return [runs[0], *[run for run in runs[1:] if 1 in [x.strides[run[-1]] for x in views]]]
-
-
 def _ordered(axes: Sequence[int], view: View) -> list[int]:
     return sorted(axes, key=lambda axis: -abs(view.strides[axis]))
 
 
 def _innermost(view: View) -> int | None:
     return next(reversed(memory_order(view)), None)
-
-
-class _Axes(NamedTuple):
-    """The part that each axis plays in a product."""
-
-    batch: list[int]
-    rows: Run
-    columns: Run
-    terms: Run
-    lengths: list[int]  # of those four
-
-
-def _axes(shape: Shape, rows: Run, columns: Run, terms: Run) -> _Axes:
-    sides = rows + columns + terms
-    parts = [axis for axis in range(len(shape)) if axis not in sides], rows, columns, terms
-    return _Axes(*parts, [_length(shape, x) for x in parts])
 
 
 class _Sweep(NamedTuple):
@@ -180,7 +121,7 @@ class _Pair:
         label = "partial products" if terms else "product"
         return scratch_view(label, dtype, self.shape, [*terms, *self.batch, *sides])
 
-    def _product(self, views: Views, target: Target, axes: _Axes) -> Product:
+    def _product(self, views: Views, target: Target, axes: Axes) -> Product:
         if "alpha" not in target.loads:  # in that role, cuBLASLt too takes a factor of one number
             views = {"alpha" if role == "factor" else role: x for role, x in views.items()}
         factors, views = views.keys() & {"alpha", "factor"}, views | {"out": target.out}
@@ -195,10 +136,10 @@ class _Pair:
         compute = "f32" if self.compute == "tf32" and inputs[0].bits < 32 else self.compute
         return Product(shape, views, epilogue, compute, inputs, may_unfuse=self.machine.is_gpu)
 
-    def _time(self, a: View, b: View, out: View, axes: _Axes) -> float:
+    def _time(self, a: View, b: View, out: View, axes: Axes) -> float:
         """Roughly, of the product alone."""
         shape, machine, (batch, rows, columns, terms, lengths) = self.shape, self.machine, axes
-        has_table = len(_runs(shape, batch, (a, b, out))) > 1
+        has_table = len(runs_of(shape, batch, (a, b, out))) > 1
         size, scattered, preparing = 0, 0, machine.launch if has_table else 0
         for x, one, other in (a, rows, terms), (b, columns, terms), (out, rows, columns):
             size += (own := size_of(shape, x))
@@ -226,7 +167,7 @@ class _Pair:
         shape, out = self.shape, self.out
         wide = passes.math_type(out.dtype, *[view.dtype for view in views.values()])
         read = [view for role, view in views.items() if role != "factor"]
-        for terms in _sides(shape, self.summed, read):
+        for terms in sides_of(shape, self.summed, read):
             rest = [axis for axis in self.summed if axis not in terms]
             target, after, given = self.target, [], dict(views)
             if rest:
@@ -242,26 +183,21 @@ class _Pair:
                 after = [_Sweep([target.out, *factors], self.target)]
             sweeping = sum([x.time(shape, self.machine) for x in before + after])
             results = [target.out, *target.loads.values()]
-            weight = given.get("weight")
+            weight, arrays = given.get("weight"), (views["a"], views["b"], target.out)
+            has_rows = not (self.batch and any(_innermost(x) in self.batch for x in arrays))
             for rows, columns in itertools.product(*[
-                _sides(
+                sides_of(
                     shape,
                     [axis for axis in self.free[role] if not (weight and weight.strides[axis])],
                     results + [given[name] for name in (role, "factor") if name in given],
                 )
                 for role in "ab"
             ]):  # fmt: skip
-                axes, arrays = (
-                    _axes(shape, rows, columns, terms),
-                    (views["a"], views["b"], target.out),
-                )
-                is_tidy = len(axes.batch) == len(self.batch) and not (
-                    self.batch and any(_innermost(x) in self.batch for x in arrays)
-                )
-                build = partial(
-                    self._way, before, partial(self._product, given, target, axes), after
-                )
-                yield Candidate(sweeping + self._time(*arrays, axes), build), is_tidy
+                axes = axes_of(shape, rows, columns, terms)
+                product = partial(self._product, given, target, axes)
+                time = sweeping + self._time(*arrays, axes)
+                is_tidy = has_rows and len(axes.batch) == len(self.batch)
+                yield Candidate(time, partial(self._way, before, product, after)), is_tidy
 
     def _least(self, moved: set[str]) -> float:
         """Of any way that copies these arrays."""
@@ -283,7 +219,7 @@ class _Pair:
                 continue
             if any(map(moved.issuperset, enough)):
                 continue
-            if best < math.inf and best < _OPTIMISM * self._least(moved):
+            if best < math.inf and not may_beat(self._least(moved), best):
                 continue
             copies = self._copies(copied, is_staged, {place: factor}) if copied else {}
             views = operands | {role: copy.target.out for role, copy in copies.items()}
@@ -319,18 +255,17 @@ def candidates(
     target: Target,
     compute: str,
     machine: Machine,
-    prunes: bool = True,
+    prunes: bool,
 ) -> list[Candidate]:
     """No extent of `shape` is 0 or 1, and the axes that the target lacks are summed.
 
-    Unless `prunes` is off, copies that cannot save time are left out.
+    If it `prunes`, copies that cannot save time are left out.
     """
     out = target.out
     lost = [axis for axis in range(len(shape)) if not out.strides[axis]]
     if len(inputs) == 1:
-        return [
-            Candidate(0, lambda: Way(summed(shape, inputs[0], lost, target, machine), None, []))
-        ]
+        way = Way(summed(shape, inputs[0], lost, target, machine), None, [])
+        return [Candidate(0, lambda: way)]
     inputs, before, staged = list(inputs), list[Step](), list[View]()
     for position, x in enumerate(inputs):  # what one operand alone has is summed ahead
         others = inputs[:position] + inputs[position + 1 :]
@@ -405,46 +340,3 @@ def sharing(found: list[Candidate], machine: Machine) -> list[Candidate]:
         else:
             every.append(Candidate(time, build))
     return exact + every if machine.is_gpu else exact or every
-
-
-def _scattering(p: Product, machine: Machine) -> float:
-    """The time that is lost where neighbours in memory belong to different matrices."""
-    apart = {role: x for role, x in p.views.items() if 1 in x.strides[:M] and any(x.strides[M:])}
-    return 2 * traffic(p.shape, apart) / machine.bandwidth
-
-
-def _is_brief(p: Product, time: float) -> bool:
-    size = sum([size_of(p.shape, x) for x in p.views.values()])
-    return time < _BRIEF and size < WORTH_COMPILING and not p.shares_operands
-
-
-def _proposal_for(way: Way, time: float, machine: Machine) -> Proposal:
-    """For a brief way, the rough `time` stands as its cost."""
-    p, core = way.product, None
-    if p and _is_brief(p, time):
-        core, cost = by_family(p, time, machine), time
-    else:
-        cost = time_of(way.before + way.after, machine)
-        if p:
-            cost += (core := searched(p, machine)).cost + _scattering(p, machine)
-
-    def build(builder: Builder) -> None:
-        builder.reserve(scratch_of(way.before + way.after))
-        builder.add(*way.before)
-        if core:
-            builder.attempt(core.build)
-        builder.add(*way.after)
-
-    return Proposal(cost, build)
-
-
-def proposals(found: Sequence[Candidate], machine: Machine) -> list[tuple[Proposal, Way]]:
-    """Of those that may be the cheapest, with that one first."""
-    ranked, best = [], math.inf
-    for time, build in sorted(found, key=lambda candidate: candidate.time):
-        if not _may_beat(time, best):
-            break
-        with contextlib.suppress(UnsupportedError):
-            ranked.append((proposal := _proposal_for(way := build(), time, machine), way))
-            best = min(best, proposal.cost)
-    return sorted(ranked, key=lambda pair: pair[0].cost)

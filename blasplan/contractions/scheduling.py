@@ -1,7 +1,8 @@
 """Turning stages into steps, in loops over slices where their scratch would be too large."""
 
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ from ..steps.epilogue import storing
 from ..steps.expressions import ACCUMULATOR
 from ..steps.machine import Machine
 from ..steps.schedule import Builder, scratch_of
-from .lowering import Way, candidates, proposals, sharing
+from .lowering import Way, candidates, sharing
+from .pricing import proposals
 from .slicing import Extents, Form, Nest, Slicing, sum_type
 from .stages import Pairs, Stage
 from .sweeps import cleared, multiplied
@@ -152,26 +154,38 @@ class _Loops(NamedTuple):
         target = part.target.map(lambda view: view.pick(axes))
         # cuBLASLt would round the scalars to float16 too.
         compute = "f32" if stage.compute == "f16" and not target.is_plain else stage.compute
-        is_gram = stage.inputs[:2] in part.grams  # which a copy of the result may let it mirror
-        found = candidates(tuple(extents.values()), inputs, target, compute, machine, not is_gram)
+        # A copy that saves no time may still let a Gram product be mirrored, or a stage be sliced.
+        is_gram = stage.inputs[:2] in part.grams
+        prunes = not (is_gram or builder.is_limited)
+        found = candidates(tuple(extents.values()), inputs, target, compute, machine, prunes)
         found = sharing(found, machine) if is_gram else found
-        ranked = proposals(found, machine)
+        # By default the copies get what the intermediates have left, and are sliced only once.
+        left = max(CHUNK_BYTES, EINSUM_BYTES - self.slicing.size)
+        room = builder.room(MAX_BYTES if builder.is_limited or self.slicing.copies else left)
 
         def size(way: Way) -> int:
             return sum([x.nbytes for x in builder.unplaced(scratch_of(way.before + way.after))])
 
-        # By default the copies get what the intermediates have left, and are sliced only once.
-        (best, way), left = ranked[0], max(CHUNK_BYTES, EINSUM_BYTES - self.slicing.size)
-        room = builder.room(MAX_BYTES if builder.is_limited or self.slicing.copies else left)
-        if size(way) > room:
+        def fitted(proposal: Proposal, way: Way) -> Proposal:
+            if size(way) <= room:
+                return proposal
             copies = [_form(view, extents) for view in way.staged]
             rest = max(0, size(way) - sum([form.nbytes(extents) for form in copies]))
             copies.append(Form("".join(extents), rest / math.prod(extents.values())))  # its sums
             whole = _unsliced({number: stage}, part, machine, *copies)
-            if (slicing := whole.within(room, builder.is_limited)).sliced:
-                cost = best.cost * slicing.time / whole.time
-                best = Proposal(cost, partial(_add_sliced, slicing, part))
-            fitting = [x for x in found if size(x.build()) <= room]
-            ranked = [(best, way), *proposals(fitting, machine)]
-        in_order = sorted([proposal for proposal, _ in ranked], key=lambda proposal: proposal.cost)
-        builder.attempt(first_of(iter(in_order)).build)
+            if not (slicing := whole.within(room, builder.is_limited)).sliced:
+                return proposal
+            cost = proposal.cost * slicing.time / whole.time
+            return Proposal(cost, partial(_add_sliced, slicing, part))
+
+        def in_order() -> Iterator[Proposal]:
+            best, way = proposals(found, machine)[0]
+            first = [fitted(best, way)]
+            if size(way) > room:
+                fitting = [x for x in found if size(x.build()) <= room]
+                first += [proposal for proposal, _ in proposals(fitting, machine)]
+            yield from sorted(first, key=lambda proposal: proposal.cost)
+            for candidate in sorted(found, key=lambda candidate: candidate.time):
+                yield from itertools.starmap(fitted, proposals([candidate], machine))
+
+        builder.attempt(first_of(in_order()).build)

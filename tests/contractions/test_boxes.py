@@ -5,7 +5,7 @@ import random
 import pytest
 
 import blasplan as bp
-from blasplan.contractions import lowering, scheduling, sweeps
+from blasplan.contractions import pricing, scheduling, sweeps
 from blasplan.kernels.contraction.step import Contraction
 
 from ..backends import NumPy
@@ -26,7 +26,7 @@ CASES = [
 @pytest.fixture(autouse=True)
 def boxes_first(monkeypatch):
     monkeypatch.setattr(sweeps, "WORTH_COMPILING", 0)
-    monkeypatch.setattr(scheduling, "proposals", lambda x, gpu: lowering.proposals(x[:1], gpu))
+    monkeypatch.setattr(scheduling, "proposals", lambda x, gpu: pricing.proposals(x[:1], gpu))
     with planning_for((9, 0)):
         yield
 

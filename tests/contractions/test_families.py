@@ -8,7 +8,7 @@ import numpy as np
 import opt_einsum
 import pytest
 
-from blasplan.contractions import families, lowering, ordering, stages
+from blasplan.contractions import estimates, families, ordering, pricing, stages
 from blasplan.contractions.subscripts import parse
 from blasplan.steps.machine import Machine
 from blasplan.steps.schedule import Leg
@@ -104,6 +104,15 @@ def test_a_route_that_does_not_suit_is_replaced(monkeypatch):
         RandomContraction(random.Random(0), NumPy(), "ij,jk", shapes, "float64", tidy=1).check(True)
 
 
+@pytest.mark.parametrize("k", [72, 77, 320, 333])
+def test_a_factor_is_applied_whether_or_not_the_small_kernel_takes_so_many_terms(k):
+    shapes = [(3, 100, k), (3, k), (3, 4, k)]
+    with planning_for((9, 0)):
+        RandomContraction(random.Random(0), NumPy(), "fij,fj,fkj->fik", shapes, "float32", 1).check(
+            True
+        )
+
+
 def test_no_family_takes_a_short_sum_to_the_split_kernel():
     """What it truncates there can be more than float32's roundings."""
     for k in range(33, 128, 9):
@@ -122,7 +131,7 @@ def test_rough_times_choose_nearly_as_well_as_exact_ones(monkeypatch):
         return np.array([time_of(x._routines[0].schedule.steps, Machine(True)) for x in plans])
 
     rough = times()
-    for name in "_OPTIMISM", "_LEAST_GAIN", "_BRIEF":
-        monkeypatch.setattr(lowering, name, 0)
+    for module, name in (estimates, "_OPTIMISM"), (estimates, "_LEAST_GAIN"), (pricing, "_BRIEF"):
+        monkeypatch.setattr(module, name, 0)
     ratios = rough / times()
     assert ratios.mean() < 1.03 and ratios.max() < 1.3

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import blasplan as bp
-from blasplan.contractions import lowering, scheduling
+from blasplan.contractions import lowering, pricing, scheduling
 from blasplan.core.limits import EINSUM_BYTES
 
 from ..backends import NumPy
@@ -133,7 +133,7 @@ def test_random_contractions_in_half_their_scratch(seed, as_gpu):
 def test_the_copies_of_any_way_are_sliced(rank, monkeypatch):
     def one(found, machine):
         copying = [x for x in found if x.build().staged] or found
-        return lowering.proposals(copying[rank % max(1, len(copying)) :][:1], machine)
+        return pricing.proposals(copying[rank % max(1, len(copying)) :][:1], machine)
 
     monkeypatch.setattr(scheduling, "proposals", one)
     monkeypatch.setattr(scheduling, "candidates", lambda *x: lowering.candidates(*x[:-1], False))
@@ -144,6 +144,13 @@ def test_the_copies_of_any_way_are_sliced(rank, monkeypatch):
         )
         assert bp.plan_einsum(problem.subscripts, *problem.arrays).workspace_size > 5000
         problem.check(True, problem.random_update(), max_workspace=5000)
+
+
+def test_a_way_with_copies_is_sliced_where_a_faster_one_cannot_be_made_to_fit():
+    shapes = [(30, 8), (2, 8, 30)]
+    with planning_for((9, 0)):
+        problem = RandomContraction(random.Random(0), NumPy(), "ix,dxi->x", shapes, "float16", 1)
+        problem.check(True, max_workspace=1000)
 
 
 def test_one_stage_needs_no_scratch(engine):

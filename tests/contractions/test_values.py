@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import blasplan as bp
-from blasplan.contractions import lowering, scheduling
+from blasplan.contractions import lowering, pricing, scheduling
 
 from ..backends import NumPy
 from ..layouts import Maker
@@ -52,7 +52,7 @@ def test_every_way_is_right(engine, subscripts, shapes, is_update, monkeypatch, 
 
     def only(found, machine):
         counts.append(len(found))
-        return lowering.proposals([found[rank % len(found)]], machine)
+        return pricing.proposals([found[rank % len(found)]], machine)
 
     monkeypatch.setattr(scheduling, "proposals", only)
     monkeypatch.setattr(scheduling, "candidates", lambda *x: lowering.candidates(*x[:-1], False))
