@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import blasplan as bp
-from blasplan.contractions import lowering, scheduling
+from blasplan.contractions import lowering, pricing, scheduling
 from blasplan.core.limits import EINSUM_BYTES
 
 from ..backends import NumPy
@@ -132,10 +132,11 @@ def test_random_contractions_in_half_their_scratch(seed, as_gpu):
 @pytest.mark.parametrize("rank", range(0, 12, 3))
 def test_the_copies_of_any_way_are_sliced(rank, monkeypatch):
     def one(found, machine):
-        copying = [way for way in found if way.staged] or found
-        return lowering.proposals(copying[rank % max(1, len(copying)) :][:1], machine)
+        copying = [x for x in found if x.build().staged] or found
+        return pricing.proposals(copying[rank % max(1, len(copying)) :][:1], machine)
 
     monkeypatch.setattr(scheduling, "proposals", one)
+    monkeypatch.setattr(scheduling, "candidates", lambda *x: lowering.candidates(*x[:-1], False))
     shapes = [(6, 17, 5, 8), (7, 8, 9, 17)]
     with planning_for((9, 0)):
         problem = RandomContraction(
@@ -143,6 +144,13 @@ def test_the_copies_of_any_way_are_sliced(rank, monkeypatch):
         )
         assert bp.plan_einsum(problem.subscripts, *problem.arrays).workspace_size > 5000
         problem.check(True, problem.random_update(), max_workspace=5000)
+
+
+def test_a_way_with_copies_is_sliced_where_a_faster_one_cannot_be_made_to_fit():
+    shapes = [(30, 8), (2, 8, 30)]
+    with planning_for((9, 0)):
+        problem = RandomContraction(random.Random(0), NumPy(), "ix,dxi->x", shapes, "float16", 1)
+        problem.check(True, max_workspace=1000)
 
 
 def test_one_stage_needs_no_scratch(engine):
