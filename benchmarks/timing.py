@@ -4,6 +4,7 @@ import contextlib
 import random
 import statistics
 import sys
+import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -86,6 +87,13 @@ def wall_clock(loop: Work, calls: int) -> Clock:
     return clock
 
 
+def _wait_for_kernels() -> None:
+    """Those that blasplan compiles in the background, or a short warm-up would not warm it up."""
+    for thread in threading.enumerate():
+        if thread.name.startswith("blasplan compiler"):
+            thread.join()
+
+
 def medians(clocks: Mapping[str, Clock], rounds: int) -> dict[str, float]:
     """Take turns in shuffled order, so that drifting clocks favour nobody. One round warms up."""
     times: dict[str, list[float]] = {name: [] for name in clocks}
@@ -94,6 +102,7 @@ def medians(clocks: Mapping[str, Clock], rounds: int) -> dict[str, float]:
         shuffler.shuffle(order)
         for name in order:
             times[name].append(clocks[name]())
+            _wait_for_kernels()
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 

@@ -56,6 +56,12 @@ def _time_if_rounded(problem: Problem, machine: Machine) -> float:
 _time = functools.lru_cache(maxsize=1024)(estimate)
 
 
+def _of_specs(shape: Shape, grid: Shape, dtype: str) -> Quantized:
+    step, *steps = contiguous_strides((grid[-1], *grid[:-1]))
+    arrays = Spec(shape, E4M3.name), Spec(grid, F32.name, strides=(*steps, step)), None, None
+    return unchecked(arrays, FP8_1x128, dtype, shape)
+
+
 def _form(read: Read, arguments: Arguments, following: Any, machine: Machine) -> Form | None:
     """By the cost model, and alike for a whole family of lengths."""
 
@@ -72,12 +78,17 @@ def _form(read: Read, arguments: Arguments, following: Any, machine: Machine) ->
         return None
     if not (apart := _time_if_rounded(second(Spec(shape, dtype)), machine)):
         return None
-    *rows, blocks = grid = FP8_1x128.scales_shape(shape)
-    step, *steps = contiguous_strides((blocks, *rows))
-    arrays = Spec(shape, E4M3.name), Spec(grid, F32.name, strides=(*steps, step)), None, None
-    h = unchecked(arrays, FP8_1x128, dtype, shape)
+    h = _of_specs(*(form := (shape, FP8_1x128.scales_shape(shape), dtype)))
     fused = _time(member(read(arguments | {"out": h})), machine) + _time(second(h), machine)
-    return (shape, grid, dtype) if fused < _time(member(first), machine) + apart else None
+    return form if fused < _time(member(first), machine) + apart else None
+
+
+def fp8_spec(
+    read: Read, arguments: Arguments, following: Any, machine: Machine
+) -> Quantized | None:
+    """What `fp8_result` would give, without memory."""
+    form = _form(read, arguments, following, machine)
+    return form and _of_specs(*form)
 
 
 def fp8_result(

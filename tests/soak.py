@@ -97,7 +97,7 @@ def impersonate(name):
 
     The kernels of an older one are compiled for it too, as PTX, which the driver then translates.
     """
-    from blasplan.engines.cuda import compiler, loader
+    from blasplan.engines.cuda import background, compiler, loader
 
     engine = engine_for(0)
     own, engine.machine = engine.machine.capability, gpu(name, *OTHER_GPUS[name])
@@ -110,7 +110,7 @@ def impersonate(name):
         options.append(target.replace(b"sm_", b"compute_"))
         return compiler.compiled(source.text(), options, "PTX")[0]
 
-    loader.binary_of = binary_of
+    background.binary_of, background.stored_binary = binary_of, lambda *_: None
     bp.cache_clear()
 
 

@@ -167,7 +167,7 @@ def compare_models(model, stock, inputs):
 
 
 def compare_plain(stock, inputs):
-    compare_models(accelerate(copy.deepcopy(stock)), stock, inputs)
+    compare_models(accelerate(copy.deepcopy(stock), precompile=False), stock, inputs)
 
 
 def compare_experts(stock, inputs):
@@ -181,7 +181,7 @@ def compare_experts(stock, inputs):
             )
     with torch.no_grad():
         stock(**inputs)
-    model = accelerate(copy.deepcopy(stock)).bfloat16()
+    model = accelerate(copy.deepcopy(stock), precompile=False).bfloat16()
     for name, (x, index, weights) in [*calls.items()]:
         found = []
         for experts in model.get_submodule(name), stock.get_submodule(name):
@@ -194,7 +194,7 @@ def compare_experts(stock, inputs):
 def compare_quantized(stock, inputs):
     """It leaves `stock` with the dequantized weights."""
     try:
-        model = accelerate(copy.deepcopy(stock), weights=bp.schemes.Q8_0)
+        model = accelerate(copy.deepcopy(stock), precompile=False, weights=bp.schemes.Q8_0)
     except ValueError as error:
         if "would quantize nothing" in str(error):
             return
@@ -230,7 +230,10 @@ def compare_graphs(stock, inputs):
     with pytest.MonkeyPatch.context() as patch:
         if stock.device.type == "cpu":
             use_host_graphs(patch)
-        counts, model = counting(patch), accelerate(copy.deepcopy(stock), graphs=True)
+        counts, model = (
+            counting(patch),
+            accelerate(copy.deepcopy(stock), precompile=False, graphs=True),
+        )
         assert_close(logits(model, 5) | logits(model, 8), expected, 2e-3)
     return counts["replays"] > 0
 

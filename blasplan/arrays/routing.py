@@ -8,9 +8,11 @@ from ..engines import engine_for
 from ..kernels import passes
 from ..kernels.rows.sort import sort
 from ..kernels.rows.sum import SumRows
+from ..operands.spec import Spec
 from ..problem.problem import Reading
 from ..runtime import _call
 from ..runtime._call import Call, Routine
+from ..steps.step import Step
 from . import sweeps
 from .sweeps import Made, result, view
 
@@ -79,6 +81,14 @@ def _sum(reading: Reading, _: None) -> Made:
         return shape, passes.clear(shape, views["out"])
     views |= {slot: view(arrays, slot) for slot in ("a_index", "alpha") if slot in arrays}
     return shape, SumRows(shape, views, terms, count)
+
+
+def steps_around(ids: Spec, count: int, rows: Spec, weights: Spec) -> list[Step]:
+    """Those of `route(ids, count)`, and of `sum_rows` by the places that it gives."""
+    routing = Routing(*[Spec(shape, "int32") for shape in routing_shapes(ids.shape, count)])
+    sorting = _call.read_all((), {"a_index": ids, **dict(zip(ROUTING_SLOTS, routing, strict=True))})
+    summing = read_sum(rows, routing.places, weights)
+    return [*_sort(sorting.reading(), None)[1:], *_sum(summing.reading(), None)[1:]]
 
 
 def read_sum(x: Any, index: Any, weights: Any) -> Call:

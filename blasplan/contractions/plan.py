@@ -50,6 +50,8 @@ class EinsumPlan:
         self._cache.resize(_MAX_VARIANTS + len(whole.stages))
         shared = functools.partial(CACHE.made, make=Contracted)
         self._routines = [self._cache.made(task, shared) for task in _tasks(whole)]
+        for routine in self._routines:
+            routine.program.settle()
 
     def __call__(
         self,

@@ -1,6 +1,6 @@
 """What the planner and the tuner need from an engine."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, Protocol, TypeVar
 
@@ -10,8 +10,10 @@ from ..runtime._program import Program
 from ..steps.cublaslt import Algorithm, Gemm, VettedAlgorithm
 from ..steps.machine import Machine
 from ..steps.schedule import Schedule
+from ..steps.step import Step
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+Progress = Callable[[Collection[Any]], Iterable[Any]]  # as `tqdm` is
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -45,7 +47,7 @@ class Engine(Protocol):
     library_version: int
 
     def planning(self) -> AbstractContextManager[None]:
-        """Surrounds any use of the methods below, but for `release`."""
+        """Surrounds any use of the methods below, but for `precompile` and `release`."""
 
     def vet(self, gemm: Gemm, room: int) -> Iterator[VettedAlgorithm]:
         """The safe ways to run a call in `room` bytes of workspace, best first; or a refusal."""
@@ -59,7 +61,11 @@ class Engine(Protocol):
         """The kernel for a stored algorithm and, if it was stored, its workspace; or a refusal."""
 
     def load(self, schedule: Schedule, make: Make = ...) -> Program:
-        """Compile whatever the steps need."""
+        """Compile whatever the steps need. A kernel that only makes them faster is left to the
+        background, or to the program's `settle`."""
+
+    def precompile(self, steps: Iterable[Step], progress: Progress) -> None:
+        """Compile and load their kernels, side by side, while `steps` is still being produced."""
 
     def bench(self, stream: int) -> AbstractContextManager[Bench]:
         """A bench must wait for its work, so it refuses while the caller's `stream` captures."""

@@ -12,6 +12,7 @@ This module has what a library needs to register itself, and to take operands ap
 - `lists`: running a `grouped_matmul`, whole or a product at a time;
 - `experts`: the routing and the sum of a layer of experts;
 - `estimates`: what a product would cost here, and in torch;
+- `precompiling`: compiling the kernels that layers can need, at any length;
 - `graphs`: capturing a stream.
 """
 

@@ -137,6 +137,8 @@ def plan_for(a: Any, b: Any, arguments: calls.Arguments) -> GroupedPlan:
     (lead,) = calls.for_each([lists.lead], lambda i: lists.call(i, shared, True))
     kernels, tables, alone = calls.prepare(lists, lead)
     own = calls.for_each(alone, lambda i: CACHE.compiled(lists.call(i, shared, True)))
+    for compiled in own:
+        compiled.program.settle()
     if lists.out is not None and not lists.has_spec and (crowded := lists.crowded(lead)):
         check_apart(crowded)
 

@@ -44,6 +44,7 @@ class Plan:
         scalars: dict[str, complex],
         traced: Traced | None = None,
     ) -> None:
+        compiled.program.settle()
         self._compiled, self._has_out, self._scalars = compiled, has_out, scalars
         self._traced = traced = traced and replace(traced, origin=None)
         # The same product for calls that its steps do not serve, each planned on first need.

@@ -4,10 +4,14 @@ SLOT_LIMIT: int
 
 class Launchable: ...
 
+class Function:
+    handle: int
+    def __init__(self, handle: int = 0) -> None: ...
+
 class KernelLaunch(Launchable):
     def __init__(
         self,
-        function: int,
+        function: Function,
         grid: Sequence[int],
         block: Sequence[int],
         addresses: Sequence[tuple[int, int]],

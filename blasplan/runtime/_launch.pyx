@@ -82,6 +82,17 @@ cdef class Launchable:
         return 0
 
 
+@cython.final
+@cython.no_gc
+cdef class Function:
+    """A kernel's handle, which may be given after its launches have been made."""
+
+    cdef public uintptr_t handle
+
+    def __init__(self, uintptr_t handle=0):
+        self.handle = handle
+
+
 @cython.no_gc
 cdef class KernelLaunch(Launchable):
     """A kernel of ours. Its first parameter holds the host scalars, `addresses`, then `words`.
@@ -93,7 +104,7 @@ cdef class KernelLaunch(Launchable):
     `numbers` stand for words in a row: the position, the index of a call's number, and its form.
     """
 
-    cdef void *_function
+    cdef Function _function
     cdef LaunchConfig _config
     cdef LaunchAttribute _attributes[2]
     cdef char *_parameters  # all but what a call fills in
@@ -102,12 +113,12 @@ cdef class KernelLaunch(Launchable):
     cdef int _struct_count, _table_slot, _first_number, _number_count
     cdef size_t _table_size
 
-    def __init__(self, uintptr_t function, grid, block, addresses, words, bint starts_early,
+    def __init__(self, Function function not None, grid, block, addresses, words, bint starts_early,
                  unsigned shared_bytes=0, cluster=(), structs=(), table=None, numbers=()):
         cdef LaunchAttribute *attribute = self._attributes
         cdef bytes content
         cdef int i, first_word = 6 + len(addresses)
-        self._function, self.launches = <void *>function, 1
+        self._function, self.launches = function, 1
         for i in range(3):
             self._config.grid[i] = grid[i] if i < len(grid) else 1
             self._config.block[i] = block[i] if i < len(block) else 1
@@ -174,13 +185,13 @@ cdef class KernelLaunch(Launchable):
             return self._add_node(run, parameters)
         cdef LaunchConfig config = self._config
         config.stream, run.called = run.frame.stream, b"cuLaunchKernelEx"
-        return run.functions.launch(&config, self._function, parameters, NULL)
+        return run.functions.launch(&config, <void *>self._function.handle, parameters, NULL)
 
     cdef int _add_node(self, Run *run, void **parameters) noexcept nogil:
         cdef KernelNode node
         cdef void *before = run.last_node
         memset(&node, 0, sizeof(node))
-        node.function, node.parameters = self._function, parameters
+        node.function, node.parameters = <void *>self._function.handle, parameters
         node.grid, node.block = self._config.grid, self._config.block
         node.shared_bytes = self._config.shared_bytes
         cdef int status = run.functions.add_node(

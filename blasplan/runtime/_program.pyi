@@ -6,6 +6,7 @@ from ._launch import Launchable
 from ._replay import Recorder
 
 class Program:
+    def settle(self) -> None: ...
     def run(
         self,
         pointers: dict[str, int],
@@ -31,4 +32,9 @@ class Launcher:
 class CudaProgram(Program):
     def __init__(
         self, launcher: Launcher, steps: Launchable, scratch_size: int, offsets: tuple[int, ...]
+    ) -> None: ...
+
+class Provisional(Program):
+    def __init__(
+        self, best: Program, stand_in: Program, has_arrived: Callable[[bool], bool]
     ) -> None: ...

@@ -28,6 +28,9 @@ cdef class Program:
         called[0] = b"a launch of the host's program"
         return -1
 
+    def settle(self):
+        """Wait for any kernel that is still to be compiled. `issue` needs that."""
+
     def run(self, dict pointers, uintptr_t stream=0, scalars=(1, 1, 1), numbers=()):
         """Run on raw addresses, given by slot, with these values of alpha, beta and out_scale,
         and these numbers for an epilogue function."""
@@ -205,3 +208,36 @@ cdef class CudaProgram(Program):
         if status:
             launcher.driver.fail(run.called.decode(), status)
         return 0
+
+
+@cython.final
+@cython.no_gc
+cdef class Provisional(Program):
+    """Runs `stand_in`, which gives the same bits, until the kernels of `best` have been compiled.
+
+    `has_arrived(must_wait)` loads the kernels of one of the two, and says whether that is `best`.
+    Each is a program of its own, so no recording of the one is replayed for the other.
+    """
+
+    cdef CudaProgram _best, _stand_in
+    cdef object _has_arrived
+    cdef bint _is_settled
+
+    def __init__(self, CudaProgram best not None, CudaProgram stand_in not None, has_arrived):
+        self._best, self._stand_in, self._has_arrived = best, stand_in, has_arrived
+
+    def settle(self):
+        self._is_settled = self._is_settled or self._has_arrived(True)
+
+    cdef int execute(self, Frame *frame) except -1:
+        cdef int capture = 0
+        if not self._is_settled:
+            # A graph keeps the kernel that it was given. A bad stream is for the launch to report.
+            self._best._launcher.driver.functions.is_capturing(frame.stream, &capture)
+            if not self._has_arrived(capture != 0):
+                return self._stand_in.execute(frame)
+            self._is_settled = True
+        return self._best.execute(frame)
+
+    cdef int issue(self, Frame *frame, const char **called) noexcept nogil:
+        return self._best.issue(frame, called)

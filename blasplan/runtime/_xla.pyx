@@ -166,6 +166,7 @@ cdef class Loaded:
 
     def __init__(self, Program program not None, slots, scalars, numbers=()):
         assert len(slots) <= MAX_SLOTS and len(scalars) == 3
+        program.settle()
         self.program, self.count = program, len(slots)
         self.packed, self.number_count = pack_numbers(numbers), len(numbers)
         self.numbers = <Number *><char *>self.packed

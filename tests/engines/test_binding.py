@@ -16,7 +16,7 @@ from blasplan.plan import cache
 from blasplan.runtime._driver import FUNCTION_NAMES
 
 pytest.importorskip("nvmath.bindings", reason="needs the extra [cu13] or [cu12]")
-from blasplan.engines.cuda import driver, engine, loader
+from blasplan.engines.cuda import background, driver, engine, loader
 
 DEVICE = 7
 H100 = {
@@ -41,7 +41,7 @@ class Recording:
 
     def __init__(self):
         self.calls, self.checked, self.described, self.sizes = [], [], {}, {}
-        self.maps = []
+        self.maps, self.loaded, self.capturing = [], [], 0
         self.functions = {name: self._function(name) for name in FUNCTION_NAMES}
 
     def _function(self, name):
@@ -73,8 +73,11 @@ class Recording:
         self.calls.append([arguments[i] for i in (3, 5, 8, 10, 13, 14)])
 
     def cuLaunchKernelEx(self, config, function, parameters, _):
-        block = ctypes.string_at(word(parameters).value, self.sizes[function])
+        block = ctypes.string_at(word(parameters).value, self.sizes[self.loaded[function - 1]])
         self.calls.append((function, ctypes.string_at(config, 28), block))
+
+    def cuStreamIsCapturing(self, _, status, *__):
+        ctypes.c_int.from_address(status).value = self.capturing
 
     def cuMemAllocFromPoolAsync(self, result, size, *_):
         word(result).value = 9 << 40
@@ -112,16 +115,16 @@ def calls(monkeypatch, fresh_cache):
     monkeypatch.setattr(engine, "address_of", addresses.get)
 
     def launchable(self, launch, *rest, original=loader.Loader.launchable):
-        for each in filter(None, (launch, launch.specialized and launch.specialized.launch)):
-            sizes[each.source] = 8 * (6 + len(each.addresses) + len(each.words))
+        KEPT.sizes[launch.source] = 8 * (6 + len(launch.addresses) + len(launch.words))
         return original(self, launch, *rest)
 
     def load_function(source, *_):
-        KEPT.sizes[len(KEPT.sizes) + 1] = sizes[source]
-        return len(KEPT.sizes)
+        KEPT.loaded.append(source)
+        return len(KEPT.loaded)
 
-    sizes = {}
-    monkeypatch.setattr(loader, "binary_of", lambda source, _: source)
+    KEPT.loaded.clear()
+    for name in "binary_of", "stored_binary":
+        monkeypatch.setattr(background, name, lambda source, _: source)
     monkeypatch.setattr(loader, "load_function", load_function)
     monkeypatch.setattr(loader, "encoded", lambda *fields: KEPT.maps.append(fields) or bytes(128))
     monkeypatch.setattr(loader.Loader, "launchable", launchable)
@@ -216,7 +219,7 @@ def test_packed_weights_are_bound_to_a_new_length_too(calls, monkeypatch):
         assert is_mapped == (m > 1)  # the vector kernel has no tensor map
         bp.plan_matmul(x, w, out=out)(x, w, out=out)
         assert found == calls != []
-    assert bound > 200 and len(engines.started[DEVICE]._kernels._functions) <= 8
+    assert bound > 200 and len(KEPT.loaded) <= 8
 
 
 def test_one_row_is_bound_to_more_weights(calls, monkeypatch):
@@ -252,7 +255,7 @@ def test_a_tiny_shape_gets_its_own_kernel_but_a_growing_one_does_not(calls):
                 for i, x in enumerate([(m, k), (k, n), (m, n)])
             )
             bp.matmul(a, b, out=out)
-        return [source.name for source in engines.started[DEVICE]._kernels._functions]
+        return [source.name for source in KEPT.loaded]
 
     assert kernels((5000, 5, 10, 7), (6000, 19, 1, 4), (7000, 5, 10, 7)) == ["small_fixed"] * 2
     grown = kernels(*[(4096 + n % 3, 9, n, 32) for n in range(1, 25)])[2:]

@@ -25,7 +25,10 @@ from blasplan.engines.cuda import compiler
 
 
 def sources(steps):
-    return [step.launch().source for *_, step in walk(steps) if isinstance(step, Kernel)]
+    """Those that run in the end, whatever has run before."""
+    found = [step for *_, step in walk(steps) if isinstance(step, Kernel)]
+    launches = [x._fixed() if isinstance(x, Small) and x.is_fixed else x.launch() for x in found]
+    return [launch.source for launch in launches]
 
 
 def sources_of(a, b, **arguments):
@@ -134,21 +137,46 @@ def test_only_much_work_on_fixed_sides_gets_a_kernel_of_its_own(shape, kernel):
     assert [source.name for source in sources_of(a, b, strategy="small")] == [kernel]
 
 
+def by_each_small_kernel(make, monkeypatch, a, b, shape, dtype, **arguments):
+    """The result of the general one, and that of the one with fixed sides."""
+    for name in "_general", "_fixed":
+        monkeypatch.setattr(Small, "launch", getattr(Small, name))
+        bp.cache_clear()
+        out = make.poisoned(shape, dtype)
+        bp.matmul(a.array, b.array, out=out.array, strategy="small", **arguments)
+        yield out.read()
+    bp.cache_clear()
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex128"])
 @pytest.mark.parametrize("sides", [(5, 1, 32), (1, 16, 19), (9, 13, 20), (16, 8, 32)], ids=str)
 def test_both_small_kernels_give_the_same_bits(engine, fresh_cache, monkeypatch, dtype, sides):
-    (m, n, k), make, found = sides, Maker(engine), []
+    (m, n, k), make = sides, Maker(engine)
     a = make.random((70, m, k), dtype, [m * 32, 32, 1])
     b = make.random((70, k, n), dtype, [n * 32, 1, 32] if n % 2 else None)
-    for earns in (False, True):
-        monkeypatch.setattr(Small, "is_fixed", earns)
-        bp.cache_clear()
-        out = make.poisoned((70, m, n), dtype)
-        bp.matmul(a.array, b.array, out=out.array, strategy="small")
-        found.append(out.read())
-    bp.cache_clear()
-    ref.assert_product(found[0], a.values, b.values)
-    assert found[0].tobytes() == found[1].tobytes()
+    general, fixed = by_each_small_kernel(make, monkeypatch, a, b, (70, m, n), dtype)
+    ref.assert_product(general, a.values, b.values)
+    assert general.tobytes() == fixed.tobytes()
+
+
+@pytest.mark.parametrize(
+    "dtype, sides, more",
+    [
+        ("float32", (3, 3, 3), {"activation": "gelu"}),
+        ("float32", (9, 13, 1), {"activation": "silu"}),
+        ("float32", (300, 3, 64), {}),
+        ("float16", (300, 4, 128), {"activation": "gelu_erf"}),
+        ("float64", (7, 5, 6), {"activation": "gelu"}),
+        ("complex64", (5, 6, 7), {}),
+    ],
+    ids=str,
+)
+def test_they_do_with_an_epilogue_too(engine, fresh_cache, monkeypatch, dtype, sides, more):
+    (m, n, k), make = sides, Maker(engine)
+    a, b, c = (make.random((70, *x), dtype) for x in ((m, k), (k, n), (m, n)))
+    more = more | {"alpha": 0.3, "beta": 0.7, "c": c.array, "bias": make.random((n,), dtype).array}
+    general, fixed = by_each_small_kernel(make, monkeypatch, a, b, (70, m, n), dtype, **more)
+    assert np.isfinite(general).all() and general.tobytes() == fixed.tobytes()
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "complex64"])
@@ -161,6 +189,8 @@ def test_unaligned_rows_that_make_one_run(engine, fresh_cache, monkeypatch, dtyp
     given = {"c": c.array, "out": c.array, "strategy": "small"}
     (source,) = sources_of(a.array, bp.batched_transpose(b.array), **given)
     assert dict(source.call.args[1].fields)["matrices"] > 0
+    monkeypatch.setattr(Small, "launch", Small._fixed)
+    bp.cache_clear()
     bp.matmul(a.array, bp.batched_transpose(b.array), **given)
     bp.cache_clear()
     ref.assert_product(c.read(), a.values, b.values.swapaxes(1, 2), plus=c.values)

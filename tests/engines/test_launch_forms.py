@@ -5,7 +5,7 @@ import pytest
 
 from blasplan.engines import engine_for
 from blasplan.problem.roles import SLOTS
-from blasplan.runtime._launch import KernelLaunch
+from blasplan.runtime._launch import Function, KernelLaunch
 from blasplan.runtime._program import CudaProgram
 
 SHARED = 100_000
@@ -51,7 +51,7 @@ def test_a_kernel_gets_all_that_it_asks_for_launched_or_replayed(cupy_gpu):
     a = cupy.arange(8, dtype="int32") * 10
     out = cupy.empty((4 * 3 * 2, 3), "int32")
     with engine.planning():
-        function = load_function(binary(), "probe", SHARED)
+        function = Function(load_function(binary(), "probe", SHARED))
         tensor_map = encoded(4, (8, 1), (32,), (4, 1), False)
     structs = [(np.int32([6, 7]).tobytes(), None), (tensor_map, (SLOTS.index("a"), 0))]
     addresses, words = [(SLOTS.index("out"), 0)], [SHARED // 4 - 1]

@@ -2,9 +2,10 @@
 
 import pytest
 
-from blasplan.frontend import estimates
+from blasplan.frontend import estimates, precompiling
 
 H100 = estimates.Machine(is_gpu=True)
+_ALL_STEPS = precompiling._all_steps
 
 
 def forget_verdicts():
@@ -32,6 +33,19 @@ def model_slow_torch(patch):
     times = estimates.Times(ours=1, eager=1e6, compiled=1e6, aux=0, steps=1, kernels=1)
     for name in "of_product", "of_contraction":
         patch.setattr(estimates, name, lambda *question: times)
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _one_length():
+    """A test runs its models at a length or two, so it is not to wait for the kernels of all."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(precompiling, "_all_steps", lambda *_: ())
+        yield
+
+
+@pytest.fixture
+def precompiles(monkeypatch):
+    monkeypatch.setattr(precompiling, "_all_steps", _ALL_STEPS)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 import blasplan as bp
 from blasplan.problem.roles import SLOTS
 from blasplan.runtime._driver import FUNCTION_NAMES, ContextScope, Driver
-from blasplan.runtime._launch import KernelLaunch, Repeat
+from blasplan.runtime._launch import Function, KernelLaunch, Repeat
 from blasplan.runtime._matmul import Descriptors, Matmul
 from blasplan.runtime._program import CudaProgram, Launcher
 from blasplan.runtime._replay import Recorder
@@ -172,7 +172,7 @@ class StandIn:
 
 def kernel(target=OUT):
     return KernelLaunch(
-        31, [5], [256], [(A, 4), (target, 0)], struct.unpack("q", b"constant"), False
+        Function(31), [5], [256], [(A, 4), (target, 0)], struct.unpack("q", b"constant"), False
     )
 
 
@@ -329,7 +329,7 @@ def test_an_algorithm_that_does_not_suit_is_refused_and_leaks_nothing(cuda):
 
 def test_a_kernel_gets_its_geometry_and_its_structs(cuda):
     structs = [(b"0123456789abcdef", None), (bytes(8) + b"the rest" + bytes(112), (B, 16))]
-    cuda.run([KernelLaunch(32, [4, 3, 2], [32, 5], [], [], True, 70000, [2], structs)])
+    cuda.run([KernelLaunch(Function(32), [4, 3, 2], [32, 5], [], [], True, 70000, [2], structs)])
     *geometry, _, _, count = cuda.config
     assert (geometry, count) == ([4, 3, 2, 32, 5, 1, 70000], 2)
     assert cuda.calls[0][1:] == (b"0123456789abcdef", struct.pack("P", 0x2010) + b"the rest")
@@ -337,7 +337,9 @@ def test_a_kernel_gets_its_geometry_and_its_structs(cuda):
 
 def test_a_table_ends_the_parameter_and_is_never_replayed(cuda):
     table, slot = ctypes.create_string_buffer(32000), SLOTS.index("offsets")
-    steps = KernelLaunch(31, [4], [32], [(A, 0), (B, 0)], [], True, table=(slot, len(table)))
+    steps = KernelLaunch(
+        Function(31), [4], [32], [(A, 0), (B, 0)], [], True, table=(slot, len(table))
+    )
     program = CudaProgram(cuda.launcher, steps, 0, ())
     for turn in range(40):
         table.value = b"turn %03d" % turn

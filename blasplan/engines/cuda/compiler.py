@@ -25,6 +25,11 @@ def _headers() -> dict[bytes, bytes]:
 
 
 @functools.cache
+def _digest_of_headers() -> str:
+    return hashlib.sha256(b"".join(_headers().values())).hexdigest()
+
+
+@functools.cache
 def _version() -> tuple[int, ...]:
     try:
         return tuple(nvrtc.nvrtcVersion()[1:])
@@ -90,18 +95,26 @@ def _without_spills(source: Source, options: list[bytes]) -> bytes:
     return _without_spills(source._replace(blocks_per_sm=source.blocks_per_sm - 1), options)
 
 
-def binary_of(source: Source, capability: tuple[int, int]) -> bytes:
-    """The kernel's cubin. A cached one starts with its own digest, so damage is only a miss."""
-    text, options = source.text(), options_for(source, capability)
-    key = f"{_version()} {options} {text}".encode()
-    name = hashlib.sha256(b"".join([key, *_headers().values()])).hexdigest()[:32]
-    path = cache_folder("kernels") / f"{name}.bin"
+def _path(source: Source, capability: tuple[int, int]) -> Path:
+    key = f"{_version()} {options_for(source, capability)} {source.text()} {_digest_of_headers()}"
+    return cache_folder("kernels") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.bin"
+
+
+def stored_binary(source: Source, capability: tuple[int, int]) -> bytes | None:
+    """From the cache on disk. A file starts with its own digest, so damage is only a miss."""
     with contextlib.suppress(OSError):
-        stored = path.read_bytes()
+        stored = _path(source, capability).read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return stored[_DIGEST_BYTES:]
-    start = log.clock()
-    binary = _without_spills(source, options)
+    return None
+
+
+def binary_of(source: Source, capability: tuple[int, int]) -> bytes:
+    """The kernel's cubin."""
+    if binary := stored_binary(source, capability):
+        return binary
+    start, path = log.clock(), _path(source, capability)
+    binary = _without_spills(source, options_for(source, capability))
     log.report(start, "compiled the %s kernel for sm_%d%d", source.name, *capability)
     with contextlib.suppress(OSError):
         write_atomically(path, hashlib.sha256(binary).digest() + binary)

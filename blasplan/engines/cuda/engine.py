@@ -1,22 +1,24 @@
 """One GPU: its context, its cuBLASLt handle, its kernels and its scratch."""
 
 import operator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from ...core.errors import CudaError, Refusal, UnsupportedError
 from ...core.views import Slot
 from ...kernels.common.kernel import Kernel
+from ...kernels.common.launch import Launch
 from ...problem.roles import SLOTS
 from ...runtime import _launch
 from ...runtime._driver import FUNCTION_NAMES, ContextScope, Driver
-from ...runtime._program import CudaProgram, Launcher, Program
+from ...runtime._program import CudaProgram, Launcher, Program, Provisional
 from ...runtime._replay import Recorder
 from ...steps.cublaslt import Gemm
 from ...steps.machine import Machine, gpu
 from ...steps.schedule import Schedule
-from ...steps.step import Loop, Step
-from ..interface import Bench, Make
+from ...steps.step import Loop, Step, walk
+from ..interface import Bench, Make, Progress
 from .bench import open_bench
 from .contexts import is_in_green_context, stays_in_current
 from .driver import address_of, call, cu, fail, initialise, private_stream
@@ -29,6 +31,10 @@ from .threads import may_capture
 
 Slots = dict[Slot, int]
 _NAMED_SLOTS: Slots = {name: number for number, name in enumerate(SLOTS)}
+
+
+def _launches(steps: Iterable[Step]) -> Iterator[Launch]:
+    return (step.launch() for *_, step in walk(steps) if isinstance(step, Kernel))
 
 
 class CudaEngine:
@@ -83,16 +89,32 @@ class CudaEngine:
         slots = _NAMED_SLOTS | {buffer: len(SLOTS) + i for i, buffer in enumerate(schedule.offsets)}
         if len(slots) > _launch.SLOT_LIMIT:
             raise UnsupportedError(Refusal.LIMIT, "it needs too many buffers; raise max_workspace")
-        steps = [self._load(step, slots, make) for step in schedule.steps]
-        whole = steps[0] if len(steps) == 1 else make(_launch.Repeat, steps)
-        offsets = tuple(schedule.offsets.values())
-        return make(CudaProgram, self.launcher, whole, schedule.scratch_size, offsets)
 
-    def _load(self, step: Step, slots: Slots, make: Make) -> _launch.Launchable:
+        def program(launches: Iterator[Launch]) -> Program:
+            steps = [self._load(step, launches, slots, make) for step in schedule.steps]
+            whole = steps[0] if len(steps) == 1 else make(_launch.Repeat, steps)
+            offsets = tuple(schedule.offsets.values())
+            return make(CudaProgram, self.launcher, whole, schedule.scratch_size, offsets)
+
+        kernels, general = self._kernels, list(_launches(schedule.steps))
+        best = [kernels.best(x) for x in general]
+        kernels.load(kernels.missing([x for x, y in zip(best, general, strict=True) if x is y]))
+        if not (awaited := kernels.missing(best)):
+            return program(iter(best))
+        has_arrived = partial(kernels.has_arrived, awaited, kernels.missing(general))
+        return make(Provisional, program(iter(best)), program(iter(general)), has_arrived)
+
+    def precompile(self, steps: Iterable[Step], progress: Progress) -> None:
+        self._kernels.precompile(_launches(steps), progress)
+
+    def _load(
+        self, step: Step, launches: Iterator[Launch], slots: Slots, make: Make
+    ) -> _launch.Launchable:
+        """`launches` gives that of each kernel in turn."""
         if isinstance(step, Kernel):
-            return self._kernels.launchable(step.launch(), slots, make)
+            return self._kernels.launchable(next(launches), slots, make)
         if isinstance(step, Loop):
-            body = [self._load(x, slots, make) for x in step.body]
+            body = [self._load(x, launches, slots, make) for x in step.body]
             advances = [(slots[slot], n) for slot, n in step.advances.items() if n]
             return make(_launch.Repeat, body, step.repeats, advances)
         assert isinstance(step, Gemm)

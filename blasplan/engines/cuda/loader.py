@@ -3,22 +3,25 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, suppress
 from typing import Any
 
+from ...core.errors import CudaError
 from ...core.limits import SCRATCH_ALIGNMENT
 from ...core.views import Shape, Slot
-from ...kernels.common.launch import Launch, Specialization
+from ...kernels.common.launch import Launch
 from ...kernels.common.source import Source
-from ...runtime._launch import KernelLaunch
+from ...runtime._launch import Function, KernelLaunch
 from ...steps.machine import Machine
-from ..interface import Make
-from .compiler import binary_of
+from ..interface import Make, Progress
+from .background import Background, compile_all
 from .driver import call, cu
 
 _MAX_DYNAMIC_SHARED = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _MAP_BYTES = 128
+
+Kernels = dict[Source, int]  # with the bytes of dynamic shared memory that each needs
 
 
 def load_function(binary: bytes, name: str, shared_bytes: int) -> int:
@@ -49,25 +52,74 @@ def encoded(size: int, extents: Shape, strides: Shape, box: Shape, is_swizzled: 
 
 
 class Loader:
-    """Belongs to one device, which must be current."""
+    """Belongs to one device. Kernels are loaded only on the thread that needs them."""
 
     def __init__(
         self, machine: Machine, context: Callable[[], AbstractContextManager[None]]
     ) -> None:
         self._machine, self._context = machine, context
-        self._functions: dict[Source, int] = {}
+        self._functions: dict[Source, Function] = {}
         self._loading = threading.Lock()
         self._specialized: set[Hashable] = set()
+        self._background = Background(machine.capability)
+
+    def _function(self, source: Source) -> Function:
+        return self._functions.get(source) or self._functions.setdefault(source, Function())
+
+    def best(self, launch: Launch) -> Launch:
+        """Its specialization, if that is worth compiling."""
+        if (specialized := launch.specialized) is None:
+            return launch
+        if specialized.launch.source not in self._functions:
+            for key in specialized.keys():  # noqa: SIM118
+                if key in self._specialized:
+                    return launch
+                self._specialized.add(key)
+        return specialized.launch
+
+    def missing(self, launches: Iterable[Launch]) -> Kernels:
+        return {x.source: x.shared_bytes for x in launches if not self._function(x.source).handle}
+
+    def load(self, kernels: Kernels) -> None:
+        for source, shared_bytes in kernels.items():
+            if not self._function(source).handle:
+                self._load(source, self._background.wait(source), shared_bytes)
+
+    def has_arrived(self, awaited: Kernels, stand_ins: Kernels, must_wait: bool) -> bool:
+        """Whether the awaited kernels are loaded now. If not, their stand-ins are."""
+        if must_wait:
+            self.load(awaited)
+        for source, shared_bytes in awaited.items():
+            if not self._function(source).handle:
+                if (binary := self._background.poll(source)) is None:
+                    self.load(stand_ins)
+                    return False
+                self._load(source, binary, shared_bytes)
+        return True
+
+    def precompile(self, launches: Iterable[Launch], progress: Progress) -> None:
+        kernels: Kernels = {}
+
+        def distinct() -> Iterator[Source]:
+            for launch in launches:
+                if launch.source not in kernels and self.missing([launch]):
+                    kernels[launch.source] = launch.shared_bytes
+                    yield launch.source
+
+        with closing(compile_all(distinct(), self._machine.capability, progress)) as jobs:
+            for source, job in jobs:
+                with suppress(CudaError):  # for the call that needs it to report, if any does
+                    self._load(source, job.result(), kernels[source])
+
+    def _load(self, source: Source, binary: bytes, shared_bytes: int) -> None:
+        function = self._function(source)
+        with self._loading, self._context():
+            if not function.handle:
+                function.handle = load_function(binary, f"blasplan_{source.name}", shared_bytes)
 
     def launchable(self, launch: Launch, slots: dict[Slot, int], make: Make) -> KernelLaunch:
-        if launch.specialized and self._is_worth_compiling(launch.specialized):
-            launch = launch.specialized.launch
+        """Its kernel must be loaded before it runs."""
         source = launch.source
-        if source not in self._functions:
-            binary, name = binary_of(source, self._machine.capability), f"blasplan_{source.name}"
-            with self._loading:
-                if source not in self._functions:
-                    self._functions[source] = load_function(binary, name, launch.shared_bytes)
         maps = [
             (make(self._encoded, *x[0]), (slots[x[1][0]], x[1][1]))
             if x
@@ -76,7 +128,7 @@ class Loader:
         ]
         return make(
             KernelLaunch,
-            self._functions[source],
+            self._function(source),
             (launch.grid,),
             (source.threads,),
             [(slots[slot], offset) for slot, offset in launch.addresses],
@@ -93,12 +145,3 @@ class Loader:
         """A new length is bound outside planning, perhaps on a thread that has no context."""
         with self._context():
             return encoded(*fields)
-
-    def _is_worth_compiling(self, specialized: Specialization) -> bool:
-        if specialized.launch.source in self._functions:
-            return True
-        for key in specialized.keys():  # noqa: SIM118
-            if key in self._specialized:
-                return False
-            self._specialized.add(key)
-        return True

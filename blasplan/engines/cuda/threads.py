@@ -8,6 +8,7 @@ import sys
 import threading
 from types import FrameType
 
+from .background import THREAD_NAME
 from .loans import Collector
 
 
@@ -23,6 +24,7 @@ def may_capture() -> bool:
     return all(
         thread.ident == me
         or isinstance(thread, Collector)
+        or thread.name.startswith(THREAD_NAME)
         or _is_parked(frames.get(thread.ident or 0))
         for thread in threading.enumerate()
     )

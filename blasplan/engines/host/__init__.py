@@ -3,7 +3,7 @@
 import contextlib
 import operator
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -20,7 +20,7 @@ from ...steps.machine import Machine
 from ...steps.schedule import Schedule
 from ...steps.step import Loop, Step
 from .. import rules
-from ..interface import Bench, Bytes, Make
+from ..interface import Bench, Bytes, Make, Progress
 from . import gemm
 from .check import Check
 
@@ -94,6 +94,9 @@ class HostEngine:
 
     def load(self, schedule: Schedule, make: Make = operator.call) -> Program:
         return make(HostProgram, make(partial, _interpret, schedule))
+
+    def precompile(self, steps: Iterable[Step], progress: Progress) -> None:
+        """The host compiles nothing."""
 
     def bench(self, stream: int) -> contextlib.AbstractContextManager[Bench]:
         return contextlib.nullcontext(_HostBench())

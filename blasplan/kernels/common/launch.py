@@ -1,7 +1,7 @@
 """How a kernel is launched: its source, its grid, and the parameter that access.cuh declares."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ...core.dtypes import POSITION
@@ -45,7 +45,7 @@ class Specialization(NamedTuple):
     an earlier one had any of its keys, as then a length is probably growing."""
 
     launch: Launch
-    keys: Callable[[], Iterator[Hashable]]
+    keys: Callable[[], Iterable[Hashable]] = tuple
 
 
 class Grid(NamedTuple):

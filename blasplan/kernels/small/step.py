@@ -1,7 +1,8 @@
 """The step that multiplies small matrices.
 
 fixed.cuh has the sides compiled in, and general.cuh takes them as arguments. Both take K in order,
-so they give the same bits.
+and the compiler may contract nothing in either. So they give the same bits, and the general one can
+run while the other is being compiled.
 """
 
 import math
@@ -66,7 +67,7 @@ class Small(Fused):
 
     @property
     def is_fixed(self) -> bool:
-        """Whether a kernel for just these sides is to run, and not the general one."""
+        """Whether a kernel for just these sides is sure to be compiled."""
         return self.shape[K] > MAX_SIDE or self.repays_compiling
 
     @property
@@ -99,8 +100,10 @@ class Small(Fused):
         HostProduct(self.views, self.epilogue, self.epilogue.math, memory).run(self.shape)
 
     def launch(self) -> Launch:
+        if len(self.epilogue.factors) > 1:  # how `scale` rounds depends on a thread's whole tile
+            return self._fixed() if self.is_fixed else self._general()
         if self.is_fixed:
-            return self._fixed()
+            return self._general()._replace(specialized=Specialization(self._fixed()))
         if math.prod(self.shape[:M]) < _FEW or self.epilogue.is_crowded:
             return self._general()
         return self._general()._replace(specialized=Specialization(self._fixed(), self._keys))
@@ -132,7 +135,8 @@ class Small(Fused):
         axes = [N, M, *reversed(range(len(batch))), K]
         extents = [ceil_div(n, tile.columns), ceil_div(m, tile.rows), *reversed(batch)]
         grid = Grid(axes, extents, n, k, [n, m, *reversed(batch)])
-        return launch(f"small/{name}", call, self.views, found, grid, epilogue=self.epilogue)
+        more = {"epilogue": self.epilogue, "may_contract": False}
+        return launch(f"small/{name}", call, self.views, found, grid, **more)
 
     def _fixed(self) -> Launch:
         (m, n, k), views = map(int, self.shape[M:]), self.views

@@ -14,6 +14,10 @@ struct SmallTile {
     bool is_b_k_major;
 };
 
+// Spelled out, as these kernels are compiled without contraction.
+inline void multiply_add(float &sum, float x, float y) { sum = fmaf(x, y, sum); }
+inline void multiply_add(double &sum, double x, double y) { sum = fma(x, y, sum); }
+
 // Multiply the elements from k on, in each of a thread's rows, by those of its matrix's weight.
 template <class Weight, class W, int ROWS, int COUNT, class Args>
 void apply_weight(W (&rows)[ROWS][COUNT], const Args &args, const Place<Args, 0> &at, int k) {

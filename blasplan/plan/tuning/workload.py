@@ -84,6 +84,7 @@ class Workload:
                 bench.fill(start, dtype.nbytes(high - low), pattern)
 
     def run(self, compiled: Compiled) -> None:
+        compiled.program.settle()
         compiled.program.run(self._pointers, self._bench.stream, numbers=self._numbers)
 
     def sample(self, compiled: Compiled) -> Sample:

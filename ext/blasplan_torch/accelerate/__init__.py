@@ -12,7 +12,7 @@ from ..nn.linear import Linear, watch_loading
 from ..nn.models import check_transformers, mark
 from ..nn.subclassing import may_change, original_class, subclass
 from ..tensors.dtypes import COMPUTE, FP8, check_compute
-from . import choosing, experts, layers, mlp, quantizing
+from . import choosing, experts, layers, mlp, precompiling, quantizing
 from .reporting import report
 
 __all__ = ["accelerate", "report"]
@@ -27,6 +27,7 @@ def accelerate(
     skip: Iterable[str] = (),
     compute: str | None = None,
     graphs: bool | None = None,
+    precompile: bool = True,
 ) -> M:
     """Make a model faster in place, and return it. `report` says what was done.
 
@@ -41,6 +42,8 @@ def accelerate(
             of 32-bit numbers. "f32" takes back an earlier one.
         graphs: Whether `generate` replays its decoding step as a CUDA graph. By default that stays
             as it is.
+        precompile: Whether to compile now, on all cores, the kernels that its layers on a GPU can
+            need for inference at any length. Otherwise each is compiled at its first call.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
@@ -74,4 +77,6 @@ def accelerate(
         mark(model)
     if graphs is not None:
         set_graphs(model, graphs)
+    if precompile:
+        precompiling.precompile(modules)
     return model

@@ -45,6 +45,11 @@ def weight_names(experts: Any) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
 
+def biases_of(experts: Any) -> list[Tensor | None]:
+    names = weight_names(experts)
+    return [getattr(experts, f"{x}_bias")[:, None] if experts.has_bias else None for x in names]
+
+
 def may_take(module: Any) -> bool:
     return is_experts(module) and module.config._experts_implementation in _REPLACED
 
@@ -97,7 +102,7 @@ def _is_packed(weight: Any, is_transposed: bool) -> bool:
     return type(weight) is QuantizedTensor and weight.form.is_transposed == is_transposed
 
 
-def _operand(weight: Any, is_transposed: bool, dtype: Any) -> Any:
+def operand_of(weight: Any, is_transposed: bool, dtype: Any) -> Any:
     if _is_packed(weight, is_transposed):
         return operand(weight, dtype)
     return weight if is_transposed else bp.batched_transpose(weight)
@@ -133,7 +138,7 @@ def _product(
             x = to_stored_order(x[:, None], weight.form.padding, columns)[:, 0]
         else:
             x = to_stored_order(x, weight.form.padding, columns)
-    return bp.matmul(x, _operand(weight, is_transposed, x.dtype), **kwargs)
+    return bp.matmul(x, operand_of(weight, is_transposed, x.dtype), **kwargs)
 
 
 def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
@@ -151,11 +156,8 @@ def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
         x, count = hidden_states.to(up.dtype), up.shape[0]
     else:
         return _as_before(experts, hidden_states, top_k_index, top_k_weights)
-    biases = [
-        getattr(experts, f"{name}_bias")[:, None] if experts.has_bias else None for name in names
-    ]
 
-    routing = mixture.route(top_k_index, count)
+    biases, routing = biases_of(experts), mixture.route(top_k_index, count)
     ragged: dict[str, Any] = {"offsets": routing.offsets, "compute": compute_for(x, experts)}
 
     def chosen() -> Tensor:
@@ -171,7 +173,7 @@ def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     # Then nothing lies between the products, and the first may round its result for the second.
     is_bare = ragged["compute"] == FP8 and name and not (up_factors or down_factors)
     if is_bare and _is_as_stored(up, is_transposed) and _is_as_stored(down, is_transposed):
-        b, following = [_operand(w, is_transposed, x.dtype) for w in (up, down)]
+        b, following = [operand_of(w, is_transposed, x.dtype) for w in (up, down)]
         h = first_product(x, b, following, top_k_weights, **first)
     else:
         h, following = _product(x, up, up_factors, is_transposed, chosen, **first), None

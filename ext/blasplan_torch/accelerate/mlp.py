@@ -112,8 +112,9 @@ def _forward_for(base: Any, original: Any) -> Any:
 MLP = Kind("mlp", _forward_for)
 
 
-def sites(module: Any) -> list[tuple[tuple[Any, ...], Any]]:
-    """Where an MLP may fuse, now or once a hook is gone: one layer or two, and an activation."""
+def sites(module: Any) -> list[tuple[tuple[Any, ...], Any, Any]]:
+    """Where an MLP may fuse, now or once a hook is gone: one layer or two, an activation, and after
+    a gate the module that follows, if any."""
     if not any(map(layers.is_taken, module.children())):
         return []
     cls, children = original_class(module), children_of(module, frozenset())
@@ -124,6 +125,8 @@ def sites(module: Any) -> list[tuple[tuple[Any, ...], Any]]:
         members = [Gate(*map(children.get, x)) if type(x) is Gate else children[x] for x in steps]
     else:
         return []
-    found: list[Any] = [((x.gate, x.up), x.activation) for x in members if type(x) is Gate]
-    found += [((layer,), after) for layer, after in itertools.pairwise(members)]
+    found: list[Any] = [
+        ((x.gate, x.up), x.activation, after) if type(x) is Gate else ((x,), after, None)
+        for x, after in itertools.pairwise([*members, None])
+    ]
     return [x for x in found if all(map(layers.is_taken, x[0])) and activations.is_known(x[1])]

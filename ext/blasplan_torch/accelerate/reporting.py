@@ -34,7 +34,7 @@ def _epilogues(model: nn.Module) -> dict[nn.Module, tuple[str, str]]:
     """For each layer that an MLP may fuse: as the policy names that, and in words."""
     found: dict[nn.Module, Any] = {}
     for module in model.modules():
-        for own, activation in mlp.sites(module) if recipe_of(type(module)) else ():
+        for own, activation, _ in mlp.sites(module) if recipe_of(type(module)) else ():
             name = activations.name_of(activation) if all(map(layers.fusable, own)) else None
             entry = (name, f"{name} fused") if len(own) == 1 else ("gate", f"gated by {name}")
             found |= dict.fromkeys(own, entry if name else ("", ""))

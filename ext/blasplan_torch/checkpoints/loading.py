@@ -85,7 +85,7 @@ def _take_over(model: nn.Module, before: dict[str, Tensor]) -> None:
 def _running(old: Any) -> nn.Module:
     """A subclass of a layer keeps its class, which may compute something else."""
     if original_class(old) not in (nn.Linear, Linear) and not models.is_conv1d(old):
-        return accelerate(old)  # type: ignore[no-any-return]
+        return accelerate(old, precompile=False)  # type: ignore[no-any-return]
     weight = old.weight.mT if models.is_conv1d(old) else old.weight
     bias = None if old.bias is None else old.bias.detach()
     fusion: Any = (

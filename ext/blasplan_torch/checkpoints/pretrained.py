@@ -131,6 +131,7 @@ def from_pretrained(
     skip: Iterable[str] = (),
     compute: str | None = None,
     graphs: bool | None = None,
+    precompile: bool = True,
     device: Any = None,
     dtype: Any = "auto",
     gguf_file: str | None = None,
@@ -145,6 +146,7 @@ def from_pretrained(
         skip: Patterns for the names of modules that `weights` leaves plain.
         compute: A mode that the layers may use, as for `accelerate`.
         graphs: Whether `generate` replays its decoding step as a CUDA graph.
+        precompile: Whether to compile now what its layers can need, as for `accelerate`.
         device: By default the GPU, if there is one and no `device_map`.
         dtype: The type of the activations and of the plain weights.
         gguf_file: A GGUF file in the folder, to read in place of its other files.
@@ -180,7 +182,7 @@ def from_pretrained(
 
         hub = {key: more.pop(key) for key in _HUB if key in more}
         model, info = load(name, os.fspath(gguf_file), auto_class, dtype, quantizer, hub, more)
-    accelerate(model, compute=compute, graphs=graphs)
+    accelerate(model, compute=compute, graphs=graphs, precompile=precompile)
     return (model, info) if wants_info else model
 
 
