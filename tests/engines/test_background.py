@@ -127,6 +127,15 @@ def test_precompiling_takes_each_kernel_once_and_leaves_a_failure_to_its_call(co
     assert launched(side=3, batch=2000) == GENERAL and len(compiler.compiled) == 2
 
 
+def test_the_kernels_of_one_call_are_compiled_side_by_side(calls, monkeypatch):  # noqa: F811
+    both = threading.Barrier(2, timeout=30)
+    monkeypatch.setattr(background.os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+    monkeypatch.setattr(background, "binary_of", lambda source, _: (both.wait(), source)[1])
+    a, b = remote(1, (64, 256), "bfloat16"), remote(2, (256, 8192), "bfloat16")
+    bp.matmul(a, b, epilogue=lambda z: z.max(-1), out=remote(3, (64,), "float32"))
+    assert [source.name for source in KEPT.loaded] == ["dense", "reduce"]
+
+
 _EXITING = """
 import atexit, os, sys
 import blasplan as bp

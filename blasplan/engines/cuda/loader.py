@@ -78,23 +78,27 @@ class Loader:
         return specialized.launch
 
     def missing(self, launches: Iterable[Launch]) -> Kernels:
-        return {x.source: x.shared_bytes for x in launches if not self._function(x.source).handle}
+        return self._unloaded({x.source: x.shared_bytes for x in launches})
+
+    def _unloaded(self, kernels: Kernels) -> Kernels:
+        return {x: size for x, size in kernels.items() if not self._function(x).handle}
 
     def load(self, kernels: Kernels) -> None:
-        for source, shared_bytes in kernels.items():
-            if not self._function(source).handle:
-                self._load(source, self._background.wait(source), shared_bytes)
+        if len(kernels := self._unloaded(kernels)) > 1:
+            with suppress(RuntimeError):  # there are no new threads while the interpreter exits
+                self._side_by_side(kernels, kernels, iter)
+        for source, shared_bytes in self._unloaded(kernels).items():
+            self._load(source, self._background.wait(source), shared_bytes)
 
     def has_arrived(self, awaited: Kernels, stand_ins: Kernels, must_wait: bool) -> bool:
         """Whether the awaited kernels are loaded now. If not, their stand-ins are."""
         if must_wait:
             self.load(awaited)
-        for source, shared_bytes in awaited.items():
-            if not self._function(source).handle:
-                if (binary := self._background.poll(source)) is None:
-                    self.load(stand_ins)
-                    return False
-                self._load(source, binary, shared_bytes)
+        for source, shared_bytes in self._unloaded(awaited).items():
+            if (binary := self._background.poll(source)) is None:
+                self.load(stand_ins)
+                return False
+            self._load(source, binary, shared_bytes)
         return True
 
     def precompile(self, launches: Iterable[Launch], progress: Progress) -> None:
@@ -106,10 +110,14 @@ class Loader:
                     kernels[launch.source] = launch.shared_bytes
                     yield launch.source
 
-        with closing(compile_all(distinct(), self._machine.capability, progress)) as jobs:
+        self._side_by_side(distinct(), kernels, progress)
+
+    def _side_by_side(self, sources: Iterable[Source], sizes: Kernels, progress: Progress) -> None:
+        """One that fails stays missing, for the call that needs it to report."""
+        with closing(compile_all(sources, self._machine.capability, progress)) as jobs:
             for source, job in jobs:
-                with suppress(CudaError):  # for the call that needs it to report, if any does
-                    self._load(source, job.result(), kernels[source])
+                with suppress(CudaError):
+                    self._load(source, job.result(), sizes[source])
 
     def _load(self, source: Source, binary: bytes, shared_bytes: int) -> None:
         function = self._function(source)

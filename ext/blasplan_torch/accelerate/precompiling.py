@@ -11,6 +11,7 @@ from blasplan.frontend.precompiling import LONGEST, Layer
 
 from .. import policy
 from .._private import weight_and_bias
+from ..nn.adapters import base_and_factors
 from ..nn.linear import Linear
 from ..tensors.dtypes import FP8, NAMES, compute_for
 from ..tensors.quantized import QuantizedTensor, is_rearranged
@@ -69,7 +70,7 @@ def _of_site(site: Any, activation: Any, following: Any) -> Layer | None:
 
 def _of_experts(module: Any) -> Layer | None:
     names, config = experts.weight_names(module), module.config
-    up, down = weights = [experts.base_and_factors(module, name)[0] for name in names]
+    up, down = weights = [base_and_factors(module, name)[0] for name in names]
     choices = next((getattr(config, name) for name in _CHOICES if hasattr(config, name)), None)
     if not (all(map(_is_ready, weights)) and isinstance(choices, int) and choices > 0):
         return None
@@ -92,7 +93,7 @@ def _of_experts(module: Any) -> Layer | None:
 
 
 def _layers(modules: list[Any]) -> Iterator[Layer | None]:
-    fused = set()
+    fused: set[nn.Module] = set()
     for module in modules:  # each before its children
         for site, activation, following in mlp.sites(module):
             if found := _of_site(site, activation, following):
