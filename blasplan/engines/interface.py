@@ -64,8 +64,9 @@ class Engine(Protocol):
         """Compile whatever the steps need. A kernel that only makes them faster is left to the
         background, or to the program's `settle`."""
 
-    def precompile(self, steps: Iterable[Step], progress: Progress) -> None:
-        """Compile and load their kernels, side by side, while `steps` is still being produced."""
+    def precompile(self, name: str, steps: Iterable[Step], progress: Progress) -> None:
+        """Compile and load their kernels, side by side, while `steps` is still being produced.
+        If that was done under this `name` before, they are on disk, and `steps` is not read."""
 
     def bench(self, stream: int) -> AbstractContextManager[Bench]:
         """A bench must wait for its work, so it refuses while the caller's `stream` captures."""

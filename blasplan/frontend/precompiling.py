@@ -47,11 +47,12 @@ def precompile(layers: Iterable[Layer], progress: Progress) -> None:
     distinct: dict[int, dict[Hashable, Layer]] = {}
     for layer in layers:
         with suppress(*_MISTAKES):
-            calls = list(_calls(layer, 1))
-            key = layer.least, layer.choices, *[call.key() for call in calls]
-            distinct.setdefault(calls[0].reading().device, {})[key] = layer
+            problems = [problem_of(call) for call in _calls(layer, 1)]
+            key = layer.least, layer.choices, *problems
+            distinct.setdefault(problems[0].device, {})[key] = layer
     for device, own in distinct.items():
-        engine_for(device).precompile(_all_steps(own.values(), device), progress)
+        with suppress(CudaError):
+            engine_for(device).precompile(repr([*own]), _all_steps(own.values(), device), progress)
 
 
 def _lengths(choices: int) -> Iterator[int]:

@@ -118,13 +118,26 @@ def steps_for(*sides):
         yield from plan._compiled.schedule.steps
 
 
-def test_precompiling_takes_each_kernel_once_and_leaves_a_failure_to_its_call(compiler):
+def test_precompiling_takes_each_kernel_once_and_leaves_a_failure_to_its_call(
+    compiler, tuning_folder
+):
     compiler.failing, shown = "simt", []
     compiler.may_end.set()
     precompile = engines.started[DEVICE].precompile
-    precompile(steps_for(40, 3, 4, 3), lambda jobs: shown.append(len(jobs)) or jobs)
+    precompile("some", steps_for(40, 3, 4, 3), lambda jobs: shown.append(len(jobs)) or jobs)
     assert shown == [2] and [source.name for source in KEPT.loaded] == [GENERAL]
     assert launched(side=3, batch=2000) == GENERAL and len(compiler.compiled) == 2
+
+
+def test_what_was_precompiled_is_not_even_planned_again(compiler, tuning_folder):
+    compiler.may_end.set()
+    (folder := tuning_folder.parent / "kernels").mkdir()
+    precompile = engines.started[DEVICE].precompile
+    precompile("some", steps_for(3), iter)
+    precompile("some", steps_for(40), iter)
+    assert compiler.compiled == [GENERAL]
+    precompile("others", steps_for(40), iter)
+    assert compiler.compiled == [GENERAL, "simt"] and len(list(folder.iterdir())) == 2
 
 
 def test_the_kernels_of_one_call_are_compiled_side_by_side(calls, monkeypatch):  # noqa: F811

@@ -43,7 +43,7 @@ def kernels(monkeypatch, precompiles, patch_gpu):
 
         return HostProgram(run)
 
-    monkeypatch.setattr(HostEngine, "precompile", lambda _, x, __: found.ahead.update(sources(x)))
+    monkeypatch.setattr(HostEngine, "precompile", lambda *x: found.ahead.update(sources(x[2])))
     monkeypatch.setattr(HostEngine, "load", load)
     monkeypatch.setattr(binding, "record", lambda *_: None)
     monkeypatch.setattr(precompiling, "LONGEST", 2600)

@@ -95,9 +95,18 @@ def _without_spills(source: Source, options: list[bytes]) -> bytes:
     return _without_spills(source._replace(blocks_per_sm=source.blocks_per_sm - 1), options)
 
 
+def _in_cache(text: str, suffix: str) -> Path:
+    key = f"{_version()} {text} {_digest_of_headers()}"
+    return cache_folder("kernels") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.{suffix}"
+
+
 def _path(source: Source, capability: tuple[int, int]) -> Path:
-    key = f"{_version()} {options_for(source, capability)} {source.text()} {_digest_of_headers()}"
-    return cache_folder("kernels") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.bin"
+    return _in_cache(f"{options_for(source, capability)} {source.text()}", "bin")
+
+
+def marker_for(name: str) -> Path:
+    """An empty file, which says that the set of kernels with this name lies beside it."""
+    return _in_cache(name, "done")
 
 
 def stored_binary(source: Source, capability: tuple[int, int]) -> bytes | None:

@@ -1,11 +1,13 @@
 """One GPU: its context, its cuBLASLt handle, its kernels and its scratch."""
 
 import operator
+import os
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 
 from ...core.errors import CudaError, Refusal, UnsupportedError
+from ...core.version import VERSION
 from ...core.views import Slot
 from ...kernels.common.kernel import Kernel
 from ...kernels.common.launch import Launch
@@ -20,6 +22,7 @@ from ...steps.schedule import Schedule
 from ...steps.step import Loop, Step, walk
 from ..interface import Bench, Make, Progress
 from .bench import open_bench
+from .compiler import marker_for
 from .contexts import is_in_green_context, stays_in_current
 from .driver import address_of, call, cu, fail, initialise, private_stream
 from .loader import Loader
@@ -104,8 +107,12 @@ class CudaEngine:
         has_arrived = partial(kernels.has_arrived, awaited, kernels.missing(general))
         return make(Provisional, program(iter(best)), program(iter(general)), has_arrived)
 
-    def precompile(self, steps: Iterable[Step], progress: Progress) -> None:
-        self._kernels.precompile(_launches(steps), progress)
+    def precompile(self, name: str, steps: Iterable[Step], progress: Progress) -> None:
+        done = marker_for(f"{VERSION} {self.machine} {self.library_version} {name}")
+        if not os.path.exists(done):
+            self._kernels.precompile(_launches(steps), progress)
+            with suppress(OSError):
+                done.touch()
 
     def _load(
         self, step: Step, launches: Iterator[Launch], slots: Slots, make: Make

@@ -95,7 +95,7 @@ class HostEngine:
     def load(self, schedule: Schedule, make: Make = operator.call) -> Program:
         return make(HostProgram, make(partial, _interpret, schedule))
 
-    def precompile(self, steps: Iterable[Step], progress: Progress) -> None:
+    def precompile(self, name: str, steps: Iterable[Step], progress: Progress) -> None:
         """The host compiles nothing."""
 
     def bench(self, stream: int) -> contextlib.AbstractContextManager[Bench]:

@@ -106,7 +106,7 @@ def _layers(modules: list[Any]) -> Iterator[Layer | None]:
 
 
 def _with_bar(jobs: Collection[Any]) -> Iterable[Any]:
-    """Kernels that are on disk take too little time for it to appear."""
+    """It appears only if there is a wait."""
     try:
         from tqdm.auto import tqdm
     except ImportError:
