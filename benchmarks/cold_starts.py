@@ -49,8 +49,9 @@ def _first_token(model: Any, length: int) -> float:
     return _milliseconds(lambda: model.generate(tokens, **options))
 
 
-def _stalls(options: dict[str, Any] | None) -> list[float]:
+def _stalls(options: dict[str, Any] | None, may_use_cudnn: bool) -> list[float]:
     """The time of `accelerate`, and what each length takes beyond its later calls."""
+    torch.backends.cuda.enable_cudnn_sdp(may_use_cudnn)  # which plans each new length too
     model = build(SIZES)
     _first_token(model, 2)  # torch's own start
     times = [_milliseconds(lambda: options and accelerate(model, **options))]
@@ -62,16 +63,17 @@ def _stalls(options: dict[str, Any] | None) -> list[float]:
 
 def prompts(options: Namespace) -> str:
     packed = {"weights": bp.schemes.Q4_0}
+    contenders = {  # with the name of each one's cache folder
+        "bfloat16, stock": ("stock", None, True),
+        "Q4_0": ("default", packed, True),
+        "Without cuDNN's attention: Q4_0": ("ahead", packed, False),
+        "Kernels on disk": ("ahead", packed, False),
+        "`precompile=False`": ("lazy", packed | {"precompile": False}, False),
+    }
     with tempfile.TemporaryDirectory() as folder:
-        contenders = {
-            "bfloat16, stock": ("stock", None),
-            "Q4_0, `precompile=False`": ("lazy", packed | {"precompile": False}),
-            "Q4_0": ("ahead", packed),
-            "Q4_0, kernels on disk": ("ahead", packed),
-        }
         columns = [
-            _in_new_process(f"{folder}/{own}", partial(_stalls, given))
-            for own, given in contenders.values()
+            _in_new_process(f"{folder}/{own}", partial(_stalls, *settings))
+            for own, *settings in contenders.values()
         ]
     names = "`accelerate`", *[f"First token after {n}, over warm" for n in _PROMPTS]
     return table(("Llama 8B, ms", *contenders), zip(names, *columns, strict=True))

@@ -97,10 +97,11 @@ def _around_experts(layer: Layer, rows: int, device: int) -> Iterator[Step]:
 
 
 def _all_steps(layers: Iterable[Layer], device: int) -> Iterator[Step]:
-    """Short lengths come first, as those have most of the kernels."""
+    """Long lengths come first. Their tall tiles take longest to compile, and threads take turns
+    in NVRTC's front end, so one that started last would end long after the others."""
     cases = [(n, x) for x in layers for n in _lengths(x.choices or 1) if n >= x.least]
     seen = set()
-    for rows, layer in sorted(cases, key=lambda case: case[0]):
+    for rows, layer in sorted(cases, key=lambda case: -case[0]):
         with suppress(*_MISTAKES):
             for call in _calls(layer, rows):
                 if (member := next(fixed_members(problem_of(call)))) not in seen:
