@@ -34,6 +34,11 @@ def is_supported(a: Any, b: Any, arguments: dict[str, Any]) -> bool:
     return supported(unhooked(a), unhooked(b), **arguments)
 
 
+def is_hooked(a: Any, b: Any) -> bool:
+    """Whether either operand has an `apply_operand` of its own."""
+    return len(_HOOKS) > 1 and not (unhooked(a) is a and unhooked(b) is b)
+
+
 def read(a: Any, b: Any, arguments: dict[str, Any]) -> Call:
     """Its `key()` is the same for all calls with the same types, layouts and options."""
     if len(_HOOKS) > 1:

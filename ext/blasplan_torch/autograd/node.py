@@ -28,6 +28,8 @@ from .gradients import DIRECT
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], str]  # a shape, its strides, and a type
 
+_PARTS_OF_B = "b_scales", "b_global_scale", "b_zero_points"  # the arrays besides its values
+
 
 class _Recipe(NamedTuple):
     record: gradients.Record
@@ -38,6 +40,7 @@ class _Recipe(NamedTuple):
     options: dict[str, Any] | None = None  # of the backward products; None if it is no layer
     is_torchs: bool = False  # torch would be no slower
     sums: Layout | None = None  # of the bias's gradient, if the product for b's can add it up
+    packing: tuple[Any, ...] = ()  # of the transpose of a quantized b: all but its arrays
 
 
 @functools.lru_cache(maxsize=4096)
@@ -59,37 +62,47 @@ def _recipe(a: Any, b: Any, is_flipped: bool, is_planned: bool, kwargs: dict[str
     if needs_aux(kwargs.get("activation"), kwargs.get("gated")):
         aux = _layout(arguments.product_shape(a.shape, b.shape, kwargs), aux_dtype(dtype))
     recipe, batch = _Recipe(record, aux, narrows_to_float16(a, b, kwargs), is_flipped), b.shape[:-2]
-    if record.extras or not (
-        dtype is a.dtype is b.dtype
+    if not (
+        isinstance(a, Tensor)
+        and all(name in _PARTS_OF_B for name in record.extras)
+        and dtype is a.dtype is b.dtype
         and dtype in FLOATS
-        and min(a.ndim, b.ndim) > 1
+        and min(a.ndim, len(b.shape)) > 1
         and batch in ((), a.shape[:-2])
         and 0 not in (*a.shape, *b.shape)
         and not record.forms["a"].is_column_major
         and all(kwargs[name].ndim <= a.ndim for name in TERMS if name in kwargs)
     ):
         return recipe
+    options = {name: kwargs[name] for name in ("compute", "max_workspace") if name in kwargs}
+    if type(b) is PackedOperand:
+        record = record._replace(extras=_PARTS_OF_B)
+        packing = b.scheme, dtype, not b.is_transposed
+        return recipe._replace(record=record, options=options, packing=packing)
     bias, sums = kwargs.get("bias"), None
     if bias is not None and bias.dtype is dtype and "alpha" not in kwargs:
         is_by_columns = bias.shape == ((*batch, 1, b.shape[-1]) if batch else b.shape[-1:])
         sums = _layout((*batch, b.shape[-1]), dtype) if is_by_columns else None
     return recipe._replace(
-        options={name: kwargs[name] for name in ("compute", "max_workspace") if name in kwargs},
+        options=options,
         is_torchs=not is_planned and policy.leaves_to_autograd(a, b, kwargs),
         sums=sums,
     )
 
 
-def _layer_backward(ctx: Any, aux: Any, a: Any, b: Any, grad: Tensor) -> tuple[Any, ...]:
+def _layer_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     """`gradients.backward` with nothing left to decide, as a small layer waits for the host."""
-    (forms, constants, _), (_, _, _, is_flipped, options, _, sums) = ctx.record, ctx.recipe
+    (forms, constants, _), (_, _, _, is_flipped, options, _, sums, packing) = ctx.record, ctx.recipe
+    aux, a, b, _, *parts = ctx.saved_tensors
     needs_a, needs_b, needs_c, needs_bias, _, _, _ = ctx.needs_input_grad
     grad_a = grad_b = grad_c = grad_bias = None
     if aux is not None:
         grad = gradients.before_activation(grad, aux, constants, DIRECT)
     if "alpha" in constants:
         options = options | {"alpha": constants["alpha"]}
-    if needs_a:
+    if needs_a and packing:
+        grad_a = launch(grad, PackedOperand((b, *parts), *packing), options)
+    elif needs_a:
         grad_a = launch(grad, b if is_flipped else Oriented("T", b), options)
     if needs_b:
         shape, _, is_column_major = forms["b"]
@@ -135,7 +148,6 @@ class BlasplanMatmul(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Any, grad_aux: Any = None) -> Any:
-        aux, a, b, *rest = ctx.saved_tensors
         is_direct = not (
             torch.is_grad_enabled()
             or _private.is_followed()
@@ -144,7 +156,8 @@ class BlasplanMatmul(torch.autograd.Function):
         )
         is_usual = is_direct and grad_aux is None and grad is not None
         if is_usual and ctx.recipe.options is not None and not _private.is_zero_tensor(grad):
-            return _layer_backward(ctx, aux, a, b, grad)
+            return _layer_backward(ctx, grad)
+        aux, a, b, *rest = ctx.saved_tensors
         is_flipped, way = ctx.recipe.is_flipped, DIRECT if is_direct else operators.FOLLOWED
         saved = aux, a, b.mT if is_flipped and b is not None else b, *rest
         grad_a, grad_b, *others = gradients.backward(
@@ -177,7 +190,9 @@ def matmul(a: Any, b: Any, kwargs: dict[str, Any], planned: Callable[[], Any] | 
             if is_flipped and second.ndim == 2:
                 return functional.linear(a, second, bias)
             return formulas.product(a, second.mT if is_flipped else b, {"bias": bias})
-    if recipe.record.extras:
+    if recipe.packing:
+        second, *extras = b.arrays
+    elif recipe.record.extras:
         named = flattened(a, second, kwargs)
         first, second = named["a"], named["b"]
         extras = [named[name] for name in recipe.record.extras]

@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 
 import blasplan as bp
-from blasplan.frontend import Oriented
+from blasplan.frontend import Oriented, calls
 
 from .. import _private
-from ..autograd import operators
+from ..autograd import node, operators
+from ..ops import launch
 from ..tensors import operands
 from ..tensors.dtypes import FLOATS, compute_for
 from ..tensors.lazy import FUNCTIONS, OPERATORS, plain
@@ -46,14 +47,36 @@ def _arranged(x: Tensor, weight: QuantizedTensor) -> Tensor:
     return to_stored_order(x, weight.form.padding, weight.columns)
 
 
+def _is_watched(x: Tensor, weight: QuantizedTensor, b: Any) -> bool:
+    """Whether `bp.matmul` has more to do than autocast and autograd."""
+    arrays = weight.codes, weight.scales, weight.global_scale, weight.zero_points
+    return bool(
+        _private.frame_evaluator()
+        or _private.is_followed()
+        or calls.is_hooked(x, b)
+        or operands.needs_gradient(*arrays)
+    )
+
+
 def linear(x: Tensor, weight: QuantizedTensor, bias: Any, layer: Any = None, **kwargs: Any) -> Any:
     """`x` by the transpose of the upright weight, in the type of `x`."""
     if weight.columns is not None or weight.form.padding:
         x = _arranged(x, weight)
-    compute = compute_for(x, layer)
-    if type(x) in BARE and not x.is_meta:
-        return bp.matmul(x, operand(weight, x.dtype), bias=bias, compute=compute, **kwargs)
-    return _by_operator(x, weight, True, {"bias": bias, "compute": compute, **kwargs})
+    if bias is not None:
+        kwargs["bias"] = bias
+    if compute := compute_for(x, layer):
+        kwargs["compute"] = compute
+    if type(x) not in BARE or x.is_meta:
+        return _by_operator(x, weight, True, kwargs)
+    b, is_cast = operand(weight, x.dtype), _private.is_any_autocast_enabled()
+    needs_grad = operands.needs_gradient(x, bias)
+    if not (is_cast or needs_grad) or _is_traced() or _is_watched(x, weight, b):
+        return bp.matmul(x, b, **kwargs)
+    # `bp.matmul` takes longer to come to this than the product takes to launch.
+    call: Any = x, packed_of(weight, x.dtype, True), kwargs
+    if is_cast:
+        call = operands.autocast(*call)
+    return node.matmul(*call) if needs_grad else launch(*call)
 
 
 def _product(a: Any, b: Any, bias: Any = None, is_flipped: bool = False) -> Any:
