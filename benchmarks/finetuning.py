@@ -28,7 +28,7 @@ class Phase(NamedTuple):
 
 
 _SIZES = SIZES | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
-PHASES = Phase(4, 1024), Phase(4, 1024, True), Phase(4, 1024, True, True), Phase(1, 256)
+PHASES = Phase(4, 1024), Phase(1, 256), Phase(4, 1024, True), Phase(4, 1024, True, True)
 _RANK, _ROUNDS = 16, 7
 
 
@@ -49,11 +49,8 @@ def contenders() -> dict[str, Any]:
 
 def step(model: Any, phase: Phase) -> Callable[[], list[Tensor]]:
     """It gives the gradients. The rate of learning is zero, so that the models stay alike."""
-    if phase.checkpointing:
+    if phase.checkpointing:  # which stays on, so that phase is the last
         model.gradient_checkpointing_enable()
-    elif model.is_gradient_checkpointing:
-        model.gradient_checkpointing_disable()
-        model.disable_input_require_grads()
     adapters = [x for x in model.parameters() if x.requires_grad]
     optimizer = torch.optim.AdamW(adapters, lr=0, fused=True)
     torch.manual_seed(0)

@@ -18,7 +18,7 @@ from blasplan.frontend import when_imported
 from . import ops
 from ._private import buffers_of
 from .accelerate import layers, mlp
-from .generation import new_graphs
+from .generation import GENERATOR
 from .generation.graphs import Graphs
 from .nn.linear import Linear, watch_loading
 from .nn.subclassing import Subclass, recipe_of, subclass
@@ -26,7 +26,7 @@ from .tensors.operands import scheme_of
 from .tensors.quantized import QuantizedTensor, as_tensor, bits, repacked_of
 from .weights.writing import check_source
 
-_KINDS = {kind.name: kind for kind in (layers.LINEAR, layers.CONV1D, mlp.MLP)}
+_KINDS = {kind.name: kind for kind in (layers.LINEAR, layers.CONV1D, mlp.MLP, GENERATOR)}
 
 
 def load_1(kind: str, base: type) -> Any:
@@ -85,7 +85,7 @@ when_imported(
 
 def load_graphs_1() -> Any:
     """A copy of a model captures its own."""
-    return new_graphs()
+    return Graphs()
 
 
 copyreg.pickle(Graphs, lambda _: (load_graphs_1, ()))

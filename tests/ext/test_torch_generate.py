@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import pickle
 import threading
 import weakref
@@ -137,6 +138,33 @@ def test_stopping_padding_and_streaming(device, counts):
     assert streams[0] == streams[1]
     assert found.sequences[0, -1] == 0
     assert 0 < counts["replays"] == len(found.logits) - 1 < NEW - 1
+
+
+@pytest.mark.parametrize("options", [{"guidance_scale": 1.5}, {"prefill_chunk_size": 3}])
+def test_other_calls_of_the_model_come_between(device, counts, options):
+    compare(*pair(device), **options)
+    assert counts == {"captures": 1, "replays": NEW - 1}
+
+
+@pytest.mark.filterwarnings("ignore:.*without a CUDA graph")
+@pytest.mark.parametrize("how", ["as it is", "cropped", "reordered", "not captured"])
+def test_a_loop_of_the_callers(device, counts, how):
+    def loop(model, input_ids, **kwargs):
+        cache, logits = kwargs[CACHE], []
+        for i, tokens in enumerate(input_ids.split([4, 1, 1, 1, 1], dim=1)):
+            if i == 3 and how == "cropped":
+                cache.crop(-1)
+            if i == 3 and how == "reordered":
+                cache.reorder_cache(torch.tensor([1, 0]))
+            logits.append(model(input_ids=tokens, **{CACHE: cache}).logits[:, -1])
+        return [*logits, *caches.tensors_of(cache)]
+
+    models = pair(device)
+    for each in models if how == "not captured" else ():
+        _mlp(each).act_fn = Counting(0)
+    expected, found = (generate(x, (2, 8), custom_generate=loop) for x in models)
+    torch.testing.assert_close(found, expected, rtol=0, atol=2e-4)
+    assert counts["replays"] == {"as it is": 4, "not captured": 0}.get(how, 2)
 
 
 def test_a_graph_for_each_batch_and_range_of_lengths(device, counts):
@@ -390,6 +418,18 @@ def test_copies_and_files(device, counts, tmp_path):
         compare(stock, each)
     assert counts["captures"] == 4
     assert loaded.state_dict().keys() == stock.state_dict().keys()
+
+
+def test_it_stays_the_model_that_it_was(device):
+    stock, model = pair(device)
+    assert isinstance(model, type(stock))
+    assert repr(type(model)) == repr(type(stock))
+    for name in "forward", "generate":
+        assert inspect.signature(getattr(model, name)) == inspect.signature(getattr(stock, name))
+    inputs = prompt(stock) | {"use_cache": False}
+    found = torch.compile(model, backend="eager", fullgraph=True)(**inputs).logits
+    torch.testing.assert_close(found, stock(**inputs).logits, rtol=0, atol=2e-4)
+    assert type(accelerate(model, graphs=False)) is type(stock)
 
 
 def test_on_the_host_it_does_nothing(monkeypatch):

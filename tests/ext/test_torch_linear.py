@@ -184,6 +184,69 @@ def test_gradients_pass_through_a_quantized_layer(torch_lib, is_compiled):
     torch.testing.assert_close(found, expected, rtol=0, atol=2e-5)
 
 
+def _through_a_checkpoint(is_reentrant):
+    def way(layer, x):
+        torch.utils.checkpoint.checkpoint(
+            layer, x, use_reentrant=is_reentrant
+        ).square().sum().backward()
+        return x.grad
+
+    return way
+
+
+def _second_derivative(layer, x):
+    (first,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
+    return torch.autograd.grad(first.square().sum(), x)[0]
+
+
+def _with_hooks(layer, x):
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+        y = layer(x)
+    y.register_hook(torch.neg)
+    return torch.autograd.grad(y.square().sum(), x)[0]
+
+
+TRAINING = {
+    "a sum": lambda layer, x: torch.autograd.grad(layer(x).sum(), x)[0],
+    "in place": lambda layer, x: torch.autograd.grad(layer(x).mul_(2).square().sum(), x)[0],
+    "a checkpoint": _through_a_checkpoint(False),
+    "a reentrant checkpoint": _through_a_checkpoint(True),
+    "a second derivative": _second_derivative,
+    "hooks": _with_hooks,
+    "torch.func": lambda layer, x: torch.vmap(torch.func.grad(lambda x: layer(x).square().sum()))(
+        x
+    ),
+}
+
+
+@pytest.mark.parametrize("is_cast", [False, True])
+@pytest.mark.parametrize("way", TRAINING)
+def test_every_way_to_train_through_a_quantized_layer(torch_lib, way, is_cast):
+    case = formats.gptq().with_bias()
+    layer, x = case.layer(torch_lib).float(), inputs(torch_lib, 128, torch.float32)
+    weight, bias = torch.tensor(case.weight, device=x.device), layer.bias.double()
+    expected = TRAINING[way](lambda x: x @ weight.T + bias, x.double().requires_grad_())
+    cast = torch.autocast(device_of(torch_lib), torch.float16, enabled=is_cast)
+    found = TRAINING[way](lambda x: cast(layer)(x).float(), x.requires_grad_())
+    tolerance = (3e-3 if is_cast else 1e-5) * expected.abs().max().item()
+    torch.testing.assert_close(found.double(), expected, rtol=0, atol=tolerance)
+
+
+def test_a_backward_pass_uses_the_weight_of_its_forward_pass(torch_lib):
+    case, x = formats.gptq(), inputs(torch_lib, 128, torch.float32).requires_grad_()
+    layer = case.layer(torch_lib).float()
+    before = layer(x).sum()
+    layer.weight.data = torch.zeros(layer.weight.shape, device=x.device)
+    after, written = layer(x).sum(), layer(x).sum()
+    expected = torch.tensor(case.weight, device=x.device).sum(0).expand(x.shape)
+    found = torch.autograd.grad(before, x)[0].double()
+    torch.testing.assert_close(found, expected, rtol=0, atol=2e-5)
+    assert not torch.autograd.grad(after, x)[0].any()
+    layer.weight.fill_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        written.backward()
+
+
 def test_a_quantized_layer_follows_autocast(torch_lib):
     case, x = formats.gptq(), inputs(torch_lib, 128)
     layer = case.layer(torch_lib)

@@ -1,4 +1,8 @@
-"""`graphs=True`: transformers' own loop of greedy search and sampling, with its steps replayed.
+"""`graphs=True`: a subclass of the model's class, whose `generate` has its steps replayed.
+
+It overrides only `generate` and `forward`, and the loop between them is transformers' own. Under
+`get_compiled_call` that loop would draw one more token than it returns, and `custom_generate` is
+given neither the streamer nor the tokenizer.
 
 Only `graphs` and `capture` may be imported without transformers.
 """
@@ -6,16 +10,52 @@ Only `graphs` and `capture` may be imported without transformers.
 import functools
 import sys
 import warnings
+from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..nn.models import check_version, is_pretrained
+from ..nn.subclassing import Kind, original_class, recipe_of, subclass
 from . import capture
 from .graphs import Graphs
 
 GRAPHS = "_blasplan_graphs"  # on a model: its `Graphs`
 _LEAST_VERSION = 5, 17  # of transformers
+_decoding: ContextVar[Any] = ContextVar("blasplan.decoding", default=None)  # the innermost call's
+
+
+def _forward_for(base: Any, original: Any) -> Any:
+    def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        decoding = None if torch.compiler.is_compiling() else _decoding.get()
+        if decoding is None or decoding.model is not model or args:
+            return base.forward(model, *args, **kwargs)
+        return decoding(kwargs)
+
+    return forward
+
+
+def _generate_for(base: Any) -> dict[str, Any]:
+    @functools.wraps(base.generate)
+    def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        graphs = vars(model).get(GRAPHS)
+        if graphs is None or torch.compiler.is_compiling() or not capture.has_graphs(model.device):
+            return base.generate(model, *args, **kwargs)
+        from .decoding import Decoding
+
+        decoding = Decoding(model, functools.partial(base.forward, model), graphs)
+        outer = _decoding.set(decoding)
+        try:
+            return base.generate(model, *args, **kwargs)
+        finally:
+            _decoding.reset(outer)
+            decoding.finish()
+
+    return {"generate": generate}
+
+
+GENERATOR = Kind("generator", _forward_for, _generate_for)
 
 
 def _generators(model: nn.Module) -> list[Any]:
@@ -39,34 +79,8 @@ def set_graphs(model: nn.Module, graphs: bool) -> None:
         )
     for each in generators:
         vars(each).pop(GRAPHS, None)
+        each.__class__ = cls = original_class(each)
         if graphs:
-            vars(each)[GRAPHS] = new_graphs()
-
-
-def new_graphs() -> Graphs:
-    _wrap_loop()
-    return Graphs()
-
-
-@functools.cache
-def _wrap_loop() -> None:
-    """`get_compiled_call` would not tell when a call ends, and it changes how the loop stops."""
-    from transformers import GenerationMixin
-
-    from .decoding import Decoding
-
-    mixin: Any = GenerationMixin
-    original = mixin._sample
-
-    @functools.wraps(original)
-    def sample(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        graphs, config = vars(model).get(GRAPHS), kwargs.get("generation_config")
-        if graphs is None or config is None or not capture.has_graphs(model.device):
-            return original(model, *args, **kwargs)
-        decoding = Decoding(model, graphs)
-        try:
-            return original(decoding, *args, **kwargs)
-        finally:
-            decoding.finish(config.return_dict_in_generate)
-
-    mixin._sample = sample
+            vars(each)[GRAPHS] = Graphs()
+            if not any(map(recipe_of, cls.__mro__)):  # as when FSDP has subclassed ours
+                each.__class__ = subclass(GENERATOR, cls)

@@ -36,13 +36,17 @@ def capacity_for(length: int) -> int:
     return 3 * power // 4 if power > _DOUBLING and 4 * length <= 3 * power else power
 
 
-def _tensors(cache: Any) -> list[Tensor]:
+def among(inputs: dict[str, Any]) -> Any:
+    return next((x for x in inputs.values() if isinstance(x, cache_utils.Cache)), None)
+
+
+def tensors_of(cache: Any) -> list[Tensor]:
     return [x for layer in cache.layers for x in (layer.keys, layer.values)]
 
 
 def size_of(cache: Any, capacity: int) -> int:
     """In bytes, of the buffers for it."""
-    return capacity * sum([x[:, :, :1].numel() * x.itemsize for x in _tensors(cache)])
+    return capacity * sum([x[:, :, :1].numel() * x.itemsize for x in tensors_of(cache)])
 
 
 def detach(cache: Any) -> None:
@@ -86,7 +90,7 @@ class Buffers:
     """Keys and values like those of a dynamic cache, with room for `capacity` tokens."""
 
     def __init__(self, cache: Any, capacity: int) -> None:
-        tensors = [x.new_empty(*x.shape[:2], capacity, x.shape[3]) for x in _tensors(cache)]
+        tensors = [x.new_empty(*x.shape[:2], capacity, x.shape[3]) for x in tensors_of(cache)]
         self._layers = list(zip(tensors[::2], tensors[1::2], cache.is_sliding, strict=True))
         self._tensors = tensors
         self.position = torch.zeros((), dtype=torch.long, device=tensors[0].device)
@@ -94,7 +98,7 @@ class Buffers:
     def load(self, cache: Any) -> None:
         """The rest is cleared, as a NaN there would get through any mask."""
         end = cache.get_seq_length()
-        for buffer, x in zip(self._tensors, _tensors(cache), strict=True):
+        for buffer, x in zip(self._tensors, tensors_of(cache), strict=True):
             buffer.zero_()[:, :, end - x.shape[2] : end] = x
 
     def show(self, cache: Any, length: int) -> None:

@@ -42,15 +42,14 @@ class Call(NamedTuple):
         return *shapes, *self.constants.items()
 
 
-def call_of(inputs: dict[str, Any], known: Any) -> Call:
-    """`known` is a cache that needs no checking."""
+def call_of(inputs: dict[str, Any]) -> Call:
+    """Of inputs that have a usual cache."""
     tensors = {name: x for name, x in inputs.items() if type(x) is Tensor}
     constants = {name: x for name, x in inputs.items() if type(x) in _CONSTANTS}
     others = [name for name in inputs if name not in tensors and name not in constants]
     if len(others) != 1:
         raise UnsuitedError("its inputs are not tensors, numbers and one cache")
-    if (cache := inputs[others[0]]) is not known and not caches.is_usual(cache):
-        raise UnsuitedError("its cache is the caller's, or not a dynamic one of keys and values")
+    cache = inputs[others[0]]
     position, tokens, mask = cache.get_seq_length(), tensors.get("input_ids"), tensors.get(_MASK)
     if tokens is None or tokens.shape[1:] != (1,):
         raise UnsuitedError("its steps are not of one token")
@@ -83,10 +82,10 @@ class Step:
             buffer = self._inputs[name]
             (buffer.narrow(1, 0, call.position + 1) if name == _MASK else buffer).copy_(x)
 
-    def _forward(self, model: Any, call: Call) -> Tensors:
+    def _forward(self, forward: Any, call: Call) -> Tensors:
         cache = self.buffers.as_cache()
         with attention.grouping_queries():
-            output = model(**self._inputs, **call.constants, **{call.cache_name: cache})
+            output = forward(**self._inputs, **call.constants, **{call.cache_name: cache})
         if any(layer.updates != 1 for layer in cache.layers):
             raise UnsuitedError("it does not add one token to each layer of its cache")
         self._output = type(output), [name for name, x in output.items() if x is cache]
@@ -95,7 +94,7 @@ class Step:
             raise UnsuitedError("it returns more than tensors and its cache")
         return results
 
-    def capture(self, model: Any, call: Call) -> None:
+    def capture(self, forward: Any, call: Call) -> None:
         """The step first runs once, so that whatever it makes on first use is made for real."""
         self._set(call)
         device = self.buffers.position.device
@@ -103,8 +102,8 @@ class Step:
         torch.set_autocast_cache_enabled(False)  # whose copies of weights do not last
         try:
             with _capturing:
-                self._forward(model, call)
-                self._graph = capture.Graph(lambda: self._forward(model, call), device)
+                self._forward(forward, call)
+                self._graph = capture.Graph(lambda: self._forward(forward, call), device)
         finally:
             torch.set_autocast_cache_enabled(kept)
 

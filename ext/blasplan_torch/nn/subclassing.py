@@ -1,7 +1,7 @@
 """Changing how a module runs, while it stays the same object with the same class name.
 
 Its class becomes a subclass of its own, so hooks, ties, `isinstance` and copies work as before. Of
-the names that a model may use, that subclass has only `forward`.
+the names that a model may use, that subclass has only those that it overrides.
 """
 
 import abc
@@ -23,6 +23,7 @@ class Kind(NamedTuple):
 
     name: str  # as pickles have it
     forward_for: Callable[[Any, Any], Callable[..., Any] | None]
+    others_for: Callable[[Any], dict[str, Any]] = lambda _: {}  # methods besides that, by name
 
 
 class Recipe(NamedTuple):
@@ -67,7 +68,7 @@ def _subclass(kind: Kind, base: Any, original: Any) -> Any:
     functools.update_wrapper(forward, original)
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {"forward": forward, "_blasplan_recipe": Recipe(kind, base, original, forward)}
-    return type(base.__name__, (base, Subclass), members)
+    return type(base.__name__, (base, Subclass), members | kind.others_for(base))
 
 
 def subclass(kind: Kind, base: type) -> Any:
