@@ -74,7 +74,7 @@ def _recipe(a: Any, b: Any, is_flipped: bool, is_planned: bool, kwargs: dict[str
         and all(kwargs[name].ndim <= a.ndim for name in TERMS if name in kwargs)
     ):
         return recipe
-    options = {name: kwargs[name] for name in ("compute", "max_workspace") if name in kwargs}
+    options: Any = {name: kwargs[name] for name in ("compute", "max_workspace") if name in kwargs}
     if type(b) is PackedOperand:
         record = record._replace(extras=_PARTS_OF_B)
         packing = b.scheme, dtype, not b.is_transposed
