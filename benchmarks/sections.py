@@ -23,6 +23,7 @@ from . import (
     device,
     einsum,
     extents,
+    finetuning,
     fit,
     fp8,
     fp8_quality,
@@ -76,6 +77,7 @@ SECTIONS: dict[str, list[Part]] = {
     "models": [models.run],
     "generate": [generation.decoding],
     "cold-starts": [cold_starts.prompts, cold_starts.small_matrices],
+    "qlora": [finetuning.run],
     "float32-models": [models.float32],  # only if it is asked for, as "models" has its rows
     "fp8-models": [models.fp8],
     "quality": [perplexity.run, fp8_quality.run],  # only if asked for, as it downloads a model
