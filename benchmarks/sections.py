@@ -19,6 +19,7 @@ import blasplan as bp
 from . import (
     accuracy,
     calls,
+    compiled,
     device,
     einsum,
     fit,
@@ -72,6 +73,7 @@ SECTIONS: dict[str, list[Part]] = {
     "programs": [programs.run],
     "models": [models.run],
     "generate": [generation.decoding],
+    "compiled": [compiled.decoding],
     "float32-models": [models.float32],  # only if it is asked for, as "models" has its rows
     "fp8-models": [models.fp8],
     "quality": [perplexity.run, fp8_quality.run],  # only if asked for, as it downloads a model

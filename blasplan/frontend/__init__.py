@@ -10,6 +10,7 @@ This module has what a library needs to register itself, and to take operands ap
 - `backward`: the gradients of a call that has one;
 - `contractions`: the stages of an `einsum`, and their derivatives;
 - `lists`: running a `grouped_matmul`, whole or a product at a time;
+- `siblings`: several products of one matrix in one launch;
 - `experts`: the routing and the sum of a layer of experts;
 - `estimates`: what a product would cost here, and in torch;
 - `graphs`: capturing a stream.

@@ -93,6 +93,15 @@ def of_product(
         return None
 
 
+def of_call(call: _call.Call, machine: Machine, is_torchs: bool = False) -> float:
+    """Of a call on specs, or of torch's one call of cuBLAS for it. Infinity if it is refused."""
+    try:
+        problem = next(fixed_members(problem_of(call)))
+        return estimate(problem, machine, Choice("direct" if is_torchs else None))
+    except _MISTAKES:
+        return math.inf
+
+
 def of_contraction(
     device: int,
     dtype: str,

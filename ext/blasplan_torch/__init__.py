@@ -17,7 +17,7 @@ from .accelerate.experts import offer_experts
 from .checkpoints.loading import load_checkpoint
 from .checkpoints.pretrained import from_pretrained
 from .checkpoints.saving.hooks import serve_save_pretrained
-from .compile import inductor as inductor  # which defines an operator, and imports `pickles`
+from .compile import fused as fused  # which defines Inductor's operators, and imports `pickles`
 from .enabling import enabled
 from .loss import linear_cross_entropy
 from .nn.adapters import serve_peft

@@ -252,6 +252,84 @@ def decompose_in_inductor(overload: Any, function: Callable[..., Any]) -> None:
     decomposition.fast_random_decomps.cache_clear()  # its copy of that table
 
 
+class _WithPasses:
+    """A frame's backend. Its passes, by type of device, are Inductor's only during its call."""
+
+    def __init__(self, backend: Any) -> None:
+        self.backend, self.passes = backend, dict[str, tuple[Callable[[Any], None], Any]]()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.backend, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        from torch._inductor.codegen import common
+
+        common.init_backend_registration()
+        table = common.custom_backend_passes
+        before = {name: table[name] for name in self.passes if name in table}
+        try:
+            table |= {name: _following(x, *self.passes[name]) for name, x in before.items()}
+            return self.backend(*args, **kwargs)
+        finally:
+            table |= before
+
+
+def _following(earlier: Any, run: Callable[[Any], None], key: Any) -> Any:
+    from torch._inductor.custom_graph_pass import CustomGraphModulePass
+
+    class Pass(CustomGraphModulePass):
+        def __call__(self, gm: Any) -> None:
+            if earlier is not None:
+                earlier(gm)
+            run(gm)
+
+        def uuid(self) -> Any:
+            own = () if earlier is None else earlier.uuid()
+            return None if own is None else (own, key)
+
+    return Pass()
+
+
+def add_graph_pass(device_type: str, run: Callable[[Any], None], key: Any, replaces: bool) -> None:
+    """To the frame that is being traced, and to no other. It follows all passes on the functional
+    graph, leaves Inductor's settings alone, and has its `key` in those of the caches."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    output = InstructionTranslator.current_tx().output
+    if not isinstance(output.compiler_fn, _WithPasses):
+        output.compiler_fn = _WithPasses(output.compiler_fn)
+    if replaces or device_type not in output.compiler_fn.passes:
+        output.compiler_fn.passes[device_type] = run, key
+
+
+def allows_rewrites() -> bool:
+    """Inductor's settings may ask for no patterns or for eager rounding, and its C++ crashes on a
+    list of one result."""
+    from torch._inductor import config
+
+    return bool(
+        config.pattern_matcher and not (config.emulate_precision_casts or config.cpp_wrapper)
+    )
+
+
+def captures_graph() -> bool:
+    """Whether Inductor is to make a CUDA graph of what it is compiling."""
+    from torch._inductor import config
+
+    return bool(config.triton.cudagraphs)
+
+
+def may_write(node: Any) -> bool:
+    """Of one in Inductor's graph."""
+    if isinstance(node.target, torch._ops.OpOverload):
+        return bool(node.target._schema.is_mutable)
+    return isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def is_view(node: Any) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
+
+
 # Modules. Their public accessors take a microsecond each.
 PARAMETERS = "_parameters"  # in a module's `__dict__`
 parameters_of, buffers_of = operator.attrgetter(PARAMETERS), operator.attrgetter("_buffers")

@@ -45,6 +45,10 @@ def _ordinal(device: torch.device) -> int:
     return device.index if device.type == "cuda" else -1
 
 
+def machine_of(device: torch.device) -> estimates.Machine:
+    return estimates.machine_of(_ordinal(device))
+
+
 @functools.lru_cache(maxsize=64)
 def _least_work(device: torch.device) -> float:
     """The multiply-adds of 16 bits under which a product is short. On the host, any is."""
@@ -154,6 +158,27 @@ def expects_gain(
     options = is_transposed, name_of(get("activation")), bool(get("gated")), get("compute")
     is_training = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
     return _ask(False, is_training, mode, autocast_dtype(a), arrays, *options)
+
+
+# The compiler's graph pass.
+
+
+@constant
+def request_fusion(device: torch.device, takes_torchs: bool) -> bool:
+    """Has that pass run on the frame that is being traced, perhaps on torch's products too."""
+    from .compile import fusion
+
+    fusion.request(device, takes_torchs)
+    return True
+
+
+def fusion_gains(
+    before: float, after: float, replaces_torch: bool, operators: int, kernels: int
+) -> bool:
+    """By the device's times, if the host makes so many more calls of ours and fewer of torch's."""
+    host = (_OPERATOR + _KERNEL) * operators - _KERNEL * kernels
+    host = 0 if _private.captures_graph() else max(host, 0)
+    return (_MARGIN if replaces_torch else 1) * after + host < before
 
 
 # Calls of `bp.matmul`. In torch's operations they cost an autograd node that is not Python, and

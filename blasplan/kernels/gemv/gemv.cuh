@@ -13,6 +13,7 @@
 #include "common/mma.cuh"
 #include "common/pairs.cuh"
 #include "common/warp.cuh"
+#include "siblings/norm.cuh"
 
 namespace blasplan {
 
@@ -109,11 +110,12 @@ void add_warp_k(float (&sums)[2], const GemvRow<W, Args> (&from)[2], const Input
 }
 
 template <int WARPS, bool IS_GATED, class A, class W, class Epilogue, class Args>
-void gemv(const Args &args) {
+void gemv(const Args &args, uint32 block = blockIdx.x) {
     constexpr int COLUMNS = 16 >> IS_GATED;
     __shared__ float partials[WARPS][16];
+    __shared__ RowSquares<typename A::Type, WARPS> squares;
     Place<Args, 1> at;
-    at.unravel(args, blockIdx.x);
+    at.unravel(args, block);
     at.index[1] *= COLUMNS, at.gap = 1, at.end = args.columns;
     const GemvRow<W, Args> rows[] = {{args, at, lane() / 4, 0},
                                      {args, at, lane() / 4 + 8 * !IS_GATED, IS_GATED}};
@@ -125,6 +127,7 @@ void gemv(const Args &args) {
     for (uint32 k = start + own; k < uint32(args.k); k += WARPS * WARP_K)
         rows[0].prefetch(k), rows[1].prefetch(k);
     pdl_wait();
+    if constexpr (is_normalized<Args>) squares.add_up(args);
 
     float sums[2] = {};
 #pragma unroll 1
@@ -141,6 +144,7 @@ void gemv(const Args &args) {
     float total = 0;
 #pragma unroll
     for (int i = 0; i < WARPS; ++i) total += partials[i][lane() % 16];
+    if constexpr (is_normalized<Args>) total *= squares.factors(args)(0);
     const float y[] = {flip<typename W::CodeArray>(total * VALUE_UNIT)};
     const float up[] = {__shfl_down_sync(~0u, y[0], 8)};
     typename Epilogue::Amax amax;

@@ -32,6 +32,7 @@ from ..weights import products
 _OF_LINEAR = "torch.nn.modules.linear", "Linear.forward"
 _OF_CONV1D = "transformers.pytorch_utils", "Conv1D.forward"
 _OUR_FORWARD = Linear.forward
+_is_traced = torch.compiler.is_dynamo_compiling
 
 
 def _attempt(layer: Any, x: Tensor, b: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -65,6 +66,8 @@ def _forward_for(base: Any, original: Any) -> Any:
             and state.get(COMPUTE) != FP8
             and not ("weight" in state or "bias" in state)
         ):
+            if _is_traced():
+                policy.request_fusion(weight.device, True)
             if is_transposed or not torch.is_grad_enabled():  # autograd would record the transpose
                 return functional.linear(x, weight if is_transposed else weight.T, own["bias"])
             return original(layer, x)

@@ -23,15 +23,20 @@ from ..tensors.operands import assembled, flattened
 _INPUTS = "Tensor[] arrays, str call, Scalar? alpha, Scalar? beta, SymInt[] shape"
 
 
+def call_text(names: list[str], constants: dict[str, Any]) -> str:
+    """It has no quotes, so that it may go into C++."""
+    return urllib.parse.quote(json.dumps([names, constants], default=NAMES.get), "[]{}:, ")
+
+
 def as_launch(*inputs: Any, **named: Any) -> Any:
-    """`blasplan::matmul`. Its constants become a text with no quotes, which may go into C++."""
+    """`blasplan::matmul`. The names of its arrays, and its constants, become a text."""
     a, b, kwargs, has_aux = ops.call_of(inputs, named)
     shape = arguments.result_shape(a.shape, b.shape, kwargs)
     named = flattened(a, b, kwargs)
     arrays = {name: x for name, x in named.items() if isinstance(x, Tensor)}
     constants = {name: x for name, x in named.items() if name not in arrays}
     numbers = [constants.pop(name, None) for name in arguments.SCALARS]
-    call = urllib.parse.quote(json.dumps([[*arrays], constants], default=NAMES.get), "[]{}:, ")
+    call = call_text([*arrays], constants)
     short, launch = ([*arrays.values()], call, *numbers, shape), torch.ops.blasplan.launch
     if has_aux:
         return launch.aux(*short, arguments.product_shape(a.shape, b.shape, kwargs))
@@ -39,14 +44,14 @@ def as_launch(*inputs: Any, **named: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _parsed(call: str) -> tuple[list[str], dict[str, Any]]:
+def parsed(call: str) -> tuple[list[str], dict[str, Any]]:
     names, constants = json.loads(urllib.parse.unquote(call))
     typed = {input_name(k): BY_NAME[x] if k.endswith("dtype") else x for k, x in constants.items()}
     return [*map(input_name, names)], typed
 
 
 def _call(arrays: list[Tensor], call: str) -> tuple[Any, Any, dict[str, Any]]:
-    names, constants = _parsed(call)
+    names, constants = parsed(call)
     return assembled(dict(zip(names, arrays, strict=True), **constants))
 
 
@@ -63,7 +68,7 @@ def _run(
 
 
 def _fake(arrays: list[Tensor], call: str, _: Any, __: Any, shape: Any, aux: Any = None) -> Any:
-    dtype = _parsed(call)[1]["out_dtype"]
+    dtype = parsed(call)[1]["out_dtype"]
     out = arrays[0].new_empty(shape, dtype=dtype)
     return out if aux is None else (out, out.new_empty(aux, dtype=aux_dtype(dtype)))
 

@@ -105,6 +105,7 @@ def traced_product(a: Any, b: Any, passed: dict[str, Any], plan: bp.Plan | None)
         return operators.matmul(left, right, kwargs, is_differentiated)
     if plan is None and out is None and policy.leaves_to_compiler(left, right, kwargs):
         return formulas.product(left, right, kwargs)
+    policy.request_fusion(right.device, False)
     result = operators.matmul(left, right, kwargs, needs_grad)
     if out is None:
         return result

@@ -1,0 +1,98 @@
+"""A Llama of 8B parameters that decodes under `torch.compile` with a static cache, in wall time."""
+
+import copy
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import blasplan as bp
+from blasplan_torch import accelerate
+
+from .llama import SIZES, build
+from .report import table
+from .timing import medians, wall_clock
+
+_PROMPT, _TOKENS, _ROUNDS = 128, 128, 5
+_GROUP = 32  # weights that share a scale, as in Q4_0
+PEER, OURS = "torch's int4 kernel", "Q4_0"
+
+
+class Int4Linear(nn.Module):
+    """A layer without a bias, on `_weight_int4pack_mm`."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        groups = layer.weight.detach().float().unflatten(1, (-1, _GROUP))
+        low, high = groups.aminmax(dim=-1, keepdim=True)
+        scales = ((high - low) / 15).clamp_min(1e-9)
+        codes = ((groups - low) / scales).round().flatten(1).to(torch.uint8)
+        pairs = codes[:, ::2] << 4 | codes[:, 1::2]
+        self.codes = nn.Buffer(torch._convert_weight_to_int4pack(pairs, 8))
+        both = torch.cat([scales, low + 8 * scales], -1).transpose(0, 1)
+        self.scales = nn.Buffer(both.to(layer.weight.dtype).contiguous())
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = torch._weight_int4pack_mm(x.flatten(0, -2), self.codes, _GROUP, self.scales)
+        return y.unflatten(0, x.shape[:-1])
+
+
+def _with_int4(model: Any) -> Any:
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if isinstance(child, nn.Linear):
+                setattr(module, name, Int4Linear(child))
+    return model
+
+
+WAYS: dict[str, Callable[[Any], Any]] = {
+    "bfloat16, stock": lambda model: model,
+    PEER: _with_int4,
+    OURS: partial(accelerate, weights=bp.schemes.Q4_0),
+}
+
+
+def generate(model: Any, new: int, **options: Any) -> Any:
+    """transformers compiles the decoding step by itself, into a CUDA graph."""
+    tokens = torch.arange(_PROMPT, device=model.device)[None]
+    options = {"cache_implementation": "static", "max_cache_len": 512} | options
+    mask = torch.ones_like(tokens)
+    return model.generate(tokens, attention_mask=mask, max_new_tokens=new, **options)
+
+
+def check(model: Any) -> None:
+    """Against itself uncompiled. The tokens are fixed, as random weights give near ties."""
+    options = {"return_dict_in_generate": True, "output_logits": True}
+    options["prefix_allowed_tokens_fn"] = lambda _, tokens: [len(tokens)]
+    found, expected = (
+        torch.cat(generate(model, 5, disable_compile=x, **options).logits) for x in (False, True)
+    )
+    if not (error := (found - expected).norm() / expected.norm()) < 0.1:
+        raise AssertionError(f"the logits differ by {error:.3f}")
+
+
+def token_times(models: dict[str, Any], rounds: int = _ROUNDS) -> dict[str, float]:
+    """In milliseconds, for each after the first."""
+    clocks = {
+        f"{name} {new}": wall_clock(partial(generate, model, new), 1000)
+        for name, model in models.items()
+        for new in (1, 1 + _TOKENS)
+    }
+    times = medians(clocks, rounds)
+    return {x: (times[f"{x} {1 + _TOKENS}"] - times[f"{x} 1"]) / _TOKENS for x in models}
+
+
+def decoding(options: Namespace) -> str:
+    stock = build(SIZES)
+    shared = {id(x): x for x in stock.parameters()}
+    models = {name: way(copy.deepcopy(stock, dict(shared))) for name, way in WAYS.items()}
+    firsts = {name: wall_clock(partial(generate, x, 4), 10**6)() for name, x in models.items()}
+    for model in models.values():
+        check(model)
+    times = token_times(models)
+    lines = [(name, time, times[PEER] / time, firsts[name]) for name, time in times.items()]
+    header = "Each token, ms", f"Speed-up over {PEER}", "First call, s"
+    return table(("Llama 8B, compiled `generate`", *header), lines)

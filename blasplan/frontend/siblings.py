@@ -1,0 +1,156 @@
+"""Products of one matrix `a` in one launch, from wherever their weights lie."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..core.errors import UnsupportedError
+from ..core.views import N, View, with_entry
+from ..engines import engine_for
+from ..kernels.siblings import MOST_SIBLINGS, Siblings, joined
+from ..operands.hooks import Packed, peel, stored, unhooked
+from ..plan.cache import problem_of
+from ..plan.estimates import likely_steps
+from ..planner.lowering import lower
+from ..planner.planning import Choice
+from ..planner.strategies import STRATEGIES
+from ..problem.problem import Problem
+from ..problem.roles import EINSUM_SLOTS, PARTS
+from ..products.proposal import Context
+from ..runtime import _call
+from ..runtime._call import Call, Routine
+from ..runtime._table import Table
+from ..steps.machine import Machine
+from ..steps.schedule import Schedule
+
+__all__ = ["MOST_SIBLINGS", "Layer", "Norm", "multiply", "time_of"]
+
+_routines: "Table[Routine | None]" = Table(1024)
+
+
+class Layer(NamedTuple):
+    """`activation(a @ b + bias)`. With `up`, that is the first half of a gate."""
+
+    b: Any
+    bias: Any = None
+    activation: str | None = None
+    compute: str | None = None
+    up: Any = None
+    bias_up: Any = None
+
+    def read(self, a: Any, **more: Any) -> Call:
+        more |= {"bias": self.bias, "activation": self.activation, "compute": self.compute}
+        a, b = unhooked(a), unhooked(self.b)
+        if self.up is None:
+            return _call.read(a, b, more)
+        return _call.read_halves(a, b, unhooked(self.up), self.bias_up, more | {"gated": True})
+
+
+class Norm(NamedTuple):
+    """Each row of `a` is to be divided by `sqrt(mean(x * x) + epsilon)` of that row of `x`."""
+
+    x: Any
+    epsilon: float
+
+
+def _choices(problems: Sequence[Problem], machine: Machine) -> Iterator[Choice]:
+    """Those that would suit one product with all their columns."""
+    strategy = STRATEGIES["dense" if problems[0].b.is_plain else "tiled"]
+    each = [x for problem in problems if (x := lower(problem, machine, False).product)]
+    if len(each) == len(problems):
+        wide = each[0]._replace(shape=with_entry(each[0].shape, N, sum(x.shape[N] for x in each)))
+        with contextlib.suppress(UnsupportedError):
+            for proposal in strategy.propose(wide, Context(machine, NotImplemented, True)):
+                yield Choice(strategy.name, proposal.variant)
+
+
+@functools.lru_cache(maxsize=256)
+def _planned(
+    problems: tuple[Problem, ...], normed: View | None, epsilon: float, machine: Machine
+) -> Siblings | None:
+    found = []
+    for choice in _choices(problems, machine):
+        with contextlib.suppress(UnsupportedError):
+            steps = [step for x in problems for step in likely_steps(x, machine, choice)]
+            if len(steps) == len(problems):
+                found.append(joined(steps, normed, epsilon))
+    return min(found, key=lambda x: x.time(machine), default=None)
+
+
+def _step(calls: Sequence[Call], norm: Norm | None, machine: Machine) -> Siblings | None:
+    problems = tuple(map(problem_of, calls))
+    if len(problems) > MOST_SIBLINGS or any(x.overlapped for x in problems):
+        return None
+    if any(len(x.a.shape) != 2 or len(x.b.shape) != 2 or not x.a.is_plain for x in problems):
+        return None
+    if norm is None:
+        return _planned(problems, None, 0, machine)
+    x = _call.read_all([norm.x], {}).reading().arrays["a"]
+    if x.shape != problems[0].a.shape:
+        raise ValueError(f"the norm is of shape {x.shape}, but a has {problems[0].a.shape}")
+    view = View("normed", x.dtype, (x.strides[0], 0, x.strides[1]), align=x.align)
+    return _planned(problems, view, norm.epsilon, machine)
+
+
+def time_of(a: Any, layers: Sequence[Layer], norm: Norm | None, machine: Machine) -> float:
+    """What `multiply` would take for these specs, in microseconds; infinity if it would refuse."""
+    step = _step([x.read(a) for x in layers], norm, machine)
+    return step.time(machine) if step else math.inf
+
+
+def _arrays(layers: Sequence[Layer]) -> tuple[dict[tuple[int, str], Any], list[Any]]:
+    """By the number of its layer and its slot there; and what else a routine depends on."""
+    arrays, traits = {}, list[Any]()
+    for i, (b, bias, activation, compute, up, bias_up) in enumerate(layers):
+        arrays[i, "bias"], arrays[i, "bias_up"] = bias, bias_up
+        traits += activation, compute
+        for name, x in [("b", b), ("up", up)][: 1 if up is None else 2]:
+            flag, parent = peel(x)
+            if isinstance(found := stored(parent), Packed):
+                parts = found.values, found.scales, found.global_scale, found.zero_points
+                arrays |= {(i, name + part): y for part, y in zip(PARTS, parts, strict=True)}
+                traits += flag, found.scheme, found.dtype
+            else:
+                arrays[i, name] = found.array
+                traits.append(flag)
+    return {key: x for key, x in arrays.items() if x is not None}, traits
+
+
+def _routine(step: Siblings, names: Sequence[tuple[int, str]], device: int) -> Routine:
+    """For a call whose arrays come in the order of these names, but for the first result."""
+    slots: dict[Any, str] = dict(zip(names, EINSUM_SLOTS, strict=False)) | {(0, "out"): "out"}
+
+    def moved(i: int, kernel: Any) -> Any:
+        views = kernel.views.items()
+        own = {r: x._replace(slot=slots[i * (x.slot != "a"), x.slot]) for r, x in views}
+        return replace(kernel, views=own)
+
+    step = replace(moved(0, step), members=[moved(i, x) for i, x in enumerate(step.members)])
+    engine = engine_for(device)
+    with engine.planning():
+        return Routine(engine.load(Schedule([step], {}, 0, [], [])), (), "", 0)
+
+
+def multiply(a: Any, layers: Sequence[Layer], norm: Norm | None, outs: Sequence[Any]) -> bool:
+    """Writes each layer's result to its own new array, unless no one kernel serves them all.
+
+    It is for the inside of an operator: no interceptor sees it.
+    """
+    arrays, traits = _arrays(layers)
+    arrays = {(0, "a"): a, **arrays, **{(i, "out"): x for i, x in enumerate(outs) if i}}
+    if norm is not None:
+        arrays[0, "normed"] = norm.x
+    if len(arrays) > len(EINSUM_SLOTS):
+        return False
+    call = _call.read_all(arrays.values(), {"out": outs[0]})
+    machine = engine_for(call.device).machine
+    key = call.key(), machine, norm and norm.epsilon, *arrays, *traits
+    if (entry := _routines.get(key)) is None:
+        step = _step([x.read(a, out=y) for x, y in zip(layers, outs, strict=True)], norm, machine)
+        entry = _routines.add(key, step and _routine(step, [*arrays], call.device))
+    if entry.value is not None:
+        call.run(entry.value)
+    return entry.value is not None
