@@ -3,7 +3,7 @@
 import copy
 from argparse import Namespace
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from .llama import SIZES, build
 from .report import table
 from .timing import medians, wall_clock
 
-_PROMPT, _TOKENS, _ROUNDS = 128, 128, 5
+_CONTEXT, _PROMPT, _TOKENS, _ROUNDS = 512, 128, 128, 5
 _GROUP = 32  # weights that share a scale, as in Q4_0
 PEER, OURS = "torch's int4 kernel", "Q4_0"
 
@@ -55,12 +55,20 @@ WAYS: dict[str, Callable[[Any], Any]] = {
 }
 
 
+@cache
+def _cache_of(model: Any) -> Any:
+    """With a new one, each call would capture the step again."""
+    from transformers import StaticCache
+
+    return StaticCache(model.config, max_cache_len=_CONTEXT)
+
+
 def generate(model: Any, new: int, **options: Any) -> Any:
     """transformers compiles the decoding step by itself, into a CUDA graph."""
     tokens = torch.arange(_PROMPT, device=model.device)[None]
-    options = {"cache_implementation": "static", "max_cache_len": 512} | options
-    mask = torch.ones_like(tokens)
-    return model.generate(tokens, attention_mask=mask, max_new_tokens=new, **options)
+    options |= {"attention_mask": torch.ones_like(tokens), "past_key_values": _cache_of(model)}
+    _cache_of(model).reset()
+    return model.generate(tokens, max_new_tokens=new, **options)
 
 
 def check(model: Any) -> None:
@@ -93,6 +101,7 @@ def decoding(options: Namespace) -> str:
     for model in models.values():
         check(model)
     times = token_times(models)
+    _cache_of.cache_clear()
     lines = [(name, time, times[PEER] / time, firsts[name]) for name, time in times.items()]
     header = "Each token, ms", f"Speed-up over {PEER}", "First call, s"
     return table(("Llama 8B, compiled `generate`", *header), lines)
