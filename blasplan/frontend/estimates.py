@@ -35,6 +35,11 @@ from ..runtime._signature import longest_like
 from ..steps.machine import Machine
 from ..steps.step import time_of
 
+__all__ = [
+    "LAUNCH", "Machine", "Times", "machine_of", "memory_time", "of_call", "of_contraction",
+    "of_product", "speed",
+]  # fmt: skip
+
 Strided = tuple[Shape, Any]  # an array's shape, and its strides or None for C order
 
 LAUNCH = Machine(True).launch  # microseconds that one more kernel adds

@@ -145,12 +145,12 @@ def multiply(a: Any, layers: Sequence[Layer], norm: Norm | None, outs: Sequence[
         arrays[0, "normed"] = norm.x
     if len(arrays) > len(EINSUM_SLOTS):
         return False
-    call = _call.read_all(arrays.values(), {"out": outs[0]})
+    call = _call.read_all([*arrays.values()], {"out": outs[0]})
     machine = engine_for(call.device).machine
     key = call.key(), machine, norm and norm.epsilon, *arrays, *traits
     if (entry := _routines.get(key)) is None:
         step = _step([x.read(a, out=y) for x, y in zip(layers, outs, strict=True)], norm, machine)
-        entry = _routines.add(key, step and _routine(step, [*arrays], call.device))
+        entry = _routines.add(key, _routine(step, [*arrays], call.device) if step else None)
     if entry.value is not None:
         call.run(entry.value)
     return entry.value is not None

@@ -166,9 +166,10 @@ def expects_gain(
 @constant
 def request_fusion(device: torch.device, takes_torchs: bool) -> bool:
     """Has that pass run on the frame that is being traced, perhaps on torch's products too."""
-    from .compile import fusion
+    if not _is_exporting() and machine_of(device).is_gpu:
+        from .compile import fusion
 
-    fusion.request(device, takes_torchs)
+        fusion.request(device, takes_torchs)
     return True
 
 

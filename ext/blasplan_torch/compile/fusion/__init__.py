@@ -62,7 +62,6 @@ def _digest() -> str:
 
 def request(device: torch.device, takes_torchs: bool) -> None:
     """For the frame that is being traced. `takes_torchs` includes torch's own products."""
-    if (machine := policy.machine_of(device)).is_gpu:
-        key = bp.__version__, _digest(), repr(machine), takes_torchs
-        run = functools.partial(_run, takes_torchs)
-        _private.add_graph_pass(device.type, run, key, replaces=takes_torchs)
+    key = bp.__version__, _digest(), repr(policy.machine_of(device)), takes_torchs
+    run = functools.partial(_run, takes_torchs)
+    _private.add_graph_pass(device.type, run, key, replaces=takes_torchs)

@@ -71,7 +71,8 @@ def _is_stored(node: fx.Node) -> bool:
 
 
 def _sweep(fusion: Fusion) -> tuple[float, int]:
-    """The time and the number of Inductor's kernels that it spares."""
+    """The time and the number of Inductor's kernels that it spares. One that would go on to
+    other work stays."""
     result = value(fusion.results[0])
     size = math.prod(_private.hints(result.shape)) * result.itemsize
     machine, reads = policy.machine_of(result.device), len(fusion.products)
@@ -81,7 +82,7 @@ def _sweep(fusion: Fusion) -> tuple[float, int]:
         return 0, 0
     if _is_stored(fusion.results[-1]):
         return estimates.memory_time(size * (reads + len(fusion.results)), machine), 1
-    return estimates.memory_time(size * (reads - 1), machine) - machine.launch, 0
+    return 0, 0
 
 
 def gains(fusions: Sequence[Fusion], instead_of: Fusion | None) -> bool:

@@ -41,7 +41,9 @@ def is_static(node: fx.Node) -> bool:
 
 
 def is_reshape(x: Any) -> bool:
-    """That keeps the rows."""
+    """That keeps the rows. A slice may take all there is, as of the last token when decoding."""
+    if is_call(x, aten.slice.Tensor, aten.alias.default):
+        return are_equal(value(x).shape, value(x.args[0]).shape)
     return is_call(x, *RESHAPES) and are_equal(value(x).shape[-1:], value(x.args[0]).shape[-1:])
 
 
@@ -102,9 +104,11 @@ def _with_bias(p: Product) -> Product:
         before, node = nodes[-1], next(iter(nodes[-1].users))
         nodes.append(node)
         if is_call(node, *ADDS) and value(before).ndim > 1:
-            others = [x for x in node.args if x is not before and is_vector(x, value(before))]
+            others = [
+                x for x in node.all_input_nodes if x is not before and is_vector(x, value(before))
+            ]
             if others and is_dense(node):
-                return p._replace(result=node, nodes=nodes, arrays=p.arrays | {"bias": others[0]})  # type: ignore[dict-item]
+                return p._replace(result=node, nodes=nodes, arrays=p.arrays | {"bias": others[0]})
         if not is_reshape(node):
             break
     return p

@@ -81,7 +81,7 @@ def siblings(free: Products, places: Places) -> Iterator[Fusion]:
             kinds.setdefault(_kind(p), []).append(p)
     for rest in kinds.values():
         while len(rest) > 1:
-            first, group, moved = rest[0].result, [], []
+            first, group, moved = rest[0].result, list[Product](), []
             for p in rest:
                 views = [places.views_to_move(x, first) for x in p.arrays.values()]
                 if None not in views and len(group) < MOST_SIBLINGS:
