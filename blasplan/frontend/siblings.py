@@ -11,7 +11,7 @@ from ..core.errors import UnsupportedError
 from ..core.views import N, View, with_entry
 from ..engines import engine_for
 from ..kernels.siblings import MOST_SIBLINGS, Siblings, joined
-from ..operands.hooks import Packed, peel, stored, unhooked
+from ..operands.hooks import Packed, Plain, peel, stored, unhooked
 from ..plan.cache import problem_of
 from ..plan.estimates import likely_steps
 from ..planner.lowering import lower
@@ -108,8 +108,8 @@ def _arrays(layers: Sequence[Layer]) -> tuple[dict[tuple[int, str], Any], list[A
         arrays[i, "bias"], arrays[i, "bias_up"] = bias, bias_up
         traits += activation, compute
         for name, x in [("b", b), ("up", up)][: 1 if up is None else 2]:
-            flag, parent = peel(x)
-            if isinstance(found := stored(parent), Packed):
+            flag, parent = ("N", None) if _call.are_bare((x,)) else peel(x)
+            if isinstance(found := Plain(x) if parent is None else stored(parent), Packed):
                 parts = found.values, found.scales, found.global_scale, found.zero_points
                 arrays |= {(i, name + part): y for part, y in zip(PARTS, parts, strict=True)}
                 traits += flag, found.scheme, found.dtype

@@ -30,6 +30,7 @@ HARMLESS_MODES: set[type] = {_private.DeviceMode}  # of torch functions
 _MARGIN = 1.08  # the cost model cannot tell closer times apart
 # In microseconds of the host:
 _KERNEL = 7.0  # launching one kernel
+_PRODUCT = 12.0  # one call of cuBLAS from a compiled graph
 _PYTHON_NODE = 25.0  # what our autograd node takes beyond one of torch's
 _OPERATOR = 20.0  # what our operator takes in a compiled graph, beyond a call of cuBLAS
 # A 16-bit product with fewer multiply-adds is over before the host has checked a layer, on an H100.
@@ -173,13 +174,15 @@ def request_fusion(device: torch.device, takes_torchs: bool) -> bool:
     return True
 
 
-def fusion_gains(
-    before: float, after: float, replaces_torch: bool, operators: int, kernels: int
-) -> bool:
-    """By the device's times, if the host makes so many more calls of ours and fewer of torch's."""
-    host = (_OPERATOR + _KERNEL) * operators - _KERNEL * kernels
-    host = 0 if _private.captures_graph() else max(host, 0)
-    return (_MARGIN if replaces_torch else 1) * after + host < before
+def host_time(operators: int, products: int, kernels: int) -> float:
+    """Of a compiled graph's calls: of our operators, of cuBLAS and of the compiler's kernels."""
+    time = _OPERATOR * operators + _PRODUCT * products + _KERNEL * (operators + kernels)
+    return 0 if _private.captures_graph() else time
+
+
+def fusion_gains(before: float, after: float, host: float, replaces_torch: bool) -> bool:
+    """By the device's times, which must also make up for any more time of the host's."""
+    return (_MARGIN if replaces_torch else 1) * after + max(host, 0) < before
 
 
 # Calls of `bp.matmul`. In torch's operations they cost an autograd node that is not Python, and

@@ -15,6 +15,8 @@ from blasplan.frontend import gated_matmul, siblings
 from blasplan.frontend.siblings import Layer, Norm
 
 from .. import formulas, ops
+from ..tensors.dtypes import NAMES
+from ..tensors.memory import empty_each
 from ..tensors.operands import assembled, for_blasplan
 from .inductor import parsed
 
@@ -88,7 +90,8 @@ def _run(
     if len(layers) == 1 and normed is None:
         found = _alone(a, layers[0], **residual_arguments(residual, gain))
         return [found] if gain is None else [*found]
-    outs = _new(a, arrays, text)
+    shapes: list[Any] = [(len(a), n) for n in form.widths]
+    outs = empty_each(a, shapes, [(n, 1) for n in form.widths], NAMES[a.dtype])
     if siblings.multiply(a, layers, None if normed is None else Norm(normed, form.epsilon), outs):
         return outs
     if normed is not None:

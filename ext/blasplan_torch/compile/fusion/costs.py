@@ -85,18 +85,24 @@ def _sweep(fusion: Fusion) -> tuple[float, int]:
     return 0, 0
 
 
+def _cost(fusion: Fusion) -> tuple[float, float]:
+    """On the device and on the host, where each further result takes about a kernel's time."""
+    return _time(fusion), policy.host_time(1, 0, len(fusion.results) - 1)
+
+
+def _cost_apart(fusion: Fusion) -> tuple[float, float]:
+    time, kernels = _sweep(fusion)
+    time += sum([_time(Fusion([p], [p.result], p.nodes), p.is_torchs) for p in fusion.products])
+    torchs = sum([p.is_torchs for p in fusion.products])
+    return time, policy.host_time(len(fusion.products) - torchs, torchs, kernels)
+
+
 def gains(fusions: Sequence[Fusion], instead_of: Fusion | None) -> bool:
     """Over leaving their nodes as they are, or over an earlier fusion of the last one's."""
-    before, kernels, operators = 0.0, 0, len(fusions)
     apart = fusions[:-1] if instead_of else fusions
-    products = [p for x in apart for p in x.products]
-    for time, count in map(_sweep, apart):
-        before, kernels = before + time, kernels + count
-    before += sum([_time(Fusion([p], [p.result], p.nodes), p.is_torchs) for p in products])
-    before += _time(instead_of) if instead_of else 0
-    operators -= bool(instead_of) + sum([not p.is_torchs for p in products])
-    kernels += sum([p.is_torchs for p in products])
-    after, replaces_torch = sum(map(_time, fusions)), any(p.is_torchs for p in products)
-    return before < math.inf and policy.fusion_gains(
-        before, after, replaces_torch, operators, kernels
+    now = [*map(_cost_apart, apart), *([_cost(instead_of)] if instead_of else [])]
+    (before, host), (after, new_host) = (
+        map(sum, zip(*costs, strict=True)) for costs in (now, map(_cost, fusions))
     )
+    replaces_torch = any(p.is_torchs for x in apart for p in x.products)
+    return before < math.inf and policy.fusion_gains(before, after, new_host - host, replaces_torch)
