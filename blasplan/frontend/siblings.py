@@ -81,7 +81,7 @@ def _planned(
 
 
 def _step(calls: Sequence[Call], norm: Norm | None, machine: Machine) -> Siblings | None:
-    problems = tuple(map(problem_of, calls))
+    problems = tuple([problem_of(x)._replace(shares_operands=False) for x in calls])
     if len(problems) > MOST_SIBLINGS or any(x.overlapped for x in problems):
         return None
     if any(len(x.a.shape) != 2 or len(x.b.shape) != 2 or not x.a.is_plain for x in problems):
