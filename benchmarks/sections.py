@@ -20,6 +20,7 @@ from . import (
     accuracy,
     calls,
     cold_starts,
+    compiled,
     device,
     einsum,
     extents,
@@ -78,6 +79,7 @@ SECTIONS: dict[str, list[Part]] = {
     "generate": [generation.decoding],
     "cold-starts": [cold_starts.prompts, cold_starts.small_matrices],
     "qlora": [finetuning.run],
+    "compiled": [compiled.decoding],
     "float32-models": [models.float32],  # only if it is asked for, as "models" has its rows
     "fp8-models": [models.fp8],
     "quality": [perplexity.run, fp8_quality.run],  # only if asked for, as it downloads a model

@@ -35,6 +35,11 @@ from ..runtime._signature import longest_like
 from ..steps.machine import Machine
 from ..steps.step import time_of
 
+__all__ = [
+    "LAUNCH", "Machine", "Times", "machine_of", "memory_time", "of_call", "of_contraction",
+    "of_product", "speed",
+]  # fmt: skip
+
 Strided = tuple[Shape, Any]  # an array's shape, and its strides or None for C order
 
 LAUNCH = Machine(True).launch  # microseconds that one more kernel adds
@@ -91,6 +96,15 @@ def of_product(
         return _product_times(next(fixed_members(problem)), machine)
     except _MISTAKES:
         return None
+
+
+def of_call(call: _call.Call, machine: Machine, is_torchs: bool = False) -> float:
+    """Of a call on specs, or of torch's one call of cuBLAS for it. Infinity if it is refused."""
+    try:
+        problem = next(fixed_members(problem_of(call)))
+        return estimate(problem, machine, Choice("direct" if is_torchs else None))
+    except _MISTAKES:
+        return math.inf
 
 
 def of_contraction(

@@ -30,6 +30,7 @@ HARMLESS_MODES: set[type] = {_private.DeviceMode}  # of torch functions
 _MARGIN = 1.08  # the cost model cannot tell closer times apart
 # In microseconds of the host:
 _KERNEL = 7.0  # launching one kernel
+_PRODUCT = 12.0  # one call of cuBLAS from a compiled graph
 _PYTHON_NODE = 25.0  # what our autograd node takes beyond one of torch's
 _OPERATOR = 20.0  # what our operator takes in a compiled graph, beyond a call of cuBLAS
 # A 16-bit product with fewer multiply-adds is over before the host has checked a layer, on an H100.
@@ -43,6 +44,10 @@ _is_traced = torch.compiler.is_dynamo_compiling
 
 def _ordinal(device: torch.device) -> int:
     return device.index if device.type == "cuda" else -1
+
+
+def machine_of(device: torch.device) -> estimates.Machine:
+    return estimates.machine_of(_ordinal(device))
 
 
 @functools.lru_cache(maxsize=64)
@@ -154,6 +159,30 @@ def expects_gain(
     options = is_transposed, name_of(get("activation")), bool(get("gated")), get("compute")
     is_training = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
     return _ask(False, is_training, mode, autocast_dtype(a), arrays, *options)
+
+
+# The compiler's graph pass.
+
+
+@constant
+def request_fusion(device: torch.device, takes_torchs: bool) -> bool:
+    """Has that pass run on the frame that is being traced, perhaps on torch's products too."""
+    if not _is_exporting() and machine_of(device).is_gpu:
+        from .compile import fusion
+
+        fusion.request(device, takes_torchs)
+    return True
+
+
+def host_time(operators: int, products: int, kernels: int) -> float:
+    """Of a compiled graph's calls: of our operators, of cuBLAS and of the compiler's kernels."""
+    time = _OPERATOR * operators + _PRODUCT * products + _KERNEL * (operators + kernels)
+    return 0 if _private.captures_graph() else time
+
+
+def fusion_gains(before: float, after: float, host: float, replaces_torch: bool) -> bool:
+    """By the device's times, which must also make up for any more time of the host's."""
+    return (_MARGIN if replaces_torch else 1) * after + max(host, 0) < before
 
 
 # Calls of `bp.matmul`. In torch's operations they cost an autograd node that is not Python, and
