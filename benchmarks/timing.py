@@ -63,11 +63,11 @@ def graph_clock(calls: Sequence[Work]) -> Clock:
     return clock
 
 
-def queue_clock(calls: Sequence[Work]) -> Clock:
+def queue_clock(calls: Sequence[Work], head_start: int = _HEAD_START) -> Clock:
     """The same for calls that cannot be captured: they are queued while the GPU spins."""
 
     def clock() -> float:
-        torch.cuda._sleep(_HEAD_START * len(calls))
+        torch.cuda._sleep(head_start * len(calls))
         return _between_events(lambda: _each(calls)) / len(calls)
 
     return clock

@@ -29,6 +29,7 @@ PEERS = {
     "Liger, larger chunks": Entrant("liger.in_quarters", loss.KINDS, 1),
 }
 _OURS = Entrant("blasplan.fused", _ALL, 1)
+_HEAD_START = 30_000_000  # clock cycles, in which the host can queue all the chunks of a loss
 _TURN = 2000  # microseconds, for which short calls are repeated
 
 
@@ -46,7 +47,7 @@ def _peak(call: Callable[[], Any], is_ours: bool) -> float:
 def _clock(call: Callable[[], Any], is_torch: bool, count: int) -> Clock:
     """JAX's stream is its own, so there the host waits once for all the calls."""
     if is_torch:
-        return queue_clock([call] * count)
+        return queue_clock([call] * count, _HEAD_START // count)
     return wall_clock(
         lambda: _results([call() for _ in range(count)][-1])[0].block_until_ready(), count
     )
