@@ -46,7 +46,7 @@ ctypedef fused Extent:
 
 cdef inline Extent longest(Extent extent, bint is_coarse):
     cdef int64_t step = 8
-    while extent > step * (4 if is_coarse else 16 if step < 64 else 32):
+    while extent > step * (8 if is_coarse else 16 if step < 64 else 32):
         step *= 2
     return (extent + step - 1) // step * step
 
@@ -55,7 +55,7 @@ def longest_like(extent, bint is_coarse=False):
     """The longest extent of a family. An octave has eight families, and from 1024 on sixteen.
 
     With four, the algorithm for the longest is 3.4% slow for the others; with eight, 2%.
-    It has only two coarse ones.
+    It has four coarse ones. With two, a length in fifty gets a far slower kernel of cuBLASLt.
     """
     return longest[object](extent, is_coarse)
 

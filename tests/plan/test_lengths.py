@@ -136,7 +136,7 @@ def test_a_decoders_scattered_lengths_are_mostly_bound(engine, counted, is_summe
 
     lengths = random.Random(0).sample([n for n in range(1025, 2049) if n % 8], 60)
     forwards = {n: attend(n) for n in lengths}
-    assert counted["describe"] <= 12  # for two coarse families of each of three alignments
+    assert counted["describe"] <= 18  # for four coarse families of each of three alignments
     bp.cache_clear()
     for n in lengths[::-7]:
         assert np.array_equal(attend(n), forwards[n])
@@ -239,7 +239,7 @@ def test_a_tuned_length_keeps_its_winner_in_a_coarse_family(tuning_folder, monke
     monkeypatch.setattr(
         cache, "compile_best", lambda p: compiled.append(store.compile_best(p)) or compiled[-1]
     )
-    for n in 701, 601, 603:
+    for n in 521, 601, 603:
         call(bp.matmul, n)
     assert [list(x.schedule.route) for x in compiled] == [winner]
 

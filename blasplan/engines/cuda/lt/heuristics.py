@@ -45,7 +45,7 @@ class Heuristics:
 
     def __init__(self, driver: Driver, machine: Machine, hazards: list[Defect]) -> None:
         self._driver, self._machine, self._hazards = driver, machine, hazards
-        # A query takes as long as all the rest of planning.
+        # A query takes up to a fifth of the time to plan.
         self._answers: Table[list[Offer]] = Table(_REMEMBERED)
 
     def offers(self, g: Gemm, question: Question) -> list[Offer]:
