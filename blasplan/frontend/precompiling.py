@@ -97,8 +97,7 @@ def _around_experts(layer: Layer, rows: int, device: int) -> Iterator[Step]:
 
 
 def _all_steps(layers: Iterable[Layer], device: int) -> Iterator[Step]:
-    """Long lengths come first. Their tall tiles take longest to compile, and threads take turns
-    in NVRTC's front end, so one that started last would end long after the others."""
+    """Long lengths come first, as their tall tiles take longest to compile."""
     cases = [(n, x) for x in layers for n in _lengths(x.choices or 1) if n >= x.least]
     seen = set()
     for rows, layer in sorted(cases, key=lambda case: -case[0]):
