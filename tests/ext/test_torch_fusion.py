@@ -153,6 +153,8 @@ CASES = {
         ["2"],
     ),
     "a wider gate": (lambda m, x: F.silu(m.p(x).float()) * m.q(x).float() + 0.0, ["2"]),
+    "a bias of its own": (lambda m, x: (m.p(x) + m.gain).relu(), ["1 relu"]),
+    "siblings with such": (lambda m, x: (m.p(x) + m.gain, m.gain + m.q(x), m.r(x)), ["2"]),
     "a residual": (lambda m, x: m.q(x + m.p(x)), ["1 residual"]),
     "a residual that Inductor fuses": (lambda m, x: (x + m.p(x)).sin(), []),
     "a scaled residual": (lambda m, x: torch.add(x, m.p(x), alpha=2), []),
