@@ -58,7 +58,7 @@ class Vetter:
         for asked in questions.rounds(g, room, self._machine):
             yield (offer for question in asked for offer in ask(g, question))
         for decoy in {defect.decoy for defect in struck if defect.decoy}:
-            yield ask(decoy(g), questions.Question(room))
+            yield iter(ask(decoy(g), questions.Question(room)))
 
     def adapt(self, g: Gemm, kernel: VettedAlgorithm) -> VettedAlgorithm:
         """A kernel that was chosen for other extents, mended if it is wrong for these."""
