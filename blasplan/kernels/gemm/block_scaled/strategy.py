@@ -69,9 +69,9 @@ def _prepared(p: Product, machine: Machine) -> Product:
 
 
 def _fits(p: Product, tile: BlockScaledTile, machine: Machine) -> bool:
-    is_crowded = p.epilogue.activation and not {"c", "aux"}.isdisjoint(p.epilogue.loads)
+    reads_and_activates = p.epilogue.activation and not {"c", "aux"}.isdisjoint(p.epilogue.loads)
     if tile.is_wide and (
-        is_crowded or p.reduces or p.epilogue.is_crowded or promotes_columns(p.views)
+        reads_and_activates or p.reduces or p.epilogue.is_crowded or promotes_columns(p.views)
     ):  # for want of registers
         return False
     if tile.m > PANEL and sum([x.registers for x in p.epilogue.reductions]) > _MOST_STATE:

@@ -45,9 +45,9 @@ class Tile(NamedTuple):
     def adapted(self, gathers: bool, is_stream_k: bool) -> "Tile":
         """With enough warps to gather rows as fast as they are multiplied. That and stream-K each
         take a few more registers, which a crowded block gets by having fewer loader warps."""
-        is_crowded = (gathers or is_stream_k) and self.m >= 32 and self.consumers >= 16
+        lacks_registers = (gathers or is_stream_k) and self.m >= 32 and self.consumers >= 16
         return self._replace(
-            loader_warps=1 if is_crowded else self.loader_warps,
+            loader_warps=1 if lacks_registers else self.loader_warps,
             a_warps=1 + (gathers and self.m >= 64),
         )
 

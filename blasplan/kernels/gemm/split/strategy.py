@@ -43,8 +43,8 @@ class Variant(NamedTuple):
 def _variants(p: Product, context: Context) -> Iterator[Variant]:
     dtype, counts = p.inputs[0], (3, 2)[: 1 + (p.compute in _COARSE)]
     # Finding groups takes registers from the consumers, which the widest tile then lacks for this.
-    is_crowded = p.ragged and "c" in p.epilogue.loads and len(p.epilogue.stores) > 1
-    tiles = [x for x in SPLIT_TILES if x.columns <= PANEL or context.variant or not is_crowded]
+    reads_and_saves = p.ragged and "c" in p.epilogue.loads and len(p.epilogue.stores) > 1
+    tiles = [x for x in SPLIT_TILES if x.columns <= PANEL or context.variant or not reads_and_saves]
     for tile, pieces in itertools.product(tiles, counts):
         is_wide = tile.n(dtype) >= PANEL << p.epilogue.is_gated
         stages = tile.stages(dtype, pieces, context.machine)
