@@ -19,7 +19,7 @@ from ..planner.planning import Choice
 from ..planner.strategies import STRATEGIES
 from ..problem.problem import Problem
 from ..problem.roles import EINSUM_SLOTS, PARTS
-from ..products.proposal import Context
+from ..products.proposal import Context, Proposal
 from ..runtime import _call
 from ..runtime._call import Call, Routine
 from ..runtime._table import Table
@@ -63,8 +63,8 @@ def _choices(problems: Sequence[Problem], machine: Machine) -> Iterator[Choice]:
     if len(each) == len(problems):
         wide = each[0]._replace(shape=with_entry(each[0].shape, N, sum(x.shape[N] for x in each)))
         with contextlib.suppress(UnsupportedError):
-            for proposal in strategy.propose(wide, Context(machine, NotImplemented, True)):
-                yield Choice(strategy.name, proposal.variant)
+            offers = strategy.propose(wide, Context(machine, NotImplemented, True))
+            yield from (Choice(strategy.name, x.variant) for x in offers if isinstance(x, Proposal))
 
 
 @functools.lru_cache(maxsize=256)

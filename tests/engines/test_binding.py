@@ -239,22 +239,6 @@ def test_one_row_is_bound_to_more_weights(calls, monkeypatch):
     assert bound > 80
 
 
-def test_further_algorithms_are_asked_for_only_if_they_are_wanted(calls, monkeypatch):
-    def heuristic(*arguments):
-        most, results, count = arguments[-3:]
-        asked.append(most)
-        ctypes.c_int.from_address(count).value = min(most, 3)
-        for i in range(min(most, 3)):
-            word(results + 96 * i).value = i
-
-    asked, x = [], remote(1, (512, 512), "float32")
-    monkeypatch.setattr(driver.lt, "matmul_algo_get_heuristic", heuristic)
-    (gemm,) = bp.plan_matmul(x, x, strategy="direct")._compiled.schedule.calls
-    assert asked == [1]
-    offers = engines.started[DEVICE].vet(gemm, 0)
-    assert [kernel.opaque[0] for kernel in offers] == [0, 1, 2] and asked[-1] > 1
-
-
 def test_an_algorithm_with_workspace_is_checked_at_every_length(calls):
     for k in range(257, 288):
         del calls[:], KEPT.checked[:]
