@@ -61,9 +61,9 @@ def with_gradients(head: Head) -> Any:
     return _operator(*head, _needs(head))[0] if torch.compiler.is_compiling() else _apply(*head)
 
 
-def _forward(head: Head, needs: Any) -> Any:
-    way = chunks if len(head.x) >= chunks.LEAST_TOKENS else few_tokens
-    return way.forward(head, needs)
+def _forward(head: Head, needs: Any) -> tuple[Tensor, Any]:
+    forward = chunks.forward if len(head.x) >= chunks.LEAST_TOKENS else few_tokens.forward
+    return forward(head, needs)
 
 
 class BlasplanCrossEntropy(torch.autograd.Function):
