@@ -43,8 +43,8 @@ class Share(NamedTuple):
     fix_up: float  # the time to pass partial sums on, and to add them
 
 
-def share_of(tiles: int, k_tiles: int, elements: int, machine: Machine) -> Share:
-    """Of tiles with so many elements, at one block on an SM."""
+def share_of(tiles: int, k_tiles: int, elements: int, reread: int, machine: Machine) -> Share:
+    """Of tiles with so many elements, at one block on an SM, which share `reread` bytes of `a`."""
     blocks, rates = blocks_for(tiles, machine.multiprocessors), machine.rates["stream_k"]
     each, size = ceil_div(tiles * k_tiles, blocks), F32.nbytes(elements)
     writes = reads = 1
@@ -55,4 +55,7 @@ def share_of(tiles: int, k_tiles: int, elements: int, machine: Machine) -> Share
     fix_up = (
         writes * rates["write"] + reads * rates["read"] + (writes + reads) * size / rates["copy"]
     )
-    return Share(rates["slower"] * each / k_tiles, ceil_div(tiles, blocks), fix_up)
+    # Blocks are out of step for up to two tiles, so what L2 cannot hold is read again.
+    misses = min(max(reread / rates["cached"] - 1, 0), 1) * min(each / k_tiles, 2)
+    busy = rates["slower"] * each / k_tiles + rates["uncached"] * misses
+    return Share(busy, ceil_div(tiles, blocks), fix_up)

@@ -81,7 +81,7 @@ def busy_time(p: "Product | MixedInput", bits: int, variant: Variant, machine: M
         main *= 1 + rates["gather"] * tile.m
     blocks = math.ceil(math.prod(batch) * down) * ceil_div(n, tile.n) * parts
     if is_stream_k:
-        share = share_of(blocks, k // 256, tile.m * tile.n, machine)
+        share = share_of(blocks, k // 256, tile.m * tile.n, 2 * m * k, machine)
         return share.tiles * main + share.stores * store + share.fix_up
     # Large clusters leave some SMs over, in each of the GPU's groups of them.
     waves = ceil_div(blocks, machine.multiprocessors * (100 if parts <= 2 else 85) // 100)
