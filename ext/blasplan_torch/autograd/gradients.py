@@ -315,8 +315,14 @@ def of_piece(
     forms = {name: _form(named[name]) for name in _FORMED if name in named}
     forms = {name: x._replace(dtype=types.get(name, x.dtype)) for name, x in forms.items()}
     kwargs = kwargs | {name: kwargs[name].to(types[name]) for name in SCALARS if name in types}
-    wide = [name for name in TERMS if name in types and types[name] is not named[name].dtype]
     found: dict[str, Any] = {}
+    is_matrix = grad.ndim == 2 and grad.is_floating_point() and "offsets" not in kwargs
+    if is_matrix and "bias" in types and named["bias"].shape == grad.shape[1:]:
+        # torch's sum down the rows takes as much memory again as the piece has.
+        options = {"out_dtype": torch.promote_types(grad.dtype, torch.float32)}
+        found["bias"] = DIRECT.product(grad.new_ones(len(grad)), grad, options).to(types["bias"])
+        types = {name: x for name, x in types.items() if name != "bias"}
+    wide = [name for name in TERMS if name in types and types[name] is not named[name].dtype]
     for names in [name for name in types if name not in wide], wide:
         if names:
             own = grad.to(torch.promote_types(grad.dtype, torch.float32)) if names is wide else grad

@@ -45,7 +45,7 @@ def forward(head: Head, needs: Sequence[bool]) -> tuple[Tensor, Callable[[Any], 
             if weight_grad is not None:
                 bp.matmul(chunk.T, x, alpha=factor, out=weight_grad[own], compute=compute)
             if bias_grad is not None:
-                torch.sum(chunk, 0, dtype=wide, out=bias_grad[own])
+                bp.matmul(x.new_ones(len(x)), chunk, out=bias_grad[own])
         return [x_grad, weight_grad, bias_grad]
 
     return head.weighted(totals - picked), finish
