@@ -211,6 +211,7 @@ KINDS = [
     ("wgmma 256x128", "Q4_0"),
     ("fma 8x64", "Q8_0"),
 ]
+TALL = "wgmma 192x128", "wgmma 256x128"  # which gather no rows
 
 
 def check_gathered(lib, tile, name, ends=None, gated=False, dtype="bfloat16"):

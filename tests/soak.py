@@ -168,7 +168,9 @@ def stream_k_under_sanitizer(start, step):
     for number in range(start, len(stream_k_problems.VARIANTS), step):
         for cut in stream_k_problems.CUTS:
             stream_k_problems.check(lib, number, cut)
-    for tile, name in packed_weights.KINDS[start::step]:
+    for tile, name in [x for x in packed_weights.KINDS if x[0] not in packed_weights.TALL][
+        start::step
+    ]:
         packed_weights.check_gathered(lib, f"{tile}/1", name, [0, 1, 66, 196, 530], start % 2 == 0)
 
 

@@ -3,6 +3,7 @@
 Calls are queued while the GPU spins, because graphs would keep all of a peer's gigabytes at once.
 """
 
+import gc
 import math
 from argparse import Namespace
 from collections.abc import Callable
@@ -37,6 +38,7 @@ def _peak(call: Callable[[], Any], is_ours: bool) -> float:
     """In MiB, with the gradients, and with the scratch that torch does not see."""
     torch.cuda.synchronize()
     bp.cache_clear()
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()

@@ -119,7 +119,8 @@ def with_a_write(m, x):
 def with_a_write_to_a_result(m, x):
     h, first, *_ = layer(m, x)
     kept = first.flatten(0, 1)
-    return h.index_fill(0, torch.tensor([0]), 1), kept.index_fill(0, torch.tensor([1]), 1), kept + 1
+    index = torch.zeros(1, dtype=torch.long, device=x.device)
+    return h.index_fill(0, index, 1), kept.index_fill(0, index + 1, 1), kept + 1
 
 
 ACTIVATIONS = [

@@ -17,6 +17,7 @@ from ..packed_weights import (
     GGUF,
     GROUPED,
     KINDS,
+    TALL,
     Weights,
     check,
     check_edges,
@@ -31,7 +32,6 @@ from ..ragged_problems import ragged_product
 
 GENERATIONS = (8, 0), (8, 9), (9, 0), (10, 0), (12, 0)
 ENDS = np.cumsum([0, 1, 64, 65, 0, 128, 129, 192, 193, 256 + 70]).tolist()
-TALL = "wgmma 192x128", "wgmma 256x128"  # which gather no rows
 
 
 @pytest.mark.parametrize("dtype, m", [("bfloat16", 3), ("float16", 40), ("float32", 2)])
