@@ -30,7 +30,6 @@ HARMLESS_MODES: set[type] = {_private.DeviceMode}  # of torch functions
 _MARGIN = 1.08  # the cost model cannot tell closer times apart
 # In microseconds of the host:
 _KERNEL = 7.0  # launching one kernel
-_PRODUCT = 12.0  # one call of cuBLAS from a compiled graph
 _PYTHON_NODE = 25.0  # what our autograd node takes beyond one of torch's
 _OPERATOR = 20.0  # what our operator takes in a compiled graph, beyond a call of cuBLAS
 # A 16-bit product with fewer multiply-adds is over before the host has checked a layer, on an H100.
@@ -174,9 +173,9 @@ def request_fusion(device: torch.device, takes_torchs: bool) -> bool:
     return True
 
 
-def host_time(operators: int, products: int, kernels: int) -> float:
-    """Of a compiled graph's calls: of our operators, of cuBLAS and of the compiler's kernels."""
-    time = _OPERATOR * operators + _PRODUCT * products + _KERNEL * (operators + kernels)
+def host_time(operators: int, kernels: int) -> float:
+    """Of a compiled graph's calls: of our operators, and of the compiler's kernels."""
+    time = _OPERATOR * operators + _KERNEL * (operators + kernels)
     return 0 if _private.captures_graph() else time
 
 

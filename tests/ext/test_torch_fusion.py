@@ -221,9 +221,10 @@ def test_training_keeps_what_the_backward_pass_needs(place, weights):
     assert sorted(found) == ["2", "3"]
 
 
-@pytest.mark.parametrize("has_graphs, expected", [(True, ["1 relu"]), (False, [])])
-def test_a_short_plain_product_gains_only_in_a_cuda_graph(place, has_graphs, expected):
-    assert fusions(Block(lambda m, x: m.p(x).relu(), None), has_graphs=has_graphs) == expected
+@pytest.mark.parametrize("has_graphs, expected", [(True, ["1 relu", "2"]), (False, [])])
+def test_plain_products_gain_only_in_a_cuda_graph(place, has_graphs, expected):
+    block = Block(lambda m, x: (m.p(x).relu(), m.s(x), m.t(x)), None)
+    assert fusions(block, has_graphs=has_graphs) == expected
 
 
 def test_torchs_products_stay_unless_a_layer_was_accelerated(place):

@@ -49,6 +49,8 @@ def _fusions(graph: fx.Graph, takes_torchs: bool) -> Iterator[Fusion]:
 def _run(takes_torchs: bool, module: fx.GraphModule) -> None:
     if not _private.allows_rewrites():
         return
+    # Our operator takes the host longer than the calls of cuBLAS that it would replace.
+    takes_torchs &= _private.captures_graph()
     rewrite(module.graph, [*_fusions(module.graph, takes_torchs)])
 
 

@@ -87,14 +87,13 @@ def _sweep(fusion: Fusion) -> tuple[float, int]:
 
 def _cost(fusion: Fusion) -> tuple[float, float]:
     """On the device and on the host, where each further result takes about a kernel's time."""
-    return _time(fusion), policy.host_time(1, 0, len(fusion.results) - 1)
+    return _time(fusion), policy.host_time(1, len(fusion.results) - 1)
 
 
 def _cost_apart(fusion: Fusion) -> tuple[float, float]:
     time, kernels = _sweep(fusion)
     time += sum([_time(Fusion([p], [p.result], p.nodes), p.is_torchs) for p in fusion.products])
-    torchs = sum([p.is_torchs for p in fusion.products])
-    return time, policy.host_time(len(fusion.products) - torchs, torchs, kernels)
+    return time, policy.host_time(len(fusion.products), kernels)
 
 
 def gains(fusions: Sequence[Fusion], instead_of: Fusion | None) -> bool:
