@@ -1,6 +1,5 @@
 """A Llama of 8B parameters that decodes under `torch.compile` with a static cache, in wall time."""
 
-import copy
 from argparse import Namespace
 from collections.abc import Callable
 from functools import cache, partial
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 import blasplan as bp
 from blasplan_torch import accelerate
 
+from .generation import check_logits, sharing
 from .llama import SIZES, build
 from .report import table
 from .timing import medians, wall_clock
@@ -72,14 +72,8 @@ def generate(model: Any, new: int, **options: Any) -> Any:
 
 
 def check(model: Any) -> None:
-    """Against itself uncompiled. The tokens are fixed, as random weights give near ties."""
-    options = {"return_dict_in_generate": True, "output_logits": True}
-    options["prefix_allowed_tokens_fn"] = lambda _, tokens: [len(tokens)]
-    found, expected = (
-        torch.cat(generate(model, 5, disable_compile=x, **options).logits) for x in (False, True)
-    )
-    if not (error := (found - expected).norm() / expected.norm()) < 0.1:
-        raise AssertionError(f"the logits differ by {error:.3f}")
+    """Against itself uncompiled."""
+    check_logits(*[partial(generate, model, 5, disable_compile=x) for x in (False, True)])
 
 
 def token_times(models: dict[str, Any], rounds: int = _ROUNDS) -> dict[str, float]:
@@ -95,8 +89,7 @@ def token_times(models: dict[str, Any], rounds: int = _ROUNDS) -> dict[str, floa
 
 def decoding(options: Namespace) -> str:
     stock = build(SIZES)
-    shared = {id(x): x for x in stock.parameters()}
-    models = {name: way(copy.deepcopy(stock, dict(shared))) for name, way in WAYS.items()}
+    models = {name: way(sharing(stock)) for name, way in WAYS.items()}
     firsts = {name: wall_clock(partial(generate, x, 4), 10**6)() for name, x in models.items()}
     for model in models.values():
         check(model)

@@ -18,8 +18,10 @@ from .timing import medians, wall_clock
 _PROMPT, _ROUNDS = 128, 3
 _TOKENS, _SLOW_TOKENS = 64, 16  # after the first, with graphs and without
 
+Generate = Callable[..., Any]  # given further options of `generate`
 
-def _sharing(model: Any) -> Any:
+
+def sharing(model: Any) -> Any:
     """Another model with the same weights."""
     return copy.deepcopy(model, {id(x): x for x in model.parameters()})
 
@@ -36,25 +38,27 @@ def _seconds(work: Callable[[], object]) -> float:
     return wall_clock(work, 1)() / 1e6
 
 
-def _check(model: Any, plain: Any) -> None:
+def check_logits(found: Generate, expected: Generate) -> None:
     """On fixed tokens, as rounding decides between the nearly equal logits of random weights."""
     options = {"return_dict_in_generate": True, "output_logits": True}
     options["prefix_allowed_tokens_fn"] = lambda _, tokens: [len(tokens)]
-    found, expected = (
-        torch.cat(_generate(x, _PROMPT, 4, **options).logits) for x in (model, plain)
-    )
-    if not (error := (found - expected).norm() / expected.norm()) < 0.1:
+    x, y = (torch.cat(generate(**options).logits) for generate in (found, expected))
+    if not (error := (x - y).norm() / y.norm()) < 0.1:
         raise AssertionError(f"the logits differ by {error:.3f}")
+
+
+def _check(model: Any, plain: Any) -> None:
+    check_logits(*[partial(_generate, x, _PROMPT, 4) for x in (model, plain)])
     if "ran without" in (text := report(model)):
         raise AssertionError(text)
 
 
 def decoding(options: Namespace) -> str:
     stock = build(SIZES)
-    packed = accelerate(_sharing(stock), weights=bp.schemes.Q4_0)
+    packed = accelerate(sharing(stock), weights=bp.schemes.Q4_0)
     models, firsts = {"bfloat16, stock": stock, "Q4_0": packed}, {}
     for name, plain in ("bfloat16, graphs", stock), ("Q4_0, graphs", packed):
-        models[name] = accelerate(_sharing(plain), graphs=True)
+        models[name] = accelerate(sharing(plain), graphs=True)
     for name, model in models.items():
         _generate(model, _PROMPT, 1)
         firsts[name] = _seconds(partial(_generate, model, _PROMPT, 2))
