@@ -1,6 +1,6 @@
 """Gaussian-process regression by conjugate gradients, without the kernel matrix.
 
-On a GPU that would take 149 GiB.
+At the size for a GPU, that matrix would take 149 GiB.
 """
 
 from typing import Any

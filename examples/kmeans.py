@@ -1,4 +1,4 @@
-"""k-means, without the matrix of distances. On a GPU that would take 256 GiB."""
+"""k-means, without the matrix of distances, which would take 256 GiB at the size for a GPU."""
 
 from typing import Any
 
