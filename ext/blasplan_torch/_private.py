@@ -79,6 +79,7 @@ increment_versions = _C._increment_version
 linear = _C._nn.linear  # `functional.linear`, unless that has been patched
 make_wrapper: Any = Tensor._make_wrapper_subclass
 map_only: Any = _pytree.tree_map_only
+flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 TO_COPY, PIN_MEMORY = torch.ops.aten._to_copy.default, torch.ops.aten._pin_memory.default
 UNSAFE_VIEW, GROUPED_MM = torch.ops.aten._unsafe_view.default, torch.ops.aten._grouped_mm.default
 
@@ -234,7 +235,6 @@ def numpy_call(target: Any) -> tuple[str, Any]:
     return "", getattr if target is utils.numpy_attr_wrapper else target
 
 
-@constant
 def makes_cuda_graphs() -> bool:
     """Whether the compiler will capture the frame that it is tracing."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -242,6 +242,16 @@ def makes_cuda_graphs() -> bool:
     backend = InstructionTranslator.current_tx().output.compiler_fn
     settings: Any = getattr(backend, "get_compiler_config", dict)()
     return bool(settings and settings.get("triton.cudagraphs"))
+
+
+def without_cuda_graphs(settings: dict[str, Any]) -> dict[str, Any]:
+    """Arguments of `torch.compile`. A mode is short for some of Inductor's options."""
+    from torch._inductor import list_mode_options
+
+    if settings["backend"] != "inductor":
+        return settings
+    options = settings["options"] or list_mode_options(settings["mode"] or "default")
+    return settings | {"mode": None, "options": options | {"triton.cudagraphs": False}}
 
 
 def decompose_in_inductor(overload: Any, function: Callable[..., Any]) -> None:

@@ -5,8 +5,11 @@ written for torch, in an accelerated model or inside `enabled()`, comes to blasp
 faster. Device times come from the planner's cost model, so no shape is known by name.
 """
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -162,6 +165,24 @@ def expects_gain(
 
 # The compiler's graph pass.
 
+_is_for_graph = ContextVar("blasplan.for_graph", default=False)
+
+
+@contextlib.contextmanager
+def compiling_for_graph() -> Iterator[None]:
+    """What is compiled in here goes into a CUDA graph, though not into one of the compiler's."""
+    outer = _is_for_graph.set(True)
+    try:
+        yield
+    finally:
+        _is_for_graph.reset(outer)
+
+
+@constant
+def will_be_captured() -> bool:
+    """Of the frame that is being traced. Its time on the host then does not count."""
+    return _is_for_graph.get() or _private.makes_cuda_graphs()
+
 
 @constant
 def request_fusion(device: torch.device, takes_torchs: bool) -> bool:
@@ -169,14 +190,19 @@ def request_fusion(device: torch.device, takes_torchs: bool) -> bool:
     if not _is_exporting() and machine_of(device).is_gpu:
         from .compile import fusion
 
-        fusion.request(device, takes_torchs)
+        fusion.request(device, takes_torchs, _is_for_graph.get())
     return True
+
+
+def is_captured() -> bool:
+    """The same of the graph that Inductor is compiling."""
+    return _is_for_graph.get() or _private.captures_graph()
 
 
 def host_time(operators: int, kernels: int) -> float:
     """Of a compiled graph's calls: of our operators, and of the compiler's kernels."""
     time = _OPERATOR * operators + _KERNEL * (operators + kernels)
-    return 0 if _private.captures_graph() else time
+    return 0 if is_captured() else time
 
 
 def fusion_gains(before: float, after: float, host: float, replaces_torch: bool) -> bool:
@@ -304,7 +330,7 @@ def _is_short_when_compiled(x: Tensor, work: Any) -> bool:
     if not is_on_gpu(x):
         return True
     is_short = statically_known_true(work < _constant_work(x.device))
-    return is_short and not _private.makes_cuda_graphs()
+    return is_short and not will_be_captured()
 
 
 def least_input(weight: Any) -> int:

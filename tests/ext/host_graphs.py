@@ -26,7 +26,7 @@ class HostGraph(TorchDispatchMode):
         super().__init__()
         self.operations, self.overwritten = [], []
         try:
-            with capture._FillingScalars(), self:
+            with self:
                 self.outputs = work()
         finally:
             for x, old in reversed(self.overwritten):

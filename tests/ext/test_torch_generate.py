@@ -442,3 +442,112 @@ def test_mistakes():
         accelerate(build("llama"), graphs="yes")
     with pytest.warns(UserWarning, match="graphs does nothing"):
         accelerate(torch.nn.Linear(8, 8), graphs=True)
+
+
+def compiling(backend="eager"):
+    torch.compile(torch.neg, backend="eager")(torch.ones(1))  # its first use patches `nn.Module`
+    torch.compiler.reset()
+    config = transformers.CompileConfig(
+        backend=backend, mode="reduce-overhead" if backend == "inductor" else None
+    )
+    config._compile_all_devices = True
+    return {"compile_config": config}
+
+
+def static(model, cache=None):
+    cache = cache or transformers.StaticCache(model.config, max_cache_len=32)
+    cache.reset()
+    return {CACHE: cache}
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3 moe"])
+def test_a_compiled_step_is_captured_once_for_a_cache(device, counts, name):
+    stock, model = pair(device, name)
+    options, own = compiling(), static(model)
+    for seed, length in enumerate([5, 19, 3]):
+        found = generate(model, (2, length), seed, **options, **static(model, own[CACHE]))
+        assert found[CACHE] is own[CACHE]
+        assert_same(
+            found, generate(stock, (2, length), seed, disable_compile=True, **static(stock))
+        )
+    assert counts == {"captures": 1, "replays": 3 * (NEW - 1) - 1}
+    assert "ran without" not in report(model)
+
+
+def test_a_compiled_step_leaves_an_earlier_cache_alone(device, counts):
+    stock, model = pair(device)
+    options = {"cache_implementation": "static", **compiling()}
+    found = [generate(model, seed=seed, **options) for seed in range(2)]
+    for seed, output in enumerate(found):
+        expected = generate(stock, seed=seed, cache_implementation="static", disable_compile=True)
+        assert_same(output, expected)
+    assert counts == {"captures": 2, "replays": 2 * (NEW - 2)}
+
+
+@pytest.mark.parametrize("what", ["weight", "cache"])
+def test_a_compiled_step_follows_a_change_during_the_call(device, counts, what):
+    def run(model, **options):
+        cache = static(model)
+
+        def change(tokens, scores):
+            if tokens.shape[1] == 7 and what == "weight":
+                model.model.norm.weight = torch.nn.Parameter(2 * model.model.norm.weight)
+            elif tokens.shape[1] == 7:
+                cache[CACHE].layers[0].values = 2 * cache[CACHE].layers[0].values
+            return scores
+
+        return generate(model, logits_processor=[change], **cache, **options)
+
+    stock, model = pair(device)
+    assert_same(run(model, **compiling()), run(stock, disable_compile=True))
+    assert counts == {"captures": 1, "replays": 1}
+    assert "change" in report(model)
+
+
+def test_a_compiled_step_with_a_window_or_a_hook_runs_as_before(device, counts):
+    hooked = pair(device)
+    for model in hooked:
+        model.model.norm.register_forward_hook(lambda _, __, y: -y)
+    for stock, model in pair(device, "phi3", sliding_window=4), hooked:
+        found = generate(model, cache_implementation="static", **compiling())
+        assert_same(found, generate(stock, cache_implementation="static", disable_compile=True))
+    assert counts["captures"] == 0
+
+
+def test_a_compiled_step_that_counts_its_calls_runs_each(device, counts):
+    class Counting(torch.nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x * self.calls / 4
+
+    stock, model = pair(device)
+    stock.model.norm, model.model.norm = Counting(), Counting()
+    with pytest.warns(UserWarning, match="changes its attributes"):
+        found = generate(model, **compiling(), **static(model))
+    assert_same(found, generate(stock, disable_compile=True, **static(stock)))
+    assert counts["captures"] == 0
+
+
+def test_a_compiled_step_that_cannot_be_captured_is_not_run_twice(device, monkeypatch):
+    def refuse(work, device):
+        raise RuntimeError("no capture")
+
+    monkeypatch.setattr(capture, "Graph", refuse)
+    stock, model = pair(device)
+    with pytest.warns(UserWarning, match="no capture"):
+        found = generate(model, **compiling(), **static(model))
+    assert_same(found, generate(stock, disable_compile=True, **static(stock)))
+
+
+def test_inductors_step_with_packed_weights(device, counts, modelled):
+    stock = accelerate(build("llama", device).bfloat16(), weights=bp.schemes.Q8_0)
+    model = accelerate(copy.deepcopy(stock), graphs=True)
+    options, own = compiling("inductor"), static(model)
+    forced = {"prefix_allowed_tokens_fn": lambda _, tokens: [len(tokens)]}
+    for seed in range(2):
+        found = generate(model, seed=seed, **forced, **options, **static(model, own[CACHE]))
+        expected = generate(stock, seed=seed, **forced, disable_compile=True, **static(stock))
+        assert_same(found, expected, 0.1)
+    assert counts == {"captures": 1, "replays": 2 * (NEW - 1) - 2}

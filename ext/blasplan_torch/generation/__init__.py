@@ -1,8 +1,8 @@
 """`graphs=True`: a subclass of the model's class, whose `generate` has its steps replayed.
 
-It overrides only `generate` and `forward`, and the loop between them is transformers' own. Under
-`get_compiled_call` that loop would draw one more token than it returns, and `custom_generate` is
-given neither the streamer nor the tokenizer.
+It overrides `generate` and `forward`, and the loop between them is transformers' own.
+`get_compiled_call` serves only where that loop asks for it, as it then draws one more token than it
+returns. `custom_generate` is given neither the streamer nor the tokenizer.
 
 Only `graphs` and `capture` may be imported without transformers.
 """
@@ -52,7 +52,21 @@ def _generate_for(base: Any) -> dict[str, Any]:
             _decoding.reset(outer)
             decoding.finish()
 
-    return {"generate": generate}
+    @functools.wraps(base.get_compiled_call)
+    def get_compiled_call(model: Any, config: Any) -> Any:
+        stock, decoding = base.get_compiled_call(model, config), _decoding.get()
+        if decoding is None or decoding.model is not model or stock == model.__call__:
+            return stock
+        from transformers import CompileConfig
+
+        from .compiled import CompiledDecoding
+
+        settings = (config or CompileConfig()).to_dict()
+        if settings["backend"] == "cudagraphs":
+            return stock
+        return CompiledDecoding(model, stock, settings, vars(model)[GRAPHS])
+
+    return {"generate": generate, "get_compiled_call": get_compiled_call}
 
 
 GENERATOR = Kind("generator", _forward_for, _generate_for)

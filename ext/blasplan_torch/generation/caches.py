@@ -30,6 +30,15 @@ def is_usual(cache: Any) -> bool:
     )
 
 
+def is_static(cache: Any) -> bool:
+    """Whether a step changes nothing in it but its tensors. A sliding window counts on the host."""
+    return (
+        type(cache) is cache_utils.StaticCache
+        and not cache.offloading
+        and all(type(x) is cache_utils.StaticLayer for x in cache.layers)
+    )
+
+
 def capacity_for(length: int) -> int:
     """It depends on nothing else, so neither do the bits. Long ones have two steps an octave."""
     power = max(_SHORTEST, 1 << (length - 1).bit_length())

@@ -4,9 +4,10 @@
 after a failed capture none may at all.
 """
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from .. import policy
 from .._private import allocating_from
 
 Tensors = dict[str, Tensor]
+_preparing = threading.Lock()
 
 
 def has_graphs(device: torch.device) -> bool:
@@ -31,7 +33,19 @@ def stream_of(device: torch.device) -> Any:
     return torch.cuda.current_stream(device)
 
 
-class _FillingScalars(TorchFunctionMode):
+@contextlib.contextmanager
+def preparing() -> Iterator[None]:
+    """For a step's first run and its capture, of which there is one at a time."""
+    kept = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)  # whose copies of weights do not last
+    try:
+        with _preparing:
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(kept)
+
+
+class FillingScalars(TorchFunctionMode):
     """`torch.tensor(0.0, device=...)` would wait for a copy from the host."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -40,7 +54,7 @@ class _FillingScalars(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-policy.HARMLESS_MODES.add(_FillingScalars)
+policy.HARMLESS_MODES.add(FillingScalars)
 
 
 class _Shared:
@@ -58,7 +72,7 @@ _shared_on = functools.cache(_Shared)
 
 
 class Graph:
-    """`work` is captured, and not run. One thread at a time may do that."""
+    """`work` is captured, and not run. That needs `preparing`."""
 
     def __init__(self, work: Callable[[], Tensors], device: torch.device) -> None:
         from blasplan.frontend import graphs
@@ -67,7 +81,7 @@ class Graph:
         with torch.cuda.device(device):
             self._shared = shared = _shared_on(device)
             stream = shared.capturing
-            with torch.cuda.stream(stream), allocating_from(shared.pool, device), _FillingScalars():
+            with torch.cuda.stream(stream), allocating_from(shared.pool, device):
                 self._graph = graphs.Graph(stream.cuda_stream, lambda: self._outputs.update(work()))
 
     def replay(self) -> Tensors:

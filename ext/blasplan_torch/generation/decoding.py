@@ -2,46 +2,19 @@
 
 import copy
 import operator
-import warnings
 import weakref
 from collections.abc import Hashable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from .. import policy
 from . import caches, capture
-from .graphs import Graphs
+from .graphs import Graphs, UnsuitedError
 from .state import State
-from .step import Call, Step, UnsuitedError, call_of
+from .step import Call, Step, call_of, is_prompt, why_not
 
 _SHARE = 8  # a model's static caches take at most one part in so many of the GPU's memory
-_ATTENTIONS = "sdpa", "eager"  # which follow a mask without reading it on the host
 _UNUSUAL = "its cache is the caller's, or not a dynamic one of keys and values"
-
-
-def _why_not(model: Any, call: Call) -> str | None:
-    if not policy.is_unobserved():
-        return "a mode must see each operation"
-    if not caches.is_usual(call.cache):
-        return _UNUSUAL
-    if torch.is_grad_enabled():
-        return "gradients are being recorded"
-    if not model._can_compile_fullgraph:
-        return "its class does not declare that it works with a static cache"
-    attention = model.config.get_text_config(decoder=True)._attn_implementation
-    if attention not in _ATTENTIONS:
-        return f"its attention is {attention}"
-    if any(x for name, x in call.constants.items() if name.startswith("output_")):
-        return "attentions, hidden states or the like are asked for"
-    return None
-
-
-def _is_prompt(inputs: dict[str, Any]) -> bool:
-    """It may come in chunks."""
-    tokens = inputs.get("input_ids")
-    return tokens is not None and tokens.shape[-1] > 1
 
 
 class Decoding:
@@ -67,7 +40,7 @@ class Decoding:
         cache = caches.among(inputs) if self._is_replaying else None
         if cache is None or not (self._cache is None or self._cache is cache):
             return self._forward(**inputs)  # as for the guidance of a logits processor
-        if self._cache is None or (self._state is None and _is_prompt(inputs)):
+        if self._cache is None or (self._state is None and is_prompt(inputs)):
             return self._prompt(inputs, cache)
         try:
             return self._replayed(inputs)
@@ -112,14 +85,12 @@ class Decoding:
         return self._replay(call)
 
     def _begin(self, call: Call) -> None:
-        if why := _why_not(self.model, call):
+        if not caches.is_usual(call.cache):
+            raise UnsuitedError(_UNUSUAL)
+        if why := why_not(self.model, call.constants):
             raise UnsuitedError(why)
         self._signature, self._state = call.signature, State(self.model, self._device)
-        if self._state.obstacle:
-            raise UnsuitedError(self._state.obstacle)
-        self._graphs.follow(self._state.fingerprint, self._state.storages[0])
-        if self._graphs.failure:
-            raise UnsuitedError(self._graphs.failure)
+        self._graphs.follow(self._state)
 
     def _on_trial(self, inputs: dict[str, Any], call: Call) -> Any:
         """A capture runs the model twice more, which only one without a state of its own allows."""
@@ -127,8 +98,8 @@ class Decoding:
         output = self._forward(**inputs)
         after, call.cache.layers = call.cache.layers, before
         try:
-            if self._state.has_changed() or self._state.has_been_written():
-                raise self._failure("a step changes its attributes or its buffers")
+            with self._graphs.remembering_failure(self.model):
+                self._state.check_untouched()
             self._graphs.is_pure = True
             return self._replay(call)
         except UnsuitedError as error:
@@ -166,24 +137,8 @@ class Decoding:
         if self._state.has_changed():
             raise UnsuitedError("the model changed during the call")
         self._graphs.shrink(self._room - size)
-        try:
+        with self._graphs.remembering_failure(self.model):
             step = Step(call)
             step.load(call)
             step.capture(self._forward, call)
-        except torch.OutOfMemoryError:
-            self._graphs.shrink(0)
-            raise UnsuitedError("there was no memory for a static cache") from None
-        except UnsuitedError as error:
-            raise self._failure(str(error)) from None
-        except Exception as error:
-            said = str(error).partition("\n")[0]
-            raise self._failure(f"its step cannot be captured ({said})") from None
         return step
-
-    def _failure(self, reason: str) -> UnsuitedError:
-        """It is remembered until the model changes."""
-        if reason != self._graphs.warned:
-            name = type(self.model).__name__
-            warnings.warn(f"{name} generates without a CUDA graph, as {reason}", stacklevel=2)
-        self._graphs.failure = self._graphs.warned = reason
-        return UnsuitedError(reason)

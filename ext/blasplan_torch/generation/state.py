@@ -20,6 +20,7 @@ from .._private import (
     without_subclass_functions,
 )
 from ..nn.subclassing import origin
+from .graphs import UnsuitedError
 
 _SCALARS = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device))
 _COLLECTIONS = list, tuple, set, frozenset
@@ -57,13 +58,13 @@ def _drops(module: nn.Module) -> bool:
 
 
 class State:
-    """A model as it is now. It keeps the model's memory alive, and its `fingerprint` does not.
+    """A model or a cache as it is now. It keeps their memory alive, and its `fingerprint` does not.
 
     That has every attribute of the modules and of their configurations, where each tensor lies,
     and the functions of the modules' classes and files.
     """
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: nn.Module | list[Any], device: torch.device) -> None:
         self.fingerprint = _switches(device)
         self.obstacle: str | None = None  # why no graph can stand for the model
         self._device = device
@@ -93,9 +94,10 @@ class State:
             or list(map(Tensor.data_ptr, self._tensors)) != self._addresses
         )
 
-    def has_been_written(self) -> bool:
-        """Whether a tensor other than a parameter has changed in place."""
-        return list(map(version_of, self._states)) != self._versions
+    def check_untouched(self) -> None:
+        """After a step. It must not have written to any tensor but a parameter either."""
+        if self.has_changed() or list(map(version_of, self._states)) != self._versions:
+            raise UnsuitedError("a step changes its attributes or its buffers")
 
     def _add(self, x: Any) -> None:
         if type(x) in _SCALARS or isinstance(x, _CODE):

@@ -50,7 +50,7 @@ def _run(takes_torchs: bool, module: fx.GraphModule) -> None:
     if not _private.allows_rewrites():
         return
     # Our operator takes the host longer than the calls of cuBLAS that it would replace.
-    takes_torchs &= _private.captures_graph()
+    takes_torchs &= policy.is_captured()
     rewrite(module.graph, [*_fusions(module.graph, takes_torchs)])
 
 
@@ -62,8 +62,8 @@ def _digest() -> str:
     return hashlib.sha256(b"".join([path.read_bytes() for path in paths])).hexdigest()
 
 
-def request(device: torch.device, takes_torchs: bool) -> None:
+def request(device: torch.device, takes_torchs: bool, is_for_graph: bool) -> None:
     """For the frame that is being traced. `takes_torchs` includes torch's own products."""
-    key = bp.__version__, _digest(), repr(policy.machine_of(device)), takes_torchs
+    key = bp.__version__, _digest(), repr(policy.machine_of(device)), takes_torchs, is_for_graph
     run = functools.partial(_run, takes_torchs)
     _private.add_graph_pass(device.type, run, key, replaces=takes_torchs)
