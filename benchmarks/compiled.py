@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import blasplan as bp
-from blasplan_torch import accelerate
+from blasplan_torch import accelerate, report
 
 from .generation import check_logits, sharing
 from .llama import SIZES, build
@@ -52,6 +52,7 @@ WAYS: dict[str, Callable[[Any], Any]] = {
     "bfloat16, stock": lambda model: model,
     PEER: _with_int4,
     OURS: partial(accelerate, weights=bp.schemes.Q4_0),
+    f"{OURS}, graphs": partial(accelerate, weights=bp.schemes.Q4_0, graphs=True),
 }
 
 
@@ -94,6 +95,8 @@ def decoding(options: Namespace) -> str:
     for model in models.values():
         check(model)
     times = token_times(models)
+    if "ran without" in (text := report(models[f"{OURS}, graphs"])):
+        raise AssertionError(text)
     _cache_of.cache_clear()
     lines = [(name, time, times[PEER] / time, firsts[name]) for name, time in times.items()]
     header = "Each token, ms", f"Speed-up over {PEER}", "First call, s"

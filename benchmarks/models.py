@@ -51,7 +51,8 @@ class Row(NamedTuple):
         return self.stock / self.accelerated
 
 
-Job = tuple[str, tuple[Phase, ...], bool]  # for one process: a model, and whether it is compiled
+Job = tuple[str, tuple[Phase, ...], str]  # for one process: a model, its phases and a mode
+EAGER, COMPILED, GRAPHS = "eager", "compiled", "compiled, CUDA graphs"
 
 _HEADS = {"vocab_size": 32000, "hidden_size": 2048, "num_attention_heads": 32}
 MODELS = {
@@ -138,7 +139,7 @@ def prepare(models: dict[str, Any], phase: Phase, is_fp8: bool = False) -> dict[
     steps, logits = {}, []
     for way, model in models.items():
         steps[way] = step(model.train(phase.is_training), phase)
-        logits.append(steps[way]())  # from the same seed, for dropout
+        logits.append(steps[way]().clone())  # from the same seed, for dropout
     # Random weights amplify FP8's rounding to about a quarter. Unrelated logits differ by 1.4.
     tolerance = 1e-3 if logits[0].dtype == torch.float32 else 0.5 if is_fp8 else 0.05
     for found in logits[1:]:
@@ -163,27 +164,27 @@ def race(steps: dict[str, Step], seconds: float = _SECONDS) -> dict[str, float]:
     return medians(clocks, max(5, int(seconds / once / 2)))
 
 
-def contenders(name: str, is_compiled: bool) -> dict[str, Any]:
-    stock = build(name, _COMPILED_LAYERS if is_compiled else None)
+def contenders(name: str, mode: str) -> dict[str, Any]:
+    stock = build(name, None if mode == EAGER else _COMPILED_LAYERS)
     accelerated = blasplan_torch.accelerate(copy.deepcopy(stock), compute=_ALL[name].compute)
     models = {"stock": stock, "accelerated": accelerated}
-    if is_compiled:
-        models = {way: torch.compile(x, dynamic=False) for way, x in models.items()}
+    if mode != EAGER:
+        own = "reduce-overhead" if mode == GRAPHS else None
+        models = {way: torch.compile(x, dynamic=False, mode=own) for way, x in models.items()}
     return models
 
 
-def _measure(name: str, chosen: tuple[Phase, ...], is_compiled: bool, gate: Any) -> list[Row]:
+def _measure(name: str, chosen: tuple[Phase, ...], mode: str, gate: Any) -> list[Row]:
     """Every process gets ready at once, and then each has the machine to itself."""
     ready, turn = gate
     try:
-        models = contenders(name, is_compiled)
+        models = contenders(name, mode)
         steps = [prepare(models, phase, name in FP8) for phase in chosen]
         torch.cuda.empty_cache()
     finally:
         ready.wait()
     rows = []
-    mode = ("compiled" if is_compiled else "eager") + ", float32" * (name in FLOAT32)
-    mode += ", FP8" * (name in FP8)
+    mode += ", float32" * (name in FLOAT32) + ", FP8" * (name in FP8)
     with turn:
         for phase, each in zip(chosen, steps, strict=True):
             for model in models.values():
@@ -223,7 +224,7 @@ def _report(rows: list[Row]) -> str:
 
 
 def _in_processes(jobs: list[Job], options: Namespace) -> list[Row]:
-    jobs = [job for job in jobs if "compile" in options.peers or not job[2]]
+    jobs = [job for job in jobs if "compile" in options.peers or job[2] == EAGER]
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
         gate = manager.Barrier(len(jobs)), manager.Lock()
@@ -232,7 +233,7 @@ def _in_processes(jobs: list[Job], options: Namespace) -> list[Row]:
 
 
 def _float32_jobs() -> list[Job]:
-    return [(name, BATCHES, is_compiled) for is_compiled in (False, True) for name in FLOAT32]
+    return [(name, BATCHES, mode) for mode in (EAGER, COMPILED) for name in FLOAT32]
 
 
 def float32(options: Namespace) -> str:
@@ -242,14 +243,20 @@ def float32(options: Namespace) -> str:
 
 def fp8(options: Namespace) -> str:
     """Prefill and training with `compute="fp8"`."""
-    jobs: list[Job] = [(name, BATCHES, False) for name in FP8]
-    jobs += [(name, (phase,), True) for name in FP8 for phase in BATCHES]
+    jobs: list[Job] = [(name, BATCHES, EAGER) for name in FP8]
+    jobs += [(name, (phase,), COMPILED) for name in FP8 for phase in BATCHES]
     return _report(_in_processes(jobs, options))
 
 
+def in_graphs(options: Namespace) -> str:
+    """Inference with `mode="reduce-overhead"`, where the graph pass takes torch's products too."""
+    jobs = [(name, (x,), GRAPHS) for name in MODELS for x in phases(name) if not x.is_training]
+    return _report(_in_processes([*jobs], options))
+
+
 def run(options: Namespace) -> str:
-    jobs: list[Job] = [(name, phases(name), False) for name in MODELS]
-    jobs += [(name, (phase,), True) for name in MODELS for phase in phases(name)]
+    jobs: list[Job] = [(name, phases(name), EAGER) for name in MODELS]
+    jobs += [(name, (phase,), COMPILED) for name in MODELS for phase in phases(name)]
     rows = _in_processes(jobs + _float32_jobs(), options)
     rows += [decode_in_a_graph(sequences) for sequences in (1, 8)]
     (options.output / "models.json").write_text(json.dumps([row._asdict() for row in rows]))

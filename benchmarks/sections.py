@@ -75,7 +75,7 @@ SECTIONS: dict[str, list[Part]] = {
     "extents": [extents.first_calls, extents.dmrg],
     "interleaved": [einsum.interleaved],
     "programs": [programs.run],
-    "models": [models.run],
+    "models": [models.run, models.in_graphs],
     "generate": [generation.decoding],
     "cold-starts": [cold_starts.prompts, cold_starts.small_matrices],
     "qlora": [finetuning.run],

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from ..core.errors import UnsupportedError
 from ..core.views import N, View, with_entry
 from ..engines import engine_for
 from ..kernels.siblings import MOST_SIBLINGS, Siblings, joined
-from ..operands.hooks import Packed, Plain, peel, stored, unhooked
+from ..operands.hooks import Packed, peel, stored, unhooked
 from ..plan.cache import problem_of
 from ..plan.estimates import likely_steps
 from ..planner.lowering import lower
@@ -101,28 +101,21 @@ def time_of(a: Any, layers: Sequence[Layer], norm: Norm | None, machine: Machine
     return step.time(machine) if step else math.inf
 
 
-def _arrays(layers: Sequence[Layer]) -> tuple[dict[tuple[int, str], Any], list[Any]]:
-    """By the number of its layer and its slot there; and what else a routine depends on."""
-    arrays, traits = {}, list[Any]()
-    for i, (b, bias, activation, compute, up, bias_up) in enumerate(layers):
+def _arrays(layers: Sequence[Layer]) -> dict[tuple[int, str], Any]:
+    """By the number of its layer and its slot there."""
+    arrays = {}
+    for i, (b, bias, _, _, up, bias_up) in enumerate(layers):
         arrays[i, "bias"], arrays[i, "bias_up"] = bias, bias_up
-        traits += activation, compute
         for name, x in [("b", b), ("up", up)][: 1 if up is None else 2]:
-            flag, parent = ("N", None) if _call.are_bare((x,)) else peel(x)
-            if isinstance(found := Plain(x) if parent is None else stored(parent), Packed):
+            if isinstance(found := stored(peel(x)[1]), Packed):
                 parts = found.values, found.scales, found.global_scale, found.zero_points
                 arrays |= {(i, name + part): y for part, y in zip(PARTS, parts, strict=True)}
-                traits += flag, found.scheme, found.dtype
             else:
                 arrays[i, name] = found.array
-                traits.append(flag)
-    return {key: x for key, x in arrays.items() if x is not None}, traits
+    return {key: x for key, x in arrays.items() if x is not None}
 
 
-def _routine(step: Siblings, names: Sequence[tuple[int, str]], device: int) -> Routine:
-    """For a call whose arrays come in the order of these names, but for the first result."""
-    slots: dict[Any, str] = dict(zip(names, EINSUM_SLOTS, strict=False)) | {(0, "out"): "out"}
-
+def _routine(step: Siblings, slots: dict[tuple[int, str], str], device: int) -> Routine:
     def moved(i: int, kernel: Any) -> Any:
         views = kernel.views.items()
         own = {r: x._replace(slot=slots[i * (x.slot != "a"), x.slot]) for r, x in views}
@@ -134,23 +127,32 @@ def _routine(step: Siblings, names: Sequence[tuple[int, str]], device: int) -> R
         return Routine(engine.load(Schedule([step], {}, 0, [], [])), (), "", 0)
 
 
-def multiply(a: Any, layers: Sequence[Layer], norm: Norm | None, outs: Sequence[Any]) -> bool:
+def multiply(
+    a: Any,
+    arrays: Sequence[Any],
+    layers_of: Callable[[Sequence[Any]], Sequence[Layer]],
+    norm: Norm | None,
+    outs: Sequence[Any],
+) -> bool:
     """Writes each layer's result to its own new array, unless no one kernel serves them all.
 
-    It is for the inside of an operator: no interceptor sees it.
+    `layers_of(arrays)` holds those very arrays, and is asked only for a new signature. This is for
+    the inside of an operator: no interceptor sees it.
     """
-    arrays, traits = _arrays(layers)
-    arrays = {(0, "a"): a, **arrays, **{(i, "out"): x for i, x in enumerate(outs) if i}}
-    if norm is not None:
-        arrays[0, "normed"] = norm.x
-    if len(arrays) > len(EINSUM_SLOTS):
+    inputs = [a, *arrays, *outs[1:], *([] if norm is None else [norm.x])]
+    if len(inputs) > len(EINSUM_SLOTS):
         return False
-    call = _call.read_all([*arrays.values()], {"out": outs[0]})
+    call, ids = _call.read_all(inputs, {"out": outs[0]}), [*map(id, inputs)]
     machine = engine_for(call.device).machine
-    key = call.key(), machine, norm and norm.epsilon, *arrays, *traits
+    key = call.key(), layers_of, machine, norm and norm.epsilon, *map(ids.index, ids)
     if (entry := _routines.get(key)) is None:
+        layers = layers_of(arrays)
         step = _step([x.read(a, out=y) for x, y in zip(layers, outs, strict=True)], norm, machine)
-        entry = _routines.add(key, _routine(step, [*arrays], call.device) if step else None)
+        named = {(0, "a"): a, (0, "normed"): a if norm is None else norm.x, **_arrays(layers)}
+        named |= {(i, "out"): x for i, x in enumerate(outs) if i}
+        slots = {name: EINSUM_SLOTS[ids.index(id(x))] for name, x in named.items()}
+        slots[0, "out"] = "out"
+        entry = _routines.add(key, _routine(step, slots, call.device) if step else None)
     if entry.value is not None:
         call.run(entry.value)
     return entry.value is not None

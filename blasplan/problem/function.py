@@ -113,7 +113,7 @@ def _check_result(name: str, layout: Layout, value: Value) -> None:
     if is_narrow or KINDS.index(kind_of(dtype)) < KINDS.index(kind):
         raise TypeError(
             f"{name} is {dtype}, which cannot hold the {kind} values of the epilogue function; "
-            "pass an out or an out_dtype that can"
+            f"pass an out that can{', of int32 or int64' * (kind == 'int')}"
         )
 
 

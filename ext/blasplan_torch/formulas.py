@@ -59,7 +59,7 @@ def before_activation(grad: Tensor, z: Tensor, activation: str, gated: bool) -> 
     if activation == "relu":
         found = torch.ops.aten.threshold_backward(grad, z, 0)
     elif activation != "silu":
-        form = "tanh" if activation == "gelu" else "none"
+        form = {"gelu": "tanh", "gelu_erf": "none"}[activation]
         found = torch.ops.aten.gelu_backward(grad, z, approximate=form)
     elif torch.is_grad_enabled() or is_forward_mode():  # torch's has no derivative
         gate = z.sigmoid()

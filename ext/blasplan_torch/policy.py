@@ -35,6 +35,7 @@ _MARGIN = 1.08  # the cost model cannot tell closer times apart
 _KERNEL = 7.0  # launching one kernel
 _PYTHON_NODE = 25.0  # what our autograd node takes beyond one of torch's
 _OPERATOR = 20.0  # what our operator takes in a compiled graph, beyond a call of cuBLAS
+_TRACING = 25.0  # of an epilogue function, at each call
 # A 16-bit product with fewer multiply-adds is over before the host has checked a layer, on an H100.
 _LEAST_WORK = 1 << 34
 _WIDE_COST = 16  # of a multiply-add in a wider type, against that
@@ -199,9 +200,9 @@ def is_captured() -> bool:
     return _is_for_graph.get() or _private.captures_graph()
 
 
-def host_time(operators: int, kernels: int) -> float:
+def host_time(operators: int, kernels: int, functions: int = 0) -> float:
     """Of a compiled graph's calls: of our operators, and of the compiler's kernels."""
-    time = _OPERATOR * operators + _KERNEL * (operators + kernels)
+    time = _OPERATOR * operators + _KERNEL * (operators + kernels) + _TRACING * functions
     return 0 if is_captured() else time
 
 

@@ -47,17 +47,22 @@ def test_each_result_is_its_own_product(engine, scheme, dtype, m, widths, k, has
     rows = rows if norm else ref.wide(a)
     unit = ref.TERM_ERROR["f32"] * 2 + bool(scheme) * float(ref.rounding(a.dtype, 1.0)) * 2
 
+    arrays = []
+
     def half(n):
         """The operand and the bias; and the result, with its error."""
         if scheme:
             q = RandomQuantized(draw, engine, scheme, (n, k), dtype)
             w, numbers = q.array, q.numbers
+            arrays.extend(bp.stored(w).arrays.values())
         else:
             numbers = ref.random(rng, (n, k), dtype)
             w, numbers = engine.array(numbers), ref.wide(numbers)
+            arrays.append(w)
         bias = ref.random(rng, (n,), dtype) * np.asarray("bias" in has, a.dtype)
         error = unit * (np.abs(rows) @ np.abs(numbers.T) + np.abs(ref.wide(bias)))
         own = engine.array(bias) if "bias" in has else None
+        arrays.extend([own] * ("bias" in has))
         return bp.transpose(w), own, rows @ numbers.T + ref.wide(bias), error
 
     layers, expected = [], []
@@ -70,7 +75,7 @@ def test_each_result_is_its_own_product(engine, scheme, dtype, m, widths, k, has
             layers.append(Layer(b, bias))
             expected.append((z, error))
     outs = [engine.poisoned((m, n), dtype) for n in widths]
-    assert siblings.multiply(engine.array(a), layers, norm, outs)
+    assert siblings.multiply(engine.array(a), arrays, lambda _: layers, norm, outs)
     for out, (z, error) in zip(outs, expected, strict=True):
         ref.assert_within(engine.host(out), z, error)
 
@@ -108,11 +113,29 @@ def test_what_no_one_kernel_serves_is_refused(rows, layers, normed):
     assert time_of(spec(rows, 256), layers, normed and Norm(normed, 1e-5)) == math.inf
 
 
+def plain_layers(arrays):
+    return [Layer(w) for w in arrays]
+
+
+def test_a_known_signature_follows_its_arrays(engine):
+    """The first call has one weight twice, which later ones must not inherit."""
+    rng = np.random.default_rng(0)
+    a, *weights = (ref.random(rng, x, "bfloat16") for x in [(5, 64), *[(64, 64)] * 2])
+    given = [engine.array(w) for w in weights]
+    for order in (0, 0), (0, 1), (1, 0), (1, 1):
+        outs = [engine.poisoned((5, 64), "bfloat16") for _ in order]
+        arrays = [given[i] for i in order]
+        assert siblings.multiply(engine.array(a), arrays, plain_layers, None, outs)
+        for out, w in zip(outs, [ref.wide(weights[i]) for i in order], strict=True):
+            error = 2 * ref.TERM_ERROR["f32"] * np.abs(ref.wide(a)) @ np.abs(w)
+            ref.assert_within(engine.host(out), ref.wide(a) @ w, error)
+
+
 def test_a_refusal_writes_nothing(engine):
     a, w = (engine.array(np.ones(x, "float32")) for x in ((2, 8), (8, 4)))
     outs = [engine.poisoned((2, 4), "float32") for _ in range(2)]
     before = [engine.host(x).tobytes() for x in outs]
-    assert not siblings.multiply(a, [Layer(w), Layer(w)], None, outs)
+    assert not siblings.multiply(a, [w, w], plain_layers, None, outs)
     assert [engine.host(x).tobytes() for x in outs] == before
 
 

@@ -3,7 +3,7 @@
 import functools
 import json
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +49,11 @@ def layers_of(form: Form, arrays: Sequence[Any]) -> list[Layer]:
     return found
 
 
+@functools.lru_cache(maxsize=1024)
+def _layers_for(text: str) -> Callable[[Sequence[Any]], list[Layer]]:
+    return functools.partial(layers_of, _form(text))
+
+
 def _sum_and_scaled(z: Any, residual: Any, gain: Any) -> Any:
     total = z + residual
     return total, total * gain
@@ -85,18 +90,18 @@ def _run(
     With `gain`, the sum with `residual` is followed by itself times `gain`. With `normed`, each row
     of `a` is divided by the root mean square of that row of `normed`.
     """
-    form = _form(text)
-    layers = layers_of(form, arrays)
-    if len(layers) == 1 and normed is None:
-        found = _alone(a, layers[0], **residual_arguments(residual, gain))
+    form, layers = _form(text), _layers_for(text)
+    if normed is None and (gain is not None or len(form.widths) == 1):
+        found = _alone(a, layers(arrays)[0], **residual_arguments(residual, gain))
         return [found] if gain is None else [*found]
-    shapes: list[Any] = [(len(a), n) for n in form.widths]
+    rows, norm = a.shape[0], None if normed is None else Norm(normed, form.epsilon)
+    shapes: list[Any] = [(rows, n) for n in form.widths]
     outs = empty_each(a, shapes, [(n, 1) for n in form.widths], NAMES[a.dtype])
-    if siblings.multiply(a, layers, None if normed is None else Norm(normed, form.epsilon), outs):
+    if siblings.multiply(a, arrays, layers, norm, outs):
         return outs
     if normed is not None:
         a = (a * (normed.float().square().mean(-1, True) + form.epsilon).rsqrt()).to(a.dtype)
-    return [_alone(a, layer) for layer in layers]
+    return [_alone(a, layer) for layer in layers(arrays)]
 
 
 def _new(a: Tensor, arrays: list[Tensor], text: str, *_: Any) -> list[Tensor]:

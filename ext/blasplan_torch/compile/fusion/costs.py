@@ -87,7 +87,7 @@ def _sweep(fusion: Fusion) -> tuple[float, int]:
 
 def _cost(fusion: Fusion) -> tuple[float, float]:
     """On the device and on the host, where each further result takes about a kernel's time."""
-    return _time(fusion), policy.host_time(1, len(fusion.results) - 1)
+    return _time(fusion), policy.host_time(1, len(fusion.results) - 1, fusion.gain is not None)
 
 
 def _cost_apart(fusion: Fusion) -> tuple[float, float]:
