@@ -245,6 +245,10 @@ def test_a_backward_pass_uses_the_weight_of_its_forward_pass(torch_lib):
     layer.weight.fill_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         written.backward()
+    loaded = layer(x).sum()
+    layer.load_state_dict(case.layer(torch_lib).float().state_dict())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loaded.backward()
 
 
 def test_a_quantized_layer_follows_autocast(torch_lib):

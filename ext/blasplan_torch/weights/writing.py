@@ -48,6 +48,7 @@ def _fill(x: QuantizedTensor, arrays: Arrays, non_blocking: bool = False) -> Non
             )
     for name, array in arrays.items():
         own[name].copy_(bits(array), non_blocking)
+    torch.autograd.graph.increment_version(x.codes)  # for a backward pass that has saved them
 
 
 def _quantized(x: QuantizedTensor, upright: Tensor, old: Arrays) -> Arrays:
@@ -85,7 +86,6 @@ def _copy(x: QuantizedTensor, source: Tensor, non_blocking: bool = False) -> Any
         old = {name: array for name, array in x.arrays.items() if name != "columns"}
         arrays = _quantized(x, new.mT if x.is_transposed else new, old)
         _fill(x, either(is_same, old, arrays) if is_by_rows(x.scheme) else arrays)
-        torch.autograd.graph.increment_version(x.codes)  # for a backward pass that has saved them
     return x
 
 
