@@ -1,73 +1,107 @@
-"""Families of brief products, which share a route.
+"""Families of stages, which differ only in their extents and share a way and a route.
 
-Such a product takes the GPU no longer than its call takes the host, and a hundredth of the time
-that its search would. So these families are far coarser than `matmul`'s. As there, only a fixed
-member is searched, and the route is a function of the product alone. cuBLASLt's algorithms are
-still chosen for the very extents.
+As with `matmul`, only a fixed member is searched, so the choice is a function of the stage alone.
+But a stage has more extents, so its families are far coarser, and only a stage that has little to
+lose by that belongs to one. cuBLASLt's algorithms are still chosen for the very extents.
 """
 
-import contextlib
 import functools
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from ..core.errors import UnsupportedError
+from ..core.limits import ALIGNMENT, MAX_SIDE
 from ..core.views import Layout, Shape, View, round_up
 from ..planner.families import lengthened
-from ..planner.search import Follower, Search
-from ..planner.strategies import STRATEGIES
-from ..products.product import Product
-from ..products.proposal import Proposal
-from ..steps.cublaslt import VettedAlgorithm
 from ..steps.machine import Machine
-from ..steps.schedule import Builder, Route
+from ..steps.schedule import Schedule
+from .estimates import roofline_of
+from .following import Guide, Kind, unvetted
+from .pricing import proposals
+from .sweeps import WORTH_COMPILING, size_of
+from .target import Target
+
+# Microseconds at the roofline. A brief stage takes the GPU no longer than its call takes the host,
+# and a long one takes it a good part of the time that its own search does.
+_BRIEF, _LONG = 8, 100
 
 
-def searched(p: Product, machine: Machine) -> Proposal:
-    """Only the small kernel takes a weight. All that `fold` could do is a way of its own."""
-    pin = STRATEGIES["small"] if "weight" in p.views else None
-    return Search(machine, pin).solve(p, without=STRATEGIES["fold"])
-
-
-def _middle(extent: int, heeds_alignment: bool) -> int:
-    """Of its family. One spans two octaves, and none reaches across 32 or 128, where kernels
-    change. A power of two is seldom a passing length, and stays as it is."""
-    if extent.bit_count() <= 1:
+def _of_two_octaves(extent: int, unit: int) -> int:
+    """No family reaches across 32 or 128, where kernels change."""
+    if extent < 4:
         return extent
     middle = 5 << extent.bit_length() // 2 * 2 - 2
-    if not heeds_alignment:
+    if unit < 8:  # wide elements lose little by being unaligned
         return middle
     return middle | 1 if extent % 8 else round_up(middle, 8)
 
 
-@functools.lru_cache(maxsize=1024)
-def _route(
-    shape: Shape, views: tuple[tuple[str, View], ...], rest: tuple[Any, ...], machine: Machine
-) -> Route:
-    epilogue, compute, inputs, may_unfuse = rest
-    member = Product(shape, dict(views), epilogue, compute, inputs, may_unfuse=may_unfuse)
-    builder = Builder(lambda *_: VettedAlgorithm(None, 0), None)
-    with contextlib.suppress(UnsupportedError):  # no product can follow an empty route
-        builder.attempt(lambda x: searched(member, machine).build(x))
-    return builder.finish().route
+def _of_one_octave(extent: int, unit: int) -> int:
+    """A short side decides between kernels, and stays exact."""
+    if extent <= MAX_SIDE:
+        return extent
+    middle = 3 << extent.bit_length() - 2
+    return middle + (extent & -extent) if extent % unit else middle
 
 
-def by_family(p: Product, time: float, machine: Machine) -> Proposal:
-    """A product that its family's route does not suit is searched after all."""
-    lengths = {n: _middle(n, p.inputs[0].bits <= 16) for n in p.shape}
+class _Width(NamedTuple):
+    """Of families. One is disbanded if its member takes too long, or has no clear winner."""
 
-    def member(role: str, x: View) -> View:
-        strides = lengthened(Layout(x.dtype, p.shape, x.strides), lengths.__getitem__).strides
-        return View(role, x.dtype, strides, *x[3:])
+    middle: Callable[[int, int], int]  # of an extent's family, if so many elements are aligned
+    longest: float  # microseconds
+    margin: float  # by which every other way must lose
 
-    views = tuple([(role, member(role, x)) for role, x in p.views.items()])
-    rest = p.epilogue, p.compute, p.inputs, p.may_unfuse
-    route = _route(tuple([lengths[n] for n in p.shape]), views, rest, machine)
 
-    def build(builder: Builder) -> None:
-        taken = [leg for leg, _ in builder.reasons]  # by the stages before
-        try:
-            builder.attempt(Follower(machine, (*taken, *route)).solve(p).build)
-        except UnsupportedError:
-            searched(p, machine).build(builder)
+_COARSE, _FINE = _Width(_of_two_octaves, 20, 1), _Width(_of_one_octave, math.inf, 1.05)
 
-    return Proposal(time, build)
+_guide = functools.lru_cache(maxsize=512)(Guide)
+
+
+@functools.lru_cache(maxsize=4096)
+def _searched(kind: Kind, member: Shape, width: _Width) -> Guide | None:
+    try:
+        ranked = proposals(list(kind.candidates(kind.blanks, member, True)), kind.machine)
+        for best, _, way in ranked[:1]:
+            is_clear = all(x.proposal.cost >= width.margin * best.cost for x in ranked[1:])
+            if is_clear and best.cost <= width.longest:
+                best.build(builder := unvetted())
+                return _guide(kind, way, builder.finish().route)
+    except UnsupportedError:
+        pass
+    return None
+
+
+def _widths(shape: Shape, views: list[View], compute: str, machine: Machine) -> list[_Width]:
+    """Below float64 our tiled kernels vie with cuBLASLt, and their waves need the very extents."""
+    size = sum([size_of(shape, x) for x in views])
+    time = roofline_of(views[0].dtype, compute, machine).least(math.prod(shape), size)
+    is_brief = time < _BRIEF and size < WORTH_COMPILING
+    return [_COARSE] * is_brief + [_FINE] * (compute == "f64" and time < _LONG)
+
+
+def _member(shape: Shape, views: list[View], width: _Width) -> Shape:
+    """Its words. A power of two is seldom a passing length, and stays as it is."""
+    unit = 8 * ALIGNMENT // views[0].dtype.bits
+    lengths = {n: width.middle(n, unit) if n & n - 1 else n for n in shape}
+    words = [lengths[n] for n in shape]
+    for x in views:
+        words += lengthened(Layout(x.dtype, shape, x.strides), lengths.__getitem__).strides
+    return tuple(words)
+
+
+def by_family(
+    shape: Shape, inputs: Sequence[View], target: Target, compute: str, machine: Machine
+) -> Schedule | None:
+    """The steps along its family's way and route, if it has a family and those suit it."""
+    views = [*inputs, *target.loads.values(), target.out]
+    arrays = tuple([(x.dtype, x.align, x.conj, x.neg) for x in views])
+    kind = Kind(len(shape), arrays, tuple(target.loads), target.has_alpha, compute, machine)
+    for width in _widths(shape, views, compute, machine):
+        if guide := _searched(kind, _member(shape, views, width), width):
+            words = sum([x.strides for x in views], shape)
+            try:
+                return guide.schedule([x.slot for x in views], words)
+            except UnsupportedError:
+                break
+    return None

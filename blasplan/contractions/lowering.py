@@ -6,7 +6,7 @@ that an array lacks is a stride of 0.
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -40,8 +40,9 @@ class Way(NamedTuple):
 class Candidate(NamedTuple):
     """A way that is yet to be built."""
 
-    time: float  # roughly
+    time: float  # roughly, or 0 if the machine is not estimating
     build: Callable[[], Way]
+    name: Hashable = None  # tells a stage's ways apart, and is the same at other extents
 
 
 def _ordered(axes: Sequence[int], view: View) -> list[int]:
@@ -136,9 +137,11 @@ class _Pair:
         compute = "f32" if self.compute == "tf32" and inputs[0].bits < 32 else self.compute
         return Product(shape, views, epilogue, compute, inputs, may_unfuse=self.machine.is_gpu)
 
-    def _time(self, a: View, b: View, out: View, axes: Axes) -> float:
-        """Roughly, of the product alone."""
+    def _time(self, a: View, b: View, out: View, axes: Axes, sweeps: list[_Sweep]) -> float:
+        """Roughly, of a product and the sweeps around it."""
         shape, machine, (batch, rows, columns, terms, lengths) = self.shape, self.machine, axes
+        if not machine.is_estimating:
+            return 0
         has_table = len(runs_of(shape, batch, (a, b, out))) > 1
         size, scattered, preparing = 0, 0, machine.launch if has_table else 0
         for x, one, other in (a, rows, terms), (b, columns, terms), (out, rows, columns):
@@ -147,7 +150,8 @@ class _Pair:
                 preparing += memory_time(2 * own, machine)
             if (one or other) and 1 in x.strides and x.strides.index(1) in batch:
                 scattered += own
-        return self.roofline.time(lengths, size, preparing) + 2 * scattered / machine.bandwidth
+        own_time = self.roofline.time(lengths, size, preparing) + 2 * scattered / machine.bandwidth
+        return sum([x.time(shape, machine) for x in sweeps]) + own_time
 
     def _way(
         self, before: list[_Sweep], product: Callable[[], Product], after: list[_Sweep]
@@ -158,7 +162,7 @@ class _Pair:
         return Way(first, product().coalesced().row_major(), last, staged)
 
     def _over(
-        self, before: list[_Sweep], views: Views, is_staged: bool
+        self, before: list[_Sweep], views: Views, is_staged: bool, name: Hashable
     ) -> Iterator[tuple[Candidate, bool]]:
         """With these operands, and whether all three arrays are then batches of matrices.
 
@@ -181,7 +185,6 @@ class _Pair:
                 is_narrow = out.dtype.is_fp8 or (is_scaled and out.dtype is F16)
                 target = Target(self._staged_result(views, wide if is_narrow else out.dtype))
                 after = [_Sweep([target.out, *factors], self.target)]
-            sweeping = sum([x.time(shape, self.machine) for x in before + after])
             results = [target.out, *target.loads.values()]
             weight, arrays = given.get("weight"), (views["a"], views["b"], target.out)
             has_rows = not (self.batch and any(_innermost(x) in self.batch for x in arrays))
@@ -195,9 +198,10 @@ class _Pair:
             ]):  # fmt: skip
                 axes = axes_of(shape, rows, columns, terms)
                 product = partial(self._product, given, target, axes)
-                time = sweeping + self._time(*arrays, axes)
+                time = self._time(*arrays, axes, before + after)
+                build = partial(self._way, before, product, after)
                 is_tidy = has_rows and len(axes.batch) == len(self.batch)
-                yield Candidate(time, partial(self._way, before, product, after)), is_tidy
+                yield Candidate(time, build, (name, *map(tuple, axes[1:4]))), is_tidy
 
     def _least(self, moved: set[str]) -> float:
         """Of any way that copies these arrays."""
@@ -225,7 +229,8 @@ class _Pair:
             views = operands | {role: copy.target.out for role, copy in copies.items()}
             if factor and place not in operands:
                 views[place] = factor
-            for candidate, is_tidy in self._over(list(copies.values()), views, is_staged):
+            name = place, copied, is_staged
+            for candidate, is_tidy in self._over(list(copies.values()), views, is_staged, name):
                 if prunes:
                     best = min(best, candidate.time)
                     enough += [moved] * is_tidy
@@ -246,7 +251,7 @@ def _following(
         own = [x.restride((*x.strides, 0)).pick(axes) for x in way.staged]
         return way._replace(before=before + way.before, staged=staged + own)
 
-    return Candidate(time_of(before, machine) + then.time, build)
+    return Candidate(time_of(before, machine) + then.time, build, then.name)
 
 
 def candidates(
@@ -256,7 +261,7 @@ def candidates(
     compute: str,
     machine: Machine,
     prunes: bool,
-) -> list[Candidate]:
+) -> Iterable[Candidate]:
     """No extent of `shape` is 0 or 1, and the axes that the target lacks are summed.
 
     If it `prunes`, copies that cannot save time are left out.
@@ -281,12 +286,12 @@ def candidates(
         way = Way(before + multiplied(shape, inputs, target, machine), None, [], staged)
         return [Candidate(0, lambda: way)]
     if not before:
-        return list(_products(shape, inputs, target, compute, machine, prunes))
+        return _products(shape, inputs, target, compute, machine, prunes)
     axes = sorted(lost + memory_order(out))
     places = [axes.index(axis) if axis in axes else -1 for axis in range(len(shape))]
     shape, target = tuple([shape[axis] for axis in axes]), target.map(lambda x: x.pick(axes))
     found = _products(shape, [x.pick(axes) for x in inputs], target, compute, machine, prunes)
-    return [_following(before, staged, places, x, machine) for x in found]
+    return (_following(before, staged, places, x, machine) for x in found)
 
 
 def _products(
@@ -303,8 +308,9 @@ def _products(
         wide = passes.math_type(*[x.dtype for x in (*inputs, out)])
         wide = promote(wide, accumulator(compute, wide))
         yield Candidate(
-            boxes_time(shape, inputs, out, wide, machine),
+            boxes_time(shape, inputs, out, wide, machine) if machine.is_estimating else 0,
             lambda: Way(boxed(shape, inputs, target, wide, machine), None, []),
+            "boxes",
         )
     pair = _Pair(shape, a, b, target, compute, machine)
     if not factors:
@@ -334,7 +340,7 @@ def _shared(build: Callable[[], Way]) -> Way:
 def sharing(found: list[Candidate], machine: Machine) -> list[Candidate]:
     """Those of a stage that is a Gram product. The host takes one that is exactly symmetric."""
     every, exact = [], []
-    for time, build in found:
+    for time, build, _ in found:
         if (p := _shared(build).product) and p.is_gram:  # of which half may do
             exact.append(Candidate(time / 2, partial(_shared, build)))
         else:

@@ -2,22 +2,37 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from ..core.errors import UnsupportedError
 from ..core.views import M
 from ..kernels.common.kernel import traffic
+from ..planner.search import Search
+from ..planner.strategies import STRATEGIES
 from ..products.product import Product
 from ..products.proposal import Proposal
 from ..steps.machine import Machine
 from ..steps.schedule import Builder, scratch_of
 from ..steps.step import time_of
 from .estimates import may_beat
-from .families import by_family, searched
 from .lowering import Candidate, Way
-from .sweeps import WORTH_COMPILING, size_of
 
-_BRIEF = 12  # microseconds, which is about what a call takes the host
+
+class Priced(NamedTuple):
+    proposal: Proposal
+    way: Way
+    name: Hashable  # its candidate's
+
+
+def add_way(way: Way, core: Proposal | None, builder: Builder) -> None:
+    """`core` is for its product."""
+    builder.reserve(scratch_of(way.before + way.after))
+    builder.add(*way.before)
+    if core:
+        builder.attempt(core.build)
+    builder.add(*way.after)
 
 
 def _scattering(p: Product, machine: Machine) -> float:
@@ -26,40 +41,23 @@ def _scattering(p: Product, machine: Machine) -> float:
     return 2 * traffic(p.shape, apart) / machine.bandwidth
 
 
-def _is_brief(p: Product, time: float) -> bool:
-    """A weight rules it out, as only a search can tell whether a kernel takes that."""
-    if time >= _BRIEF or p.shares_operands or "weight" in p.views:
-        return False
-    return sum([size_of(p.shape, x) for x in p.views.values()]) < WORTH_COMPILING
+def _proposal_for(way: Way, machine: Machine) -> Proposal:
+    """Only the small kernel takes a weight. All that `fold` could do is a way of its own."""
+    cost, core = time_of(way.before + way.after, machine), None
+    if p := way.product:
+        pin = STRATEGIES["small"] if "weight" in p.views else None
+        core = Search(machine, pin).solve(p, without=STRATEGIES["fold"])
+        cost += core.cost + _scattering(p, machine)
+    return Proposal(cost, partial(add_way, way, core))
 
 
-def _proposal_for(way: Way, time: float, machine: Machine) -> Proposal:
-    """For a brief way, the rough `time` stands as its cost."""
-    p, core = way.product, None
-    if p and _is_brief(p, time):
-        core, cost = by_family(p, time, machine), time
-    else:
-        cost = time_of(way.before + way.after, machine)
-        if p:
-            cost += (core := searched(p, machine)).cost + _scattering(p, machine)
-
-    def build(builder: Builder) -> None:
-        builder.reserve(scratch_of(way.before + way.after))
-        builder.add(*way.before)
-        if core:
-            builder.attempt(core.build)
-        builder.add(*way.after)
-
-    return Proposal(cost, build)
-
-
-def proposals(found: Sequence[Candidate], machine: Machine) -> list[tuple[Proposal, Way]]:
+def proposals(found: Sequence[Candidate], machine: Machine) -> list[Priced]:
     """Of those that may be the cheapest, with that one first."""
     ranked, best = [], math.inf
-    for time, build in sorted(found, key=lambda candidate: candidate.time):
+    for time, build, name in sorted(found, key=lambda candidate: candidate.time):
         if not may_beat(time, best):
             break
         with contextlib.suppress(UnsupportedError):
-            ranked.append((proposal := _proposal_for(way := build(), time, machine), way))
+            ranked.append(Priced(proposal := _proposal_for(way := build(), machine), way, name))
             best = min(best, proposal.cost)
-    return sorted(ranked, key=lambda pair: pair[0].cost)
+    return sorted(ranked, key=lambda priced: priced.proposal.cost)

@@ -1,6 +1,6 @@
 """Turning stages into steps, in loops over slices where their scratch would be too large."""
 
-import itertools
+import contextlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -17,6 +17,7 @@ from ..steps.epilogue import storing
 from ..steps.expressions import ACCUMULATOR
 from ..steps.machine import Machine
 from ..steps.schedule import Builder, scratch_of
+from .families import by_family
 from .lowering import Way, candidates, sharing
 from .pricing import proposals
 from .slicing import Extents, Form, Nest, Slicing, sum_type
@@ -64,7 +65,11 @@ class Slice(NamedTuple):
 
 
 def add_stages(stages: Sequence[Stage], whole: Slice, machine: Machine, builder: Builder) -> None:
-    unsliced = _unsliced(dict(enumerate(stages, len(whole.arrays))), whole, machine)
+    numbered = dict(enumerate(stages, len(whole.arrays)))
+    usual = Slicing(numbered, _results(numbered), whole.extents, whole.extents, machine)
+    if not builder.is_limited and usual.size <= EINSUM_BYTES:
+        return _add_sliced(usual, whole, builder)
+    unsliced = _unsliced(numbered, whole, machine)
     if not builder.is_limited:
         return _add_sliced(unsliced.within(EINSUM_BYTES, False), whole, builder)
     room = builder.room(MAX_BYTES)
@@ -76,9 +81,13 @@ def add_stages(stages: Sequence[Stage], whole: Slice, machine: Machine, builder:
         _add_sliced(unsliced.within(room // 4, True), whole, builder)  # leaves more to each stage
 
 
+def _results(stages: dict[int, Stage]) -> dict[int, Form]:
+    return {n: Form(x.contraction.result, BY_NAME[x.dtype].nbytes(1)) for n, x in stages.items()}
+
+
 def _unsliced(stages: dict[int, Stage], part: Slice, machine: Machine, *copies: Form) -> Slicing:
-    forms = {n: Form(x.contraction.result, BY_NAME[x.dtype].nbytes(1)) for n, x in stages.items()}
-    views = part.arrays | {max(stages): part.target.out}
+    """With the forms of the operands and the target too, which only slices need."""
+    forms, views = _results(stages), part.arrays | {max(stages): part.target.out}
     forms |= {number: _form(view, part.extents) for number, view in views.items()}
     return Slicing(stages, forms, part.extents, part.extents, machine, copies)
 
@@ -146,7 +155,7 @@ class _Loops(NamedTuple):
             builder.add(*multiplied(part.shape, [total.out], target, self.slicing.machine))
 
     def _add_stage(self, number: int, stage: Stage, part: Slice, builder: Builder) -> None:
-        """By the best way whose copies fit, or by a better one a slice at a time."""
+        """As its family does; else by the best way whose copies fit, or a better one in slices."""
         machine, own = self.slicing.machine, "".join(stage.contraction.terms)
         extents = {label: n for label, n in part.extents.items() if label in own and n > 1}
         axes = [axis for axis, label in enumerate(part.extents) if label in extents]
@@ -157,11 +166,18 @@ class _Loops(NamedTuple):
         # A copy that saves no time may still let a Gram product be mirrored, or a stage be sliced.
         is_gram = stage.inputs[:2] in part.grams
         prunes = not (is_gram or builder.is_limited)
-        found = candidates(tuple(extents.values()), inputs, target, compute, machine, prunes)
-        found = sharing(found, machine) if is_gram else found
         # By default the copies get what the intermediates have left, and are sliced only once.
         left = max(CHUNK_BYTES, EINSUM_BYTES - self.slicing.size)
         room = builder.room(MAX_BYTES if builder.is_limited or self.slicing.copies else left)
+        shape = tuple(extents.values())
+        if prunes and not self.slicing.sliced:
+            known = by_family(shape, inputs, target, compute, machine)
+            if known and known.scratch_size <= room:
+                with contextlib.suppress(UnsupportedError):
+                    builder.attempt(partial(Builder.include, other=known))
+                    return
+        found = list(candidates(shape, inputs, target, compute, machine, prunes))
+        found = sharing(found, machine) if is_gram else found
 
         def size(way: Way) -> int:
             return sum([x.nbytes for x in builder.unplaced(scratch_of(way.before + way.after))])
@@ -179,13 +195,13 @@ class _Loops(NamedTuple):
             return Proposal(cost, partial(_add_sliced, slicing, part))
 
         def in_order() -> Iterator[Proposal]:
-            best, way = proposals(found, machine)[0]
+            best, way, _ = proposals(found, machine)[0]
             first = [fitted(best, way)]
             if size(way) > room:
                 fitting = [x for x in found if size(x.build()) <= room]
-                first += [proposal for proposal, _ in proposals(fitting, machine)]
+                first += [x.proposal for x in proposals(fitting, machine)]
             yield from sorted(first, key=lambda proposal: proposal.cost)
             for candidate in sorted(found, key=lambda candidate: candidate.time):
-                yield from itertools.starmap(fitted, proposals([candidate], machine))
+                yield from (fitted(x.proposal, x.way) for x in proposals([candidate], machine))
 
         builder.attempt(first_of(in_order()).build)

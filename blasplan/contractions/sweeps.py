@@ -47,6 +47,7 @@ def boxed(
     views = {**_views(inputs, target.out), **target.loads}
     if max((merged := coalesce(shape, views, 0, "a"))[0]) <= MAX_EXTENT // 2:
         shape, views = merged
+    machine = machine._replace(is_estimating=True)  # no route says which box
     whole = _finished(in_boxes(shape, views, wide, False, machine), target)
     if not whole.summed or whole.is_ample(machine):
         return [whole]

@@ -76,7 +76,8 @@ def explain(compiled: Compiled) -> str:
 
 
 def schedule_lines(schedule: Schedule, machine: Machine) -> list[str]:
-    lines = [f"  {leg.strategy}: {why}" for leg, why in dict.fromkeys(schedule.reasons)]
+    reasons = dict.fromkeys([(leg, str(why)) for leg, why in schedule.reasons])
+    lines = [f"  {leg.strategy}: {why}" for leg, why in reasons]
     lines += ["steps:", *_lines(schedule)]
     buffers = ", ".join(dict.fromkeys(map(str, schedule.offsets)))
     lines.append(

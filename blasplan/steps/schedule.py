@@ -1,6 +1,7 @@
 """Collecting the steps of a plan, and laying out its scratch."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from ..core.dtypes import U8
@@ -31,7 +32,7 @@ class Schedule(NamedTuple):
     offsets: dict[Scratch, int]
     scratch_size: int
     calls: list[Gemm]  # in order, those in loops too
-    reasons: list[tuple[Leg, str]]
+    reasons: list[tuple[Leg, object]]  # each with what `str` turns into its explanation
 
     @property
     def route(self) -> Route:
@@ -67,7 +68,7 @@ class Builder:
         self._steps: list[Step] = []
         self._offsets: dict[Scratch, int] = {}
         self._calls: list[Gemm] = []
-        self.reasons: list[tuple[Leg, str]] = []
+        self.reasons: list[tuple[Leg, object]] = []
 
     @property
     def is_limited(self) -> bool:
@@ -105,6 +106,20 @@ class Builder:
             self.reserve(buffers)
         for step in steps:
             self._steps.append(self._vetted(step) if isinstance(step, Gemm) else step)
+
+    def include(self, other: Schedule) -> None:
+        """Add the steps of a schedule whose calls are yet to be vetted."""
+
+        def add(steps: list[Step], builder: Builder) -> None:
+            for step in steps:
+                if isinstance(step, Loop):
+                    self.loop(step.repeats, step.advances, partial(add, step.body))
+                else:
+                    self._steps.append(self._vetted(step) if isinstance(step, Gemm) else step)
+
+        self.overlay(other.offsets)
+        self.reasons += other.reasons
+        add(other.steps, self)
 
     def _vetted(self, gemm: Gemm) -> Gemm:
         kernel = self._pick(gemm, self.room(LIBRARY_WORKSPACE), len(self._calls))

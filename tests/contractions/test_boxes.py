@@ -26,6 +26,7 @@ CASES = [
 @pytest.fixture(autouse=True)
 def boxes_first(monkeypatch):
     monkeypatch.setattr(sweeps, "WORTH_COMPILING", 0)
+    monkeypatch.setattr(scheduling, "by_family", lambda *_: None)
     monkeypatch.setattr(scheduling, "proposals", lambda x, gpu: pricing.proposals(x[:1], gpu))
     with planning_for((9, 0)):
         yield

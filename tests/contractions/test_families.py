@@ -3,13 +3,16 @@
 import itertools
 import math
 import random
+import re
 
 import numpy as np
 import opt_einsum
 import pytest
 
-from blasplan.contractions import estimates, families, ordering, pricing, stages
+from blasplan.contractions import estimates, families, ordering, scheduling, stages
+from blasplan.contractions.following import Guide
 from blasplan.contractions.subscripts import parse
+from blasplan.runtime._symbols import Tape
 from blasplan.steps.machine import Machine
 from blasplan.steps.schedule import Leg
 from blasplan.steps.step import time_of
@@ -37,6 +40,11 @@ def site(left, right):
     return shapes_of(HAMILTONIAN, bonds | dict.fromkeys("wxy", 5) | dict.fromkeys("stuv", 2))
 
 
+def forget():
+    for cache in stages._along, families._searched, families._guide:
+        cache.cache_clear()
+
+
 def cost_of(path, whole, extents):
     live, total = [{*term} for term in whole.terms], 0
     for positions in path:
@@ -60,7 +68,7 @@ def test_the_order_is_the_best_for_the_very_extents(subscripts):
 
 
 def test_new_bond_dimensions_share_stages_and_routes():
-    caches = stages._along, families._route
+    caches = stages._along, families._searched
     gpu_plan(HAMILTONIAN, *site(70, 90), dtype="float64")
     before = [cache.cache_info().misses for cache in caches]
     for bonds in (71, 93), (65, 100), (77, 81):
@@ -79,11 +87,39 @@ def test_steps_do_not_depend_on_what_came_first(dtype):
     cases = [(x, drawn(x, draw, 700 // len(x))) for x in 6 * (*PAIRS, *NETWORKS[:3])]
 
     def explained(order):
-        families._route.cache_clear()
-        stages._along.cache_clear()
+        forget()
         return {i: gpu_plan(cases[i][0], *cases[i][1], dtype=dtype).explain() for i in order}
 
     assert explained(range(len(cases))) == explained(reversed(range(len(cases))))
+
+
+def everything_in(schedule):
+    """With each buffer by its label, its size and its place."""
+    steps = re.sub(r",?[()\[\]]", "|", repr(schedule.steps))  # a recording has tuples for lists
+    for buffer, offset in schedule.offsets.items():
+        steps = steps.replace(repr(buffer), f"{buffer}, {buffer.nbytes} at {offset}")
+    return steps, schedule.scratch_size, [(leg, str(why)) for leg, why in schedule.reasons]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
+def test_a_recording_gives_the_very_steps_that_following_does(monkeypatch, dtype):
+    draw, routes, tapes, stages_met = random.Random(4), set(), [], []
+
+    def schedule(self, slots, words, original=Guide.schedule):
+        blanks = [f"{{{i}}}" for i in range(len(slots))]
+        found = original(self, slots, words)
+        assert everything_in(original(self, blanks, words)) == everything_in(self.follow(words))
+        routes.update(strategy for strategy, _ in found.route)
+        stages_met.append(self)
+        return found
+
+    forget()
+    monkeypatch.setattr(Guide, "schedule", schedule)
+    monkeypatch.setattr("blasplan.contractions.following.Tape", lambda: tapes.append(1) or Tape())
+    for subscripts in 25 * (*PAIRS, *NETWORKS[:3], "ijk->j", "ij,j->ji"):
+        gpu_plan(subscripts, *drawn(subscripts, draw, 700 // len(subscripts)), dtype=dtype)
+    assert {"direct", "pointer_array", "general"} <= routes
+    assert len(tapes) < len(stages_met) / 2
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex128"])
@@ -96,8 +132,13 @@ def test_every_member_is_right_on_its_familys_route(engine, dtype):
                 RandomContraction(draw, engine, subscripts, shapes, dtype, tidy=1).check(True)
 
 
-def test_a_route_that_does_not_suit_is_replaced(monkeypatch):
-    monkeypatch.setattr(families, "_route", lambda *_: (Leg("small", ""),))
+@pytest.mark.parametrize("wrong", [{"route": (Leg("small", ""),)}, {"way": "boxes"}], ids=str)
+def test_a_way_or_a_route_that_does_not_suit_is_replaced(monkeypatch, wrong):
+    def guide(kind, way, route):
+        return Guide(kind, **{"way": way, "route": route} | wrong)
+
+    monkeypatch.setattr(families, "_guide", guide)
+    monkeypatch.setattr(families, "_searched", families._searched.__wrapped__)
     shapes = [(50, 70), (70, 60)]
     assert gpu_plan("ij,jk", *shapes, dtype="float64").route == [("direct", "")]
     with planning_for((9, 0)):
@@ -119,7 +160,7 @@ def test_no_family_takes_a_short_sum_to_the_split_kernel():
         assert "split" not in dict(gpu_plan("ij,jk", (1000, k), (k, 1000)).route)
 
 
-def test_rough_times_choose_nearly_as_well_as_exact_ones(monkeypatch):
+def test_rough_times_and_families_choose_nearly_as_well_as_exact_ones(monkeypatch):
     draw, cases = random.Random(3), []
     for subscripts, dtype in itertools.product(PAIRS, ("float32", "float64", "bfloat16")):
         cases += [
@@ -131,7 +172,8 @@ def test_rough_times_choose_nearly_as_well_as_exact_ones(monkeypatch):
         return np.array([time_of(x._routines[0].schedule.steps, Machine(True)) for x in plans])
 
     rough = times()
-    for module, name in (estimates, "_OPTIMISM"), (estimates, "_LEAST_GAIN"), (pricing, "_BRIEF"):
-        monkeypatch.setattr(module, name, 0)
+    for name in "_OPTIMISM", "_LEAST_GAIN":
+        monkeypatch.setattr(estimates, name, 0)
+    monkeypatch.setattr(scheduling, "by_family", lambda *_: None)
     ratios = rough / times()
     assert ratios.mean() < 1.03 and ratios.max() < 1.3

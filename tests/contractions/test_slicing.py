@@ -136,6 +136,7 @@ def test_the_copies_of_any_way_are_sliced(rank, monkeypatch):
         return pricing.proposals(copying[rank % max(1, len(copying)) :][:1], machine)
 
     monkeypatch.setattr(scheduling, "proposals", one)
+    monkeypatch.setattr(scheduling, "by_family", lambda *_: None)
     monkeypatch.setattr(scheduling, "candidates", lambda *x: lowering.candidates(*x[:-1], False))
     shapes = [(6, 17, 5, 8), (7, 8, 9, 17)]
     with planning_for((9, 0)):

@@ -55,6 +55,7 @@ def test_every_way_is_right(engine, subscripts, shapes, is_update, monkeypatch, 
         return pricing.proposals([found[rank % len(found)]], machine)
 
     monkeypatch.setattr(scheduling, "proposals", only)
+    monkeypatch.setattr(scheduling, "by_family", lambda *_: None)
     monkeypatch.setattr(scheduling, "candidates", lambda *x: lowering.candidates(*x[:-1], False))
     with planning_for((9, 0)):
         rank = 0

@@ -1,20 +1,24 @@
 """Choosing a contraction's box."""
 
 import functools
+import itertools
 import math
 from dataclasses import replace
 
 from ...core.dtypes import DType
 from ...core.views import Shape, View, Views, round_up, with_entry
 from ...steps.machine import Machine
-from .costs import INPUTS, Costs, idleness
+from .costs import INPUTS, Costs
 from .covers import fastest_first
 from .step import BLOCKS_WANTED, Contraction
 
 
 def _whole(extent: int) -> int:
-    """Lengths that are alike share a box, and so a search and a kernel."""
-    return extent if extent <= 32 else round_up(extent, 1 << extent.bit_length() - 4)
+    """Lengths that are alike share a box, and so a search and a kernel. An octave has eight such
+    families; past 1024, where no side of a box comes near the extent, two."""
+    if extent <= 32:
+        return extent
+    return round_up(extent, 1 << extent.bit_length() - (4 if extent <= 1024 else 2))
 
 
 def _rounded(shape: Shape, view: View) -> View:
@@ -39,7 +43,7 @@ def _best_box(
 
     def larger(box: Shape) -> list[Shape]:
         return [
-            with_entry(box, axis, min(2 * side, extent))
+            (*box[:axis], min(2 * side, extent), *box[axis + 1 :])
             for axis, (side, extent) in enumerate(zip(box, shape, strict=True))
             if side < extent
         ]
@@ -52,10 +56,13 @@ def _best_box(
     def merit(box: Shape) -> float:
         """Less is better. Unlike the time, this gains from all that a box improves."""
         memory, work, boxes, blocks, fits = costs.of(box)
+        if not fits:
+            return math.inf
         if may_part:  # each block's sums go to memory and back
             blocks = min(boxes, max(blocks, BLOCKS_WANTED * machine.multiprocessors))
-            memory += 2 * wide.nbytes(blocks * math.prod(out.extents(box))) / machine.bandwidth
-        return idleness(blocks, machine) * (work + 2 * memory) if fits else math.inf
+            sums = blocks * math.prod(itertools.compress(box, out.strides))
+            memory += 2 * wide.nbytes(sums) / machine.bandwidth
+        return costs.idleness(blocks) * (work + 2 * memory)
 
     box = (1,) * len(shape)
     while True:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from ...core.dtypes import DType
 from ...core.views import Shape, View, Views
+from ...runtime._boxes import tally
 from ...steps.machine import Machine
 from ..common.source import THREADS
-from .covers import fastest_first, spread_by
+from .covers import fastest_first
 
 INPUTS = "a", "b", "weight"
 # What a thread may hold: registers of loaded elements and of sums, and multiply-adds in its code.
@@ -44,12 +45,6 @@ def multiplying_wishes(views: Views) -> list[tuple[int, int, int]]:
     return wishes + [(axis, 1, THREADS) for axis in reused + summed]
 
 
-def idleness(blocks: int, machine: Machine) -> float:
-    """How many times longer it takes for want of blocks."""
-    wanted = machine.rates["contraction"]["occupancy"] * machine.multiprocessors
-    return math.cbrt(1 + (wanted / blocks) ** 3)
-
-
 class Costs:
     def __init__(self, shape: Shape, views: Views, wide: DType, machine: Machine) -> None:
         def array(role: str, x: View) -> _Array:
@@ -65,31 +60,16 @@ class Costs:
         slower = 2 * machine.speed / machine.double_speed if is_double else 1
         self._instructions = slower * (4 if is_complex else 1)  # for a multiply-add
 
+    def idleness(self, blocks: int) -> float:
+        """How many times longer it takes for want of blocks."""
+        wanted = self._rates["occupancy"] * self._machine.multiprocessors
+        return math.cbrt(1 + (wanted / blocks) ** 3)
+
     def of(self, box: Shape) -> Cost:
         shape, words, rates, machine = self._shape, self._words, self._rates, self._machine
-        counts = [-(-n // side) for n, side in zip(shape, box, strict=True)]
-        own = [-(-side // n) for side, n in zip(box, spread_by(box, self._wishes), strict=True)]
-        boxes, terms = math.prod(counts[1:]), math.prod(own)
-        loads = reads = shared = 0
-        once = again = 0.0
-        for axes, itemsize, size, is_input in self._arrays:
-            run = 1  # the elements that lie together in its part of a box
-            for axis, stride in axes:
-                if stride != run:
-                    break
-                run *= box[axis] if box[axis] < shape[axis] else shape[axis]
-            once += (moved := size * (1 + rates["gap"] / (itemsize * run)))
-            if is_input:
-                threads, times, loaded, read, held = 1, boxes, 1, 1, 1
-                for axis, _ in axes:  # as `loading_spread` has it
-                    each = -(-(side := box[axis]) // (THREADS // threads))
-                    threads, times = threads * -(-side // each), times // counts[axis]
-                    loaded, read, held = loaded * each, read * own[axis], held * side
-                loads, reads, shared = loads + loaded, reads + read, shared + held
-                again += moved * (times - 1)
-        blocks = results = 1
-        for axis in self._kept:
-            blocks, results = blocks * counts[axis], results * own[axis]
+        once, again, boxes, blocks, loads, reads, terms, results, shared = tally(
+            shape, box, self._arrays, self._kept, self._wishes, THREADS, rates["gap"]
+        )
         fits = (
             loads * words <= _MOST_LOADED
             and results * words <= _MOST_SUMS

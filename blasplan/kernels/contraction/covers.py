@@ -1,9 +1,8 @@
 """How a block's threads cover a box, and how its operands lie in shared memory. See cover.cuh."""
 
-from collections.abc import Iterable
-
 from ...core.dtypes import DType
 from ...core.views import Shape, View
+from ...runtime._boxes import spread_by
 from ..common.source import THREADS
 
 _BANKS = 128  # bytes
@@ -12,19 +11,6 @@ _BANKS = 128  # bytes
 def fastest_first(view: View) -> list[int]:
     strides = view.strides
     return sorted([i for i, s in enumerate(strides) if s], key=lambda axis: abs(strides[axis]))
-
-
-def spread_by(box: Shape, wishes: Iterable[tuple[int, int, int]]) -> Shape:
-    """Threads along each axis. A wish has an axis, the fewest of its indices that a thread takes,
-    and the most threads in all."""
-    spread, total = [1] * len(box), 1
-    for axis, fewest, in_all in wishes:
-        if (side := box[axis]) > (threads := spread[axis]):
-            others = total // threads
-            if (count := min(side // fewest, in_all // others)) > threads:
-                spread[axis] = threads = -(-side // -(-side // count))
-                total = others * threads
-    return tuple(spread)
 
 
 def loading_spread(box: Shape, view: View) -> Shape:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ...core.dtypes import DType
 from ...core.views import Shape, View, ceil_div, extents_text, round_up
+from ...runtime._boxes import spread_by
 from ...steps.epilogue import Epilogue, storing
 from ...steps.machine import Machine
 from ..common.kernel import Kernel, array_text
@@ -17,8 +18,8 @@ from ..common.launch import Grid, Launch, launch, striped_accesses
 from ..common.source import THREADS, Template, struct, template
 from ..host.epilogue import finish
 from ..host.memory import Memory
-from .costs import INPUTS, Costs, idleness, multiplying_wishes
-from .covers import divisors_of, fastest_first, loading_spread, pitches_of, spread_by
+from .costs import INPUTS, Costs, multiplying_wishes
+from .covers import divisors_of, fastest_first, loading_spread, pitches_of
 
 BLOCKS_WANTED = 6  # for each SM
 
@@ -63,8 +64,8 @@ class Contraction(Kernel):
         return self.blocks >= 2 * BLOCKS_WANTED * machine.multiprocessors
 
     def time(self, machine: Machine) -> float:
-        cost = Costs(self.shape, self.views, self.math, machine).of(self.box)
-        return machine.launch + idleness(cost.blocks, machine) * math.hypot(cost.memory, cost.work)
+        cost = (costs := Costs(self.shape, self.views, self.math, machine)).of(self.box)
+        return machine.launch + costs.idleness(cost.blocks) * math.hypot(cost.memory, cost.work)
 
     def text(self) -> str:
         sources = " * ".join(map(array_text, self.inputs))

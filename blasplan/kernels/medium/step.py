@@ -112,7 +112,7 @@ class Medium(Fused):
     def run(self, memory: Memory) -> None:
         HostProduct(self.views, self.epilogue, self.epilogue.math, memory).run(self.shape)
 
-    def _config(self, width: int) -> Struct:
+    def _config(self, width: int, shared_bytes: int) -> Struct:
         tile, (rows, columns) = self.tile, self.tile.held(self.epilogue.math)
         a, b = (struct("PanelLayout", **dict([*x._asdict().items()][:-1])) for x in self._panels)
         return struct(
@@ -134,7 +134,7 @@ class Medium(Fused):
             has_aligned_rows=self._has_aligned_rows,
             is_flat=self._is_flat,
             promotes=self.multiply != "doubles" and self.shape[K] > LONG_K,
-            shared_bytes=self.shared_bytes,
+            shared_bytes=shared_bytes,
         )
 
     def launch(self) -> Launch:
@@ -149,13 +149,13 @@ class Medium(Fused):
         if reduces := bool(self.epilogue.reductions):  # whose lines may lie along either axis
             accesses = {role: access(view) for role, view in views.items()}
             ending = reducing(self.epilogue, views)
-        spare = max(0, _BATCH_AXES - len(batch))
+        spare, shared_bytes = max(0, _BATCH_AXES - len(batch)), self.shared_bytes
         outer = [*reversed(batch), *[1] * spare]
         axes = [M, N, *reversed(range(len(batch))), *[None] * spare, K]
         extents = [ceil_div(m, tile.m), ceil_div(n, tile.n), *outer]
         found = launch(
             "medium/medium",
-            template("medium", self._config(width), "A", "B", ending),
+            template("medium", self._config(width, shared_bytes), "A", "B", ending),
             views,
             accesses,
             Grid(axes, extents, n, k, [m, n, *outer], tile.per_block),
@@ -163,5 +163,5 @@ class Medium(Fused):
             threads=32 * tile.warps * tile.per_block,
             blocks_per_sm=max(1, min(16, _REGISTERS // (tile.per_block * self._registers))),
             more_headers=("medium/reducing",) * reduces,
-        )._replace(shared_bytes=self.shared_bytes)
+        )._replace(shared_bytes=shared_bytes)
         return with_parts(found, self.epilogue, views, 0) if reduces else found

@@ -91,7 +91,7 @@ def descriptors_of(g: Gemm, driver: Driver, make: Make = operator.call) -> Descr
     layouts = [_layout(g, role, g.matrices[role]) for role in "ABD"]
     if addend := _addend(g):
         layouts.append(_layout(g, "C", addend))
-    compute, scale, *_ = type_codes(g)
+    compute, scale = _COMPUTE_TYPES[g.compute], _DATA_TYPES[g.scale_type.name]
     return make(Descriptors, driver, compute, scale, _operation(g), layouts)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ....core.errors import Refusal, UnsupportedError
 from ....core.limits import ALIGNMENT, LIBRARY_WORKSPACE
 from ....runtime._driver import Driver
+from ....runtime._matmul import Descriptors
 from ....steps.cublaslt import Algorithm, Gemm, VettedAlgorithm
 from ....steps.machine import Machine
 from ... import rules
@@ -34,7 +35,7 @@ class Vetter:
         struck: list[Defect] = []
         found = False
         may_unfuse = g.may_unfuse and room >= LIBRARY_WORKSPACE  # a pass may need scratch
-        for offers in self._rounds(g, room, struck):
+        for offers in self._rounds(g, descriptors, room, struck):
             for opaque, workspace in offers:
                 offered = VettedAlgorithm(fields_of(opaque), workspace, opaque)
                 kernel, defect = self._mended(g, offered)
@@ -53,12 +54,15 @@ class Vetter:
                 return
         raise self._refusal(struck[0] if struck else None)
 
-    def _rounds(self, g: Gemm, room: int, struck: list[Defect]) -> Iterator[Iterator[Offer]]:
+    def _rounds(
+        self, g: Gemm, descriptors: Descriptors, room: int, struck: list[Defect]
+    ) -> Iterator[Iterator[Offer]]:
         ask = self._heuristics.offers
         for asked in questions.rounds(g, room, self._machine):
-            yield (offer for question in asked for offer in ask(g, question))
+            yield (offer for question in asked for offer in ask(g, descriptors, question))
         for decoy in {defect.decoy for defect in struck if defect.decoy}:
-            yield iter(ask(decoy(g), questions.Question(room)))
+            other = decoy(g)
+            yield iter(ask(other, descriptors_of(other, self._driver), questions.Question(room)))
 
     def adapt(self, g: Gemm, kernel: VettedAlgorithm) -> VettedAlgorithm:
         """A kernel that was chosen for other extents, mended if it is wrong for these."""
