@@ -5,6 +5,7 @@ But a stage has more extents, so its families are far coarser, and only a stage 
 lose by that belongs to one. cuBLASLt's algorithms are still chosen for the very extents.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -60,16 +61,16 @@ _guide = functools.lru_cache(maxsize=512)(Guide)
 
 @functools.lru_cache(maxsize=4096)
 def _searched(kind: Kind, member: Shape, width: _Width) -> Guide | None:
-    try:
-        ranked = proposals(list(kind.candidates(kind.blanks, member, True)), kind.machine)
-        for best, _, way in ranked[:1]:
-            is_clear = all(x.proposal.cost >= width.margin * best.cost for x in ranked[1:])
-            if is_clear and best.cost <= width.longest:
-                best.build(builder := unvetted())
-                return _guide(kind, way, builder.finish().route)
-    except UnsupportedError:
-        pass
-    return None
+    """No family takes the split kernel, which would be less exact in a member's shorter sum."""
+    ranked = proposals(list(kind.candidates(kind.blanks, member, True)), kind.machine)
+    if not ranked:
+        return None
+    (best, _, way), *others = ranked
+    if best.cost > width.longest or any(x.proposal.cost < width.margin * best.cost for x in others):
+        return None
+    best.build(builder := unvetted())
+    route = builder.finish().route
+    return None if "split" in dict(route) else _guide(kind, way, route)
 
 
 def _widths(shape: Shape, views: list[View], compute: str, machine: Machine) -> list[_Width]:
@@ -97,11 +98,9 @@ def by_family(
     views = [*inputs, *target.loads.values(), target.out]
     arrays = tuple([(x.dtype, x.align, x.conj, x.neg) for x in views])
     kind = Kind(len(shape), arrays, tuple(target.loads), target.has_alpha, compute, machine)
-    for width in _widths(shape, views, compute, machine):
-        if guide := _searched(kind, _member(shape, views, width), width):
-            words = sum([x.strides for x in views], shape)
-            try:
+    with contextlib.suppress(UnsupportedError):
+        for width in _widths(shape, views, compute, machine):
+            if guide := _searched(kind, _member(shape, views, width), width):
+                words = sum([x.strides for x in views], shape)
                 return guide.schedule([x.slot for x in views], words)
-            except UnsupportedError:
-                break
     return None

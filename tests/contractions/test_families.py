@@ -158,6 +158,8 @@ def test_no_family_takes_a_short_sum_to_the_split_kernel():
     """What it truncates there can be more than float32's roundings."""
     for k in range(33, 128, 9):
         assert "split" not in dict(gpu_plan("ij,jk", (1000, k), (k, 1000)).route)
+    for side in range(200, 700, 50):  # whose fixed members have 400 terms
+        assert "split" not in dict(gpu_plan("ijk,jkl", (side, 9, 10), (9, 10, side)).route)
 
 
 def test_rough_times_and_families_choose_nearly_as_well_as_exact_ones(monkeypatch):
