@@ -31,7 +31,8 @@ class Kind(NamedTuple):
     """A stage without its extents, strides and slots. Its views have no offsets."""
 
     rank: int
-    arrays: tuple[tuple[DType, int, bool, bool], ...]  # the inputs, the loads and the result
+    # The dtype, align, conj and neg of each input, each of the loads and the result.
+    arrays: tuple[tuple[DType, int, bool, bool], ...]
     loads: tuple[str, ...]
     has_alpha: bool
     compute: str
@@ -46,12 +47,8 @@ class Kind(NamedTuple):
         """Unless it `ranks` them, none is left out and none has a time."""
         rank = self.rank
         shape, *strides = [tuple(words[i * rank : (i + 1) * rank]) for i in range(len(slots) + 1)]
-        *read, out = [
-            View(slot, dtype, own, 0, align, conj, neg)
-            for slot, own, (dtype, align, conj, neg) in zip(
-                slots, strides, self.arrays, strict=True
-            )
-        ]
+        arrays = zip(slots, strides, self.arrays, strict=True)
+        *read, out = [View(slot, x[0], own, 0, *x[1:]) for slot, own, x in arrays]
         count = len(read) - len(self.loads)
         target = Target(out, dict(zip(self.loads, read[count:], strict=True)), self.has_alpha)
         machine = self.machine._replace(is_estimating=ranks)
@@ -64,6 +61,8 @@ def unvetted() -> Builder:
 
 
 class _Recorded:
+    """A schedule over blanks. Each replay has buffers of its own, as two may be in one program."""
+
     def __init__(self, schedule: Schedule, blanks: list[Slot], tape: Tape, words: int) -> None:
         steps, offsets, size, *_ = schedule
         value = steps, offsets, size, [buffer.nbytes for buffer in offsets]

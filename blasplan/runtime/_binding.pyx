@@ -1,5 +1,5 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
-"""Making the routine for a new length from a recording of how one was made for another."""
+"""Making the routine or the steps for new lengths from a recording of how others' were made."""
 
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
@@ -134,7 +134,8 @@ cdef class Recording:
         self._tape, self._words, self._blanks = tape, words, len(blanks)
 
     def replay(self, words, make_objects):
-        """None if these words would be computed with otherwise; else it calls `make_objects`."""
+        """The value for these words, with what `make_objects()` lists in place of the blanks; or
+        None if they would take another branch."""
         assert len(words) == self._words
         cdef int64_t *given = <int64_t *>PyMem_Malloc(8 * (self._words + self._tape.length))
         if given == NULL:

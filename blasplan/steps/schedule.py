@@ -104,22 +104,20 @@ class Builder:
     def add(self, *steps: Step) -> None:
         if buffers := scratch_of(steps):
             self.reserve(buffers)
-        for step in steps:
-            self._steps.append(self._vetted(step) if isinstance(step, Gemm) else step)
+        self._append(steps)
 
     def include(self, other: Schedule) -> None:
         """Add the steps of a schedule whose calls are yet to be vetted."""
-
-        def add(steps: list[Step], builder: Builder) -> None:
-            for step in steps:
-                if isinstance(step, Loop):
-                    self.loop(step.repeats, step.advances, partial(add, step.body))
-                else:
-                    self._steps.append(self._vetted(step) if isinstance(step, Gemm) else step)
-
         self.overlay(other.offsets)
         self.reasons += other.reasons
-        add(other.steps, self)
+        self._append(other.steps)
+
+    def _append(self, steps: Iterable[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Loop):
+                self.loop(step.repeats, step.advances, partial(Builder._append, steps=step.body))
+            else:
+                self._steps.append(self._vetted(step) if isinstance(step, Gemm) else step)
 
     def _vetted(self, gemm: Gemm) -> Gemm:
         kernel = self._pick(gemm, self.room(LIBRARY_WORKSPACE), len(self._calls))

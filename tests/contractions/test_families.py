@@ -9,6 +9,7 @@ import numpy as np
 import opt_einsum
 import pytest
 
+import blasplan as bp
 from blasplan.contractions import estimates, families, ordering, scheduling, stages
 from blasplan.contractions.following import Guide
 from blasplan.contractions.subscripts import parse
@@ -120,6 +121,17 @@ def test_a_recording_gives_the_very_steps_that_following_does(monkeypatch, dtype
         gpu_plan(subscripts, *drawn(subscripts, draw, 700 // len(subscripts)), dtype=dtype)
     assert {"direct", "pointer_array", "general"} <= routes
     assert len(tapes) < len(stages_met) / 2
+
+
+def test_two_stages_from_one_recording_have_scratch_of_their_own(engine):
+    """Each sums an operand ahead, and the second does so while the first's result is held."""
+    with planning_for((9, 0)):
+        for shapes in [(6, 7), (7, 9, 3), (9, 5, 3)], [(5, 6), (6, 70, 3), (70, 40, 3)]:
+            draw = random.Random(0)
+            problem = RandomContraction(draw, engine, "ij,jkx,kly->il", shapes, "float64", tidy=1)
+            problem.check(True, optimize=False)
+            plan = bp.plan_einsum(problem.subscripts, *problem.arrays, optimize=False)
+            assert "(result 1, sum of input 1, sum of input 2)" in plan.explain()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex128"])

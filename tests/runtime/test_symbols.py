@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import blasplan as bp
 from blasplan.runtime import _call
-from blasplan.runtime._binding import Binder, later
+from blasplan.runtime._binding import Binder, Recording, later
 from blasplan.runtime._symbols import Tape, UnrecordableError
 
 OPERATIONS = [
@@ -77,3 +77,12 @@ def test_a_number_beyond_the_registers_declines():
 def test_what_a_tape_cannot_repeat_is_an_error(use):
     with pytest.raises(UnrecordableError):
         use(Tape().word(0, 5))
+
+
+def test_a_recording_fills_in_words_and_blanks_on_its_own_branch():
+    tape, blanks = Tape(), [object(), object()]
+    x, y = tape.word(0, 6), tape.word(1, 4)
+    value = {blanks[1]: (max(x, y) * 2, blanks[0]), "fixed": 7}
+    recording = Recording(tape, 2, value, blanks)
+    assert recording.replay((9, 5), lambda: ["p", "q"]) == {"q": (18, "p"), "fixed": 7}
+    assert recording.replay((5, 9), pytest.fail) is None
