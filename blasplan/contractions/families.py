@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ..core.dtypes import DType
 from ..core.errors import UnsupportedError
 from ..core.limits import ALIGNMENT, MAX_SIDE
 from ..core.views import Layout, Shape, View, round_up
@@ -19,6 +20,7 @@ from ..steps.machine import Machine
 from ..steps.schedule import Schedule
 from .estimates import roofline_of
 from .following import Guide, Kind, unvetted
+from .lowering import BOXES
 from .pricing import proposals
 from .sweeps import WORTH_COMPILING, size_of
 from .target import Target
@@ -60,10 +62,10 @@ _guide = functools.lru_cache(maxsize=512)(Guide)
 
 
 @functools.lru_cache(maxsize=4096)
-def _searched(kind: Kind, member: Shape, width: _Width) -> Guide | None:
+def _searched(kind: Kind, member: Shape, width: _Width, is_large: bool) -> Guide | None:
     """No family takes the split kernel, which would be less exact in a member's shorter sum."""
-    ranked = proposals(list(kind.candidates(kind.blanks, member, True)), kind.machine)
-    if not ranked:
+    found = [x for x in kind.candidates(kind.blanks, member, True) if is_large or x.name != BOXES]
+    if not (ranked := proposals(found, kind.machine)):
         return None
     (best, _, way), *others = ranked
     if best.cost > width.longest or any(x.proposal.cost < width.margin * best.cost for x in others):
@@ -73,10 +75,9 @@ def _searched(kind: Kind, member: Shape, width: _Width) -> Guide | None:
     return None if "split" in dict(route) else _guide(kind, way, route)
 
 
-def _widths(shape: Shape, views: list[View], compute: str, machine: Machine) -> list[_Width]:
+def _widths(work: int, size: int, dtype: DType, compute: str, machine: Machine) -> list[_Width]:
     """Below float64 our tiled kernels vie with cuBLASLt, and their waves need the very extents."""
-    size = sum([size_of(shape, x) for x in views])
-    time = roofline_of(views[0].dtype, compute, machine).least(math.prod(shape), size)
+    time = roofline_of(dtype, compute, machine).least(work, size)
     is_brief = time < _BRIEF and size < WORTH_COMPILING
     return [_COARSE] * is_brief + [_FINE] * (compute == "f64" and time < _LONG)
 
@@ -98,9 +99,11 @@ def by_family(
     views = [*inputs, *target.loads.values(), target.out]
     arrays = tuple([(x.dtype, x.align, x.conj, x.neg) for x in views])
     kind = Kind(len(shape), arrays, tuple(target.loads), target.has_alpha, compute, machine)
+    size = sum([size_of(shape, x) for x in views])
     with contextlib.suppress(UnsupportedError):
-        for width in _widths(shape, views, compute, machine):
-            if guide := _searched(kind, _member(shape, views, width), width):
+        for width in _widths(math.prod(shape), size, inputs[0].dtype, compute, machine):
+            member = _member(shape, views, width)
+            if guide := _searched(kind, member, width, size >= WORTH_COMPILING):
                 words = sum([x.strides for x in views], shape)
                 return guide.schedule([x.slot for x in views], words)
     return None

@@ -23,6 +23,7 @@ from .stages import intermediate_type
 from .sweeps import boxed, count_of, multiplied, size_of, suits_boxes, summed
 from .target import Target
 
+BOXES = "boxes"  # the name of the way that takes the contraction kernel
 # The operands that are copied, whether the result is, and the roles of all those.
 _CHOICES = [
     (copied, is_staged, {*copied, *["out"] * is_staged})
@@ -310,7 +311,7 @@ def _products(
         yield Candidate(
             boxes_time(shape, inputs, out, wide, machine) if machine.is_estimating else 0,
             lambda: Way(boxed(shape, inputs, target, wide, machine), None, []),
-            "boxes",
+            BOXES,
         )
     pair = _Pair(shape, a, b, target, compute, machine)
     if not factors:
