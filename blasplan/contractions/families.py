@@ -56,7 +56,7 @@ class _Width(NamedTuple):
     margin: float  # by which every other way must lose
 
 
-_COARSE, _FINE = _Width(_of_two_octaves, 20, 1), _Width(_of_one_octave, math.inf, 1.05)
+_COARSE, _FINE = _Width(_of_two_octaves, 16, 1), _Width(_of_one_octave, math.inf, 1.05)
 
 _guide = functools.lru_cache(maxsize=512)(Guide)
 
