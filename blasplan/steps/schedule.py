@@ -1,6 +1,7 @@
 """Collecting the steps of a plan, and laying out its scratch."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from ..core.dtypes import U8
@@ -31,7 +32,7 @@ class Schedule(NamedTuple):
     offsets: dict[Scratch, int]
     scratch_size: int
     calls: list[Gemm]  # in order, those in loops too
-    reasons: list[tuple[Leg, str]]
+    reasons: list[tuple[Leg, object]]  # each with what `str` turns into its explanation
 
     @property
     def route(self) -> Route:
@@ -67,7 +68,7 @@ class Builder:
         self._steps: list[Step] = []
         self._offsets: dict[Scratch, int] = {}
         self._calls: list[Gemm] = []
-        self.reasons: list[tuple[Leg, str]] = []
+        self.reasons: list[tuple[Leg, object]] = []
 
     @property
     def is_limited(self) -> bool:
@@ -103,8 +104,20 @@ class Builder:
     def add(self, *steps: Step) -> None:
         if buffers := scratch_of(steps):
             self.reserve(buffers)
+        self._append(steps)
+
+    def include(self, other: Schedule) -> None:
+        """Add the steps of a schedule whose calls are yet to be vetted."""
+        self.overlay(other.offsets)
+        self.reasons += other.reasons
+        self._append(other.steps)
+
+    def _append(self, steps: Iterable[Step]) -> None:
         for step in steps:
-            self._steps.append(self._vetted(step) if isinstance(step, Gemm) else step)
+            if isinstance(step, Loop):
+                self.loop(step.repeats, step.advances, partial(Builder._append, steps=step.body))
+            else:
+                self._steps.append(self._vetted(step) if isinstance(step, Gemm) else step)
 
     def _vetted(self, gemm: Gemm) -> Gemm:
         kernel = self._pick(gemm, self.room(LIBRARY_WORKSPACE), len(self._calls))
