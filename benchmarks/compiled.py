@@ -91,13 +91,14 @@ def token_times(models: dict[str, Any], rounds: int = _ROUNDS) -> dict[str, floa
 def decoding(options: Namespace) -> str:
     stock = build(SIZES)
     models = {name: way(sharing(stock)) for name, way in WAYS.items()}
-    firsts = {name: wall_clock(partial(generate, x, 4), 10**6)() for name, x in models.items()}
+    for model in models.values():
+        generate(model, 4)
+    if "ran without" in (text := report(models[f"{OURS}, graphs"])):
+        raise AssertionError(text)
     for model in models.values():
         check(model)
     times = token_times(models)
-    if "ran without" in (text := report(models[f"{OURS}, graphs"])):
-        raise AssertionError(text)
     _cache_of.cache_clear()
-    lines = [(name, time, times[PEER] / time, firsts[name]) for name, time in times.items()]
-    header = "Each token, ms", f"Speed-up over {PEER}", "First call, s"
+    lines = [(name, time, times[PEER] / time) for name, time in times.items()]
+    header = "Each token, ms", f"Speed-up over {PEER}"
     return table(("Llama 8B, compiled `generate`", *header), lines)

@@ -170,13 +170,18 @@ _is_for_graph = ContextVar("blasplan.for_graph", default=False)
 
 
 @contextlib.contextmanager
-def compiling_for_graph() -> Iterator[None]:
-    """What is compiled in here goes into a CUDA graph, though not into one of the compiler's."""
+def for_graph() -> Iterator[None]:
+    """What runs or is compiled in here goes into a CUDA graph of ours."""
     outer = _is_for_graph.set(True)
     try:
         yield
     finally:
         _is_for_graph.reset(outer)
+
+
+@constant
+def _is_in_graph() -> bool:
+    return _is_for_graph.get()
 
 
 @constant
@@ -386,11 +391,14 @@ def takes_layer(
 
 
 def takes_experts(x: Any, weights: list[Any], rows: Any, had_grouped_mm: bool) -> bool:
-    """Experts with plain weights, for so many `rows`. Ragged products gain only in 16 bits."""
+    """Experts with plain weights, for so many `rows`. Ragged products gain only in 16 bits, but in
+    float32 torch reads the routing on the host, which a graph cannot."""
     first = weights[0]
     if not all(type(array) in BARE for array in (x, *weights)):
         return False
-    if not (autocast_dtype(first) in HALVES and is_unobserved() and is_on_gpu(x)):
+    dtype = autocast_dtype(first)
+    is_wanted = dtype in HALVES or (dtype is torch.float32 and _is_in_graph())
+    if not (is_wanted and is_unobserved() and is_on_gpu(x)):
         return False
     if _is_traced() and had_grouped_mm and first.dtype is torch.bfloat16:  # cheaper for the host
         return not _is_short_when_compiled(x, rows * first.shape[1] * first.shape[2])

@@ -1,5 +1,6 @@
 """The experts implementation "blasplan", beside transformers' loop over the experts."""
 
+import contextlib
 import copy
 import functools
 
@@ -20,6 +21,7 @@ from .small_models import (
     products,
 )
 
+policy = blasplan_torch.policy
 NAMES = ["qwen3 moe", "gpt-oss"]
 
 
@@ -224,6 +226,16 @@ def test_where_nothing_gains_the_former_implementation_runs(former, request):
     model = blasplan_torch.accelerate(copy.deepcopy(stock))
     assert model.config._experts_implementation == "blasplan"
     assert_close(outcome(model, batch(model)), outcome(stock, batch(stock)), 0)
+
+
+def test_float32_experts_are_taken_only_for_a_graph(device):
+    stock, model = pair("qwen3 moe", device)
+    reference, experts = experts_of(looping(stock)), experts_of(model)
+    expected = run(reference, reference.down_proj)
+    for context, is_taken in (contextlib.nullcontext, False), (policy.for_graph, True):
+        with context(), products() as calls:
+            assert_close(run(experts, experts.down_proj), expected, 2**-18)
+        assert bool(calls) == is_taken
 
 
 def test_a_hook_on_the_activation_runs(taking):

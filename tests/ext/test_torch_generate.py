@@ -80,6 +80,7 @@ def compare(stock, model, *args, tolerance=2e-4, **options):
         ("llama", {}),
         ("llama", {"attn_implementation": "eager"}),
         ("gpt2", {}),
+        ("qwen3 moe", {}),
         ("phi3", {"sliding_window": 4}),
         ("phi3", {"sliding_window": 8}),
     ],

@@ -39,7 +39,7 @@ def preparing() -> Iterator[None]:
     kept = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # whose copies of weights do not last
     try:
-        with _preparing:
+        with _preparing, policy.for_graph():
             yield
     finally:
         torch.set_autocast_cache_enabled(kept)

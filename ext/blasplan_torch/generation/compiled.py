@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _private, policy
+from .. import _private
 from . import caches, capture
 from .graphs import Graphs, UnsuitedError
 from .state import State
@@ -116,7 +116,7 @@ class CompiledDecoding:
         def forward() -> Any:
             return compiled(**inputs.of(step.leaves, self._cache))
 
-        with policy.compiling_for_graph(), capture.preparing():
+        with capture.preparing():
             output, had_compiled, self._has_compiled = forward(), self._has_compiled, True
             if not had_compiled and self._state.has_changed():  # Dynamo marks what it traces
                 return output, None
