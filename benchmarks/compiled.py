@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 import blasplan as bp
-from blasplan_torch import accelerate, report
+from blasplan_torch import accelerate
 
-from .generation import check_logits, sharing
+from .generation import check_logits, check_replayed, sharing
 from .llama import SIZES, build
 from .report import table
 from .timing import medians, wall_clock
@@ -93,8 +93,7 @@ def decoding(options: Namespace) -> str:
     models = {name: way(sharing(stock)) for name, way in WAYS.items()}
     for model in models.values():
         generate(model, 4)
-    if "ran without" in (text := report(models[f"{OURS}, graphs"])):
-        raise AssertionError(text)
+    check_replayed(models[f"{OURS}, graphs"])
     for model in models.values():
         check(model)
     times = token_times(models)

@@ -47,10 +47,15 @@ def check_logits(found: Generate, expected: Generate) -> None:
         raise AssertionError(f"the logits differ by {error:.3f}")
 
 
-def _check(model: Any, plain: Any) -> None:
-    check_logits(*[partial(_generate, x, _PROMPT, 4) for x in (model, plain)])
+def check_replayed(model: Any) -> None:
+    """Of its latest call."""
     if "ran without" in (text := report(model)):
         raise AssertionError(text)
+
+
+def _check(model: Any, plain: Any) -> None:
+    check_logits(*[partial(_generate, x, _PROMPT, 4) for x in (model, plain)])
+    check_replayed(model)
 
 
 def decoding(options: Namespace) -> str:
