@@ -53,8 +53,8 @@ def every_side(options: Namespace) -> str:
     with ThreadPoolExecutor() as pool:
         list(pool.map(_compile, workloads))
     groups: dict[str, list[Outcome]] = {}
-    with side_stream():
-        for workload in progress("middling", workloads):
+    for workload in progress("middling", workloads):
+        with side_stream():  # for each, or the dead graphs' pools would pile up to 50 GB
             groups.setdefault(workload.dtype, []).append(_measure(workload))
     (options.output / "middling.json").write_text(json.dumps(groups, indent=1))
     far = [f"{x.name} ({x.distance:.2f})" for g in groups.values() for x in g if x.distance > 1.4]
