@@ -16,7 +16,7 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 import blasplan as bp
 
 from .report import Outcome, summary, table
-from .timing import Work, progress, side_stream
+from .timing import CAPTURE_MODE, Work, progress, side_stream
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU
 
@@ -125,7 +125,7 @@ def _measure(case: Case) -> dict[str, float]:
     plain = [{name: unpacked(x) for name, x in each.items()} for each in tensors]
     calls = [partial(product, **each, out=product(**each)) for each in tensors]
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode=CAPTURE_MODE):
         for call in calls:
             call()
     ours, theirs = jax.tree.map(jnp.from_dlpack, (tensors, plain))

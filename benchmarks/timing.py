@@ -16,6 +16,7 @@ T = TypeVar("T")
 Work = Callable[[], object]
 Clock = Callable[[], float]  # runs some work once more, and gives its microseconds
 
+CAPTURE_MODE = "thread_local"  # a thread of JAX's now and then ruins a global one
 _HEAD_START = 1_000_000  # clock cycles for which the GPU spins while the host queues a call
 
 
@@ -53,7 +54,7 @@ def graph_clock(calls: Sequence[Work]) -> Clock:
     """Device time for one of `calls`, from a graph of them all."""
     graph = torch.cuda.CUDAGraph()
     calls[0]()
-    graph.capture_begin()
+    graph.capture_begin(capture_error_mode=CAPTURE_MODE)
     _each(calls)
     graph.capture_end()
 
